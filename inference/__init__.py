@@ -1,0 +1,1 @@
+"""Clustering, embedding, matrix completion and PCA."""

@@ -1,0 +1,1 @@
+"""Spectral and causal methods for data larger than memory."""

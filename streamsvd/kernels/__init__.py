@@ -1,0 +1,1 @@
+"""Serial numba loops: arrays in, arrays out, no I/O and no Dask."""

@@ -1,0 +1,1 @@
+"""Operators: the only way that anything above storage sees data."""

@@ -1,0 +1,1 @@
+"""Tall thin matrices, wherever their rows are kept, and their algebra."""

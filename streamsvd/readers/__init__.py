@@ -1,0 +1,1 @@
+"""Edge lists, Matrix Market files and tables."""

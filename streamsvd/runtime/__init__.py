@@ -1,0 +1,1 @@
+"""Settings, the memory plan, scheduling, scratch space and checkpoints."""

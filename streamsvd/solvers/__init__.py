@@ -1,0 +1,1 @@
+"""rs-RSVD, block Krylov, rank choice and their results."""

@@ -1,0 +1,1 @@
+"""Checksummed Zarr arrays, the tile format and ids."""
