@@ -1,0 +1,156 @@
+"""Running tasks on the workers of a `distributed.Client`."""
+
+import pickle
+import sys
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from streamsvd.errors import ResourceError
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.plan import Plan, cluster_plan
+from streamsvd.runtime.scratch import Scratch
+from streamsvd.runtime.shipping import pack
+
+_LARGEST_IN_GRAPH = 1 << 20
+_seen_by_workers: weakref.WeakKeyDictionary[Any, set[Location]] = weakref.WeakKeyDictionary()
+
+
+def active_client() -> Any:
+    if "distributed" not in sys.modules:
+        return None
+    try:
+        client = sys.modules["distributed"].Client.current()
+    except ValueError:
+        return None
+    return client if client.status == "running" else None
+
+
+def plan_for(client: Any) -> Plan:
+    workers = _workers(client)
+    if not workers:
+        try:
+            client.wait_for_workers(1, timeout=120)
+        except TimeoutError:
+            raise ResourceError("The Dask cluster has had no workers for two minutes.") from None
+        workers = _workers(client)
+    return cluster_plan([(info["nthreads"], info["memory_limit"] or 0) for info in workers.values()])
+
+
+def require_visible(location: Location, what: str) -> None:
+    """Refuse an existing file that the active client's workers cannot see."""
+    client = active_client()
+    if client is None or location in _seen_by_workers.setdefault(client, set()):
+        return
+    answers = client.run(_Sealed(pack(location.exists), "check"), on_error="return")
+    blind = [worker for worker, seen in answers.items() if seen is False]
+    if blind:
+        raise ResourceError(
+            f"Worker {blind[0]} cannot see {what} ({location}). Put it on a filesystem that "
+            "every worker mounts at the same path, or on object storage such as s3://. For "
+            "scratch, use streamsvd.config(scratch=...) or --scratch."
+        )
+    _seen_by_workers[client].add(location)
+
+
+def require_shared_scratch(client: Any, place: Location) -> None:
+    if place not in _seen_by_workers.setdefault(client, set()):
+        with Scratch("probe") as folder:
+            (folder / "probe").write(b"seen")
+            require_visible(folder / "probe", "the scratch folder")
+        _seen_by_workers[client].add(place)
+
+
+def run_on_workers(
+    client: Any,
+    name: str,
+    function: Callable[[Any], Any],
+    items: Sequence[Any],
+    advance: Callable[[], None],
+) -> list[Any]:
+    from distributed import as_completed, span
+
+    with ExitStack() as cleanup:
+        payload = pack(function)
+        if len(payload) * len(items) > _LARGEST_IN_GRAPH:
+            file = cleanup.enter_context(Scratch("task")) / "function"
+            file.write(payload)
+            payload = pack(_Stored(file))
+        sealed, token = _Sealed(payload, name), uuid.uuid4().hex
+        addresses = sorted(client.nthreads())
+        futures = []
+        with span(name):
+            for index, item in enumerate(items):
+                # The same share of the rows goes to the same worker, whose cache has its tiles.
+                home = [addresses[index * len(addresses) // len(items)]] if addresses else None
+                futures.append(
+                    client.submit(
+                        sealed,
+                        _Sealed(pack(item), "item"),
+                        key=f"{name}-{token}-{index}",
+                        workers=home,
+                        allow_other_workers=home is not None,
+                    )
+                )
+        try:
+            for future in as_completed(futures, loop=client.loop):
+                if future.status != "finished":
+                    future.result()
+                advance()
+            results: list[Any] = client.gather(futures)
+            return results
+        finally:
+            client.cancel(futures)
+
+
+@contextmanager
+def job_span(name: str) -> Iterator[None]:
+    from distributed import span
+
+    with span(name):
+        yield
+
+
+@contextmanager
+def connect(address: str | None, memory_limit: int | None) -> Iterator[Any]:
+    """A client of the scheduler at `address` or, without one, of a new cluster on loopback."""
+    from distributed import Client, LocalCluster
+
+    with ExitStack() as stack:
+        target = address or stack.enter_context(
+            LocalCluster(
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",  # the default listens on every interface
+                worker_dashboard_address="127.0.0.1:0",
+                memory_limit=memory_limit or "auto",
+            )
+        )
+        yield stack.enter_context(Client(target))
+
+
+class _Sealed:
+    """A pickled value. Dask logs a failed task's arguments, and these may hold credentials."""
+
+    def __init__(self, payload: bytes, name: str) -> None:
+        self.payload, self.__name__ = payload, name
+
+    def __repr__(self) -> str:
+        return f"<{self.__name__}>"
+
+    def __call__(self, *arguments: "_Sealed") -> Any:
+        return pickle.loads(self.payload)(*(pickle.loads(item.payload) for item in arguments))
+
+
+class _Stored:
+    def __init__(self, file: Location) -> None:
+        self.file = file
+
+    def __call__(self, item: Any) -> Any:
+        return pickle.loads(self.file.read())(item)
+
+
+def _workers(client: Any) -> dict[str, Any]:
+    workers: dict[str, Any] = client.scheduler_info(n_workers=-1)["workers"]
+    return workers

@@ -1,0 +1,145 @@
+"""A file or folder, local or behind fsspec, that never shows its credentials."""
+
+import os
+import re
+import shutil
+import uuid
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import IO, Any
+
+from streamsvd.runtime.settings import setting
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute local path or a URL. Printing one leaves out passwords and query strings."""
+
+    url: str = field(repr=False)
+    options: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def of(
+        cls, path: "str | os.PathLike[str] | Location", options: dict[str, Any] | None = None
+    ) -> "Location":
+        if isinstance(path, Location):
+            return path
+        url = os.fspath(path).removeprefix("file://")
+        if "://" not in url:
+            # Absolute, because workers have working directories of their own.
+            return cls(os.path.abspath(os.path.expanduser(url)))
+        return cls(url.rstrip("/"), options or setting("storage_options", {}))
+
+    def __str__(self) -> str:
+        if self.is_local:
+            return self.url
+        return re.sub(r"://[^/]*@", "://", self.url).partition("?")[0]
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Location, (self.url, self.options)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url}/{name}", self.options)
+
+    def with_suffix(self, suffix: str) -> "Location":
+        return Location(self.url + suffix, self.options)
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    @cached_property
+    def _resolved(self) -> tuple[Any, str]:
+        import fsspec
+
+        # Other processes write here too, so a remembered listing would be stale.
+        fresh = {} if self.is_local else {"use_listings_cache": False}
+        filesystem, path = fsspec.core.url_to_fs(self.url, **(fresh | self.options))
+        return filesystem, path
+
+    @property
+    def filesystem(self) -> Any:
+        return self._resolved[0]
+
+    @property
+    def path(self) -> str:
+        """The path within `filesystem`."""
+        return self.url if self.is_local else self._resolved[1]
+
+    def exists(self) -> bool:
+        return os.path.exists(self.url) if self.is_local else self.filesystem.exists(self.path)
+
+    def size(self) -> int:
+        return os.path.getsize(self.url) if self.is_local else self.filesystem.size(self.path)
+
+    def names(self) -> list[str]:
+        """The names in this folder."""
+        if self.is_local:
+            return sorted(os.listdir(self.url))
+        paths = self.filesystem.ls(self.path, detail=False)
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def open(self) -> IO[bytes]:
+        return open(self.url, "rb") if self.is_local else self.filesystem.open(self.path, "rb")
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        if not self.is_local:
+            content: bytes = self.filesystem.cat_file(self.path, start or None, stop)
+            return content
+        with self.open() as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def read_into(self, *buffers: Any, start: int = 0) -> int:
+        """Fill contiguous `buffers` in turn from byte `start`. Return the bytes read."""
+        views = [memoryview(buffer).cast("B") for buffer in buffers if len(buffer)]
+        if self.is_local:
+            with open(self.url, "rb") as file:
+                file.seek(start)
+                return sum(file.readinto(view) for view in views)
+        content = memoryview(self.read(start, start + sum(map(len, views))))
+        used = 0
+        for view in views:
+            part = content[used : used + len(view)]
+            view[: len(part)] = part
+            used += len(part)
+        return used
+
+    def write(self, *buffers: Any) -> None:
+        """Write contiguous `buffers` as one file, which appears whole or not at all."""
+        if not self.is_local:
+            self.filesystem.pipe_file(self.path, b"".join(buffers))
+            return
+        unfinished = f"{self.url}.{uuid.uuid4().hex[:8]}.partial"
+        with open(unfinished, "wb") as file:
+            file.writelines(buffers)
+        os.replace(unfinished, self.url)
+
+    def make_folder(self) -> None:
+        if self.is_local:
+            os.makedirs(self.url, exist_ok=True)
+        elif not self.filesystem.async_impl:  # object stores have no folders to make
+            self.filesystem.makedirs(self.path, exist_ok=True)
+
+    def remove(self) -> None:
+        """Delete this file or folder, if it is there."""
+        if not self.exists():
+            return
+        if not self.is_local:
+            self.filesystem.rm(self.path, recursive=True)
+        elif os.path.isdir(self.url):
+            shutil.rmtree(self.url, ignore_errors=True)
+        else:
+            os.remove(self.url)
+
+    def free_bytes(self) -> float:
+        """Room left on the disk that holds this path. An object store has no end."""
+        if not self.is_local:
+            return float("inf")
+        folder = self.url
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        return shutil.disk_usage(folder).free

@@ -1,0 +1,135 @@
+"""The plan: what the memory limit leaves for data, and how that is shared out."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from dask.system import CPU_COUNT
+
+from streamsvd.errors import ResourceError
+from streamsvd.runtime.memory import pool, return_freed_memory
+from streamsvd.runtime.settings import configured_memory_limit, format_size, setting
+
+# What the interpreter grows to once numba has compiled and the usual libraries are loaded.
+_LIBRARIES = 300_000_000
+_WORKER_LIBRARIES = 380_000_000
+_MARGIN = 60_000_000
+_LEAST_FOR_A_THREAD = 96 << 20
+_SAFE_SHARE = 0.7
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How much each process may hold, and how many tasks run at once.
+
+    Attributes
+    ----------
+    memory_limit
+        Bound on the resident bytes of each process that runs tasks.
+    workspace
+        Bytes of that which are left for data.
+    threads
+        Tasks at once in each such process.
+    workers
+        Tasks at once in all.
+    on_cluster
+        Whether tasks run in other processes, so that panels must be in shared scratch.
+    result_bytes
+        The calling process's own workspace, which bounds results returned as NumPy arrays.
+    """
+
+    memory_limit: int
+    workspace: int
+    threads: int
+    workers: int
+    on_cluster: bool
+    result_bytes: int
+
+    @property
+    def task_bytes(self) -> int:
+        """Working memory of an ordinary task: a power of two, so that it seldom varies."""
+        return min(1 << int(math.log2(max(self.workspace / 4 / self.threads, 1))), 1 << 28)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """What ordinary tasks leave for panels, a held operand and cached tiles."""
+        return self.workspace - self.threads * self.task_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        """The workspace less the panels now in memory: the most that all threads may use."""
+        return max(self.workspace - (0 if self.on_cluster else pool.pinned), self.workspace // 4)
+
+    def holds_panel(self, size: int) -> bool:
+        """Whether a new panel stays in memory. Room remains to hold one more like it."""
+        pinned = pool.pinned + size
+        return not self.on_cluster and pinned + max(size, pinned // 2) <= self.buffer_bytes
+
+    def require(self, size: float, purpose: str) -> None:
+        """Refuse work that needs `size` bytes at once, if they are not there."""
+        if size > max(self.workspace, _LEAST_FOR_A_THREAD):
+            _refuse(purpose, self.memory_limit - self.workspace + size, self.memory_limit)
+
+
+def local_plan() -> Plan:
+    limit, workspace = _own_workspace()
+    if workspace < _LEAST_FOR_A_THREAD:
+        _refuse("Any job", limit - workspace + _LEAST_FOR_A_THREAD, limit)
+    threads = min(setting("threads", CPU_COUNT), workspace // _LEAST_FOR_A_THREAD)
+    workspace = setting("workspace", workspace)  # lets tests spill small data
+    return Plan(limit, workspace, threads, threads, False, workspace)
+
+
+def cluster_plan(workers: list[tuple[int, int]]) -> Plan:
+    """The plan for workers given as (threads, memory limit or 0). The smallest one rules."""
+    own_limit, own_workspace = _own_workspace()
+    # Dask pauses a worker at 80% of its limit.
+    limit = min(int(0.75 * size) or own_limit // len(workers) for _, size in workers)
+    limit = min(limit, configured_memory_limit() or limit)
+    threads = max(count for count, _ in workers)
+    needed = _WORKER_LIBRARIES + threads * _LEAST_FOR_A_THREAD
+    if limit < needed:
+        raise ResourceError(
+            f"Workers with {threads} thread(s) need a memory limit of at least "
+            f"{format_size(needed / 0.75)} each, of which {format_size(needed)} is used; only "
+            f"{format_size(limit)} is usable now. Give them more memory or fewer threads."
+        )
+    workspace = setting("workspace", limit - _WORKER_LIBRARIES)
+    total = sum(count for count, _ in workers)
+    return Plan(limit, workspace, threads, total, True, setting("workspace", own_workspace))
+
+
+def _own_workspace() -> tuple[int, int]:
+    limit = configured_memory_limit()
+    resident = psutil.Process().memory_info().rss
+    if limit is not None and resident - pool.resident > max(_LIBRARIES, limit // 4):
+        return_freed_memory()
+        resident = psutil.Process().memory_info().rss
+    if limit is None:
+        free = min(psutil.virtual_memory().available, _container_limit() - resident)
+        limit = int(resident + _SAFE_SHARE * free)
+    return limit, limit - max(resident - pool.resident, _LIBRARIES) - _MARGIN
+
+
+def _container_limit() -> float:
+    """The least limit on this process's control group or those above it."""
+    root = Path("/sys/fs/cgroup")
+    files = [root / "memory.max", root / "memory/memory.limit_in_bytes"]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            group = Path(path.lstrip("/"))
+            files += [root / controllers / folder / name for folder in (group, *group.parents)]
+    limits = [file.read_text().strip() for file in set(files) if file.exists()]
+    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
+
+
+def _refuse(purpose: str, needed: float, limit: int) -> None:
+    raise ResourceError(
+        f"{purpose} needs a memory limit of at least {format_size(needed * 1.01)} here, "
+        f"counting what the process already holds, but the limit is {format_size(limit)}. "
+        "Raise memory_limit."
+    )

@@ -1,0 +1,195 @@
+"""Jobs and their tasks: flat Dask graphs, on threads or on the active client."""
+
+import sys
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
+from os import getpid
+from typing import Any, TypeVar
+
+from dask.local import get_async
+from dask.task_spec import Task
+from threadpoolctl import ThreadpoolController
+
+from streamsvd.runtime import cluster
+from streamsvd.runtime.memory import pool
+from streamsvd.runtime.plan import Plan, local_plan
+from streamsvd.runtime.progress import Progress
+from streamsvd.runtime.scratch import scratch_place
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Job:
+    """One call by a user, with everything that it calls in turn."""
+
+    name: str
+    plan: Plan
+    client: Any
+    progress: Progress
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    passes: int = 0
+    checkpoints: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class _TaskSetting:
+    plan: Plan
+    job: str
+    stage: str
+    buffer_bytes: int
+
+
+_job: ContextVar[Job | None] = ContextVar("streamsvd_job", default=None)
+_task: ContextVar[_TaskSetting | None] = ContextVar("streamsvd_task", default=None)
+_shared: dict[str, Any] = {}
+_shared_lock = threading.Lock()
+
+
+@contextmanager
+def job(name: str) -> Iterator[Job]:
+    """Fix the plan, the scheduler and the progress bar, unless an enclosing job has.
+
+    Wrap every public entry point in this, as a ``with`` block or a decorator.
+    """
+    if (enclosing := _job.get()) is not None:
+        yield enclosing
+        return
+    task = _task.get()
+    client = None if task else cluster.active_client()
+    plan = task.plan if task else local_plan() if client is None else cluster.plan_for(client)
+    started = Job(name, plan, client, Progress(name))
+    with ExitStack() as stack:
+        stack.callback(_job.reset, _job.set(started))
+        if task is None:
+            stack.callback(started.progress.close)
+            # Dask supplies the threads; idle BLAS threads would spin against them.
+            stack.enter_context(_blas(len(sys.modules)).limit(limits=1, user_api="blas"))
+            pool.capacity = plan.result_bytes if plan.on_cluster else plan.buffer_bytes
+            pool.job = started.token
+            pool.shrink_to(pool.capacity)
+            stack.callback(pool.keep_spares, min(pool.capacity // 8, 1 << 30))
+        if client is not None:
+            cluster.require_shared_scratch(client, scratch_place())
+            stack.enter_context(cluster.job_span(name))
+        yield started
+
+
+def current_plan() -> Plan:
+    """The plan of the running job or task, or the one that a job would get now."""
+    if (running := _job.get() or _task.get()) is not None:
+        return running.plan
+    with job("plan") as started:
+        return started.plan
+
+
+def count_pass() -> None:
+    """Record one traversal of the input in the running job's `passes`."""
+    if (running := _job.get()) is not None:
+        running.passes += 1
+
+
+def run(
+    name: str,
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    *,
+    task_bytes: int | None = None,
+    local: bool = False,
+) -> list[Result]:
+    """Call `function` on every item in parallel, and return the results in order.
+
+    A task may run twice, or in another process: it must write only whole files of its own, and
+    return something small. `name` is one word, which labels the tasks on the dashboard. A task
+    that needs more than the plan's `task_bytes` says so, and caches give way to it. With `local`,
+    tasks run in this process even under a client.
+    """
+    with job(name) as running:
+        if _task.get() is not None:
+            return [function(item) for item in items]
+        plan = running.plan
+        reserved = plan.threads * max(task_bytes or 0, plan.task_bytes)
+        remote = running.client is not None and not local
+        workspace = plan.workspace if remote else plan.result_bytes
+        setting = _TaskSetting(plan, running.token, uuid.uuid4().hex, workspace - reserved)
+        task = partial(_run_task, setting, function)
+        progress = running.progress
+        progress.start(name, len(items), running.passes)
+        try:
+            if remote:
+                return cluster.run_on_workers(running.client, name, task, items, progress.advance)
+            if len(items) <= 1:
+                return [task(item) for item in items]
+            return _run_on_threads(name, task, items, plan.threads, progress.advance)
+        finally:
+            _shared.pop(setting.stage, None)
+
+
+def shared_in_process(make: Callable[[], Result]) -> Result:
+    """Inside a task: one value for all the tasks of this `run` that share the process."""
+    task = _task.get()
+    assert task is not None
+    with _shared_lock:
+        if task.stage not in _shared:
+            _shared[task.stage] = make()
+        value: Result = _shared[task.stage]
+        return value
+
+
+def _run_task(setting: _TaskSetting, function: Callable[[Item], Result], item: Item) -> Result:
+    if setting.plan.on_cluster:  # a worker is not told when a stage ends
+        with _shared_lock:
+            for stage in set(_shared) - {setting.stage}:
+                del _shared[stage]
+    if pool.capacity != setting.buffer_bytes:
+        pool.capacity = setting.buffer_bytes
+        pool.shrink_to(pool.capacity)
+    pool.job = setting.job
+    token = _task.set(setting)
+    try:
+        return function(item)
+    finally:
+        _task.reset(token)
+
+
+def _run_on_threads(
+    name: str,
+    task: Callable[[Item], Result],
+    items: Sequence[Item],
+    threads: int,
+    advance: Callable[[], None],
+) -> list[Result]:
+    # Dask starts the last key first, and files are best read from the front.
+    keys = [(name, len(items) - index) for index in range(len(items))]
+    graph = {key: Task(key, partial(task, item)) for key, item in zip(keys, items, strict=True)}
+    started: list[Future[Any]] = []
+
+    def submit(*arguments: Any) -> Future[Any]:
+        started.append(_executor(threads, getpid()).submit(*arguments))
+        return started[-1]
+
+    callbacks = [(None, None, None, lambda *_: advance(), None)]
+    try:
+        return list(get_async(submit, threads, graph, keys, callbacks=callbacks, chunksize=1))
+    finally:
+        # After a failure or Ctrl-C, no task may still be writing while its files are removed.
+        wait(started)
+
+
+@cache
+def _executor(threads: int, process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="streamsvd")
+
+
+@lru_cache(maxsize=1)
+def _blas(modules_loaded: int) -> Any:
+    """Finding the BLAS libraries takes milliseconds, and only an import can add one."""
+    return ThreadpoolController()

@@ -1,0 +1,108 @@
+"""Scratch folders, which last as long as the object that owns them."""
+
+import atexit
+import os
+import tempfile
+import threading
+import uuid
+import weakref
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any
+
+import psutil
+
+from streamsvd.errors import ResourceError, StoreError
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.locks import LOCK_SUFFIX, exclusive
+from streamsvd.runtime.settings import format_size, setting
+
+_PREFIX = "streamsvd-scratch-"
+_roots: dict[tuple[int, Location], Location] = {}
+_roots_lock = threading.Lock()
+
+
+class Scratch:
+    """A new empty folder, deleted with this object. A pickled copy does not own it."""
+
+    def __init__(self, name: str) -> None:
+        self.location = process_root() / f"{name}-{uuid.uuid4().hex[:12]}"
+        self.location.make_folder()
+        self._finalizer = weakref.finalize(self, _remove, self.location, os.getpid())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"location": self.location}
+
+    def remove(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Location:
+        return self.location
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def scratch_place() -> Location:
+    return Location.of(setting("scratch") or _temporary_disk_folder(tempfile.gettempdir()))
+
+
+def require_space(needed: float, purpose: str, place: Location | None = None) -> None:
+    """Refuse work that needs more of `place` (by default, scratch) than is free."""
+    advice = "Set scratch to a larger disk" if place is None else "Write to a larger disk"
+    place = place or scratch_place()
+    free = place.free_bytes()
+    if needed > free:
+        raise ResourceError(
+            f"{purpose} needs about {format_size(needed)} of disk, but {place} has "
+            f"{format_size(free)} free. {advice}, or make room."
+        )
+
+
+def process_root() -> Location:
+    """This process's own folder within scratch."""
+    place = scratch_place()
+    with _roots_lock:
+        root = _roots.get((os.getpid(), place))
+        if root is None or (root.is_local and not root.exists()):
+            root = _roots[os.getpid(), place] = _claim_root(place)
+    return root
+
+
+def _claim_root(place: Location) -> Location:
+    root = place / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
+    held = ExitStack()
+    if root.is_local:
+        held.enter_context(exclusive(root))
+        os.mkdir(root.path, 0o700)  # the temporary folder is shared with other users
+        _remove_abandoned(place)
+    atexit.register(_release, root, held, os.getpid())
+    return root
+
+
+def _release(root: Location, held: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:
+        with held:
+            _remove(root, owner)
+
+
+def _remove(location: Location, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's files alone
+        with suppress(Exception):  # at exit, a remote filesystem may be gone already
+            location.remove()
+
+
+def _remove_abandoned(place: Location) -> None:
+    """Delete the folders of killed processes, which are those whose lock is free."""
+    for name in place.names():
+        if name.startswith(_PREFIX) and name.endswith(LOCK_SUFFIX):
+            folder = place / name.removesuffix(LOCK_SUFFIX)
+            with suppress(StoreError, OSError), exclusive(folder):
+                folder.remove()
+
+
+@cache
+def _temporary_disk_folder(folder: str) -> str:
+    """Spilling to a folder that lives in RAM would save nothing."""
+    in_ram = {mount.mountpoint for mount in psutil.disk_partitions(True) if mount.fstype == "tmpfs"}
+    return "/var/tmp" if folder in in_ram and os.access("/var/tmp", os.W_OK) else folder

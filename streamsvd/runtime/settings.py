@@ -1,0 +1,86 @@
+"""Settings, kept in `dask.config` under ``streamsvd``."""
+
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes
+
+from streamsvd.errors import InputError
+
+_UNCHANGED: Any = object()
+
+
+def config(
+    *,
+    memory_limit: int | str | None = _UNCHANGED,
+    scratch: str | os.PathLike[str] | None = _UNCHANGED,
+    checkpoint: str | os.PathLike[str] | None = _UNCHANGED,
+    storage_options: dict[str, Any] | None = _UNCHANGED,
+    threads: int | None = _UNCHANGED,
+    progress: bool | None = _UNCHANGED,
+) -> AbstractContextManager[Any]:
+    """Change settings from now on, or for the length of a ``with`` block.
+
+    ``None`` restores a setting's default.
+
+    Parameters
+    ----------
+    memory_limit
+        Bound on each process's peak resident memory, imports included: bytes, or text such as
+        ``"2GB"``. By default, what the process holds plus 70% of what the machine or container
+        has free. On a cluster, each worker's own limit applies too.
+    scratch
+        Folder or fsspec URL for whatever does not fit in memory. By default the system's
+        temporary folder. On a cluster, every worker must see it.
+    checkpoint
+        Folder or URL in which ingests and solves record their progress, so that a run that was
+        killed continues when it is started again.
+    storage_options
+        fsspec options for URLs that are given none of their own, such as scratch.
+    threads
+        Tasks run at once without a cluster. By default one for each core.
+    progress
+        Whether to show progress bars. By default, on a terminal and in notebooks.
+    """
+    given = {name: value for name, value in locals().items() if value is not _UNCHANGED}
+    if given.get("memory_limit") is not None:
+        _as_bytes(given["memory_limit"])
+    if given.get("threads") is not None and not (isinstance(threads, int) and threads > 0):
+        raise InputError(f"threads must be a positive integer, not {threads!r}.")
+    for name in ("scratch", "checkpoint"):
+        if given.get(name) is not None:
+            given[name] = os.fspath(given[name])
+    changes: AbstractContextManager[Any] = dask.config.set(
+        {f"streamsvd.{name}": value for name, value in given.items()}
+    )
+    return changes
+
+
+def setting(name: str, default: Any = None) -> Any:
+    value = dask.config.get(f"streamsvd.{name}", None)
+    return default if value is None else value
+
+
+def configured_memory_limit() -> int | None:
+    limit = setting("memory_limit")
+    return None if limit is None else _as_bytes(limit)
+
+
+def _as_bytes(limit: int | str) -> int:
+    try:
+        size = int(parse_bytes(limit))
+    except (ValueError, AttributeError):
+        size = 0
+    if size <= 0:
+        raise InputError(f"memory_limit must be a size such as '2GB', not {limit!r}.")
+    return size
+
+
+def format_size(size: float) -> str:
+    """Decimal units, the ones in which ``memory_limit="2GB"`` is read."""
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= 0.9995 * factor:
+            return f"{size / factor:.3g} {unit}"
+    return f"{size:.0f} bytes"
