@@ -1,1 +1,62 @@
 """Spectral and causal methods for data larger than memory."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# In a checkout's root this folder shadows the installed one, which has `inference` and `causal`.
+__path__ = pkgutil.extend_path(__path__, __name__)
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from streamsvd import datasets as datasets
+    from streamsvd.errors import ConvergenceWarning as ConvergenceWarning
+    from streamsvd.errors import InputError as InputError
+    from streamsvd.errors import ResourceError as ResourceError
+    from streamsvd.errors import StoreError as StoreError
+    from streamsvd.metrics import d2 as d2
+    from streamsvd.metrics import d2inf as d2inf
+    from streamsvd.operators.base import Operator as Operator
+    from streamsvd.readers.edgelist import read_edgelist as read_edgelist
+    from streamsvd.readers.mtx import read_mtx as read_mtx
+    from streamsvd.readers.opening import as_operator as as_operator
+    from streamsvd.readers.opening import open as open
+    from streamsvd.readers.table import read_table as read_table
+    from streamsvd.runtime.settings import config as config
+    from streamsvd.solvers.api import eigh as eigh
+    from streamsvd.solvers.api import svd as svd
+    from streamsvd.solvers.krylov import BlockKrylov as BlockKrylov
+    from streamsvd.solvers.rsrsvd import RsRSVD as RsRSVD
+
+# Loaded on first use, so that a command pays only for the imports that it needs.
+_HOMES = {
+    "BlockKrylov": "solvers.krylov",
+    "ConvergenceWarning": "errors",
+    "InputError": "errors",
+    "Operator": "operators.base",
+    "ResourceError": "errors",
+    "RsRSVD": "solvers.rsrsvd",
+    "StoreError": "errors",
+    "as_operator": "readers.opening",
+    "config": "runtime.settings",
+    "d2": "metrics",
+    "d2inf": "metrics",
+    "eigh": "solvers.api",
+    "open": "readers.opening",
+    "read_edgelist": "readers.edgelist",
+    "read_mtx": "readers.mtx",
+    "read_table": "readers.table",
+    "svd": "solvers.api",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, "datasets"])
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("causal", "datasets", "inference"):
+        return importlib.import_module(f"streamsvd.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streamsvd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"streamsvd.{_HOMES[name]}"), name)

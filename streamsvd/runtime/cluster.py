@@ -36,7 +36,9 @@ def plan_for(client: Any) -> Plan:
         except TimeoutError:
             raise ResourceError("The Dask cluster has had no workers for two minutes.") from None
         workers = _workers(client)
-    return cluster_plan([(info["nthreads"], info["memory_limit"] or 0) for info in workers.values()])
+    return cluster_plan(
+        [(info["nthreads"], info["memory_limit"] or 0) for info in workers.values()]
+    )
 
 
 def require_visible(location: Location, what: str) -> None:

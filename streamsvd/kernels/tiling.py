@@ -1,0 +1,73 @@
+"""Between tiles and the plain sparse layouts."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamsvd.kernels.jit import kernel
+
+Array = NDArray[Any]
+
+
+@kernel
+def tile_csr_stripe(
+    indptr: Array,
+    indices: Array,
+    data: Array,
+    column_bits: int,
+    offsets: Array,
+    entries: Array,
+    values: Array | None,
+) -> None:
+    """Tile the rows that `indptr` spans, in the same positions, and fill their `offsets`."""
+    offsets[:] = 0
+    for position in range(indptr[0], indptr[-1]):
+        offsets[(indices[position] >> column_bits) + 1] += 1
+    offsets[0] = indptr[0]
+    offsets[:] = np.cumsum(offsets)
+    free = offsets.copy()
+    for row in range(len(indptr) - 1):
+        for position in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            tile = np.uint64(indices[position] >> column_bits)
+            place = np.uint64(free[tile])
+            free[tile] += 1
+            entries[place, 0] = row
+            entries[place, 1] = indices[position] & ((1 << column_bits) - 1)
+            if values is not None:
+                values[place] = data[position]
+
+
+@kernel
+def expand_tiles(
+    entries: Array,
+    stored: Array | None,
+    starts: Array,
+    stops: Array,
+    first_columns: Array,
+    swapped: int,
+    low_row: int,
+    high_row: int,
+    rows: Array,
+    columns: Array,
+    values: Array,
+) -> int:
+    """List the entries in rows ``low_row:high_row``, counted from `low_row`. Return how many."""
+    count = np.uint64(0)
+    for tile in range(len(starts)):
+        for entry in range(np.uint64(starts[tile]), np.uint64(stops[tile])):
+            row = entries[entry, swapped]
+            if low_row <= row < high_row:
+                rows[count] = row - low_row
+                columns[count] = first_columns[tile] + entries[entry, 1 - swapped]
+                values[count] = 1 if stored is None else stored[entry]
+                count += np.uint64(1)
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@kernel
+def add_row_powers(rows: Array, values: Array, power: int, out: Array) -> None:
+    """Add each ``value ** power`` to its row of the one-column `out`."""
+    for entry in range(len(rows)):
+        value = np.float64(values[entry])
+        out[rows[entry], 0] += 1.0 if power == 0 else value if power == 1 else value**power

@@ -1,0 +1,192 @@
+"""The operator interface."""
+
+import html
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.tiling import add_row_powers
+from streamsvd.panels.algebra import cross, gaussian
+from streamsvd.panels.arrays import load, to_array
+from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, lazy
+from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import job
+from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd.storage.ids import Positions
+
+
+class Entries(NamedTuple):
+    """Some of a matrix's stored entries, in no particular order.
+
+    `rows` and `columns` (int32) index the blocks that a fold passes along with them.
+    """
+
+    rows: Array
+    columns: Array
+    values: Array
+
+
+class Fold(NamedTuple):
+    """A computation for each row over its stored entries. See `Operator.fold`.
+
+    Attributes
+    ----------
+    name
+        One word, which names the tasks.
+    visit
+        ``visit(entries, sums, *row_blocks, *column_blocks)`` adds to `sums`, which starts as
+        zeros, and may return something small. It sees every stored entry once.
+    sums
+        The width and dtype of `sums`, which has two dimensions.
+    rows, columns
+        Panels with a row for each row, or for each column, of the matrix.
+    finish, outputs
+        ``finish(sums, *row_blocks, *output_blocks)`` fills the outputs once its rows have seen all
+        their entries, and may return something small. Without it, `sums` is the only output.
+    combine
+        How the returns of `visit` and `finish` are combined into one total.
+    """
+
+    name: str
+    visit: Callable[..., Any]
+    sums: Output = Output(0, np.float64)
+    rows: Sequence[Panel] = ()
+    columns: Sequence[Panel] = ()
+    finish: Callable[..., Any] | None = None
+    outputs: Sequence[Output] = ()
+    combine: Combine = add_up
+
+
+class Operator(ABC):
+    """A matrix that is used through products, and need not fit in memory.
+
+    Attributes
+    ----------
+    shape, dtype
+        As for an array. The dtype is float32 or float64.
+    symmetric
+        True or False if that is known without reading the data, and otherwise None.
+    row_labels, col_labels
+        The ids as panels; `row_ids` and `col_ids` are the same as arrays.
+    """
+
+    ndim = 2
+    __array_ufunc__ = None  # makes `array @ operator` call __rmatmul__
+    #: Whether `gram` reads the data once, and not twice.
+    has_fused_gram = False
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        dtype: Any,
+        row_labels: Panel | None = None,
+        col_labels: Panel | None = None,
+        symmetric: bool | None = None,
+    ) -> None:
+        self.shape = (int(shape[0]), int(shape[1]))
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.row_labels = Positions(self.shape[0]) if row_labels is None else row_labels
+        self.col_labels = Positions(self.shape[1]) if col_labels is None else col_labels
+        self.symmetric = symmetric if shape[0] == shape[1] else False
+
+    @abstractmethod
+    def apply(self, X: Panel) -> Panel:
+        """``A X`` in one pass, maybe lazy. `X` and the result share a dtype: this or float64."""
+
+    @property
+    @abstractmethod
+    def T(self) -> "Operator":
+        """The transpose, which shares this operator's data."""
+
+    def gram(self, X: Panel) -> Panel:
+        """``A' (A X)``."""
+        return self.T.apply(self.apply(X))
+
+    def fold(self, fold: Fold) -> Swept:
+        """Run `fold` over the stored entries in one pass. For columns, fold the transpose."""
+        raise InputError(
+            f"This needs the matrix's entries, but a {type(self).__name__} has only products."
+        )
+
+    def row_sums(self, power: int = 1) -> Panel:
+        """Each row's sum of ``entry ** power``, as float64; power 0 counts stored entries."""
+
+        def visit(entries: Entries, sums: Array) -> None:
+            add_row_powers(entries.rows, entries.values, power, sums)
+
+        sums = self.fold(Fold("degrees", visit, Output(1, np.float64))).panels[0]
+        return lazy(np.ravel, sums)
+
+    def is_symmetric(self) -> bool:
+        """Whether ``A = A'`` to rounding error. One pass, the first time, unless it is known."""
+        if self.symmetric is None:
+            with job("symmetry"):
+                probe = gaussian(self.shape[0], 8, self.dtype, seed=0)
+                return self.judge_symmetry(probe, self.apply(probe))
+        return self.symmetric
+
+    def judge_symmetry(self, probe: Panel, product: Panel) -> bool:
+        """Settle `symmetric` from a product with a random panel of several columns."""
+        projected = cross([probe], product)
+        require_finite(projected)
+        rounding = max(100 * float(np.finfo(self.dtype).eps), 1e-10)
+        skew = np.abs(projected - projected.T).max()
+        self.symmetric = bool(skew <= rounding * np.abs(projected).max())
+        return self.symmetric
+
+    @cached_property
+    def row_ids(self) -> Any:
+        """The id of each row: a NumPy array, or a Dask array beyond the memory limit."""
+        return to_array(self.row_labels)
+
+    @cached_property
+    def col_ids(self) -> Any:
+        """The id of each column."""
+        return self.row_ids if self.col_labels is self.row_labels else to_array(self.col_labels)
+
+    def __matmul__(self, other: Any) -> Any:
+        x = np.asarray(other)
+        if x.ndim not in (1, 2) or len(x) != self.shape[1] or x.dtype.kind not in "biuf":
+            raise InputError(
+                f"A {self.shape[0]} x {self.shape[1]} matrix multiplies a real array with "
+                f"{self.shape[1]} rows, not a {type(other).__name__} of {x.dtype} and shape {x.shape}."
+            )
+        with job("product"):
+            dtype = np.result_type(self.dtype, x.dtype if x.dtype.kind == "f" else self.dtype)
+            columns = MemoryArray(np.ascontiguousarray(x.reshape(len(x), -1), dtype))
+            product = load(self.apply(columns))
+        return product.reshape(self.shape[0], *x.shape[1:])
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return (self.T @ np.asarray(other).T).T
+
+    def facts(self) -> dict[str, str]:
+        """What the text and notebook forms show."""
+        return {"shape": f"{self.shape[0]:,} x {self.shape[1]:,}", "dtype": self.dtype.name}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {', '.join(f'{k} {v}' for k, v in self.facts().items())}>"
+
+    def _repr_html_(self) -> str:
+        return html_table(type(self).__name__, self.facts())
+
+
+def require_finite(summary: Array) -> None:
+    """Check a small summary of a product, which is finite only if the whole product is."""
+    if not np.isfinite(summary).all():
+        raise InputError(
+            "A product with the matrix is not finite: the matrix holds NaN or infinity, or values "
+            "too large for its dtype. For NaN that means missing, use PCA or MatrixCompletion."
+        )
+
+
+def html_table(title: str, facts: dict[str, str]) -> str:
+    rows = "".join(
+        f"<tr><th>{html.escape(name)}</th><td>{html.escape(value)}</td></tr>"
+        for name, value in facts.items()
+    )
+    return f"<table><caption>{html.escape(title)}</caption>{rows}</table>"

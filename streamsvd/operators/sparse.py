@@ -1,0 +1,210 @@
+"""Sparse matrices as tiles, in memory or in a store."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from streamsvd.kernels.products import add_tiles_product, vector_width
+from streamsvd.kernels.tiling import expand_tiles, tile_csr_stripe
+from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.panels.algebra import take_columns, widen
+from streamsvd.panels.holding import Held, windows
+from streamsvd.panels.sweeps import (
+    Output,
+    Swept,
+    block_height,
+    lazy,
+    skipping_none,
+    sweep_ranges,
+)
+from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.scheduler import count_pass, current_plan, job, run
+from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+from streamsvd.storage.group import Store
+from streamsvd.storage.ids import read_ids
+from streamsvd.storage.tiles import Run, Tiles, read_tiles, tile_shape
+
+_ENTRIES_A_VISIT = 1 << 18
+
+
+class SparseMatrix(Operator):
+    """A sparse matrix. `read_edgelist`, `read_mtx`, `open` and `as_operator` make these.
+
+    Attributes
+    ----------
+    nnz
+        Stored entries. An undirected edge between two nodes is two.
+    weighted
+        Whether values are stored; otherwise each entry is 1.
+    report
+        What the ingest saw and did, for a matrix that was read from files.
+    store
+        The store that holds it, if any.
+    """
+
+    def __init__(
+        self,
+        tiles: Tiles,
+        transposed_tiles: Tiles,
+        dtype: Any,
+        row_labels: Panel | None = None,
+        col_labels: Panel | None = None,
+        store: Store | None = None,
+    ) -> None:
+        symmetric = True if transposed_tiles is tiles else None
+        super().__init__(tiles.shape, dtype, row_labels, col_labels, symmetric)
+        self.tiles, self._transposed_tiles, self.store = tiles, transposed_tiles, store
+        self.nnz, self.weighted = tiles.nnz, tiles.values is not None
+        self.report: dict[str, Any] = store.attributes.get("report", {}) if store else {}
+        self._orientation = "matrix"
+
+    @classmethod
+    def from_store(cls, store: Store) -> "SparseMatrix":
+        tiles = read_tiles(store, "matrix")
+        transposed = read_tiles(store, "transpose") if "transpose/entries" in store else tiles
+        rows = read_ids(store, "row_ids", tiles.shape[0])
+        shared = store.attributes.get("shared_ids")
+        columns = rows if shared else read_ids(store, "col_ids", tiles.shape[1])
+        return cls(tiles, transposed, store.attributes["dtype"], rows, columns, store)
+
+    @classmethod
+    def from_csr(cls, matrix: Any, dtype: Any) -> "SparseMatrix":
+        """Copy a valid SciPy CSR matrix into tiles in memory: 4 bytes an entry, and values."""
+        shape, nnz = matrix.shape, int(matrix.indptr[-1])
+        height, width = tile = tile_shape(*shape, nnz)
+        data = matrix.data[:nnz]
+        with job("tile"):
+            unweighted = nnz == 0 or (data[0] == 1 and data.min() == data.max())
+            entries = pool.empty((nnz, 2), np.uint16)
+            values = None if unweighted else pool.empty((nnz,), dtype)
+            grid = (math.ceil(shape[0] / height), math.ceil(shape[1] / width) + 1)
+            offsets = np.empty(grid, np.int64)
+
+            def fill(stripe: int) -> None:
+                indptr = matrix.indptr[stripe * height : (stripe + 1) * height + 1]
+                bits = width.bit_length() - 1
+                tile_csr_stripe(
+                    indptr, matrix.indices, data, bits, offsets[stripe], entries, values
+                )
+
+            run("tile", fill, range(grid[0]), local=True)
+        stored = None if values is None else MemoryArray(values)
+        tiles = Tiles(shape, tile, MemoryArray(entries), stored, MemoryArray(offsets))
+        return cls(tiles, tiles.T, dtype)
+
+    @property
+    def T(self) -> "SparseMatrix":
+        if self._transposed_tiles is self.tiles:
+            return self
+        labels = self.col_labels, self.row_labels
+        flipped = SparseMatrix(self._transposed_tiles, self.tiles, self.dtype, *labels, self.store)
+        flipped._orientation = "transpose" if self._orientation == "matrix" else "matrix"
+        flipped.symmetric = self.symmetric
+        return flipped
+
+    def apply(self, X: Panel) -> Panel:
+        width, swapped = X.shape[1], self.tiles.swapped
+        padded = vector_width(width, X.dtype)
+
+        def multiply(run: Run, band: range, sums: Array, operand: Array) -> None:
+            add_tiles_product(run, swapped, operand, sums)
+
+        with job("product") as running:
+            sums, height = Output(padded, X.dtype), self.tiles.tile_shape[0]
+            running.plan.require(4 * running.plan.threads * height * sums.row_bytes, "This product")
+            fold = Fold("product", multiply, sums, columns=[widen(X, padded)])
+            return take_columns(_traverse(self.tiles, fold, height).panels[0], slice(0, width))
+
+    def fold(self, fold: Fold) -> Swept:
+        dtype, swapped = self.dtype, int(self.tiles.swapped)
+
+        def visit(run: Run, band: range, *blocks: Array) -> Any:
+            parts = (fold.visit(part, *blocks) for part in _entries(run, band, swapped, dtype))
+            return reduce(skipping_none(fold.combine), parts, None)
+
+        with job(fold.name):
+            size = 2 * fold.sums.row_bytes + sum(map(row_bytes, fold.rows))
+            size += sum(out.row_bytes for out in fold.outputs)
+            # Each band of a stripe scans the whole stripe, so bands are as tall as can be.
+            tallest = block_height(size, current_plan().task_bytes)
+            height = min(self.tiles.tile_shape[0], tallest)
+            return _traverse(self.tiles, fold._replace(visit=visit), height)
+
+    def row_sums(self, power: int = 1) -> Panel:
+        if self.store is not None and (power in (0, 1) or not self.weighted):
+            name = "sums" if power == 1 else "counts"
+            stored = self.store[f"{self._orientation}/{name}"]
+            return lazy(np.asarray, stored, out=Output(None, np.float64))
+        return super().row_sums(power)
+
+    def facts(self) -> dict[str, str]:
+        facts = super().facts() | {"entries": f"{self.nnz:,}"}
+        facts["values"] = "stored" if self.weighted else "all 1"
+        if self.symmetric:
+            facts["structure"] = "symmetric"
+        if self.store is not None and self.store.keep_alive is None:
+            facts["store"] = str(self.store.location)
+        return facts
+
+
+def _traverse(tiles: Tiles, fold: Fold, height: int) -> Swept:
+    """One pass, in which `fold.visit` gets runs of tiles for bands of `height` rows.
+
+    The column panels are held a window at a time. Between windows, the sums wait in a panel.
+    """
+    count_pass()
+    n_rows, n_cols = tiles.shape
+    bands = tiles.tile_shape[0] // height
+    costs = np.repeat(tiles.stripe_sizes() + height, bands)[: math.ceil(n_rows / height)]
+    partial_sums, total = None, None
+    for window in windows(fold.columns, n_cols, tiles.tile_shape[1], n_rows * fold.sums.row_bytes):
+        finish = fold.finish if window.stop == n_cols else None
+        step = _Band(tiles, fold, Held(fold.columns, window), partial_sums, finish)
+        outputs = fold.outputs if finish else [fold.sums]
+        swept = sweep_ranges(
+            fold.name, step, n_rows, height, outputs, combine=fold.combine, costs=costs
+        )
+        partial_sums = None if finish else swept.panels[0]
+        total = skipping_none(fold.combine)(total, swept.total)
+    return Swept(swept.panels, total)
+
+
+@dataclass(frozen=True)
+class _Band:
+    tiles: Tiles
+    fold: Fold
+    held: Held
+    partial_sums: Panel | None
+    finish: Callable[..., Any] | None
+
+    def __call__(self, start: int, stop: int, *outputs: Array) -> Any:
+        fold, combine = self.fold, skipping_none(self.fold.combine)
+        columns = self.held.arrays()
+        rows = [np.ascontiguousarray(panel.read(start, stop)) for panel in fold.rows]
+        shape = fold.sums.shape(stop - start)
+        sums = pool.empty(shape, fold.sums.dtype) if self.finish else outputs[0]
+        sums[...] = 0 if self.partial_sums is None else self.partial_sums.read(start, stop)
+        stripe, first = divmod(start, self.tiles.tile_shape[0])
+        band, total = range(first, first + stop - start), None
+        for tile_run in self.tiles.runs(stripe, self.held.rows):
+            total = combine(total, fold.visit(tile_run, band, sums, *rows, *columns))
+        return combine(total, self.finish(sums, *rows, *outputs)) if self.finish else total
+
+
+def _entries(run: Run, band: range, swapped: int, dtype: np.dtype[Any]) -> Iterator[Entries]:
+    """A run's entries within `band`, in pieces small enough to stay in cache."""
+    ends = np.cumsum(run.stops - run.starts)
+    begins = ends - (run.stops - run.starts)
+    for low in range(0, int(ends[-1]), _ENTRIES_A_VISIT):
+        high = min(low + _ENTRIES_A_VISIT, int(ends[-1]))
+        starts, stops = (run.starts + np.clip(at, begins, ends) - begins for at in (low, high))
+        rows, columns = pool.empty((2, high - low), np.int32)
+        values = pool.empty((high - low,), dtype)
+        piece = run._replace(starts=starts, stops=stops)
+        count = expand_tiles(*piece, swapped, band.start, band.stop, rows, columns, values)
+        if count:
+            yield Entries(rows[:count], columns[:count], values[:count])

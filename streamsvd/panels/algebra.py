@@ -1,0 +1,101 @@
+"""Linear algebra on tall panels, a sweep at a time. Small matrices are float64."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from streamsvd.kernels.dense import add_product, cross_product
+from streamsvd.kernels.random import fill_normal
+from streamsvd.panels.sweeps import Output, lazy, sweep
+from streamsvd.runtime.memory import Array, pool
+from streamsvd.storage.arrays import Panel
+
+
+def draw_seed(rng: Any) -> int:
+    """A seed for `kernels.random`, from None, an integer, a Generator or a RandomState."""
+    if isinstance(rng, np.random.RandomState):
+        return int(rng.randint(2**62, dtype=np.int64))
+    return int(np.random.default_rng(rng).integers(2**62))
+
+
+@dataclass(frozen=True)
+class _Gaussian:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    seed: int
+
+    def read(self, start: int, stop: int) -> Array:
+        rows = pool.empty((stop - start, self.shape[1]), self.dtype)
+        fill_normal(self.seed, start, rows)
+        return rows
+
+
+def gaussian(n_rows: int, width: int, dtype: DTypeLike, seed: int) -> Panel:
+    """Standard normal entries, made as they are read."""
+    return _Gaussian((n_rows, width), np.dtype(dtype), seed)
+
+
+def take_columns(panel: Panel, columns: slice) -> Panel:
+    if range(panel.shape[1])[columns] == range(panel.shape[1]):
+        return panel
+    return lazy(lambda rows: rows[:, columns], panel)
+
+
+def side_by_side(panels: Sequence[Panel]) -> Panel:
+    return panels[0] if len(panels) == 1 else lazy(lambda *rows: np.hstack(rows), *panels)
+
+
+def widen(panel: Panel, width: int) -> Panel:
+    """Pad with columns of zeros."""
+    if panel.shape[1] == width:
+        return panel
+
+    def padded(rows: Array) -> Array:
+        wide = pool.empty((len(rows), width), rows.dtype)
+        wide[:, : rows.shape[1]], wide[:, rows.shape[1] :] = rows, 0
+        return wide
+
+    return lazy(padded, panel, out=Output(width, panel.dtype))
+
+
+def scale_rows(panel: Panel, factors: Panel) -> Panel:
+    """``diag(factors) @ panel``, lazily, in the panel's dtype."""
+    return lazy(_scaled, panel, factors, out=Output(panel.shape[1], panel.dtype))
+
+
+def cross(left: Sequence[Panel], right: Panel) -> Array:
+    """``[left...]' right``, in one sweep."""
+
+    def on_block(rows: Array, *blocks: Array) -> Array:
+        return np.vstack([cross_product(block, rows) for block in blocks])
+
+    total: Array = sweep("project", on_block, [right, *left]).total
+    return total
+
+
+def combine_columns(panels: Sequence[Panel], *weights: Array) -> list[Panel]:
+    """``[panels...] @ W`` for each `W` in `weights`, in one sweep."""
+
+    def on_block(*blocks: Array) -> None:
+        for matrix, out in zip(weights, blocks[len(panels) :], strict=True):
+            set_product(out, blocks[: len(panels)], matrix)
+
+    outputs = [Output(matrix.shape[1], panels[0].dtype) for matrix in weights]
+    return sweep("rotate", on_block, panels, outputs).panels
+
+
+def set_product(out: Array, blocks: Sequence[Array], weights: Array) -> None:
+    """``out = [blocks...] @ weights``."""
+    out[...] = 0
+    first = 0
+    for block in blocks:
+        add_product(out, block, weights[first : first + block.shape[1]])
+        first += block.shape[1]
+
+
+def _scaled(rows: Array, factors: Array) -> Array:
+    out = pool.empty(rows.shape, rows.dtype)
+    return np.multiply(rows, factors.astype(rows.dtype)[:, None], out=out)

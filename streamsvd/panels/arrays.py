@@ -1,0 +1,123 @@
+"""Panels from arrays, and arrays from panels."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamsvd.panels.sweeps import block_height, reduce_rows
+from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.scheduler import job, run
+from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes, total_bytes
+from streamsvd.storage.ids import Positions
+
+
+def as_panel(array: Any) -> Panel:
+    """A panel, a NumPy array, or an array that `to_array` returned, as a panel."""
+    if hasattr(array, "read"):
+        panel: Panel = array
+        return panel
+    if hasattr(array, "dask"):
+        return _Computed(array)
+    return MemoryArray(np.asarray(array))
+
+
+def load(panel: Panel) -> Array:
+    """The whole panel in this process's memory. It must fit the memory limit."""
+    if isinstance(panel, MemoryArray):
+        return panel.array
+    with job("load") as running:
+        if not running.plan.on_cluster:
+            running.plan.require(total_bytes(panel), "Loading this array")
+        whole = (np.empty if panel.dtype.hasobject else pool.empty)(panel.shape, panel.dtype)
+        step = block_height(4 * row_bytes(panel))
+
+        def fill(start: int) -> None:
+            whole[start : start + step] = panel.read(start, min(start + step, len(whole)))
+
+        run("load", fill, range(0, len(whole), step), local=True)
+        return whole
+
+
+def to_array(panel: Panel) -> Any:
+    """A NumPy array if that fits the limit with room to spare, and otherwise a Dask array."""
+    if isinstance(panel, MemoryArray):
+        return panel.array
+    with job("load") as running:
+        if 2 * total_bytes(panel) <= running.plan.result_bytes - pool.pinned:
+            return load(panel)
+        return to_dask(panel)
+
+
+def to_dask(panel: Panel) -> Any:
+    """A Dask array that reads `panel` and keeps it alive."""
+    import dask.array as da
+
+    return da.from_array(
+        _Sliceable(panel),
+        chunks=(block_height(row_bytes(panel)), *panel.shape[1:]),
+        name=f"panel-{uuid.uuid4().hex}",
+        fancy=False,
+        meta=np.empty((0,) * len(panel.shape), panel.dtype),
+    )
+
+
+def take_rows(panel: Panel, positions: Array) -> Array:
+    """``panel[positions]`` in memory, reading only the blocks that hold them."""
+    positions = np.asarray(positions, np.int64)
+    if isinstance(panel, MemoryArray):
+        return panel.array[positions]
+    taken = np.empty((len(positions), *panel.shape[1:]), panel.dtype)
+    with job("take"):
+        step = block_height(4 * row_bytes(panel))
+    order = np.argsort(positions, kind="stable")
+    blocks = positions[order] // step
+    for group in np.split(order, np.flatnonzero(np.diff(blocks)) + 1) if len(order) else []:
+        start, stop = int(positions[group[0]]), int(positions[group[-1]]) + 1
+        taken[group] = panel.read(start, stop)[positions[group] - start]
+    return taken
+
+
+def gather_rows(name: str, positions: Array, *panels: Panel) -> list[Array]:
+    """`take_rows` for sorted `positions` spread over the panels, as one parallel sweep."""
+
+    def pick(rows: Array, *blocks: Array) -> list[list[Array]]:
+        low, high = np.searchsorted(positions, [rows[0], rows[-1] + 1])
+        return [[block[positions[low:high] - rows[0]] for block in blocks]]
+
+    parts = reduce_rows(name, pick, Positions(panels[0].shape[0]), *panels)
+    return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Computed:
+    """A Dask array as a panel."""
+
+    array: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.array.dtype)
+
+    def read(self, start: int, stop: int) -> Array:
+        return np.ascontiguousarray(self.array[start:stop].compute(scheduler="sync"))
+
+
+class _Sliceable:
+    def __init__(self, panel: Panel) -> None:
+        self.panel, self.shape, self.dtype = panel, panel.shape, panel.dtype
+        self.ndim = len(panel.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows, *others = index if isinstance(index, tuple) else (index,)
+        if not isinstance(rows, slice):
+            row = range(self.shape[0])[rows]
+            return self.panel.read(row, row + 1)[(0, *others)]
+        wanted = range(self.shape[0])[rows]
+        low, high = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
+        return self.panel.read(low, high + 1)[(slice(None, None, wanted.step), *others)]

@@ -1,0 +1,75 @@
+"""Holding rows of panels in memory for random access, within the plan."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.scheduler import current_plan, shared_in_process
+from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+
+_FILL_BYTES = 1 << 22
+
+
+def windows(panels: Sequence[Panel], length: int, multiple: int, output: int) -> list[range]:
+    """Cut ``range(length)`` at multiples of `multiple`, so that each part can be held.
+
+    `output` is the size in bytes of the panel that is filled meanwhile.
+    """
+    plan = current_plan()
+    copied = [panel for panel in panels if plan.on_cluster or not _in_place(panel)]
+    room = plan.buffer_bytes - (0 if plan.on_cluster else pool.pinned)
+    room -= output if plan.holds_panel(output) else 0
+    size = sum(map(row_bytes, copied))
+    plan.require(4 / 3 * size * min(multiple, length), "A product of this width")
+    units = -(-length // multiple)
+    count = -(-units // max(room // max(size * multiple, 1), 1))
+    step = -(-units // count) * multiple
+    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+@dataclass(frozen=True)
+class Held:
+    """Rows of panels that every task of one sweep needs. Each process loads them once."""
+
+    panels: Sequence[Panel]
+    rows: range
+
+    def arrays(self) -> list[Array]:
+        return shared_in_process(lambda: _Loading(self.panels, self.rows)).finish()
+
+
+class _Loading:
+    """Arrays that all waiting threads help to fill."""
+
+    def __init__(self, panels: Sequence[Panel], rows: range) -> None:
+        self.rows = rows
+        self.arrays: list[Array] = []
+        self.pending: dict[int, tuple[threading.Lock, Panel, Array, slice]] = {}
+        for panel in panels:
+            if _in_place(panel) or len(rows) * row_bytes(panel) < 1 << 16:
+                self.arrays.append(panel.read(rows.start, rows.stop))
+                continue
+            array = pool.empty((len(rows), *panel.shape[1:]), panel.dtype)
+            self.arrays.append(array)
+            step = 1 << min(max(_FILL_BYTES // row_bytes(panel), 1).bit_length() - 1, 16)
+            for low in range(0, len(rows), step):
+                part = slice(low, min(low + step, len(rows)))
+                self.pending[len(self.pending)] = threading.Lock(), panel, array, part
+
+    def finish(self) -> list[Array]:
+        for wait in (False, True):
+            for key, (lock, panel, array, part) in self.pending.copy().items():
+                if lock.acquire(blocking=wait):
+                    try:
+                        if key in self.pending:
+                            first = self.rows.start
+                            array[part] = panel.read(first + part.start, first + part.stop)
+                            del self.pending[key]
+                    finally:
+                        lock.release()
+        return self.arrays
+
+
+def _in_place(panel: Panel) -> bool:
+    return isinstance(panel, MemoryArray) and panel.array.flags.c_contiguous

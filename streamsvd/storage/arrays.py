@@ -1,0 +1,244 @@
+"""Arrays that are read and written by runs of rows: in memory, in scratch or in a store."""
+
+import math
+import mmap
+import os
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import google_crc32c
+import numpy as np
+from numpy.typing import DTypeLike
+
+from streamsvd.errors import StoreError
+from streamsvd.runtime.cluster import require_visible
+from streamsvd.runtime.documents import write_json
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.scheduler import current_plan
+from streamsvd.runtime.scratch import Scratch, require_space
+
+CHUNK_BYTES = 1 << 21
+
+
+class Panel(Protocol):
+    """A tall array, of one or two dimensions, that is seen a run of rows at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def read(self, start: int, stop: int) -> Array:
+        """Rows ``start:stop``, both within range. The caller must not change them."""
+
+
+def row_bytes(panel: Panel) -> int:
+    # A Python string with its pointer; an estimate, as are the lengths of names.
+    return math.prod(panel.shape[1:]) * (96 if panel.dtype == object else panel.dtype.itemsize)
+
+
+def total_bytes(panel: Panel) -> int:
+    return panel.shape[0] * row_bytes(panel)
+
+
+def default_chunk_rows(shape: tuple[int, ...], dtype: DTypeLike) -> int:
+    size = max(math.prod(shape[1:]) * np.dtype(dtype).itemsize, 1)
+    return max(min(CHUNK_BYTES // size, shape[0]), 1)
+
+
+class MemoryArray:
+    """A NumPy array as a panel. Workers get it through a copy in scratch, made once."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self._copy: ScratchArray | None = None
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.array[start:stop]
+
+    @contextmanager
+    def writing(self, start: int, stop: int) -> Iterator[Array]:
+        yield self.array[start:stop]
+
+    def for_workers(self) -> Panel:
+        if self.array.nbytes < 1 << 16 or self.dtype.hasobject:
+            return self
+        if self._copy is None or not self._copy.location.exists():
+            self._copy = ScratchArray.create(self.shape, self.dtype)
+            self._copy.write(0, self.array)
+        return self._copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryArray, (self.array,)
+
+
+class ChunkedArray:
+    """An uncompressed Zarr v3 array, chunked by rows, with a CRC32C after each chunk.
+
+    Chunks are read here and not through `zarr`, which copies each one twice and reads a lost
+    chunk as zeros. `checksums`, once the array is complete, ties each chunk to its place.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        chunk_rows: int | None = None,
+        checksums: Sequence[int] | None = None,
+    ) -> None:
+        self.location, self.dtype = location, np.dtype(dtype)
+        self.shape = tuple(int(size) for size in shape)
+        self.chunk_rows = int(chunk_rows or default_chunk_rows(self.shape, dtype))
+        self.checksums = checksums
+        self.token = uuid.uuid4().hex
+        self.keep_alive: object = None  # the owner of the folder, if that is temporary
+        self._cached = False
+
+    @property
+    def n_chunks(self) -> int:
+        return math.ceil(self.shape[0] / self.chunk_rows) if row_bytes(self) else 0
+
+    def chunk_file(self, index: int) -> Location:
+        return self.location / (f"c.{index}" + ".0" * (len(self.shape) - 1))
+
+    def cache_chunks(self) -> "ChunkedArray":
+        """Keep chunks in memory once read, as far as the plan allows."""
+        self._cached = True
+        weakref.finalize(self, pool.forget, self.token).atexit = False
+        return self
+
+    def read(self, start: int, stop: int) -> Array:
+        if stop <= start or not self.n_chunks:
+            return np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
+        height = self.chunk_rows
+        first, last = start // height, (stop - 1) // height
+        if first == last:
+            return self.chunk(first)[start - first * height : stop - first * height]
+        rows = pool.empty((stop - start, *self.shape[1:]), self.dtype)
+        for index in range(first, last + 1):
+            low, high = max(start, index * height), min(stop, (index + 1) * height)
+            rows[low - start : high - start] = self.read(low, high)
+        return rows
+
+    def chunk(self, index: int) -> Array:
+        if self._cached:
+            return pool.cached(self.token, index, lambda: self.load_chunk(index))
+        return self.load_chunk(index)
+
+    def load_chunk(self, index: int) -> Array:
+        file = self.chunk_file(index)
+        rows = pool.empty((self.chunk_rows, *self.shape[1:]), self.dtype)
+        payload, tail = _bytes_of(rows), bytearray(5)
+        try:
+            size = file.read_into(payload, tail)
+        except FileNotFoundError:
+            raise StoreError(f"Chunk {file} is missing.") from None
+        if size != len(payload) + 4:
+            raise StoreError(f"Chunk {file} is damaged: it is not {len(payload) + 4} bytes long.")
+        found = google_crc32c.value(payload)
+        if found != int.from_bytes(tail, "little"):
+            raise StoreError(f"Chunk {file} is damaged: its checksum does not match.")
+        if self.checksums is not None and found != self.checksums[index]:
+            raise StoreError(
+                f"Chunk {file} is not the one that was written there. If the store was replaced "
+                "after it was opened, open it again."
+            )
+        return rows
+
+    def write(self, start: int, rows: Array) -> None:
+        """Write whole chunks from row `start`. Only the array's last may be short."""
+        height = self.chunk_rows
+        assert start % height == 0
+        assert len(rows) % height == 0 or start + len(rows) == self.shape[0]
+        for low in range(0, len(rows) if self.n_chunks else 0, height):
+            chunk = np.ascontiguousarray(rows[low : low + height], self.dtype)
+            if len(chunk) < height:  # Zarr's chunks are all of one size
+                padding = np.zeros((height - len(chunk), *self.shape[1:]), self.dtype)
+                chunk = np.concatenate([chunk, padding])
+            self._write_chunk(self.chunk_file((start + low) // height), _bytes_of(chunk))
+
+    @contextmanager
+    def writing(self, start: int, stop: int) -> Iterator[Array]:
+        rows = pool.empty((stop - start, *self.shape[1:]), self.dtype)
+        yield rows
+        self.write(start, rows)
+
+    def _write_chunk(self, file: Location, payload: Array) -> None:
+        file.write(payload, google_crc32c.value(payload).to_bytes(4, "little"))
+
+    def metadata(self) -> dict[str, Any]:
+        grid = [self.chunk_rows, *(max(size, 1) for size in self.shape[1:])]
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(self.shape),
+            "data_type": self.dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": False if self.dtype == bool else 0,
+            "codecs": [
+                {"name": "bytes", "configuration": {"endian": "little"}},
+                {"name": "crc32c"},
+            ],
+        }
+
+    def write_metadata(self) -> None:
+        self.location.make_folder()
+        write_json(self.location / "zarr.json", self.metadata())
+
+    def for_workers(self) -> Panel:
+        require_visible(self.location / "zarr.json", "the store")
+        return self
+
+
+class ScratchArray(ChunkedArray):
+    """A temporary array. Local chunks are mapped, unchecked, straight from the page cache."""
+
+    @classmethod
+    def create(
+        cls, shape: Sequence[int], dtype: DTypeLike, chunk_rows: int | None = None
+    ) -> "ScratchArray":
+        require_space(math.prod(shape) * np.dtype(dtype).itemsize, "Spilling a panel")
+        folder = Scratch("panel")
+        array = cls(folder.location, shape, dtype, chunk_rows and min(chunk_rows, shape[0]))
+        array.keep_alive = folder
+        return array
+
+    def load_chunk(self, index: int) -> Array:
+        if not self._mapped:
+            return super().load_chunk(index)
+        with open(self.chunk_file(index).path, "r+b", buffering=0) as file:
+            mapping = mmap.mmap(file.fileno(), 0)
+        return np.frombuffer(mapping, self.dtype).reshape(self.chunk_rows, *self.shape[1:])
+
+    def _write_chunk(self, file: Location, payload: Array) -> None:
+        if self._mapped:
+            file.write(payload)
+        else:
+            super()._write_chunk(file, payload)
+
+    @property
+    def _mapped(self) -> bool:
+        return self.location.is_local and os.name == "posix"
+
+    def for_workers(self) -> Panel:
+        return self
+
+
+def new_array(
+    shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int | None = None
+) -> MemoryArray | ScratchArray:
+    """An uninitialised array, in memory if the plan has room and otherwise in scratch."""
+    if current_plan().holds_panel(math.prod(shape) * np.dtype(dtype).itemsize):
+        return MemoryArray(pool.empty(shape, dtype))
+    return ScratchArray.create(shape, dtype, chunk_rows)
+
+
+def _bytes_of(rows: Array) -> Array:
+    return rows.reshape(-1).view(np.uint8)

@@ -1,0 +1,268 @@
+"""Stores: versioned Zarr groups that appear whole or not at all."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from streamsvd.errors import InputError, ResourceError, StoreError
+from streamsvd.runtime.cluster import require_visible
+from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.locks import exclusive
+from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import job, run
+from streamsvd.runtime.scratch import require_space
+from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
+
+FORMAT_VERSION = 1
+_MARKER = "zarr.json"
+_UNFINISHED = ".streamsvd-unfinished"
+_REPLACED = ".streamsvd-replaced"
+
+
+class Store:
+    """A complete store, opened for reading.
+
+    Attributes
+    ----------
+    kind
+        What it holds, such as ``"sparse"``.
+    attributes
+        The JSON that its writer attached.
+    """
+
+    def __init__(self, location: Location, kind: str | None = None, keep_alive: object = None):
+        manifest = _manifest(location)
+        self.location, self.keep_alive = location, keep_alive
+        self.kind: str = manifest["kind"]
+        self.attributes: dict[str, Any] = manifest["attributes"]
+        self.version: int = manifest["version"]
+        self._arrays: dict[str, dict[str, Any]] = manifest["arrays"]
+        if kind not in (None, self.kind):
+            raise InputError(f"{location} holds {self.kind!r}, not {kind!r}.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __getitem__(self, name: str) -> ChunkedArray:
+        array = ChunkedArray(self.location / name, **self._arrays[name])
+        array.keep_alive = self.keep_alive
+        # Named by content, so that workers find their cached chunks when a store is reopened.
+        array.token = hashlib.sha256(
+            repr((array.location, self._arrays[name])).encode()
+        ).hexdigest()
+        return array
+
+    def load(self, name: str) -> Array:
+        """A small array, whole."""
+        array = self[name]
+        return array.read(0, array.shape[0])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(total_bytes(self[name]) for name in self)
+
+    def verify(self) -> None:
+        """Read every file, and raise `StoreError` at the first that is damaged."""
+        with job("verify"):
+            for name in self:
+                array = self[name]
+                if read_json(array.location / _MARKER) != array.metadata():
+                    raise StoreError(f"{array.location / _MARKER} is damaged.")
+                run("verify", partial(_read_chunks, array), _chunk_ranges(array))
+
+
+class StoreWriter:
+    """A store in the making. See `write_store`."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.attributes: dict[str, Any] = {}
+        self.arrays: dict[str, ChunkedArray] = {}
+        self._groups: set[str] = set()
+
+    def create(
+        self, name: str, shape: Sequence[int], dtype: DTypeLike, chunk_rows: int | None = None
+    ) -> ChunkedArray:
+        """An array for tasks to `write`, chunk by chunk. A name may have one slash."""
+        array = ChunkedArray(self.location / name, shape, dtype, chunk_rows)
+        require_space(total_bytes(array), f"Writing {name}", self.location)
+        array.write_metadata()
+        if (group := name.rpartition("/")[0]) and group not in self._groups:
+            self._groups.add(group)
+            write_json(self.location / group / _MARKER, _group({}))
+        self.arrays[name] = array
+        return array
+
+    def add(self, name: str, panel: Panel | Array) -> ChunkedArray:
+        """Copy a numeric panel or array in, block by block."""
+        source = panel if hasattr(panel, "read") else MemoryArray(panel)
+        array = self.create(name, source.shape, source.dtype)
+        run(
+            "write",
+            partial(_copy_chunks, source, array),
+            _chunk_ranges(array),
+            local=isinstance(source, MemoryArray),
+        )
+        return array
+
+    def _seal(self, kind: str) -> None:
+        arrays = {
+            name: {
+                "shape": array.shape,
+                "dtype": array.dtype.name,
+                "chunk_rows": array.chunk_rows,
+                "checksums": _stored_checksums(array),
+            }
+            for name, array in self.arrays.items()
+        }
+        manifest = {
+            "version": FORMAT_VERSION,
+            "kind": kind,
+            "attributes": self.attributes,
+            "arrays": arrays,
+        }
+        write_json(self.location / _MARKER, _group({"streamsvd": sealed(manifest)}))
+
+
+@contextmanager
+def write_store(location: Location, kind: str, *, overwrite: bool = False) -> Iterator[StoreWriter]:
+    """Build a store beside `location`, and move it there when the block succeeds.
+
+    Whatever was at `location` is untouched until then, and only a store of ours is ever replaced.
+    """
+    with job("write"), exclusive(location):
+        staging, replaced = location.with_suffix(_UNFINISHED), location.with_suffix(_REPLACED)
+        if replaced.exists() and not (location / _MARKER).exists():
+            _move(replaced, location)  # a writer died between its two moves
+        require_writable(location, overwrite)
+        staging.remove()
+        try:
+            staging.make_folder()
+            (staging / "probe").write(b"seen")
+            require_visible(staging / "probe", "the folder to write")
+            (staging / "probe").remove()
+            writer = StoreWriter(staging)
+            yield writer
+            writer._seal(kind)
+            _publish(staging, location, replaced)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise ResourceError(f"The disk filled up before {location} was written.") from error
+        finally:
+            staging.remove()
+
+
+def is_store(location: Location) -> bool:
+    """Whether `location` is one of our stores, sound or not."""
+    marker = location / _MARKER
+    try:
+        return marker.exists() and b'"streamsvd"' in marker.read(0, 4096)
+    except OSError:
+        return False
+
+
+def require_writable(location: Location, overwrite: bool) -> None:
+    if is_store(location):
+        if not overwrite:
+            raise InputError(f"{location} exists. Pass overwrite=True (--overwrite) to replace it.")
+    elif location.exists() and (not location.filesystem.isdir(location.path) or location.names()):
+        raise InputError(f"{location} exists and is not a streamsvd store, so it is left alone.")
+
+
+def _manifest(location: Location) -> dict[str, Any]:
+    marker = location / _MARKER
+    if not marker.exists():
+        if (replaced := location.with_suffix(_REPLACED)).exists():
+            raise StoreError(f"A writer died while replacing {location}; it is now {replaced}.")
+        if location.exists() or location.with_suffix(_UNFINISHED).exists():
+            raise StoreError(f"{location} is unfinished or not a store: {marker} is missing.")
+        raise FileNotFoundError(errno.ENOENT, "No such store", str(location))
+    group = read_json(marker)
+    try:
+        manifest = group["attributes"]["streamsvd"]
+        newer = manifest["version"] > FORMAT_VERSION
+    except (KeyError, TypeError):
+        raise StoreError(f"{marker} is damaged, or not of a streamsvd store.") from None
+    if newer:
+        raise StoreError(
+            f"{marker} declares format version {manifest['version']}, but this streamsvd reads "
+            f"up to {FORMAT_VERSION}. Upgrade streamsvd."
+        )
+    if (group.get("zarr_format"), group.get("node_type")) != (3, "group"):
+        raise StoreError(f"{marker} is damaged.")
+    return unsealed(manifest, marker)
+
+
+def _group(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def _publish(staging: Location, location: Location, replaced: Location) -> None:
+    replaced.remove()
+    if not is_store(location):
+        _move(staging, location)
+        return
+    if staging.is_local:  # the old data goes only once the new would survive a power cut
+        for file in staging.filesystem.find(staging.path):
+            with open(file, "r+b") as written:
+                os.fsync(written.fileno())
+    _move(location, replaced)
+    try:
+        _move(staging, location)
+    except BaseException:
+        _move(replaced, location)
+        raise
+    replaced.remove()
+
+
+def _move(source: Location, target: Location) -> None:
+    target.remove()
+    if source.is_local:
+        os.rename(source.path, target.path)
+        return
+    # Object stores cannot rename. The marker is copied last and deleted first.
+    filesystem, marker = source.filesystem, source / _MARKER
+    files = [file for file in filesystem.find(source.path) if file != marker.path]
+    if files:
+        filesystem.copy(files, [target.path + file.removeprefix(source.path) for file in files])
+    (target / _MARKER).write(marker.read())
+    marker.remove()
+    source.remove()
+
+
+def _stored_checksums(array: ChunkedArray) -> list[int]:
+    files = [array.chunk_file(index) for index in range(array.n_chunks)]
+    start = total_bytes(array) // max(array.shape[0], 1) * array.chunk_rows
+    if array.location.is_local:
+        tails = [file.read(start) for file in files]
+    else:
+        paths = [file.path for file in files]
+        tails = array.location.filesystem.cat_ranges(paths, start, start + 4, on_error="raise")
+    return [int.from_bytes(tail, "little") for tail in tails]
+
+
+def _chunk_ranges(array: ChunkedArray, most: int = 64) -> list[range]:
+    step = max(array.n_chunks // most, 8)
+    return [range(array.n_chunks)[low : low + step] for low in range(0, array.n_chunks, step)]
+
+
+def _read_chunks(array: ChunkedArray, chunks: range) -> None:
+    for index in chunks:
+        array.load_chunk(index)
+
+
+def _copy_chunks(source: Panel, target: ChunkedArray, chunks: range) -> None:
+    for index in chunks:
+        start = index * target.chunk_rows
+        target.write(start, source.read(start, min(start + target.chunk_rows, target.shape[0])))
