@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from streamsvd.errors import InputError as InputError
     from streamsvd.errors import ResourceError as ResourceError
     from streamsvd.errors import StoreError as StoreError
+    from streamsvd.errors import TieWarning as TieWarning
     from streamsvd.metrics import d2 as d2
     from streamsvd.metrics import d2inf as d2inf
     from streamsvd.operators.base import Operator as Operator
@@ -25,26 +26,35 @@ if TYPE_CHECKING:
     from streamsvd.runtime.settings import config as config
     from streamsvd.solvers.api import eigh as eigh
     from streamsvd.solvers.api import svd as svd
+    from streamsvd.solvers.costs import plan as plan
     from streamsvd.solvers.krylov import BlockKrylov as BlockKrylov
+    from streamsvd.solvers.results import EighResult as EighResult
+    from streamsvd.solvers.results import SVDResult as SVDResult
+    from streamsvd.solvers.results import read_result as read_result
     from streamsvd.solvers.rsrsvd import RsRSVD as RsRSVD
 
 # Loaded on first use, so that a command pays only for the imports that it needs.
 _HOMES = {
     "BlockKrylov": "solvers.krylov",
     "ConvergenceWarning": "errors",
+    "EighResult": "solvers.results",
     "InputError": "errors",
     "Operator": "operators.base",
     "ResourceError": "errors",
     "RsRSVD": "solvers.rsrsvd",
+    "SVDResult": "solvers.results",
     "StoreError": "errors",
+    "TieWarning": "errors",
     "as_operator": "readers.opening",
     "config": "runtime.settings",
     "d2": "metrics",
     "d2inf": "metrics",
     "eigh": "solvers.api",
     "open": "readers.opening",
+    "plan": "solvers.costs",
     "read_edgelist": "readers.edgelist",
     "read_mtx": "readers.mtx",
+    "read_result": "solvers.results",
     "read_table": "readers.table",
     "svd": "solvers.api",
 }

@@ -9,6 +9,18 @@ class InputError(StreamSVDError, ValueError):
     """The data or an argument cannot be used as given."""
 
 
+class NotFiniteError(InputError):
+    """A product came out as NaN or infinity."""
+
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(
+            message
+            or "A product with the matrix is not finite: the matrix holds NaN or infinity, or "
+            "values too large for its dtype. For NaN that means missing, use PCA or "
+            "MatrixCompletion."
+        )
+
+
 class StoreError(StreamSVDError, ValueError):
     """A store or checkpoint is damaged, unfinished, too new, or in someone else's hands."""
 
@@ -19,3 +31,7 @@ class ResourceError(StreamSVDError, RuntimeError):
 
 class ConvergenceWarning(UserWarning):
     """A solve ran out of passes before it reached its tolerance."""
+
+
+class TieWarning(UserWarning):
+    """The last value asked for equals the next, so the last vectors are one choice of many."""

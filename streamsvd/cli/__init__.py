@@ -1,1 +1,50 @@
 """The command line."""
+
+import importlib
+import warnings
+from importlib.metadata import entry_points
+from typing import Any
+
+import click
+
+from streamsvd import __version__
+from streamsvd.errors import StreamSVDError
+
+_OWN_COMMANDS = ("info", "ingest", "svd")
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is used. `inference` adds its own through entry points."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*_OWN_COMMANDS, *entry_points(group="streamsvd.commands").names})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        if cmd_name in _OWN_COMMANDS:
+            return getattr(importlib.import_module("streamsvd.cli.commands"), cmd_name)
+        found = entry_points(group="streamsvd.commands", name=cmd_name)
+        return found[cmd_name].load() if found else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(
+                f"Warning: {message}", err=True
+            )
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError:
+                raise
+            except (StreamSVDError, OSError, ImportError) as error:
+                raise click.ClickException(_describe(error)) from None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Singular vectors, communities, completion and PCA for data larger than memory."""

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamsvd.kernels.dense import add_product, cross_product
+from streamsvd.kernels.dense import add_product, cross_product, scale_block
 from streamsvd.kernels.random import fill_normal
-from streamsvd.panels.sweeps import Output, lazy, sweep
+from streamsvd.panels.sweeps import Output, lazy, reduce_rows, sweep
 from streamsvd.runtime.memory import Array, pool
 from streamsvd.storage.arrays import Panel
+from streamsvd.storage.ids import Positions
 
 
 def draw_seed(rng: Any) -> int:
@@ -88,14 +89,27 @@ def combine_columns(panels: Sequence[Panel], *weights: Array) -> list[Panel]:
 
 
 def set_product(out: Array, blocks: Sequence[Array], weights: Array) -> None:
-    """``out = [blocks...] @ weights``."""
-    out[...] = 0
+    """``out = [blocks...] @ weights``. Later blocks whose weights are all zero are not read."""
     first = 0
     for block in blocks:
-        add_product(out, block, weights[first : first + block.shape[1]])
+        part = weights[first : first + block.shape[1]]
+        if first == 0 or part.any():
+            add_product(out, block, part, fresh=first == 0)
         first += block.shape[1]
+
+
+def column_norms(panel: Panel) -> Array:
+    squares = reduce_rows("norms", lambda rows: np.diag(cross_product(rows, rows)), panel)
+    return np.asarray(np.sqrt(squares))
+
+
+def identity(size: int, dtype: DTypeLike) -> Panel:
+    return lazy(
+        lambda rows: rows[:, None] == np.arange(size), Positions(size), out=Output(size, dtype)
+    )
 
 
 def _scaled(rows: Array, factors: Array) -> Array:
     out = pool.empty(rows.shape, rows.dtype)
-    return np.multiply(rows, factors.astype(rows.dtype)[:, None], out=out)
+    scale_block(rows, factors.astype(rows.dtype, copy=False), out)
+    return out

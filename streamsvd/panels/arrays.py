@@ -28,8 +28,7 @@ def load(panel: Panel) -> Array:
     if isinstance(panel, MemoryArray):
         return panel.array
     with job("load") as running:
-        if not running.plan.on_cluster:
-            running.plan.require(total_bytes(panel), "Loading this array")
+        running.plan.require_locally(total_bytes(panel), "Loading this array")
         whole = (np.empty if panel.dtype.hasobject else pool.empty)(panel.shape, panel.dtype)
         step = block_height(4 * row_bytes(panel))
 

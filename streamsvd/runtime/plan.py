@@ -71,6 +71,10 @@ class Plan:
         if size > max(self.workspace, _LEAST_FOR_A_THREAD):
             _refuse(purpose, self.memory_limit - self.workspace + size, self.memory_limit)
 
+    def require_locally(self, size: float, purpose: str) -> None:
+        """`require`, for memory in the calling process, which on a cluster runs no tasks."""
+        (local_plan() if self.on_cluster else self).require(size + pool.pinned, purpose)
+
 
 def local_plan() -> Plan:
     limit, workspace = _own_workspace()

@@ -13,6 +13,7 @@ from functools import cache, lru_cache, partial
 from os import getpid
 from typing import Any, TypeVar
 
+import numpy as np
 from dask.local import get_async
 from dask.task_spec import Task
 from threadpoolctl import ThreadpoolController
@@ -155,7 +156,9 @@ def _run_task(setting: _TaskSetting, function: Callable[[Item], Result], item: I
     pool.job = setting.job
     token = _task.set(setting)
     try:
-        return function(item)
+        # Callers check their totals and raise; a warning from each block would only be noise.
+        with np.errstate(over="ignore", invalid="ignore"):
+            return function(item)
     finally:
         _task.reset(token)
 

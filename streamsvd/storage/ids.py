@@ -53,14 +53,6 @@ class TextIds:
         return pa.Array.from_buffers(pa.large_string(), stop - start, buffers)
 
 
-def arrow_ids(ids: Panel, start: int, stop: int) -> Any:
-    import pyarrow as pa
-
-    if isinstance(ids, TextIds):
-        return ids.read_arrow(start, stop)
-    return pa.array(ids.read(start, stop))
-
-
 def write_ids(writer: StoreWriter, name: str, ids: Panel) -> None:
     """Store `ids` as the array `name`, or text as `name`/offsets and `name`/text."""
     if ids.dtype.kind in "iu":

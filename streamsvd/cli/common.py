@@ -1,0 +1,162 @@
+"""Options and input handling that all commands share."""
+
+import functools
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from streamsvd.errors import InputError
+from streamsvd.operators.base import Operator
+from streamsvd.runtime import cluster
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.settings import config, configured_memory_limit
+from streamsvd.solvers.krylov import BlockKrylov
+from streamsvd.solvers.problem import Solver
+from streamsvd.solvers.rsrsvd import RsRSVD
+from streamsvd.storage.export import require_output
+from streamsvd.storage.group import is_store
+
+Command = Callable[..., Any]
+
+_MATRIX_ENDINGS = (".zarr", ".npy", ".npz", ".h5ad")
+
+
+def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def runtime_options(command: Command) -> Command:
+    """Add the options that say where and within what limits a command runs, and apply them."""
+
+    @functools.wraps(command)
+    def configured(
+        scheduler: str | None, dashboard: bool, quiet: bool, storage_options: Any, **options: Any
+    ) -> Any:
+        names = ("memory_limit", "scratch", "checkpoint", "threads")
+        given = {name: value for name in names if (value := options.pop(name)) is not None}
+        if storage_options is not None:
+            given["storage_options"] = _json_object(storage_options)
+        click.get_current_context().meta["quiet"] = quiet
+        with ExitStack() as stack:
+            stack.enter_context(config(**given, **({"progress": False} if quiet else {})))
+            if threading.current_thread() is threading.main_thread():
+                # A batch system ends jobs with SIGTERM; leaving by exception removes scratch.
+                before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, signal.SIGTERM, before)
+            if scheduler or dashboard:
+                client = stack.enter_context(cluster.connect(scheduler, configured_memory_limit()))
+                if dashboard:
+                    click.echo(f"Dashboard: {client.dashboard_link}", err=True)
+            return command(**options)
+
+    return with_options(
+        configured,
+        click.option("--memory-limit", metavar="SIZE", help="Bound on peak memory, such as 2GB."),
+        click.option("--scratch", metavar="FOLDER", help="Where to put what does not fit."),
+        click.option("--checkpoint", metavar="FOLDER", help="Record progress, and resume from it."),
+        click.option("--threads", type=click.IntRange(1), help="Tasks at once [one a core]."),
+        click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+        click.option("--dashboard", is_flag=True, help="Run on a local cluster; print its link."),
+        click.option("--storage-options", metavar="JSON", help="fsspec options for URLs."),
+        click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary."),
+    )
+
+
+def solver_options(command: Command) -> Command:
+    """Add the choice of solver. The command receives ``solver`` (None by default) and ``seed``."""
+
+    @functools.wraps(command)
+    def with_solver(
+        solver: str | None, power: int | None, sketches: int | None, width: int | None, **rest: Any
+    ) -> Any:
+        chosen: Solver | None = None
+        if solver == "rs-rsvd":
+            chosen = RsRSVD(power, sketches, width)
+        elif power is not None or sketches is not None:
+            raise click.UsageError("--power and --sketches go with --solver rs-rsvd.")
+        elif solver or width:
+            chosen = BlockKrylov(width)
+        return command(solver=chosen, **rest)
+
+    solvers = click.Choice(["block-krylov", "rs-rsvd"], case_sensitive=False)
+    return with_options(
+        with_solver,
+        click.option("--solver", type=solvers, help="[default: block-krylov]"),
+        click.option("--power", type=click.IntRange(0), help="A fixed power for rs-rsvd."),
+        click.option("--sketches", type=click.IntRange(1), help="Sketches for rs-rsvd."),
+        click.option("--width", type=click.IntRange(1), help="Columns in a block or sketch."),
+        click.option("--seed", type=click.IntRange(0), default=0, show_default=True),
+    )
+
+
+class Rank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A whole number, or one of some words such as ``auto``."""
+
+    def __init__(self, *words: str) -> None:
+        self.words = words or ("auto",)
+        self.name = "|".join(["N", *self.words])
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int | str:
+        text = str(value).lower()
+        if text not in self.words and not (text.isdecimal() and int(text) > 0):
+            self.fail(f"{value!r} is not a positive integer or {' or '.join(self.words)}.")
+        return text if text in self.words else int(text)
+
+
+def is_matrix_file(source: str) -> bool:
+    """Whether `source` is opened where it lies, with no ingest."""
+    name = source.lower().rstrip("/")
+    return name.endswith(_MATRIX_ENDINGS) or ".zarr/" in name or is_store(Location.of(source))
+
+
+def load_input(sources: str | tuple[str, ...], **reading: Any) -> Operator:
+    """Open INPUT: a store, an array, a Matrix Market file, or edge lists read with `reading`."""
+    import streamsvd
+
+    paths = [sources] if isinstance(sources, str) else list(sources)
+    if len(paths) == 1 and is_matrix_file(paths[0]):
+        return streamsvd.as_operator(paths[0])
+    if len(paths) == 1 and ".mtx" in os.path.basename(paths[0]).lower():
+        kept = {
+            name: reading[name] for name in ("store", "overwrite", "dtype") if reading.get(name)
+        }
+        return streamsvd.read_mtx(paths[0], **kept)
+    return streamsvd.read_edgelist(paths[0] if len(paths) == 1 else paths, **reading)
+
+
+def check_output(output: str | None, overwrite: bool, *sources: str) -> None:
+    """Refuse, before any work, an output that cannot be written or that is an input."""
+    if output is not None:
+        if Location.of(output) in map(Location.of, sources):
+            raise InputError(f"{output} is an input, and would be lost. Choose another output.")
+        require_output(output, overwrite)
+
+
+def say(text: str) -> None:
+    """Print part of a summary, unless ``--quiet`` was given."""
+    if not click.get_current_context().meta.get("quiet"):
+        click.echo(text)
+
+
+def aligned(facts: dict[str, Any]) -> str:
+    width = max(map(len, facts), default=0)
+    return "\n".join(f"{name:{width}}  {value}" for name, value in facts.items())
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):  # the text is not echoed, as it may hold a secret
+        raise click.UsageError('--storage-options must be a JSON object, such as {"anon": true}.')
+    return options

@@ -1,0 +1,99 @@
+"""Orthogonalisation by repeated Cholesky QR, which needs only sweeps and small matrices."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd.errors import NotFiniteError
+from streamsvd.kernels.dense import cross_product
+from streamsvd.panels.algebra import cross, gaussian, set_product
+from streamsvd.panels.sweeps import Output, lazy, sweep
+from streamsvd.runtime.memory import Array
+from streamsvd.storage.arrays import Panel
+
+# One round loses orthogonality of about eps over the least eigenvalue of the scaled Gram matrix.
+_WELL_CONDITIONED = 0.05
+_MOST_ROUNDS = 20
+
+
+class Extension(NamedTuple):
+    """``Y = [basis...] @ overlap + block @ triangle``, with `block` orthonormal."""
+
+    block: Panel
+    overlap: Array
+    triangle: Array
+
+
+def orthonormalise(Y: Panel, seed: int = 0) -> tuple[Panel, Array]:
+    """The thin QR factors of `Y`. Where `Y` lacks rank, Q is completed at random."""
+    block, _, triangle = extend([], Y, seed)
+    return block, triangle
+
+
+def extend(basis: Sequence[Panel], Y: Panel, seed: int, near: int = 0) -> Extension:
+    """Orthonormalise `Y` against the orthonormal `basis` and within itself.
+
+    `Y` is known to be all but orthogonal to the first `near` panels, so the first of the (at
+    least two) projections skips them. There must be room for the new columns.
+    """
+    width, limits = Y.shape[1], np.finfo(Y.dtype)
+    overlap = np.zeros((sum(panel.shape[1] for panel in basis), width))
+    triangle = np.eye(width)
+    if basis:
+        projection = cross(basis[near:], Y)
+        overlap[len(overlap) - len(projection) :] = _finite(projection)
+        Y, measured = _transform(basis, Y, overlap, triangle, measure=True)
+    else:
+        measured = cross([Y], Y)
+    sizes = np.sqrt(np.sum(overlap**2, axis=0) + np.diag(_finite(measured)[-width:]))
+
+    for attempt in range(_MOST_ROUNDS):
+        projection, gram = measured[:-width], measured[-width:]
+        norms = np.sqrt(np.diag(gram))
+        # A column that no longer contributes to Y may be stuck in the span of the others.
+        share = norms * np.max(np.abs(triangle) / np.where(sizes > 0, sizes, 1), axis=1)
+        spent = (norms < 1e4 * limits.tiny) | ((share < limits.eps**1.5) & triangle.any(axis=1))
+        if spent.any():
+            triangle[spent] = 0
+            Y = _with_random_columns(Y, spent, seed + attempt + 1)
+            measured = cross([*basis, Y], Y)
+            continue
+        scaled = (gram - projection.T @ projection) / np.outer(norms, norms)
+        least = np.linalg.eigvalsh(scaled)[0]
+        done = least > _WELL_CONDITIONED
+        shift = 0 if done else max(-2 * least, 0) + 4 * width * limits.eps
+        factor = np.linalg.cholesky(scaled + shift * np.eye(width)).T
+        overlap += projection @ triangle
+        triangle = (factor * norms) @ triangle
+        inverse = np.triu(np.linalg.inv(factor)) / norms[:, None]
+        Y, measured = _transform(basis, Y, projection, inverse, measure=not done)
+        if done:
+            return Extension(Y, overlap, triangle)
+    raise np.linalg.LinAlgError("A panel could not be orthogonalised.")
+
+
+def _transform(
+    basis: Sequence[Panel], Y: Panel, projection: Array, factor: Array, measure: bool
+) -> tuple[Panel, Array]:
+    """``Z = (Y - [basis...] projection) factor`` and, if asked, ``[basis..., Z]' Z``."""
+    weights = np.vstack([factor, -projection @ factor])
+
+    def on_block(*blocks: Array) -> Array | None:
+        *inputs, out = blocks
+        set_product(out, inputs, weights)
+        return np.vstack([cross_product(block, out) for block in blocks[1:]]) if measure else None
+
+    swept = sweep("orthogonalise", on_block, [Y, *basis], [Output(Y.shape[1], Y.dtype)])
+    return swept.panels[0], swept.total
+
+
+def _with_random_columns(Y: Panel, columns: Array, seed: int) -> Panel:
+    noise = gaussian(Y.shape[0], Y.shape[1], Y.dtype, seed)
+    return lazy(lambda rows, random: np.where(columns, random, rows), Y, noise)
+
+
+def _finite(summary: Array) -> Array:
+    if not np.isfinite(summary).all():
+        raise NotFiniteError
+    return summary

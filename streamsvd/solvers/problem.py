@@ -1,0 +1,106 @@
+"""What a solver is asked, what it answers, and when it may stop."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.operators.base import Operator
+from streamsvd.panels.algebra import gaussian
+from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import Job
+from streamsvd.solvers.resume import Recorder
+from streamsvd.storage.arrays import Panel
+
+
+@dataclass
+class Problem:
+    """One solve: the request, and the record of its passes."""
+
+    A: Operator
+    k: int
+    which: str
+    tol: float
+    max_passes: int
+    seed: int
+    job: Job
+    recorder: Recorder
+    first_pass: int
+    history: list[tuple[int, float]] = field(default_factory=list)
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.A.dtype).eps)
+
+    @property
+    def n_passes(self) -> int:
+        return self.job.passes - self.first_pass
+
+    @property
+    def out_of_passes(self) -> bool:
+        return self.n_passes >= self.max_passes
+
+    def sketch(self, n_rows: int, width: int) -> Panel:
+        return gaussian(n_rows, width, self.A.dtype, self.seed)
+
+    def order(self, values: Array) -> Array:
+        """Positions of eigenvalues, the most wanted first."""
+        return np.argsort(-(values if self.which == "largest" else np.abs(values)), kind="stable")
+
+    def allowed(self, values: Array, norm: float) -> Array:
+        """The residual allowed for each value of a matrix whose largest is `norm`."""
+        return np.maximum(self.tol * np.abs(values), 100 * self.eps * norm)
+
+    def is_met(self, values: Array, residuals: Array, norm: float) -> bool:
+        """Record how far the solve has come, and say whether that is far enough."""
+        allowed = self.allowed(values, norm)
+        worst = float(np.max(residuals / np.where(allowed > 0, allowed, 1))) * (
+            self.tol or self.eps
+        )
+        self.history.append((self.n_passes, worst))
+        self.job.progress.note = f"residual {worst:.0e}"
+        return bool(np.all(residuals <= allowed))
+
+    def symmetric_product(self, X: Panel) -> Panel:
+        """``A X``. The first, whose `X` is random, shows whether `A` is symmetric at no cost."""
+        A = self.A
+        Y = A.apply(X)
+        if A.symmetric is None:
+            A.judge_symmetry(X, Y) if X.shape[1] >= min(4, X.shape[0]) else A.is_symmetric()
+        require_symmetric(A)
+        return Y
+
+
+class Solution(NamedTuple):
+    """Values in order, with their vectors. An eigenproblem has no `right`."""
+
+    values: Array
+    left: Panel
+    right: Panel | None
+    residuals: Array | None
+    converged: bool | None
+    next_value: float | None = None
+    details: dict[str, Any] | None = None
+
+
+class Solver(Protocol):
+    def eigh(self, problem: Problem) -> Solution: ...
+
+    def svd(self, problem: Problem) -> Solution: ...
+
+    def footprint(self, shape: tuple[int, int], k: int) -> tuple[int, int]:
+        """The width of a product, and the most columns that are kept at once."""
+
+
+def require_symmetric(A: Operator) -> None:
+    if A.symmetric is False:
+        raise InputError(
+            f"eigh needs a symmetric matrix, and this {A.shape[0]} x {A.shape[1]} one is not. "
+            "Use svd, or read the edge list as undirected."
+        )
+
+
+def require_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")

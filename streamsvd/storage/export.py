@@ -1,0 +1,205 @@
+"""Named panels as a table: CSV, Parquet, Zarr or a DataFrame, a block at a time."""
+
+import csv
+import io
+import os
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import job
+from streamsvd.storage.arrays import Panel, row_bytes, total_bytes
+from streamsvd.storage.group import require_writable, write_store
+from streamsvd.storage.ids import TextIds, write_ids
+
+SUFFIXES = (".csv", ".tsv", ".parquet", ".zarr")
+# What a spreadsheet would run. Plain names such as @alice or -x-ray are left as they are.
+_FORMULA = r"^[\t\r ]*(=|[-+@].*[^\p{L}\p{M}\p{N}_.\- ])"
+
+
+def require_output(path: str | os.PathLike[str] | Location, overwrite: bool = True) -> Location:
+    """Refuse, before any work, a place that `write_columns` could not write."""
+    location = Location.of(path)
+    if not location.url.lower().endswith(SUFFIXES):
+        raise InputError(f"The name {location} must end in one of {', '.join(SUFFIXES)}.")
+    if location.url.lower().endswith(".zarr"):
+        require_writable(location, overwrite)
+    elif location.is_local and not os.path.isdir(folder := os.path.dirname(location.path)):
+        raise InputError(f"Cannot write {location}: there is no folder {folder}.")
+    elif not overwrite and location.exists():
+        raise InputError(f"{location} exists. Pass overwrite=True (--overwrite) to replace it.")
+    return location
+
+
+def write_columns(
+    path: str | os.PathLike[str] | Location,
+    columns: Mapping[str, Panel],
+    *,
+    overwrite: bool = True,
+    metadata: str | None = None,
+) -> None:
+    """Write panels of one length in the format that the name's ending gives, whole or not at all.
+
+    In a table, a panel ``name`` of two dimensions becomes ``name_0``, ``name_1``, ... In CSV, text
+    that a spreadsheet would take for a formula gets a leading apostrophe.
+    """
+    location = require_output(path, overwrite)
+    suffix = location.url.lower().rpartition(".")[2]
+    with job("write"):
+        if suffix == "zarr":
+            with write_store(location, "columns", overwrite=overwrite) as writer:
+                for name, panel in columns.items():
+                    if panel.dtype.kind in "OUT":
+                        write_ids(writer, name, panel)
+                    else:
+                        writer.add(name, panel)
+            return
+        with _replacing(location) as file:
+            if suffix == "parquet":
+                _write_parquet(file, _tables(columns), metadata)
+            else:
+                _write_text(file, _tables(columns), "," if suffix == "csv" else "\t")
+
+
+def to_frame(columns: Mapping[str, Panel]) -> Any:
+    """The table that `write_columns` would write, as a DataFrame, which must fit in memory."""
+    import pyarrow as pa
+
+    with job("load") as running:
+        size = 2 * sum(map(total_bytes, columns.values()))
+        running.plan.require_locally(size, "A DataFrame of this result (write a file instead)")
+        return pa.concat_tables(_tables(columns)).to_pandas()
+
+
+class ParquetColumns:
+    """One column, or a slice of like columns, of a file from `write_columns`, as a panel."""
+
+    def __init__(self, file: Location, columns: int | slice) -> None:
+        import pyarrow.parquet as pq
+
+        with file.open() as stream:
+            footer = pq.read_metadata(stream)
+        schema = footer.schema.to_arrow_schema()
+        self._file, self._flat = file, isinstance(columns, int)
+        self._names = [schema.names[columns]] if self._flat else schema.names[columns]
+        groups = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
+        self._bounds = np.cumsum([0, *groups])
+        self.shape = (footer.num_rows,) if self._flat else (footer.num_rows, len(self._names))
+        self.dtype = schema.empty_table()[self._names[0]].to_numpy().dtype
+        self.metadata = (schema.metadata or {}).get(b"streamsvd", b"").decode()
+
+    def read(self, start: int, stop: int) -> Array:
+        import pyarrow.parquet as pq
+
+        first = int(np.searchsorted(self._bounds, start, side="right")) - 1
+        groups = range(first, int(np.searchsorted(self._bounds, stop)))
+        with self._file.open() as stream:
+            reader = pq.ParquetFile(stream, page_checksum_verification=True)
+            table = reader.read_row_groups(groups, self._names, use_threads=False)
+        arrays = [
+            column.to_numpy() for column in table.slice(start - self._bounds[first], stop - start)
+        ]
+        return np.asarray(arrays[0] if self._flat else np.column_stack(arrays))
+
+
+def _tables(columns: Mapping[str, Panel]) -> Iterator[Any]:
+    import pyarrow as pa
+
+    n_rows = next(iter(columns.values())).shape[0]
+    step = min(max((1 << 23) // max(sum(map(row_bytes, columns.values())), 1), 1), 1 << 18)
+    for start in range(0, max(n_rows, 1), step):
+        stop, arrays = min(start + step, n_rows), {}
+        for name, panel in columns.items():
+            if isinstance(panel, TextIds):
+                arrays[name] = panel.read_arrow(start, stop)
+            elif len(panel.shape) == 1:
+                arrays[name] = _arrow(panel.read(start, stop))
+            else:
+                for index, column in enumerate(panel.read(start, stop).T):
+                    arrays[f"{name}_{index}"] = _arrow(column)
+        yield pa.Table.from_arrays(list(arrays.values()), list(arrays))
+
+
+def _arrow(values: Array) -> Any:
+    import pyarrow as pa
+
+    if values.dtype.kind not in "iuf":
+        return pa.array(values)
+    # pa.array would import pandas, which takes longer than writing a million rows.
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def _write_parquet(file: IO[bytes], tables: Iterator[Any], metadata: str | None) -> None:
+    import pyarrow.parquet as pq
+
+    first = next(tables)
+    schema = first.schema.with_metadata({"streamsvd": metadata} if metadata else {})
+    with pq.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_text(file: IO[bytes], tables: Iterator[Any], delimiter: str) -> None:
+    import pyarrow as pa
+    import pyarrow.csv
+
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter)
+    escaped = 0
+    for number, table in enumerate(tables):
+        if number == 0:
+            header = io.StringIO()
+            names = _inert(pa.array(table.column_names))[0].to_pylist() if _risky(table) else None
+            csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(
+                names or table.column_names
+            )
+            file.write(header.getvalue().encode())
+        for index, column in enumerate(table.columns):
+            if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+                inert, count = _inert(column)
+                table, escaped = table.set_column(index, str(index), inert), escaped + count
+        pyarrow.csv.write_csv(table, file, options)
+    if escaped:
+        warnings.warn(
+            f"{escaped} value(s) that a spreadsheet would run as formulas were written with a "
+            "leading apostrophe. Parquet and Zarr keep text exactly.",
+            stacklevel=3,
+        )
+
+
+def _risky(table: Any) -> bool:
+    return not all(name[:1].isalnum() for name in table.column_names)
+
+
+def _inert(text: Any) -> tuple[Any, int]:
+    import pyarrow.compute as pc
+
+    pattern = f"(?s)({_FORMULA})"
+    count = pc.sum(pc.match_substring_regex(text, pattern)).as_py() or 0
+    return (
+        pc.replace_substring_regex(text, pattern, r"'\1", max_replacements=1) if count else text
+    ), count
+
+
+@contextmanager
+def _replacing(location: Location) -> Iterator[IO[bytes]]:
+    unfinished = location.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+    try:
+        if location.is_local:
+            with open(unfinished.path, "wb") as file:
+                yield file
+            os.replace(unfinished.path, location.path)
+        else:
+            with unfinished.filesystem.open(unfinished.path, "wb") as file:
+                yield file
+            location.filesystem.mv(unfinished.path, location.path)
+    finally:
+        unfinished.remove()
