@@ -6,12 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.vectors import Lanes, add_scaled, element, lanes_of, load, prefetch, store
+from streamsvd.kernels.vectors import (
+    Lanes,
+    add_scaled,
+    element,
+    lanes_of,
+    load,
+    prefetch,
+    store,
+    zeros,
+)
 
 Array = NDArray[Any]
 
-_LOOK_AHEAD = 96
+# Cache lines requested ahead of their use: enough to hide the latency of main memory.
+_LOOK_AHEAD = 256
 _CACHE_LINE = 64
+_STRETCH = 16
 
 
 def vector_width(width: int, dtype: np.dtype[Any]) -> int:
@@ -45,13 +56,27 @@ def _add_tiles_product(
     ahead = max(_LOOK_AHEAD * len(lanes) // width, 4)
     row_at, column_at = swapped, 1 - swapped
     for tile in range(len(starts)):
-        first, last = first_columns[tile], stops[tile] - 1
-        for entry in range(starts[tile], last + 1):
-            later = (first + element(entries, 2 * min(entry + ahead, last) + column_at)) * width
-            source = (first + element(entries, 2 * entry + column_at)) * width
-            target = element(entries, 2 * entry + row_at) * width
-            value = 1 if values is None else element(values, entry)
+        first, entry, last = first_columns[tile], starts[tile], stops[tile] - 1
+        while entry <= last:
+            row = element(entries, 2 * entry + row_at)
+            end = min(entry + _STRETCH, last + 1)
+            # A long row is summed apart, which is faster and keeps a hub's rounding error small.
+            one_row = not swapped and element(entries, 2 * (end - 1)) == row
             for lane in range(0, width, len(lanes)):
-                prefetch(X, later + lane)
-                total = load(out, target + lane, lanes)
-                store(out, target + lane, add_scaled(total, value, load(X, source + lane, lanes)))
+                total = zeros(X, lanes)
+                for at in range(entry, end):
+                    later = 2 * min(at + ahead, last)
+                    prefetch(X, (first + element(entries, later + column_at)) * width + lane)
+                    source = (first + element(entries, 2 * at + column_at)) * width + lane
+                    value = 1 if values is None else element(values, at)
+                    if one_row:
+                        total = add_scaled(total, value, load(X, source, lanes))
+                    else:
+                        prefetch(out, element(entries, later + row_at) * width + lane)
+                        target = element(entries, 2 * at + row_at) * width + lane
+                        added = add_scaled(load(out, target, lanes), value, load(X, source, lanes))
+                        store(out, target, added)
+                if one_row:
+                    target = row * width + lane
+                    store(out, target, add_scaled(load(out, target, lanes), 1, total))
+            entry = end

@@ -163,7 +163,7 @@ class _Squared(_Symmetric):
         allowed = singular * problem.allowed(singular, singular[0])
         stalled = 2 * rounding > allowed[-1] and np.all(misfit <= np.maximum(allowed, rounding))
         underflows = values[0] * problem.eps**2 < np.finfo(self.A.dtype).tiny
-        if stalled or underflows or singular[-1] == 0:
+        if stalled or underflows or not singular.all():
             raise _TooSteepError
         residuals = (misfit + rounding) / singular
         return residuals, problem.is_met(singular, residuals, singular[0]) and trusted

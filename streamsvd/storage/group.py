@@ -74,10 +74,11 @@ class Store:
     def verify(self) -> None:
         """Read every file, and raise `StoreError` at the first that is damaged."""
         with job("verify"):
+            for group in {name.rpartition("/")[0] for name in self} - {""}:
+                _require_json(self.location / group / _MARKER, _group({}))
             for name in self:
                 array = self[name]
-                if read_json(array.location / _MARKER) != array.metadata():
-                    raise StoreError(f"{array.location / _MARKER} is damaged.")
+                _require_json(array.location / _MARKER, array.metadata())
                 run("verify", partial(_read_chunks, array), _chunk_ranges(array))
 
 
@@ -167,7 +168,7 @@ def is_store(location: Location) -> bool:
     """Whether `location` is one of our stores, sound or not."""
     marker = location / _MARKER
     try:
-        return marker.exists() and b'"streamsvd"' in marker.read(0, 4096)
+        return marker.exists() and b'"streamsvd": {' in marker.read(0, 4096)
     except OSError:
         return False
 
@@ -202,6 +203,11 @@ def _manifest(location: Location) -> dict[str, Any]:
     if (group.get("zarr_format"), group.get("node_type")) != (3, "group"):
         raise StoreError(f"{marker} is damaged.")
     return unsealed(manifest, marker)
+
+
+def _require_json(file: Location, expected: dict[str, Any]) -> None:
+    if read_json(file) != expected:
+        raise StoreError(f"{file} is damaged.")
 
 
 def _group(attributes: dict[str, Any]) -> dict[str, Any]:
