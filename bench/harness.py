@@ -13,6 +13,8 @@ A job is a module in `bench.jobs` with:
     dicts, each with a ``case``.
 ``TARGETS`` (optional)
     A dict from a peer's name to the speed-up wanted over it.
+``score(contender)`` (optional)
+    More figures about what that contender just wrote, from a process that is not timed.
 ``ROUNDS`` (optional)
     How many processes to run for each contender. The fastest counts.
 """
@@ -46,12 +48,12 @@ def load(job):
     return importlib.import_module(f"bench.jobs.{job}")
 
 
-def in_process(job, contender):
-    """Run one contender, or ``prepare``. Return its rows, or None if it failed."""
+def in_process(job, contender, *arguments):
+    """Run one contender, ``prepare`` or ``score``. Return its rows, or None if it failed."""
     with tempfile.NamedTemporaryFile("r") as figures:
         start = time.perf_counter()
         child = subprocess.Popen(
-            [sys.executable, "-m", "bench.harness", job, contender, figures.name]
+            [sys.executable, "-m", "bench.harness", job, contender, figures.name, *arguments]
         )
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
@@ -75,7 +77,9 @@ def run_job(job, only=()):
         if None in runs:
             print(f"{job}: {contender} failed", file=sys.stderr)
         else:
-            rows += min(runs, key=lambda run: sum(row["seconds"] for row in run))
+            best = min(runs, key=lambda run: sum(row["seconds"] for row in run))
+            scores = in_process(job, "score", contender)[0] if hasattr(module, "score") else {}
+            rows += [scores | row for row in best]
     result = {"title": module.TITLE, "targets": getattr(module, "TARGETS", {}), "rows": rows}
     if not only:
         RESULTS.mkdir(exist_ok=True)
@@ -84,7 +88,10 @@ def run_job(job, only=()):
 
 
 if __name__ == "__main__":
-    job_name, contender_name, output = sys.argv[1:]
+    job_name, function_name, output, *given = sys.argv[1:]
     job_module = load(job_name)
-    functions = job_module.CONTENDERS | {"prepare": job_module.prepare}
-    Path(output).write_text(json.dumps(functions[contender_name](), default=float))
+    called = job_module.CONTENDERS.get(function_name) or getattr(job_module, function_name)
+    figures = called(*given)
+    Path(output).write_text(
+        json.dumps(figures if isinstance(figures, dict | list) else None, default=float)
+    )

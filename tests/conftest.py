@@ -1,10 +1,12 @@
 import os
+import uuid
 from pathlib import Path
 
 import dask
 import pytest
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # tests talk only to servers of their own
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +52,19 @@ def client(cluster):
     connected = Client(cluster, set_as_default=False)
     yield connected
     connected.close()
+
+
+@pytest.fixture
+def s3():
+    """The URL of an empty bucket on a server of our own, and its `storage_options`."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    options = {"key": "test", "secret": "test", "endpoint_url": endpoint}
+    bucket = f"test-{uuid.uuid4().hex}"
+    s3fs.S3FileSystem(**options).mkdir(bucket)
+    yield f"s3://{bucket}", options
+    server.stop()
