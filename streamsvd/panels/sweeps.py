@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import current_plan, job, run
-from streamsvd.storage.arrays import MemoryArray, Panel, ScratchArray, new_array, row_bytes
+from streamsvd.storage.arrays import Panel, WritableArray, new_array, row_bytes
 
 Combine = Callable[[Any, Any], Any]
 _BLOCK_BYTES = 1 << 25
@@ -138,7 +138,7 @@ def lazy(function: Callable[..., Array], *inputs: Panel, out: Output | None = No
 
 def materialise(name: str, panel: Panel) -> Panel:
     """Compute a lazy panel once, so that it is cheap to read again and frees its inputs."""
-    if isinstance(panel, MemoryArray | ScratchArray):
+    if isinstance(panel, WritableArray):
         return panel
     output = Output(panel.shape[1] if len(panel.shape) > 1 else None, panel.dtype)
     work_bytes = 2 * _lazy_row_bytes(panel)
@@ -163,7 +163,7 @@ def _copy(source: Array, target: Array) -> None:
 class _Blocks:
     function: Callable[..., Any]
     n_rows: int
-    targets: list[MemoryArray | ScratchArray]
+    targets: list[WritableArray]
     combine: Combine
 
     def __call__(self, starts: range) -> Any:

@@ -1,6 +1,7 @@
 """Running tasks on the workers of a `distributed.Client`."""
 
 import pickle
+import socket
 import sys
 import uuid
 import weakref
@@ -16,6 +17,7 @@ from streamsvd.runtime.shipping import pack
 
 _LARGEST_IN_GRAPH = 1 << 20
 _seen_by_workers: weakref.WeakKeyDictionary[Any, set[Location]] = weakref.WeakKeyDictionary()
+_on_this_machine: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def active_client() -> Any:
@@ -36,9 +38,13 @@ def plan_for(client: Any) -> Plan:
         except TimeoutError:
             raise ResourceError("The Dask cluster has had no workers for two minutes.") from None
         workers = _workers(client)
-    return cluster_plan(
-        [(info["nthreads"], info["memory_limit"] or 0) for info in workers.values()]
-    )
+    sizes = [(info["nthreads"], info["memory_limit"] or 0) for info in workers.values()]
+    if client not in _on_this_machine:
+        # No other machine can join workers on loopback; the client itself may be tunnelled in.
+        loopback = all(info["host"] == "127.0.0.1" for info in workers.values())
+        names = client.run(socket.gethostname, on_error="return").values() if loopback else []
+        _on_this_machine[client] = set(names) == {socket.gethostname()}
+    return cluster_plan(sizes, _on_this_machine[client])
 
 
 def require_visible(location: Location, what: str) -> None:

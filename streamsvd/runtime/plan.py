@@ -37,6 +37,8 @@ class Plan:
         Whether tasks run in other processes, so that panels must be in shared scratch.
     result_bytes
         The calling process's own workspace, which bounds results returned as NumPy arrays.
+    one_machine
+        Whether every task is sure to run on the calling machine.
     """
 
     memory_limit: int
@@ -45,6 +47,7 @@ class Plan:
     workers: int
     on_cluster: bool
     result_bytes: int
+    one_machine: bool = True
 
     @property
     def task_bytes(self) -> int:
@@ -85,7 +88,7 @@ def local_plan() -> Plan:
     return Plan(limit, workspace, threads, threads, False, workspace)
 
 
-def cluster_plan(workers: list[tuple[int, int]]) -> Plan:
+def cluster_plan(workers: list[tuple[int, int]], one_machine: bool) -> Plan:
     """The plan for workers given as (threads, memory limit or 0). The smallest one rules."""
     own_limit, own_workspace = _own_workspace()
     # Dask pauses a worker at 80% of its limit.
@@ -101,7 +104,8 @@ def cluster_plan(workers: list[tuple[int, int]]) -> Plan:
         )
     workspace = setting("workspace", limit - _WORKER_LIBRARIES)
     total = sum(count for count, _ in workers)
-    return Plan(limit, workspace, threads, total, True, setting("workspace", own_workspace))
+    own_workspace = setting("workspace", own_workspace)
+    return Plan(limit, workspace, threads, total, True, own_workspace, one_machine)
 
 
 def _own_workspace() -> tuple[int, int]:

@@ -22,7 +22,7 @@ from streamsvd.runtime import cluster
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.plan import Plan, local_plan
 from streamsvd.runtime.progress import Progress
-from streamsvd.runtime.scratch import scratch_place
+from streamsvd.runtime.scratch import Scratch, scratch_place
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,6 +39,13 @@ class Job:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     passes: int = 0
     checkpoints: Counter[str] = field(default_factory=Counter)
+    spare_files: list[tuple[int, Scratch]] = field(default_factory=list)
+    finished: bool = False
+
+    def finish(self) -> None:
+        self.finished = True
+        self.spare_files.clear()
+        self.progress.close()
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,8 @@ def job(name: str) -> Iterator[Job]:
     started = Job(name, plan, client, Progress(name))
     with ExitStack() as stack:
         stack.callback(_job.reset, _job.set(started))
+        stack.callback(started.finish)
         if task is None:
-            stack.callback(started.progress.close)
             # Dask supplies the threads; idle BLAS threads would spin against them.
             stack.enter_context(_blas(len(sys.modules)).limit(limits=1, user_api="blas"))
             pool.capacity = plan.result_bytes if plan.on_cluster else plan.buffer_bytes

@@ -1,7 +1,6 @@
 """Arrays that are read and written by runs of rows: in memory, in scratch or in a store."""
 
 import math
-import mmap
 import os
 import uuid
 import weakref
@@ -19,7 +18,8 @@ from streamsvd.runtime.documents import write_json
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import Array, pool
 from streamsvd.runtime.scheduler import current_plan
-from streamsvd.runtime.scratch import Scratch, require_space
+from streamsvd.runtime.scratch import Scratch, require_space, scratch_place
+from streamsvd.storage.mapped import MappedArray
 
 CHUNK_BYTES = 1 << 21
 
@@ -56,7 +56,7 @@ class MemoryArray:
 
     def __init__(self, array: Array) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
-        self._copy: ScratchArray | None = None
+        self._copies: dict[Location, Panel] = {}
 
     def read(self, start: int, stop: int) -> Array:
         return self.array[start:stop]
@@ -68,10 +68,12 @@ class MemoryArray:
     def for_workers(self) -> Panel:
         if self.array.nbytes < 1 << 16 or self.dtype.hasobject:
             return self
-        if self._copy is None or not self._copy.location.exists():
-            self._copy = ScratchArray.create(self.shape, self.dtype)
-            self._copy.write(0, self.array)
-        return self._copy
+        if (place := scratch_place()) not in self._copies:
+            copy = _in_scratch(self.shape, self.dtype)
+            for start in range(0, len(self.array), copy.chunk_rows):
+                copy.write(start, self.array[start : start + copy.chunk_rows])
+            self._copies = {place: copy}
+        return self._copies[place]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MemoryArray, (self.array,)
@@ -161,16 +163,15 @@ class ChunkedArray:
             if len(chunk) < height:  # Zarr's chunks are all of one size
                 padding = np.zeros((height - len(chunk), *self.shape[1:]), self.dtype)
                 chunk = np.concatenate([chunk, padding])
-            self._write_chunk(self.chunk_file((start + low) // height), _bytes_of(chunk))
+            payload = _bytes_of(chunk)
+            checksum = google_crc32c.value(payload).to_bytes(4, "little")
+            self.chunk_file((start + low) // height).write(payload, checksum)
 
     @contextmanager
     def writing(self, start: int, stop: int) -> Iterator[Array]:
         rows = pool.empty((stop - start, *self.shape[1:]), self.dtype)
         yield rows
         self.write(start, rows)
-
-    def _write_chunk(self, file: Location, payload: Array) -> None:
-        file.write(payload, google_crc32c.value(payload).to_bytes(4, "little"))
 
     def metadata(self) -> dict[str, Any]:
         grid = [self.chunk_rows, *(max(size, 1) for size in self.shape[1:])]
@@ -198,46 +199,40 @@ class ChunkedArray:
 
 
 class ScratchArray(ChunkedArray):
-    """A temporary array. Local chunks are mapped, unchecked, straight from the page cache."""
+    """A temporary array in chunks, which any machine that sees scratch can read and write."""
 
-    @classmethod
-    def create(
-        cls, shape: Sequence[int], dtype: DTypeLike, chunk_rows: int | None = None
-    ) -> "ScratchArray":
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int | None) -> None:
         require_space(math.prod(shape) * np.dtype(dtype).itemsize, "Spilling a panel")
         folder = Scratch("panel")
-        array = cls(folder.location, shape, dtype, chunk_rows and min(chunk_rows, shape[0]))
-        array.keep_alive = folder
-        return array
-
-    def load_chunk(self, index: int) -> Array:
-        if not self._mapped:
-            return super().load_chunk(index)
-        with open(self.chunk_file(index).path, "r+b", buffering=0) as file:
-            mapping = mmap.mmap(file.fileno(), 0)
-        return np.frombuffer(mapping, self.dtype).reshape(self.chunk_rows, *self.shape[1:])
-
-    def _write_chunk(self, file: Location, payload: Array) -> None:
-        if self._mapped:
-            file.write(payload)
-        else:
-            super()._write_chunk(file, payload)
-
-    @property
-    def _mapped(self) -> bool:
-        return self.location.is_local and os.name == "posix"
+        super().__init__(folder.location, shape, dtype, chunk_rows and min(chunk_rows, shape[0]))
+        self.keep_alive = folder
 
     def for_workers(self) -> Panel:
         return self
 
 
+WritableArray = MemoryArray | MappedArray | ScratchArray
+
+
 def new_array(
     shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int | None = None
-) -> MemoryArray | ScratchArray:
-    """An uninitialised array, in memory if the plan has room and otherwise in scratch."""
+) -> WritableArray:
+    """An uninitialised array, in memory if the plan has room and otherwise in scratch.
+
+    It must be written in runs of `chunk_rows` rows.
+    """
     if current_plan().holds_panel(math.prod(shape) * np.dtype(dtype).itemsize):
         return MemoryArray(pool.empty(shape, dtype))
-    return ScratchArray.create(shape, dtype, chunk_rows)
+    return _in_scratch(shape, dtype, chunk_rows)
+
+
+def _in_scratch(
+    shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int | None = None
+) -> MappedArray | ScratchArray:
+    # Mappings of one file agree within a machine, but not across a network filesystem.
+    if current_plan().one_machine and scratch_place().is_local and os.name == "posix":
+        return MappedArray(shape, dtype)
+    return ScratchArray(shape, dtype, chunk_rows)
 
 
 def _bytes_of(rows: Array) -> Array:
