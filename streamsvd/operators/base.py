@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.errors import InputError
+from streamsvd.errors import InputError, NotFiniteError
 from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.panels.algebra import cross, gaussian
 from streamsvd.panels.arrays import load, to_array
@@ -121,6 +121,63 @@ class Operator(ABC):
         sums = self.fold(Fold("degrees", visit, Output(1, np.float64))).panels[0]
         return lazy(np.ravel, sums)
 
+    def scale(self, rows: Any = None, columns: Any = None) -> "Operator":
+        """The lazy matrix ``diag(rows) A diag(columns)``.
+
+        Each factor is a number, an array or a panel. Passing one object for both keeps a
+        symmetric matrix symmetric.
+        """
+        from streamsvd.operators.entrywise import scale
+
+        return scale(self, rows, columns)
+
+    def map(self, function: Callable[[Array], Array]) -> "Operator":
+        """The lazy matrix ``function(A)``, entry by entry.
+
+        `function` takes and returns an array, and must keep zero at zero, as `numpy.log1p` does.
+        """
+        from streamsvd.operators.entrywise import map_entries
+
+        return map_entries(self, function)
+
+    def select(self, rows: Any = None, columns: Any = None) -> "Operator":
+        """The lazy submatrix of some rows and columns, with their ids.
+
+        Each choice is a boolean mask, distinct positions, or a slice. A mask may be larger than
+        memory. Passing one object for both keeps a symmetric matrix symmetric.
+        """
+        from streamsvd.operators.submatrix import select
+
+        return select(self, rows, columns)
+
+    def center(self, means: Any = None) -> "Operator":
+        """The lazy matrix with each column's mean taken off. Sparse data stays sparse.
+
+        Finding the means takes one pass, and skips NaN cells; or pass them as `means`. To centre
+        rows, use ``A.T.center().T``.
+        """
+        from streamsvd.operators.updates import center
+
+        return center(self, means)
+
+    def add_diagonal(self, diagonal: Any) -> "Operator":
+        """The lazy matrix ``A + diag(diagonal)``, for a square `A` and a number or an array."""
+        from streamsvd.operators.updates import add_diagonal
+
+        return add_diagonal(self, diagonal)
+
+    def add_low_rank(self, left: Any, right: Any) -> "Operator":
+        """The lazy matrix ``A + left @ right.T``, for vectors or for factors of a few columns."""
+        from streamsvd.operators.updates import add_low_rank
+
+        return add_low_rank(self, left, right)
+
+    def gram_operator(self) -> "Operator":
+        """The lazy symmetric matrix ``A' A``. A product takes one pass over a tall dense `A`."""
+        from streamsvd.operators.implicit import Gram
+
+        return Gram(self)
+
     def is_symmetric(self) -> bool:
         """Whether ``A = A'`` to rounding error. One pass, the first time, unless it is known."""
         if self.symmetric is None:
@@ -178,7 +235,7 @@ class Operator(ABC):
 def require_finite(summary: Array) -> None:
     """Check a small summary of a product, which is finite only if the whole product is."""
     if not np.isfinite(summary).all():
-        raise InputError(
+        raise NotFiniteError(
             "A product with the matrix is not finite: the matrix holds NaN or infinity, or values "
             "too large for its dtype. For NaN that means missing, use PCA or MatrixCompletion."
         )

@@ -1,0 +1,262 @@
+"""Dense matrices, in memory or in files, read a block at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streamsvd.errors import NotFiniteError
+from streamsvd.kernels.entries import list_cells
+from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.operators.cells import BLOCK_CELLS, Cells, EditedCells, converted, cut, within
+from streamsvd.panels.holding import Held
+from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, skipping_none, sweep_ranges
+from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.scheduler import count_pass, current_plan, job
+from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+
+_ENTRIES_A_VISIT = 1 << 18
+_STRIPE_BYTES = 1 << 25
+_LEAST_CELLS_A_TASK = 1 << 19
+
+Blocks = Iterator[tuple[slice, Array]]
+
+
+class DenseMatrix(Operator):
+    """A dense matrix. `open` and `as_operator` make these.
+
+    A pass moves along the long side, and holds a panel for the short side in memory. NaN cells
+    are not stored entries: folds and sums skip them, and products refuse them.
+    """
+
+    def __init__(
+        self,
+        cells: Cells,
+        row_labels: Panel | None = None,
+        col_labels: Panel | None = None,
+        symmetric: bool | None = None,
+    ) -> None:
+        super().__init__(cells.shape, float_dtype(cells.dtype), row_labels, col_labels, symmetric)
+        self.cells = cells
+        self.has_fused_gram = self.shape[0] >= self.shape[1]
+
+    @property
+    def T(self) -> "DenseMatrix":
+        return DenseMatrix(self.cells.T, self.col_labels, self.row_labels, self.symmetric)
+
+    def apply(self, X: Panel) -> Panel:
+        with job("product"):
+            if not self.has_fused_gram:
+                return self.T._reduce("product", X, fused=False)
+            held = Held([X], range(self.shape[1]))
+
+            def multiply(blocks: Blocks, start: int, out: Array) -> None:
+                (operand,) = held.arrays()
+                for rows, block in blocks:
+                    with np.errstate(all="ignore"):
+                        np.matmul(converted(block, X.dtype), operand, out=out[rows])
+                    if not np.isfinite(out[rows, :1]).all():
+                        _refuse(~np.isfinite(block), block, start + rows.start, 0)
+
+            outputs = [Output(X.shape[1], X.dtype)]
+            return self._stripes("product", multiply, [], outputs).panels[0]
+
+    def gram(self, X: Panel) -> Panel:
+        with job("product"):
+            return self._reduce("gram", X, fused=True) if self.has_fused_gram else super().gram(X)
+
+    def _reduce(self, name: str, X: Panel, fused: bool) -> Panel:
+        """``A' X``, or ``A' (A X)`` if `fused`, summed over blocks of rows in float64."""
+        plan, shape = current_plan(), (X.shape[1], self.shape[1])
+        plan.require(32 * plan.threads * math.prod(shape), "A product of this width")
+        held = Held([X] if fused else [], range(self.shape[1]))
+
+        def multiply(blocks: Blocks, start: int, *operand: Array) -> Array:
+            total, part, short = np.zeros(shape), pool.empty(shape, X.dtype), held.arrays()
+            for rows, block in blocks:
+                block = converted(block, X.dtype)
+                with np.errstate(all="ignore"):
+                    long = block @ short[0] if fused else operand[0][rows]
+                    total += np.matmul(long.T, block, out=part)
+                if not np.isfinite(part[:1]).all():
+                    wrong = ~np.isfinite(block)
+                    if fused:
+                        _refuse(wrong, block, start + rows.start, 0)
+                    _refuse(wrong.T, block.T, 0, start + rows.start)
+            return total
+
+        inputs = [] if fused else [X]
+        total = self._stripes(name, multiply, inputs, [], least_rows=8 * X.shape[1]).total
+        with np.errstate(over="ignore"):
+            return MemoryArray(np.ascontiguousarray(total.T, X.dtype))
+
+    def sweep_rows(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        inputs: Sequence[Panel] = (),
+        outputs: Sequence[Output] = (),
+        *,
+        combine: Combine = add_up,
+        work_bytes: int = 0,
+    ) -> Swept:
+        """`sweep` with the matrix as the first input, in one pass.
+
+        ``function(block, *input_blocks, *output_blocks)`` gets whole rows, in either memory
+        order and with their NaNs, and must not change them.
+        """
+
+        def on_stripe(blocks: Blocks, start: int, *others: Array) -> Any:
+            total = None
+            for rows, block in blocks:
+                block = converted(block, self.dtype)
+                _refuse(np.isinf(block), block, start + rows.start, 0)
+                part = function(block, *(other[rows] for other in others))
+                total = skipping_none(combine)(total, part)
+            return total
+
+        with job(name):
+            return self._stripes(name, on_stripe, inputs, outputs, combine, work_bytes)
+
+    def edit(
+        self,
+        function: Callable[..., Array],
+        rows: Sequence[Panel] = (),
+        columns: Sequence[Panel] = (),
+    ) -> "DenseMatrix":
+        """The lazy matrix ``function(window, *row_blocks, *column_blocks)``.
+
+        A window is any rectangle of cells, and must not be changed. The blocks are the parts of
+        the panels `rows` and `columns` that go with it.
+        """
+        cells = self.cells
+        if cells.dtype != self.dtype:
+            cells = EditedCells(cells, partial(converted, dtype=self.dtype), self.dtype)
+        cells = EditedCells(cells, function, self.dtype, rows, columns)
+        return DenseMatrix(cells, self.row_labels, self.col_labels)
+
+    def fold(self, fold: Fold) -> Swept:
+        (n_rows, n_cols), tall = self.shape, self.has_fused_gram
+        outputs, combine = fold.outputs if fold.finish else [fold.sums], skipping_none(fold.combine)
+        size = 2 * fold.sums.row_bytes + _panel_bytes(fold.rows, outputs)
+        held = Held(fold.columns, range(n_cols))
+
+        def on_band(start: int, stop: int, *out: Array) -> Any:
+            read, band, total = self.cells.reader(), slice(start, stop), None
+            rows = [np.ascontiguousarray(panel.read(start, stop)) for panel in fold.rows]
+            shape = fold.sums.shape(stop - start)
+            sums = pool.empty(shape, fold.sums.dtype) if fold.finish else out[0]
+            sums[...] = 0
+            for span in [slice(0, n_cols)] if tall else cut(slice(0, n_cols), step):
+                spanned = (panel.read(span.start, span.stop) for panel in fold.columns)
+                columns = held.arrays() if tall else list(map(np.ascontiguousarray, spanned))
+                for part in cut(band, step) if tall else [band]:
+                    block = converted(read(part, span), self.dtype)
+                    _refuse(np.isinf(block), block, part.start, span.start)
+                    for entries in _entries(block, part.start - start):
+                        total = combine(total, fold.visit(entries, sums, *rows, *columns))
+            return combine(total, fold.finish(sums, *rows, *out)) if fold.finish else total
+
+        with job(fold.name) as running:
+            count_pass()
+            if tall:
+                step, height = self._block_rows(0), self._stripe_rows(size)
+            else:  # sums need not be additive, so each band of rows crosses all the columns
+                self.cells.prepare(1, 0)
+                step = self.T._block_rows(_panel_bytes(fold.columns, []))
+                height = min(self._even_share(running.plan.workers), _rows_within(size))
+            return sweep_ranges(fold.name, on_band, n_rows, height, outputs, combine=fold.combine)
+
+    def row_sums(self, power: int = 1) -> Panel:
+        def powers(block: Array) -> Array:
+            seen = ~np.isnan(block)
+            raised = seen if power == 0 else np.where(seen, block, 0).astype(np.float64) ** power
+            return np.asarray(raised)
+
+        def across(block: Array, out: Array) -> None:
+            out[:] = powers(block).sum(axis=1)
+
+        if self.has_fused_gram:
+            return self.sweep_rows("sums", across, outputs=[Output(None, np.float64)]).panels[0]
+        total = self.T.sweep_rows("sums", lambda block: powers(block).sum(axis=0)).total
+        return MemoryArray(total.astype(np.float64))
+
+    def _stripes(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        inputs: Sequence[Panel],
+        outputs: Sequence[Output],
+        combine: Combine = add_up,
+        work_bytes: int = 0,
+        least_rows: int = 1,
+    ) -> Swept:
+        """One pass of ``function(blocks, start, *input_stripes, *output_stripes)``.
+
+        `blocks` yields the stripe that begins at row `start` as ``(rows within it, block)``.
+        """
+        count_pass()
+        step, columns = self._block_rows(work_bytes, least_rows), slice(0, self.shape[1])
+        cells, height = self.cells, self._stripe_rows(_panel_bytes(inputs, outputs))
+
+        def on_stripe(start: int, stop: int, *out: Array) -> Any:
+            read, stripe = cells.reader(), slice(start, stop)
+            blocks = ((within(rows, stripe), read(rows, columns)) for rows in cut(stripe, step))
+            return function(blocks, start, *(panel.read(start, stop) for panel in inputs), *out)
+
+        return sweep_ranges(name, on_stripe, self.shape[0], height, outputs, combine=combine)
+
+    def _block_rows(self, work_bytes: int, least_rows: int = 1) -> int:
+        """Few enough rows to stay in cache, unless `least_rows` is more and memory allows."""
+        width = self.cells.extent[1]
+        size = 4 * 8 * width + work_bytes  # a block and its temporaries, as float64
+        plan = current_plan()
+        plan.require(plan.threads * size, "One row of this matrix")
+        return max(min(max(BLOCK_CELLS // width, least_rows), plan.task_bytes // size), 1)
+
+    def _stripe_rows(self, panel_bytes: int) -> int:
+        grain, plan = self.cells.prepare(0, panel_bytes), current_plan()
+        rows = min(self._even_share(4 * plan.workers), _rows_within(panel_bytes))
+        return max(rows // grain, 1) * grain
+
+    def _even_share(self, tasks: int) -> int:
+        tasks = min(tasks, max(math.prod(self.cells.extent) // _LEAST_CELLS_A_TASK, 1))
+        return math.ceil(self.shape[0] / tasks)
+
+
+def float_dtype(dtype: Any) -> np.dtype[Any]:
+    """The dtype in which stored values are used: float32 if that is all they have."""
+    stored = np.dtype(dtype)
+    return np.dtype(np.float32 if stored.kind in "bf" and stored.itemsize <= 4 else np.float64)
+
+
+def _panel_bytes(inputs: Sequence[Panel], outputs: Sequence[Output]) -> int:
+    return sum(map(row_bytes, inputs)) + sum(out.row_bytes for out in outputs)
+
+
+def _rows_within(bytes_a_row: int) -> int:
+    budget = min(current_plan().task_bytes // 2, _STRIPE_BYTES)
+    return max(budget // max(bytes_a_row, 1), 1)
+
+
+def _entries(block: Array, first_row: int) -> Iterator[Entries]:
+    """A block's cells that are not NaN, in pieces small enough to stay in cache."""
+    for part in cut(slice(0, len(block)), max(_ENTRIES_A_VISIT // block.shape[1], 1)):
+        cells = np.ascontiguousarray(block[part])
+        rows, columns = pool.empty((2, cells.size), np.int32)
+        values = pool.empty((cells.size,), block.dtype)
+        if count := list_cells(cells, first_row + part.start, rows, columns, values):
+            yield Entries(rows[:count], columns[:count], values[:count])
+
+
+def _refuse(wrong: Array, block: Array, first_row: int, first_column: int) -> None:
+    if wrong.any():
+        row, column = np.unravel_index(np.argmax(wrong), wrong.shape)
+        missing = np.isnan(block[row, column])
+        raise NotFiniteError(
+            f"The matrix holds {'NaN' if missing else 'infinity'} at row {first_row + row}, column "
+            f"{first_column + column}, counting from 0, so its products are not finite."
+            + (" For NaN that means missing, use PCA or MatrixCompletion." if missing else "")
+        )

@@ -1,0 +1,152 @@
+"""Every chain of lazy operators agrees with the same steps on a NumPy array."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+
+import streamsvd as ss
+from streamsvd.operators.base import Fold
+from streamsvd.panels.arrays import load
+from streamsvd.panels.sweeps import Output
+from streamsvd.runtime.scheduler import job
+from streamsvd.storage.arrays import MemoryArray
+
+
+def choice(rng, length):
+    kind = rng.integers(4)
+    if kind == 0:
+        return None
+    if kind == 1:
+        return np.append(rng.random(length - 1) < 0.8, True)
+    return rng.permutation(length)[: length * 3 // 4 + 1] if kind == 2 else slice(None, None, 2)
+
+
+def random_step(rng, A, M, entries_only):
+    """One lazy step on `A`, and the same on the array `M`."""
+    n, m = M.shape
+    steps = ["T", "scale", "select", "diagonal"] + (["map"] if entries_only else ["center", "low"])
+    step = rng.choice(steps)
+    if step == "scale":
+        left, right = rng.normal(size=n), rng.normal(size=m)
+        return [
+            (A.scale(rows=left), left[:, None] * M),
+            (A.scale(columns=right), M * right),
+            (A.scale(left, 2.0), 2 * left[:, None] * M),
+        ][rng.integers(3)]
+    if step == "select":
+        rows, columns = choice(rng, n), choice(rng, m)
+        part = M if rows is None else M[rows]
+        return A.select(rows, columns), part if columns is None else part[:, columns]
+    if step == "diagonal" and n == m:
+        diagonal = rng.normal(size=n)
+        return A.add_diagonal(diagonal), M + np.diag(diagonal)
+    if step == "map":
+        return A.map(np.tanh), np.tanh(M)
+    if step == "center":
+        return A.center(), M - M.mean(axis=0)
+    if step == "low":
+        left, right = rng.normal(size=(n, 2)), rng.normal(size=(m, 2))
+        return A.add_low_rank(left, right), M + left @ right.T
+    return A.T, M.T
+
+
+def assert_fold_agrees(A, M, rng):
+    left, right = rng.normal(size=M.shape[0]), rng.normal(size=M.shape[1])
+
+    def visit(entries, sums, by_row, by_column):
+        terms = by_row[entries.rows] * entries.values**2 * by_column[entries.columns]
+        np.add.at(sums[:, 0], entries.rows, terms)
+        return np.array([terms.sum(), 0])
+
+    def finish(sums, by_row, out):
+        out[:] = sums[:, 0] + by_row
+        return np.array([0, len(sums)])
+
+    panels = [MemoryArray(left)], [MemoryArray(right)]
+    (out,), total = A.fold(
+        Fold("test", visit, Output(1, float), *panels, finish, [Output(None, float)])
+    )
+    expected = left * (M**2 @ right)
+    assert_allclose(load(out), expected + left, atol=1e-9)
+    assert_allclose(total, [expected.sum(), len(M)], atol=1e-8)
+    assert_allclose(load(A.row_sums(2)), (M**2).sum(axis=1), atol=1e-9)
+
+
+@pytest.mark.parametrize("make", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("seed", range(24))
+def test_chains_agree_with_numpy(make, seed, cramped):
+    rng = np.random.default_rng(seed)
+    shape = [(300, 40), (30, 280), (150, 150)][seed % 3]
+    M = rng.normal(size=shape) * (rng.random(shape) < 0.2)
+    with cramped(200_000 if seed % 4 < 2 else 10**8):
+        A = ss.as_operator(make(M))
+        for _ in range(4):
+            A, M = random_step(rng, A, M, entries_only=seed % 2)
+        X, Y = rng.normal(size=(M.shape[1], 3)), rng.normal(size=len(M))
+        assert_allclose(A @ X, M @ X, atol=1e-9)
+        assert_allclose(Y @ A, Y @ M, atol=1e-9)
+        assert_allclose(A.gram_operator() @ X, M.T @ (M @ X), atol=1e-7)
+        if seed % 2:
+            assert_fold_agrees(A, M, rng)
+
+
+@pytest.mark.parametrize("make", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("shape", [(2000, 30), (40, 500)])
+def test_centring_survives_large_means_in_float32(make, shape):
+    M = (np.random.default_rng(0).normal(size=shape) + 1e4).astype(np.float32)
+    centred = M.astype(float) - M.astype(float).mean(axis=0)
+    result = ss.svd(ss.as_operator(make(M)).center(), k=3, tol=1e-5, rng=0)
+    assert result.s.dtype == np.float32
+    assert_allclose(result.s, np.linalg.svd(centred, compute_uv=False)[:3], rtol=1e-5)
+    assert np.abs(result.U.sum(axis=0)).max() < 1e-4
+
+
+@pytest.mark.parametrize("make", [np.asarray, sp.csr_array])
+def test_symmetry_and_ids_are_kept_where_they_hold(make):
+    rng = np.random.default_rng(0)
+    M = rng.normal(size=(20, 20))
+    A = ss.as_operator(make(M + M.T))
+    assert A.is_symmetric()
+    factors, mask = rng.random(20), np.arange(20) % 3 > 0
+    kept = A.scale(factors, factors).map(np.sin).add_diagonal(1).add_low_rank(factors, factors)
+    assert kept.select(mask, mask).symmetric
+    assert_array_equal(kept.select(mask, [5, 2]).T.row_ids, [5, 2])
+    assert_array_equal(kept.select(mask).row_ids, np.flatnonzero(mask))
+    for lost in A.scale(factors), A.center(), A.select(mask, np.roll(mask, 1) & mask):
+        assert not lost.is_symmetric()
+
+
+def test_dense_gram_reads_once_and_nan_is_not_an_entry():
+    M = np.arange(12.0).reshape(4, 3)
+    with job("test") as running:
+        ss.as_operator(M).center(means=np.ones(3)).scale(2.0).gram_operator() @ np.ones(3)
+        assert running.passes == 1
+    M[2, 1] = np.nan
+    A = ss.as_operator(M)
+    assert_array_equal(load(A.row_sums(0)), [3, 3, 2, 3])
+    assert_array_equal(load(A.T.row_sums()), np.nansum(M, axis=0))
+    assert_allclose(load(A.center().T.row_sums()), 0, atol=1e-12)
+    with pytest.raises(ss.InputError, match="NaN at row 2, column 1"):
+        A @ np.ones(3)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda A: A.map(np.exp), "keeps zero at zero"),
+        (lambda A: A.scale(-1).map(np.sqrt) @ np.ones(3), "turns the entry -1.0 into nan"),
+        (lambda A: A.scale([1, 2]), "have 4 items"),
+        (lambda A: A.scale([1, np.inf, 1, 1]), "infinity at position 1"),
+        (lambda A: A.select([0, 0]), "given twice"),
+        (lambda A: A.select([4]), "out of range"),
+        (lambda A: A.select([True]), "1 items for 4 rows"),
+        (lambda A: A.select(np.zeros(4, bool)), "leaves no rows"),
+        (lambda A: A.select(["a"]), "select by id"),
+        (lambda A: A.add_diagonal(1), "square"),
+        (lambda A: A.add_low_rank(np.ones((4, 2)), np.ones(3)), "2 columns"),
+    ],
+)
+def test_bad_arguments_are_refused(step, message):
+    with pytest.raises(ss.InputError, match=message):
+        step(ss.as_operator(sp.csr_array(np.ones((4, 3)))))
