@@ -45,9 +45,11 @@ def runtime_options(command: Command) -> Command:
         given = {name: value for name in names if (value := options.pop(name)) is not None}
         if storage_options is not None:
             given["storage_options"] = _json_object(storage_options)
+        if quiet:
+            given["progress"] = False
         click.get_current_context().meta["quiet"] = quiet
         with ExitStack() as stack:
-            stack.enter_context(config(**given, **({"progress": False} if quiet else {})))
+            stack.enter_context(config(**given))
             if threading.current_thread() is threading.main_thread():
                 # A batch system ends jobs with SIGTERM; leaving by exception removes scratch.
                 before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -36,7 +36,10 @@ def add_tiles_product(run: Any, swapped: bool, X: Array, out: Array) -> None:
     width = X.shape[1]
     lanes = min(width, _CACHE_LINE // X.itemsize)
     wide = None if width == lanes else width
-    _add_tiles_product(*run, int(swapped), X, out, lanes_of(lanes), wide)
+    entries, values, starts, stops, first_columns = run
+    _add_tiles_product(
+        entries, values, starts, stops, first_columns, int(swapped), X, out, lanes_of(lanes), wide
+    )
 
 
 @kernel

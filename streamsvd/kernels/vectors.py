@@ -4,14 +4,16 @@ The number of lanes must be known when a kernel is compiled. It travels as the l
 tuple, which is part of numba's type signature and so works with the on-disk cache.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 Lanes = tuple[int, ...]
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
 
 def lanes_of(count: int) -> Lanes:

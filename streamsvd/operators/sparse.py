@@ -75,7 +75,7 @@ class SparseMatrix(Operator):
     def from_csr(cls, matrix: Any, dtype: Any) -> "SparseMatrix":
         """Copy a valid SciPy CSR matrix into tiles in memory: 4 bytes an entry, and values."""
         shape, nnz = matrix.shape, int(matrix.indptr[-1])
-        height, width = tile = tile_shape(*shape, nnz)
+        height, width = tile = tile_shape(shape[0], shape[1], nnz)
         data = matrix.data[:nnz]
         with job("tile"):
             unweighted = nnz == 0 or (data[0] == 1 and data.min() == data.max())

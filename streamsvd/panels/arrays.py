@@ -101,7 +101,8 @@ class _Computed:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.array.dtype)
+        dtype: np.dtype[Any] = self.array.dtype
+        return dtype
 
     def read(self, start: int, stop: int) -> Array:
         return np.ascontiguousarray(self.array[start:stop].compute(scheduler="sync"))

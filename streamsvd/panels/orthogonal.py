@@ -90,7 +90,11 @@ def _transform(
 
 def _with_random_columns(Y: Panel, columns: Array, seed: int) -> Panel:
     noise = gaussian(Y.shape[0], Y.shape[1], Y.dtype, seed)
-    return lazy(lambda rows, random: np.where(columns, random, rows), Y, noise)
+
+    def refill(rows: Array, random: Array) -> Array:
+        return np.where(columns, random, rows)
+
+    return lazy(refill, Y, noise)
 
 
 def _finite(summary: Array) -> Array:

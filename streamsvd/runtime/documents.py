@@ -11,12 +11,14 @@ from streamsvd.runtime.location import Location
 
 def checksum(content: Any) -> int:
     """CRC32C of `content` as compact JSON with sorted keys."""
-    return int(google_crc32c.value(json.dumps(content, sort_keys=True, separators=",:").encode()))
+    return int(
+        google_crc32c.value(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+    )
 
 
 def sealed(content: dict[str, Any]) -> dict[str, Any]:
-    content = json.loads(json.dumps(content))
-    return content | {"checksum": checksum(content)}
+    plain: dict[str, Any] = json.loads(json.dumps(content))
+    return plain | {"checksum": checksum(plain)}
 
 
 def unsealed(document: Any, file: Location) -> dict[str, Any]:

@@ -13,9 +13,6 @@ from streamsvd.runtime.memory import Array
 from streamsvd.solvers.problem import Problem, Solution, require_count
 from streamsvd.storage.arrays import MemoryArray, Panel
 
-# Rounding that the recurrence does not see, in units of eps times the matrix's norm.
-_ROUNDING = 12
-
 
 @dataclass(frozen=True)
 class BlockKrylov:
@@ -144,7 +141,7 @@ class _Symmetric:
     def judge(self, values: Array, misfit: Array, trusted: bool) -> tuple[Array, bool]:
         """Residuals of the wanted values, and whether they end the solve."""
         problem, norm = self.problem, np.abs(values).max()
-        residuals = misfit + _ROUNDING * problem.eps * norm
+        residuals = misfit + problem.rounding * norm
         return residuals, problem.is_met(values[: problem.k], residuals, norm) and trusted
 
 
@@ -159,7 +156,7 @@ class _Squared(_Symmetric):
     def judge(self, values: Array, misfit: Array, trusted: bool) -> tuple[Array, bool]:
         problem = self.problem
         singular = np.sqrt(np.maximum(values[: problem.k], 0))
-        rounding = _ROUNDING * problem.eps * values[0]
+        rounding = problem.rounding * values[0]
         allowed = singular * problem.allowed(singular, singular[0])
         stalled = 2 * rounding > allowed[-1] and np.all(misfit <= np.maximum(allowed, rounding))
         underflows = values[0] * problem.eps**2 < np.finfo(self.A.dtype).tiny

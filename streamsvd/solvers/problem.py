@@ -34,6 +34,11 @@ class Problem:
         return float(np.finfo(self.A.dtype).eps)
 
     @property
+    def rounding(self) -> float:
+        """The residual, over the norm, that rounding in panels and in LAPACK can hide."""
+        return 12 * self.eps + 50 * float(np.finfo(np.float64).eps)
+
+    @property
     def n_passes(self) -> int:
         return self.job.passes - self.first_pass
 

@@ -93,7 +93,7 @@ class RsRSVD:
             solution, on_right = _triplets(U, sketches.bases[best], triangle @ rotation, details)
             weights = np.vstack([on_right, -np.diag(solution.values)])
             (misfit,) = combine_columns([sketches.part(product, best), solution.left], weights)
-            residuals = column_norms(misfit)
+            residuals = np.maximum(column_norms(misfit), problem.rounding * solution.values[0])
             converged = problem.is_met(solution.values, residuals, solution.values[0])
             if (converged and details["power"] > 0) or problem.out_of_passes:
                 return solution._replace(residuals=residuals, converged=converged)
