@@ -1,0 +1,304 @@
+"""The `MatrixCompletion` estimator."""
+
+import os
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from streamsvd.errors import InputError
+from streamsvd.panels.algebra import draw_seed
+from streamsvd.panels.arrays import load, take_rows, to_array
+from streamsvd.panels.sweeps import lazy
+from streamsvd.readers.opening import as_operator
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import job
+from streamsvd.solvers.problem import Solver, require_count
+from streamsvd.storage.arrays import MemoryArray
+from streamsvd.storage.ids import find_ids
+
+from .. import matrix_plots
+from ..checks import require_choice
+from ..observed import unobserved_ids
+from . import saving
+from .fitting import Settings, fit
+from .model import Model
+from .newcomers import fold_in
+from .ranking import best_columns
+from .validation import interval
+
+
+class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
+    """Estimate the missing entries of a nearly low-rank matrix, with intervals.
+
+    An entry is missing if it is absent from a sparse matrix or an edge list, or is NaN. A stored
+    zero is observed. Whether an entry is missing must not depend on its value.
+
+    The default method takes about 10 passes and then two a sweep. It keeps about
+    ``rank ** 2 / 2`` numbers for each row and column, in scratch if they do not fit in memory.
+
+    Parameters
+    ----------
+    rank
+        The number of factors, not counting offsets; or ``"auto"`` for as many as the data
+        supports.
+    method
+        ``"variational"`` fits row and column offsets and factors by variational alternating
+        least squares. ``"one-shot"`` is Algorithm 3 of the thesis, which assumes uniform sampling.
+    max_rank
+        The most factors that ``"auto"`` tries in the variational method.
+    validation_fraction
+        The share of entries, up to 100,000, that is held out for `validation_`. They join the
+        fit afterwards.
+    sampling_rate
+        For ``"one-shot"``, the probability of observing an entry. By default the observed share.
+    tol, max_iter
+        Sweeps stop once the noise variance has twice in a row changed by less than this share,
+        or with a warning after `max_iter`.
+    solver
+        `BlockKrylov` or `RsRSVD`, for the one-shot method's decomposition or the other's start.
+    random_state
+        A seed or a NumPy generator.
+
+    Attributes
+    ----------
+    rank_
+        The number of factors.
+    validation_
+        A `Validation`, or None if fewer than about 10 entries would be held out.
+    row_ids_, col_ids_
+        The ids, in the order of the factors.
+    row_factors_, col_factors_
+        Before clipping, the estimates are ``intercept_ + row_factors_ @ col_factors_.T``.
+    bounds_
+        Estimates are clipped to these: the least and the greatest value if at least 0.1% of the
+        entries take it, as on a rating scale, and otherwise infinite.
+    noise_variance_
+        The variance of a typical reading about its true entry.
+    unobserved_rows_, unobserved_columns_
+        Ids that had no observed entry.
+    symmetric_, n_observed_, n_iter_, n_passes_, converged_
+        What the fit found and took.
+    """
+
+    def __init__(
+        self,
+        rank: int | Literal["auto"] = "auto",
+        *,
+        method: Literal["variational", "one-shot"] = "variational",
+        max_rank: int = 62,
+        validation_fraction: float = 0.05,
+        sampling_rate: float | None = None,
+        tol: float = 2e-3,
+        max_iter: int = 100,
+        solver: Solver | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.rank = rank
+        self.method = method
+        self.max_rank = max_rank
+        self.validation_fraction = validation_fraction
+        self.sampling_rate = sampling_rate
+        self.tol = tol
+        self.max_iter = max_iter
+        self.solver = solver
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: None = None) -> Self:
+        """Fit to a weighted edge list from `read_edgelist`, or anything `as_operator` takes."""
+        options = self.get_params(deep=False)
+        settings = Settings(seed=draw_seed(options.pop("random_state")), **options)
+        with job("complete"):
+            return self._adopt(fit(as_operator(X), settings))
+
+    def predict(self, row_ids: Any, col_ids: Any) -> Any:
+        """The estimate for each pair of ids. The two broadcast, as NumPy arrays do.
+
+        An id that the fit did not meet is taken for a typical row or column with few entries.
+        """
+        with job("predict"):
+            rows, columns, shape = self._positions(row_ids, col_ids)
+            return np.clip(self._model.means(rows, columns), *self.bounds_).reshape(shape)[()]
+
+    def predict_interval(
+        self,
+        row_ids: Any,
+        col_ids: Any,
+        level: float = 0.95,
+        kind: Literal["rating", "mean"] = "rating",
+    ) -> tuple[Any, Any]:
+        """Lower and upper ends for a new ``"rating"`` of each pair, or for its true ``"mean"``."""
+        if not (isinstance(level, float | np.floating) and 0 < level < 1):
+            raise InputError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
+        require_choice("kind", kind, "rating", "mean")
+        if kind == "rating" and self._model.noise is None:
+            raise InputError(
+                "The one-shot method learns the noise from held-out entries, and this fit had "
+                "none. Ask for kind='mean', or raise validation_fraction."
+            )
+        with job("predict"):
+            rows, columns, shape = self._positions(row_ids, col_ids)
+            means, variances, noise = self._model.moments(rows, columns)
+        variances = variances + noise if kind == "rating" else variances
+        lower, upper = interval(means, variances, float(level), self.bounds_)
+        return lower.reshape(shape)[()], upper.reshape(shape)[()]
+
+    def recommend(self, row_ids: Any, n: int = 10, *, skip_seen: bool = True) -> Any:
+        """The `n` columns with the highest estimates for each row, among those it has not seen.
+
+        Returns
+        -------
+        DataFrame
+            ``row``, ``rank`` (from 1), ``column`` and ``estimate``, in the order asked for. A row
+            with fewer than `n` columns left has fewer lines.
+        """
+        import pandas as pd
+
+        require_count("n", n, 1)
+        model, ids = self._model, _as_ids(row_ids).ravel()
+        n = min(n, model.columns.ids.shape[0])
+        with job("recommend") as running:
+            running.plan.require_locally(100 * n * len(ids), "A table of these recommendations")
+            rows = find_ids(model.rows.ids, ids)
+            distinct, inverse = np.unique(rows, return_inverse=True)
+            best = best_columns(model, self._fitted.seen if skip_seen else None, distinct, n)
+            asked, places = np.nonzero(best[inverse] >= 0)
+            columns = best[inverse[asked], places]
+            table = {"row": ids[asked], "rank": places + 1}
+            table["column"] = take_rows(model.columns.ids, columns)
+            table["estimate"] = np.clip(model.means(rows[asked], columns), *self.bounds_)
+        return pd.DataFrame(table)
+
+    def fold_in(self, row_ids: Any, col_ids: Any, values: Any) -> Self:
+        """Add new rows, such as new users, from their entries. Nothing else in the model moves.
+
+        The three arguments broadcast. Entries in columns that the model lacks are passed over.
+        """
+        model, fitted = self._model, self._fitted
+        if fitted.prior is None or model.symmetric:
+            raise InputError(
+                "fold_in needs the variational method and a matrix that is not symmetric."
+            )
+        entries = _broadcast(_as_ids(row_ids), _as_ids(col_ids), np.asarray(values, np.float64))
+        rows, columns, numbers = (array.ravel() for array in entries)
+        if np.isinf(numbers).any():
+            raise InputError(f"values[{np.isinf(numbers).argmax()}] is infinite.")
+        with job("complete"):
+            model, seen = fold_in(model, fitted.prior, fitted.seen, rows, columns, numbers)
+        return self._adopt(replace(fitted, model=model, seen=seen))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        """Write the model as a Zarr store, whole or not at all.
+
+        It holds which entries were observed, for `recommend`, but not their values. Of the
+        parameters, `solver` and a `random_state` that is not an integer are left out.
+        """
+        check_is_fitted(self)
+        given = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in self.get_params(deep=False).items()
+            if isinstance(value, str | int | float | np.number)
+        }
+        saving.write(Location.of(path, storage_options), self._fitted, given, overwrite)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+    ) -> Self:
+        """Read what `save` wrote. Arrays too large for memory stay in the store."""
+        fitted, parameters = saving.read(Location.of(path, storage_options))
+        return cls(**parameters)._adopt(fitted)
+
+    def plot_calibration(self, ax: Any = None) -> Any:
+        """The share of held-out entries within their intervals, against the stated level."""
+        check_is_fitted(self)
+        if self.validation_ is None:
+            raise InputError("No entries were held out. Raise validation_fraction and fit again.")
+        scores = self.validation_
+        return matrix_plots.plot_calibration(scores.coverage, scores.n_entries, ax)
+
+    @property
+    def row_ids_(self) -> Any:
+        return to_array(self._model.rows.ids)
+
+    @property
+    def col_ids_(self) -> Any:
+        return to_array(self._model.columns.ids)
+
+    @property
+    def row_factors_(self) -> Any:
+        scale = self._model.scale
+        return to_array(lazy(lambda rows: rows * scale, self._model.rows.panels["factors"]))
+
+    @property
+    def col_factors_(self) -> Any:
+        return to_array(self._model.columns.panels["factors"])
+
+    @property
+    def unobserved_rows_(self) -> Array:
+        return unobserved_ids(self._model.rows.ids, self._model.rows.panels["counts"])
+
+    @property
+    def unobserved_columns_(self) -> Array:
+        return unobserved_ids(self._model.columns.ids, self._model.columns.panels["counts"])
+
+    @property
+    def _model(self) -> Model:
+        check_is_fitted(self)
+        return self._fitted.model
+
+    def _adopt(self, fitted: saving.Fitted) -> Self:
+        model, report = fitted.model, fitted.report
+        self._fitted, self.validation_ = fitted, fitted.validation
+        self.rank_, self.symmetric_ = model.rank, model.symmetric
+        self.intercept_, self.bounds_ = model.shift, model.bounds
+        self.noise_variance_ = None if model.noise is None else model.noise * model.scale**2
+        self.n_observed_, self.n_iter_ = report["n_observed"], report["n_iter"]
+        self.n_passes_, self.converged_ = report["n_passes"], report["converged"]
+        self.n_features_in_ = model.columns.ids.shape[0]
+        return self
+
+    def _positions(self, row_ids: Any, col_ids: Any) -> tuple[Array, Array, tuple[int, ...]]:
+        sides = (self._model.rows, _as_ids(row_ids)), (self._model.columns, _as_ids(col_ids))
+        found = (find_ids(side.ids, ids.ravel()).reshape(ids.shape) for side, ids in sides)
+        rows, columns = _broadcast(*found)
+        return rows.ravel(), columns.ravel(), rows.shape
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle must outlive the scratch files and the store behind the model."""
+        state = dict(super().__getstate__())
+        if "_fitted" in state:
+            facts, panels = saving.flatten(self._fitted)
+            held = {name: MemoryArray(load(panel)) for name, panel in panels.items()}
+            state["_fitted"] = saving.unflatten(facts, held)
+        return state
+
+
+def _as_ids(ids: Any) -> Array:
+    array = np.asarray(ids)
+    # NumPy would turn the 7 in [7, "a"] into text, and pad every name to the longest.
+    return np.asarray(ids, object) if array.dtype.kind == "U" else array
+
+
+def _broadcast(*arrays: Array) -> tuple[Array, ...]:
+    try:
+        return tuple(np.broadcast_arrays(*arrays))
+    except ValueError:
+        shapes = " and ".join(str(array.shape) for array in arrays)
+        raise InputError(
+            f"Ids are taken in pairs, so their shapes must match or broadcast, but they are {shapes}."
+        ) from None

@@ -1,0 +1,138 @@
+"""A whole fit: the survey, a fit without the held-out entries, their scores, and the final fit."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from streamsvd.errors import ConvergenceWarning, InputError
+from streamsvd.operators.base import Operator
+from streamsvd.runtime.scheduler import job
+from streamsvd.solvers.problem import Solver, require_count
+
+from ..checks import require_between, require_choice
+from ..observed import Observed, Split
+from .model import Model
+from .oneshot import fit_one_shot
+from .posterior import Prior
+from .saving import Fitted
+from .seen import Seen
+from .survey import Survey, survey
+from .validation import MOST_HELD_OUT, Validation, collect, validate
+from .variational import Variational, as_model
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The parameters of `MatrixCompletion`, checked."""
+
+    rank: Any
+    method: str
+    max_rank: int
+    validation_fraction: float
+    sampling_rate: float | None
+    tol: float
+    max_iter: int
+    solver: Solver | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_choice("method", self.method, "variational", "one-shot")
+        if self.rank != "auto":
+            require_count("rank, unless it is 'auto',", self.rank, 1)
+        require_count("max_rank", self.max_rank, 1)
+        require_count("max_iter", self.max_iter, 1)
+        require_between("validation_fraction", self.validation_fraction, 0, 0.5)
+        require_between("tol", self.tol, 0, 1)
+        if self.sampling_rate is not None:
+            require_between("sampling_rate", self.sampling_rate, 1e-15, 1)
+            if self.method != "one-shot":
+                raise InputError("sampling_rate goes with method='one-shot'.")
+
+    @property
+    def fixed_rank(self) -> int | None:
+        return None if self.rank == "auto" else int(self.rank)
+
+
+def fit(A: Operator, settings: Settings) -> Fitted:
+    with job("complete") as running:
+        first_pass = running.passes
+        facts = survey(A)
+        facts.require_rank(settings.fixed_rank or 1)
+        empty = A.shape[0] - facts.rows.nonempty, A.shape[1] - facts.columns.nonempty
+        if any(empty):
+            warnings.warn(
+                f"{empty[0]:,} row(s) and {empty[1]:,} column(s) have no observed entry, and are "
+                "predicted like unseen ids. See unobserved_rows_ and unobserved_columns_.",
+                stacklevel=3,
+            )
+        share = min(settings.validation_fraction, MOST_HELD_OUT / facts.n_observed)
+        report = {"n_observed": facts.n_observed, "mean": facts.mean}
+        report |= {"n_iter": 0, "converged": True}
+        fitting = _Fitting(A, facts, settings, share, report)
+        one_shot = settings.method == "one-shot"
+        model, prior, validation = fitting.one_shot() if one_shot else fitting.variational()
+        seen = Seen.of(A, facts.n_observed)
+        report["n_passes"] = running.passes - first_pass
+    return Fitted(model, seen, prior, validation, report)
+
+
+@dataclass(frozen=True)
+class _Fitting:
+    A: Operator
+    facts: Survey
+    settings: Settings
+    share: float
+    report: dict[str, Any]
+
+    @property
+    def training(self) -> Split:
+        return Split(self.settings.seed, low=self.share)
+
+    def variational(self) -> tuple[Model, Prior, Validation | None]:
+        A, facts, settings = self.A, self.facts, self.settings
+        held_out = self._held_out()
+        everything = Observed(A, facts.mean, facts.deviation, None, facts.symmetric)
+        data = everything
+        if held_out:
+            data = Observed(A, facts.mean, facts.deviation, self.training, facts.symmetric)
+        limits = settings.max_rank, settings.tol, settings.max_iter
+        state = Variational(
+            facts, settings.fixed_rank, *limits, settings.solver, settings.seed
+        ).fit(data)
+        if not state.converged:
+            warnings.warn(
+                f"The noise variance was still changing after {state.sweeps} sweeps. Raise "
+                "max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        validation = None
+        if held_out:
+            validation, _ = validate(as_model(state, data, facts), held_out, facts.mean)
+            state = state.swept(everything)
+        self.report.update(n_iter=state.sweeps, converged=state.converged)
+        return as_model(state, everything, facts), state.rows.prior, validation
+
+    def one_shot(self) -> tuple[Model, None, Validation | None]:
+        settings, validation, noise = self.settings, None, None
+        options = settings.sampling_rate, settings.solver, settings.seed
+        model = fit_one_shot(self.A, self.facts, Split(), settings.fixed_rank, *options)
+        if held_out := self._held_out():
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                trial = fit_one_shot(self.A, self.facts, self.training, model.rank, *options)
+            validation, noise = validate(trial, held_out, self.facts.mean)
+            if validation.rmse > validation.baseline_rmse:
+                warnings.warn(
+                    f"The one-shot estimate is worse than the mean: {validation}. It needs dense, "
+                    "uniform sampling; the default method does not.",
+                    stacklevel=4,
+                )
+        return model.with_noise(noise), None, validation
+
+    def _held_out(self) -> Any:
+        """The held-out entries, or None if too few are expected to say anything."""
+        if self.share * self.facts.n_observed < 10:
+            return None
+        split = Split(self.settings.seed, high=self.share)
+        entries = collect(Observed(self.A, split=split, symmetric=self.facts.symmetric))
+        return entries if 0 < len(entries.rows) < self.facts.n_observed else None

@@ -1,0 +1,109 @@
+"""Adding rows to a fitted model, given its columns, without a refit."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from streamsvd.errors import InputError
+from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.panels.sweeps import map_rows
+from streamsvd.runtime.memory import Array
+from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd.storage.ids import find_ids
+
+from ..observed import Observed
+from .model import Model, Side
+from .posterior import Posterior, Prior, regress, starting
+from .seen import Seen
+from .survey import Counts
+from .variational import as_side
+
+_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class _Stacked:
+    """Panels one under another."""
+
+    parts: tuple[Panel, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+
+    def read(self, start: int, stop: int) -> Array:
+        pieces = []
+        for part in self.parts:
+            low, high = np.clip([start, stop], 0, part.shape[0]).tolist()
+            piece = part.read(low, high)
+            as_text = self.dtype.hasobject and not piece.dtype.hasobject
+            pieces.append((piece.astype(str) if as_text else piece).astype(self.dtype))
+            start, stop = start - part.shape[0], stop - part.shape[0]
+        return np.concatenate(pieces)
+
+
+def fold_in(
+    model: Model, prior: Prior, seen: Seen, row_ids: Array, col_ids: Array, values: Array
+) -> tuple[Model, Seen]:
+    """`model` and `seen` with more rows. Entries in columns that it lacks are of no use."""
+    import pandas as pd
+
+    rows, names = pd.factorize(row_ids)
+    if (rows < 0).any():
+        raise InputError(f"row_ids[{np.argmin(rows)}] is missing.")
+    if (known := find_ids(model.rows.ids, names) >= 0).any():
+        raise InputError(
+            f"Row {names[known].tolist()[0]!r} is already in the model. fold_in adds new rows; "
+            "give it another id, or fit again."
+        )
+    columns = find_ids(model.columns.ids, col_ids)
+    usable = (columns >= 0) & ~np.isnan(values)
+    if not usable.any():
+        raise InputError("None of the values is in a column that the model knows.")
+    shape = len(names), model.columns.ids.shape[0]
+    matrix = sp.csr_array((values[usable], (rows[usable], columns[usable])), shape)
+    if matrix.nnz < usable.sum():
+        raise InputError("A row has two values for one column. Keep one of them.")
+    A = SparseMatrix.from_csr(matrix, np.float64)
+    added = as_side(_posterior(model, prior, matrix), MemoryArray(_plain_ids(names)), axis=0)
+    panels = {name: _stack(panel, added.panels[name]) for name, panel in model.rows.panels.items()}
+    side = Side(_stack(model.rows.ids, added.ids), panels, model.rows.unseen)
+    return replace(model, rows=side), Seen([*seen.parts, *Seen.of(A, A.nnz).parts])
+
+
+def _posterior(model: Model, prior: Prior, matrix: Any) -> Posterior:
+    assert model.noise is not None
+    used = np.unique(matrix.indices)
+    data = Observed(SparseMatrix.from_csr(matrix[:, used], np.float64), model.shift, model.scale)
+    entries = np.diff(matrix.indptr).astype(np.float64)
+    counts = Counts(MemoryArray(entries), len(entries), entries.min(), entries.max())
+    blank = starting(counts, counts.panel, np.diag(prior.covariance), model.noise)
+    means, covariances, ratios = (
+        MemoryArray(model.columns.take(name, used)) for name in ("means", "covariances", "noise")
+    )
+    columns = replace(blank, means=means, covariances=covariances, ratios=ratios)
+    rows = replace(blank, prior=prior)
+    for _ in range(_ROUNDS):
+        fitted = regress(data, rows, columns)
+        noise_ratios = map_rows("noise", partial(prior.ratios, model.noise), fitted[2])
+        rows = replace(rows, means=fitted[0], covariances=fitted[1], ratios=noise_ratios)
+    return rows
+
+
+def _plain_ids(names: Array) -> Array:
+    """As int64 if all are whole numbers, and otherwise as text."""
+    numbers = np.array(names.tolist())
+    if numbers.dtype.kind in "iuf" and (numbers % 1 == 0).all() and np.abs(numbers).max() < 2**63:
+        return numbers.astype(np.int64)
+    return np.array([str(name) for name in names], object)
+
+
+def _stack(old: Panel, new: Panel) -> Panel:
+    parts = (*old.parts, new) if isinstance(old, _Stacked) else (old, new)
+    whole = old.dtype.kind in "iu" and new.dtype.kind == "i"
+    text = old.dtype.kind in "OUT" or new.dtype.hasobject
+    return _Stacked(parts, np.dtype(np.int64 if whole else object if text else old.dtype))

@@ -1,0 +1,85 @@
+"""Algorithm 3 of the thesis: a truncated SVD of the rescaled entries, with the variance (2.27)."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from streamsvd.errors import ConvergenceWarning, InputError
+from streamsvd.operators.base import Operator
+from streamsvd.panels.algebra import combine_columns
+from streamsvd.panels.sweeps import lazy, map_rows, materialise
+from streamsvd.solvers.api import eigh, svd
+from streamsvd.solvers.problem import Solver
+from streamsvd.storage.arrays import Panel
+
+from ..moments import residual_moments
+from ..observed import Observed, Split
+from .model import Model, Side
+from .survey import Counts, Survey
+
+# Past this ratio of residual to gap, the solver's error is no longer small beside the noise.
+_UNSETTLED = 0.1
+
+
+def fit_one_shot(
+    A: Operator,
+    facts: Survey,
+    split: Split,
+    rank: int | None,
+    rate: float | None,
+    solver: Solver | None,
+    seed: int,
+) -> Model:
+    """Fit the entries within `split`. Entries were observed with probability `rate`.
+
+    It takes the solver's passes and two more.
+    """
+    rate = rate or facts.n_observed / facts.rows.nonempty / facts.columns.nonempty
+    # In units of the entries' size, so that fourth powers stay within float32.
+    scale = float(np.hypot(facts.mean, facts.deviation))
+    data = Observed(A, 0.0, scale * rate * (split.high - split.low), split, facts.symmetric)
+    found: Any = (eigh if facts.symmetric else svd)(data, rank or "auto", solver=solver, rng=seed)
+    if not found.k:
+        raise InputError(
+            "No singular value stands above the noise of sampling, so the one-shot method finds "
+            "nothing. Use the default method, or give a rank."
+        )
+    _warn_if_unsettled(found)
+    if facts.symmetric:
+        U = V = found.vectors
+        Z = materialise("product", data.apply(U))
+        L = map_rows("factors", lambda u, z: np.hstack([u, z]) / 2, U, Z)
+        R = map_rows("factors", lambda u, z: np.hstack([z, u]), U, Z)
+        of_rows = of_columns = residual_moments(data, L, R, U)
+    else:
+        U, V = found.left, found.right
+        (L,), R = combine_columns([U], np.diag(found.s)), V
+        of_rows, of_columns = residual_moments(data, L, V, V), residual_moments(data.T, V, L, U)
+    rows = _side(A.row_labels, facts.rows, L, U, of_rows)
+    columns = _side(A.col_labels, facts.columns, R, V, of_columns)
+    fallback = facts.mean, facts.deviation**2
+    return Model(
+        "one-shot", found.k, rows, columns, 0.0, scale, None, facts.symmetric, fallback=fallback
+    )
+
+
+def _side(ids: Panel, counts: Counts, factors: Panel, vectors: Panel, moments: Panel) -> Side:
+    panels = {"factors": factors, "means": vectors, "covariances": moments}
+    panels |= {"noise": lazy(np.ones_like, counts.panel), "counts": counts.panel}
+    unseen = {name: np.zeros((1, *panel.shape[1:])) for name, panel in panels.items()}
+    return Side(ids, panels, unseen | {"noise": np.ones(1)})
+
+
+def _warn_if_unsettled(found: Any) -> None:
+    if found.residuals is None:
+        return
+    gap = abs(found.values[-1]) - abs(found.next_value or 0)
+    if found.residuals.max() > _UNSETTLED * gap:
+        warnings.warn(
+            f"The solver's residual, {found.residuals.max():.2g}, is not small beside the gap "
+            f"after value {found.k}, {gap:.2g}, so the intervals may be too narrow. Raise the "
+            "solver's power, or lower the rank.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )

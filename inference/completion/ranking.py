@@ -1,0 +1,87 @@
+"""The best columns for each of some rows, a block of scores at a time."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from streamsvd.kernels.jit import kernel
+from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import current_plan, run
+from streamsvd.storage.arrays import row_bytes
+
+from .model import Model
+from .seen import Seen
+
+_COLUMNS, _ROWS = 4096, 64
+_MOST_ROWS = 4096
+_BYTES_A_SEEN_ENTRY = 48
+
+
+def best_columns(model: Model, seen: Seen | None, rows: Array, n: int) -> Array:
+    """``(len(rows), n)`` positions of columns, the best first; -1 where a row runs out.
+
+    `rows` are distinct and ascending. Columns in `seen`, columns without any entry, and a
+    symmetric matrix's diagonal are passed over.
+    """
+    best = np.full((len(rows), n), -1, np.int64)
+    factors, counts = (model.columns.panels[name] for name in ("factors", "counts"))
+
+    def rank(bounds: tuple[int, int]) -> None:
+        block, columns = rows[slice(*bounds)], best[slice(*bounds)]
+        offsets, skipped = (seen or Seen([])).lookup(block)
+        left = model.rows.take("factors", block).astype(np.float64)
+        scores = np.full(columns.shape, -np.inf)
+        own = block if model.symmetric else np.full(len(block), -1)
+        for first in range(0, factors.shape[0], _COLUMNS):
+            window = first, min(first + _COLUMNS, factors.shape[0])
+            right, empty = factors.read(*window).astype(np.float64), counts.read(*window) == 0
+            for low in range(0, len(block), _ROWS):
+                part = slice(low, low + _ROWS)
+                new = left[part] @ right.T
+                new[:, empty] = -np.inf
+                _offer(new, first, offsets[low:], skipped, own[part], scores[part], columns[part])
+        columns[...] = np.take_along_axis(columns, np.lexsort((columns, -scores)), axis=1)
+
+    sizes = _BYTES_A_SEEN_ENTRY * model.rows.take("counts", rows) + 32 * n + 2 * row_bytes(factors)
+    run("recommend", rank, _blocks(sizes), local=True)
+    return best
+
+
+def _blocks(sizes: Array) -> list[tuple[int, int]]:
+    """Runs of rows whose `sizes`, in bytes, fit a task."""
+    budget = current_plan().task_bytes / 2
+    turns = np.cumsum(np.maximum(sizes, budget / _MOST_ROWS)) // budget
+    return list(pairwise([0, *(np.flatnonzero(np.diff(turns)) + 1), len(sizes)]))
+
+
+@kernel
+def _offer(
+    new: Array,
+    first_column: int,
+    offsets: Array,
+    skipped: Array,
+    own: Array,
+    scores: Array,
+    columns: Array,
+) -> None:
+    """Offer `new` scores to each row's heap of `scores` and `columns`, whose root is the worst."""
+    width, size = new.shape[1], scores.shape[1]
+    for row in range(len(new)):
+        offered, heap, names = new[row], scores[row], columns[row]
+        for column in skipped[offsets[row] : offsets[row + 1]]:
+            if first_column <= column < first_column + width:
+                offered[column - first_column] = -np.inf
+        if first_column <= own[row] < first_column + width:
+            offered[own[row] - first_column] = -np.inf
+        for column in range(width):
+            score = offered[column]
+            if score > heap[0]:
+                place = 0
+                while 2 * place + 1 < size:
+                    child = 2 * place + 1
+                    if child + 1 < size and heap[child + 1] < heap[child]:
+                        child += 1
+                    if heap[child] >= score:
+                        break
+                    heap[place], names[place], place = heap[child], names[child], child
+                heap[place], names[place] = score, first_column + column

@@ -1,0 +1,139 @@
+"""A first look at a matrix to complete: what is observed, and whether that is enough."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.tiling import add_row_powers
+from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.panels.sweeps import Output, lazy, reduce_rows
+from streamsvd.runtime.memory import Array
+from streamsvd.storage.arrays import Panel
+
+from ..observed import Observed
+
+
+class Counts(NamedTuple):
+    """Observed entries in each row, or each column, and a summary of those that have any."""
+
+    panel: Panel
+    nonempty: int
+    fewest: float
+    most: float
+
+
+class _Values(NamedTuple):
+    number: int
+    mean: float
+    squares: float
+    low: float
+    at_low: int
+    high: float
+    at_high: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`bounds` are the ends of a rating scale, and infinite where there is no sign of one."""
+
+    n_observed: int
+    mean: float
+    deviation: float
+    bounds: tuple[float, float]
+    symmetric: bool
+    rows: Counts
+    columns: Counts
+
+    @property
+    def highest_rank(self) -> int:
+        """Beyond this, even the side with more entries a row has fewer than it has unknowns."""
+        short = min(self.rows.nonempty, self.columns.nonempty)
+        return min(short, self.n_observed // short)
+
+    def require_rank(self, rank: int) -> None:
+        if rank > self.highest_rank:
+            raise InputError(
+                f"{self.n_observed:,} observed entries in {self.rows.nonempty:,} rows and "
+                f"{self.columns.nonempty:,} columns cannot support rank {rank}. Choose at most "
+                f"{self.highest_rank}, or rank='auto'."
+            )
+
+
+def survey(A: Operator) -> Survey:
+    """Check and describe `A`, in two passes, or three to settle symmetry."""
+
+    def visit(entries: Entries, sums: Array) -> _Values:
+        values = entries.values
+        low, high = values.min(), values.max()
+        if math.isinf(low) or math.isinf(high):
+            raise InputError("The matrix holds infinity. Leave missing entries out, or use NaN.")
+        add_row_powers(entries.rows, values, 0, sums)
+        ties = (int(np.count_nonzero(values == end)) for end in (low, high))
+        mean, at_low, at_high = values.mean(), *ties
+        values -= mean
+        return _Values(len(values), mean, values @ values, low, at_low, high, at_high)
+
+    fold = Fold("survey", visit, Output(1, np.float64), combine=_pooled)
+    (row_counts,), values = Observed(A).fold(fold)
+    _check(values)
+    deviation = math.sqrt(values.squares / values.number)
+    rows = _counts(lazy(np.ravel, row_counts))
+    # Shifted so that no observed entry is zero, which makes the pattern count too.
+    symmetric = A.symmetric or (
+        _same_ids(A) and Observed(A, values.low - deviation, deviation).is_symmetric()
+    )
+    columns = rows if symmetric else _counts(Observed(A).T.row_sums(0))
+    piled_up = max(values.number / 1000, 5)
+    bounds = (
+        float(values.low) if values.at_low >= piled_up else -math.inf,
+        float(values.high) if values.at_high >= piled_up else math.inf,
+    )
+    return Survey(values.number, float(values.mean), deviation, bounds, symmetric, rows, columns)
+
+
+def _check(values: _Values | None) -> None:
+    if values is None:
+        raise InputError("The matrix has no observed entries, so there is nothing to complete.")
+    if values.low == values.high:
+        raise InputError(
+            f"Every observed entry is {values.low:g}: the matrix is unweighted, so there are no "
+            "values to complete. Name the column of values with weight= (--weight). For the "
+            "structure of an unweighted graph, use svd or SpectralEmbedding."
+        )
+    if not 0 < values.squares < math.inf:
+        raise InputError("The entries are too large or too small to square. Rescale them.")
+
+
+def _pooled(a: _Values, b: _Values) -> _Values:
+    number, step = a.number + b.number, b.mean - a.mean
+    low, high = min(a.low, b.low), max(a.high, b.high)
+    return _Values(
+        number,
+        a.mean + step * b.number / number,
+        a.squares + b.squares + step * step * a.number * b.number / number,
+        low,
+        sum(part.at_low for part in (a, b) if part.low == low),
+        high,
+        sum(part.at_high for part in (a, b) if part.high == high),
+    )
+
+
+def _counts(panel: Panel) -> Counts:
+    def summary(counts: Array) -> list[tuple[int, float, float]]:
+        some = counts[counts > 0]
+        return [(len(some), some.min(), some.max())] if len(some) else []
+
+    nonempty, fewest, most = zip(*reduce_rows("survey", summary, panel), strict=True)
+    return Counts(panel, sum(nonempty), float(min(fewest)), float(max(most)))
+
+
+def _same_ids(A: Operator) -> bool:
+    def differences(rows: Array, columns: Array) -> int:
+        return int(np.count_nonzero(rows != columns))
+
+    if A.shape[0] != A.shape[1]:
+        return False
+    return not reduce_rows("survey", differences, A.row_labels, A.col_labels)

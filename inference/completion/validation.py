@@ -1,0 +1,81 @@
+"""Intervals, and how they and the estimates fare on entries that a fit did not see."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from streamsvd.operators.base import Entries, Fold
+from streamsvd.runtime.memory import Array
+from streamsvd.storage.ids import Positions
+
+from ..observed import Observed
+from .model import Model
+
+MOST_HELD_OUT = 100_000
+_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The error on held-out entries, measured before they joined the fit.
+
+    Attributes
+    ----------
+    n_entries
+        How many were held out.
+    rmse, baseline_rmse
+        Root mean squared error of the model, and of predicting the mean.
+    coverage
+        For levels from 0.1 to 0.99, the share that fell within their intervals for a new rating.
+    """
+
+    n_entries: int
+    rmse: float
+    baseline_rmse: float
+    coverage: dict[float, float]
+
+    def __str__(self) -> str:
+        return (
+            f"RMSE {self.rmse:.4g} on {self.n_entries:,} held-out entries (the mean gives "
+            f"{self.baseline_rmse:.4g}); 90% intervals cover {self.coverage[0.9]:.1%}"
+        )
+
+
+def interval(
+    means: Array, variances: Array, level: float, bounds: tuple[float, float]
+) -> tuple[Array, Array]:
+    reach = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variances)
+    return np.clip(means - reach, *bounds), np.clip(means + reach, *bounds)
+
+
+def collect(data: Observed) -> Entries:
+    """All of `data`'s entries in memory, in one pass, sorted by row and column."""
+
+    def visit(entries: Entries, sums: Array, rows: Array, columns: Array) -> list[Any]:
+        return [(rows[entries.rows], columns[entries.columns], entries.values.copy())]
+
+    numbers = [Positions(length) for length in data.shape]
+    parts = data.fold(Fold("collect", visit, rows=numbers[:1], columns=numbers[1:])).total
+    parts = parts or [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
+    rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
+    order = np.lexsort((columns, rows))
+    return Entries(rows[order], columns[order], values[order])
+
+
+def validate(model: Model, held_out: Entries, mean: float) -> tuple[Validation, float]:
+    """The scores of `model`, and the noise variance: its own, or else what its errors imply."""
+    means, variances, noise = model.moments(held_out.rows, held_out.columns)
+    truth = held_out.values
+    squared_error = float(np.mean((np.clip(means, *model.bounds) - truth) ** 2))
+    if model.noise is None:
+        noise = np.full_like(noise, max(squared_error - variances.mean(), 0))
+
+    def covered(level: float) -> float:
+        lower, upper = interval(means, variances + noise, level, model.bounds)
+        return float(np.mean((lower <= truth) & (truth <= upper)))
+
+    baseline = float(np.sqrt(np.mean((truth - mean) ** 2)))
+    coverage = {level: covered(level) for level in _LEVELS}
+    return Validation(len(truth), squared_error**0.5, baseline, coverage), float(noise.mean())

@@ -1,0 +1,210 @@
+"""The default fit: offsets, a randomized SVD of what they leave, then variational sweeps."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from streamsvd.errors import ResourceError, TieWarning
+from streamsvd.panels.algebra import column_norms, scale_rows
+from streamsvd.panels.sweeps import lazy, map_rows, materialise
+from streamsvd.runtime.memory import Array
+from streamsvd.solvers.api import svd
+from streamsvd.solvers.problem import Solver
+from streamsvd.solvers.rsrsvd import RsRSVD
+from streamsvd.storage.arrays import Panel
+
+from ..observed import Observed, Residuals
+from ..regressions import pack
+from .model import Model, Side
+from .posterior import LEAST_NOISE, Posterior, starting, update
+from .survey import Counts, Survey
+
+_FIRST_RANK = 14
+_OFFSET_SHRINKAGE = 5
+# In units of the least variance that a factor has when the data supports it.
+_FADED = 0.06
+# A factor that explains less than this share of the noise variance moves the error by 0.5%.
+_WORTH_MORE = 0.01
+
+
+@dataclass(frozen=True)
+class State:
+    rows: Posterior
+    columns: Posterior
+    sweeps: int = 0
+    converged: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.columns.rank
+
+    @property
+    def noise(self) -> float:
+        return self.columns.noise
+
+    def swept(self, data: Observed) -> "State":
+        """After one more sweep, which is two passes."""
+        rows = update(data, self.rows, self.columns)
+        columns = update(data.T, self.columns, rows)
+        return replace(self, rows=rows, columns=columns, sweeps=self.sweeps + 1)
+
+    def axes(self) -> tuple[Array, Array, Array]:
+        """The variance that each principal factor explains, and each side's way to them."""
+        of_rows, of_columns = (_root(side.spread[:-1, :-1]) for side in (self.rows, self.columns))
+        left, strengths, right = np.linalg.svd(of_rows @ of_columns)
+        return strengths**2, of_columns @ right.T, of_rows @ left
+
+    def pruned(self, least: float) -> "State":
+        """Without the factors that explain less variance than `least`."""
+        variances, on_rows, on_columns = self.axes()
+        kept = variances >= least
+        if kept.all():
+            return self
+        balance = variances[kept] ** -0.25
+        rows = self.rows.rotated(on_rows[:, kept] * balance)
+        return replace(self, rows=rows, columns=self.columns.rotated(on_columns[:, kept] * balance))
+
+
+@dataclass(frozen=True)
+class Variational:
+    """The settings of one fit. A `rank` of None is chosen from the data."""
+
+    facts: Survey
+    rank: int | None
+    max_rank: int
+    tol: float
+    max_iter: int
+    solver: Solver | None
+    seed: int
+
+    def fit(self, data: Observed) -> State:
+        offsets = State(_no_factors(self.facts.rows), _no_factors(self.facts.columns)).swept(data)
+        if self.rank is not None:
+            return self._settle(data, self._with_factors(data, offsets, self.rank))
+        most = min(self.max_rank, self.facts.highest_rank)
+        room = min(_FIRST_RANK, most)
+        state = self._settle(data, self._with_factors(data, offsets, room))
+        while state.rank == room and state.axes()[0][-1] > _WORTH_MORE * state.noise:
+            if room == most:
+                if most < self.facts.highest_rank:
+                    _warn_of_cap(room, "Raise max_rank")
+                break
+            try:
+                room = min(2 * room + 2, most)
+                state = self._settle(data, self._with_factors(data, offsets, room))
+            except ResourceError:
+                _warn_of_cap(state.rank, "Raise memory_limit")
+                break
+        return state
+
+    def _settle(self, data: Observed, state: State) -> State:
+        """Sweep until the noise variance has twice in a row changed by less than `tol`."""
+        facts, calm, falling = self.facts, 0, True
+        supported = math.sqrt(facts.rows.nonempty * facts.columns.nonempty) / facts.n_observed
+        while state.sweeps < self.max_iter and calm < 2:
+            before = state.noise
+            # While the misfit of strong factors passes for noise, weak ones only seem to fade.
+            if self.rank is None and not falling:
+                state = state.pruned(max(_FADED * supported * state.noise, 100 * LEAST_NOISE))
+            state = state.swept(data)
+            falling = state.noise < 0.8 * before or state.sweeps < 2
+            change = abs(state.noise - before) - LEAST_NOISE
+            calm = calm + 1 if change < self.tol * before else 0
+        return replace(state, converged=calm >= 2)
+
+    def _with_factors(self, data: Observed, offsets: State, rank: int) -> State:
+        """A start from the singular vectors of the residuals, scaled against uneven sampling."""
+        sides = offsets.rows, offsets.columns
+        weights = [_sampling_weights(side.counts, self.facts.n_observed) for side in sides]
+        tables = [
+            map_rows("weigh", lambda a, w: np.column_stack([a, w]), side.means, weight)
+            for side, weight in zip(sides, weights, strict=True)
+        ]
+        solver = self.solver or RsRSVD(power=1, n_sketches=1, width=rank + 2 + -(rank + 2) % 16)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TieWarning)
+            residuals = Residuals(data, tables[0], tables[1], np.float32)
+            found = svd(residuals, rank, tol=0.01, solver=solver, rng=self.seed)
+        directions = scale_rows(found.right, weights[1])
+        variance = math.sqrt(offsets.noise / (2 * rank))
+        sizes = math.sqrt(variance * self.facts.columns.nonempty) / column_norms(directions)
+
+        def start(side: Posterior, means: Panel) -> Posterior:
+            variances = np.append(np.full(rank, variance), side.prior.covariance[-1, -1])
+            return starting(side.counts, means, variances, offsets.noise / 2)
+
+        means = map_rows(
+            "start", lambda y, b: np.hstack([y * sizes, b]), directions, sides[1].means
+        )
+        return State(start(sides[0], sides[0].means), start(sides[1], means))
+
+
+def as_model(state: State, data: Observed, facts: Survey) -> Model:
+    """The state in the form that predicts."""
+    left, right = (
+        as_side(state.rows, data.row_labels, 0),
+        as_side(state.columns, data.col_labels, 1),
+    )
+    if facts.symmetric:
+        # The mean of the estimates for (i, j) and (j, i).
+        left, right = _joined(left, right, 0.5), _joined(right, left, 1.0)
+    scaling = data.shift, data.scale, state.noise
+    return Model("variational", state.rank, left, right, *scaling, facts.symmetric, facts.bounds)
+
+
+def factors_of(axis: int, means: Array) -> Array:
+    """``(x, a, 1)`` for rows and ``(y, 1, b)`` for columns, whose product is the estimate."""
+    return np.insert(means, means.shape[1] - axis, 1, axis=1)
+
+
+def as_side(posterior: Posterior, ids: Panel, axis: int) -> Side:
+    prior = posterior.prior
+    panels = {
+        "factors": map_rows("factors", partial(factors_of, axis), posterior.means),
+        "means": materialise("factors", posterior.means),
+        "covariances": materialise("factors", posterior.covariances),
+        "noise": posterior.ratios,
+        "counts": posterior.counts.panel,
+    }
+    unseen = {
+        "factors": factors_of(axis, prior.trend[:1]),
+        "means": prior.trend[:1],
+        "covariances": pack(prior.covariance)[None],
+        "noise": np.ones(1),
+        "counts": np.zeros(1),
+    }
+    return Side(ids, panels, unseen)
+
+
+def _joined(side: Side, other: Side, weight: float) -> Side:
+    def join(first: Array, second: Array) -> Array:
+        return weight * np.hstack([first, second])
+
+    factors = map_rows("factors", join, side.panels["factors"], other.panels["factors"])
+    unseen = join(side.unseen["factors"], other.unseen["factors"])
+    return Side(side.ids, {**side.panels, "factors": factors}, {**side.unseen, "factors": unseen})
+
+
+def _no_factors(counts: Counts) -> Posterior:
+    zeros = lazy(lambda rows: np.zeros((len(rows), 1)), counts.panel)
+    return starting(counts, zeros, np.array([1 / _OFFSET_SHRINKAGE]), 1.0)
+
+
+def _sampling_weights(counts: Counts, n_observed: int) -> Panel:
+    typical = n_observed / counts.nonempty
+    return lazy(lambda entries: (entries + typical) ** -0.5, counts.panel)
+
+
+def _root(covariance: Array) -> Array:
+    values, vectors = np.linalg.eigh(covariance)
+    return np.asarray((vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T)
+
+
+def _warn_of_cap(rank: int, remedy: str) -> None:
+    warnings.warn(
+        f"All {rank} factors are strong, so the matrix may have more. {remedy} to try.",
+        stacklevel=5,
+    )

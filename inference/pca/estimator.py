@@ -1,0 +1,291 @@
+"""The `PCA` estimator."""
+
+import sys
+from functools import partial
+from typing import Any, Literal, Self
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.operators.base import Operator
+from streamsvd.operators.dense import DenseMatrix
+from streamsvd.operators.wrapping import cast
+from streamsvd.panels.algebra import draw_seed
+from streamsvd.panels.arrays import as_panel, load, take_rows, to_array
+from streamsvd.panels.sweeps import Output, lazy, reduce_rows
+from streamsvd.readers.opening import as_operator
+from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import job
+from streamsvd.solvers.problem import Solver
+from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd.storage.ids import Positions
+
+from .. import matrix_plots
+from ..estimators import PanelEstimator
+from .fitting import Fit, Settings, fit
+from .scores import Latent
+
+_MOST_POINTS = 20_000
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  # type: ignore[misc]
+    """Principal components of samples in rows, where NaN is a missing entry.
+
+    On complete data it is ordinary PCA, and sparse data is centred without being made dense.
+    With gaps, it decomposes an estimate of the covariance matrix that assumes entries go missing
+    independently, at a rate for each feature.
+
+    Dense data with up to 1,024 features takes two passes, and one more if it has gaps. Other data
+    takes a solver's passes, and no memory of size ``features ** 2``.
+
+    Parameters
+    ----------
+    n_components
+        How many; or the share of variance to explain, between 0 and 1; or None for all.
+    method
+        ``"centered"``, or ``"hollow"`` for Algorithm 4 of the thesis, which does not centre,
+        assumes one rate, zeroes the diagonal and orders eigenvalues by magnitude.
+    diagonal
+        ``"observed"`` keeps each feature's variance. ``"imputed"`` (HeteroPCA) takes the
+        diagonal from the components, which suits features with unequal noise.
+    standardize
+        Divide each feature by its standard deviation first.
+    whiten
+        Give the scores unit variance.
+    absent
+        What an entry that sparse data does not store is: ``"zero"`` or ``"missing"``.
+    tol, solver
+        As for `svd`. With gaps `tol` is 1e-4 by default, and for an imputed diagonal 1e-3.
+    random_state
+        A seed or a NumPy generator.
+
+    Attributes
+    ----------
+    components_, explained_variance_, explained_variance_ratio_, singular_values_
+        As in scikit-learn, signs included; so are `mean_`, `noise_variance_`, `n_components_`,
+        `n_samples_`, `n_features_in_` and `feature_names_in_`.
+    eigenvalues_
+        `explained_variance_` before negative values, which gaps can cause, are set to zero.
+    scale_
+        What each feature is divided by.
+    n_observed_
+        Each feature's number of observed entries.
+    unobserved_samples_, unobserved_features_
+        Ids that had no observed entry. Their scores and loadings are zero.
+    n_passes_, converged_
+        What the fit took.
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | None = None,
+        *,
+        method: Literal["centered", "hollow"] = "centered",
+        diagonal: Literal["observed", "imputed"] = "observed",
+        standardize: bool = False,
+        whiten: bool = False,
+        absent: Literal["zero", "missing"] = "zero",
+        tol: float | None = None,
+        solver: Solver | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.method = method
+        self.diagonal = diagonal
+        self.standardize = standardize
+        self.whiten = whiten
+        self.absent = absent
+        self.tol = tol
+        self.solver = solver
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: None = None) -> Self:
+        """Find the components of `X`: anything that `as_operator` takes."""
+        with job("pca"):
+            self._fit(self._operator(X, reset=True))
+        return self
+
+    def fit_transform(self, X: Any, y: None = None) -> Any:
+        """`fit`, then the scores of `X`."""
+        with job("pca"):
+            A = self._operator(X, reset=True)
+            scores = self._fit(A).scores
+            return self._finished(self._scores(A) if scores is None else scores, A)
+
+    def transform(self, X: Any) -> Any:
+        """Each sample's scores: its projection, once any gaps are imputed.
+
+        One pass, or up to two if there are gaps. Beyond the memory limit the result is a Dask
+        array.
+        """
+        check_is_fitted(self)
+        with job("pca"):
+            A = self._operator(X, reset=False)
+            return self._finished(self._scores(A), A)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The samples, in the original units, that the scores `X` stand for."""
+        check_is_fitted(self)
+        scores = as_panel(X if hasattr(X, "dask") else check_array(X, dtype=["float64", "float32"]))
+        if scores.shape[1:] != (self.n_components_,):
+            raise InputError(f"Scores need {self.n_components_} columns, not shape {scores.shape}.")
+        dtype = np.result_type(scores.dtype, self.mean_)
+        with job("pca"):
+            weights = (load(self._panels["vectors"]).T * self.scale_).astype(dtype)
+            weights *= self._score_scales[:, None]
+            restored = partial(_restored, weights, self.mean_)
+            return to_array(lazy(restored, scores, out=Output(self.n_features_in_, dtype)))
+
+    def impute(self, X: Any) -> Any:
+        """Dense `X` with each NaN replaced by its expected value, given the rest of its row.
+
+        Two passes. A DataFrame gives a DataFrame, and a result beyond the memory limit is a Dask
+        array.
+        """
+        check_is_fitted(self)
+        with job("pca"):
+            A = self._operator(X, reset=False)
+            if not isinstance(A, DenseMatrix):
+                raise InputError("impute fills the NaNs of dense data. Use MatrixCompletion.")
+            columns = [self._panels["vectors"], *map(MemoryArray, self._scaling[:2])]
+            filled = A.edit(_filled, [self._latent.coordinates(A)], columns)
+            outputs = [Output(A.shape[1], A.dtype)]
+            result = to_array(filled.sweep_rows("impute", _copied, outputs=outputs).panels[0])
+        if _is_frame(X) and isinstance(result, np.ndarray):
+            return type(X)(result, index=X.index, columns=X.columns)
+        return result
+
+    def plot_explained_variance(self, ax: Any = None) -> Any:
+        """Each component's share of the variance, and their running total."""
+        check_is_fitted(self)
+        return matrix_plots.plot_explained_variance(self.explained_variance_ratio_, ax)
+
+    def plot_scores(
+        self, X: Any, groups: Any = None, components: tuple[int, int] = (0, 1), ax: Any = None
+    ) -> Any:
+        """The samples of `X`, or 20,000 of them, on two components, coloured by `groups`."""
+        check_is_fitted(self)
+        if len(components) != 2 or not set(components) <= set(range(self.n_components_)):
+            raise InputError(f"components must be two of 0 to {self.n_components_ - 1}.")
+        with job("pca"):
+            A = self._operator(X, reset=False)
+            n_rows = A.shape[0]
+            if groups is not None and len(groups) != n_rows:
+                raise InputError(f"There are {len(groups):,} groups for {n_rows:,} samples.")
+            shown = np.random.default_rng(0).choice(n_rows, min(n_rows, _MOST_POINTS), False)
+            points = (take_rows(self._scores(A), shown) / self._score_scales)[:, components]
+        titles = [
+            f"component {at + 1} ({self.explained_variance_ratio_[at]:.1%})" for at in components
+        ]
+        groups = None if groups is None else np.asarray(groups)[shown]
+        return matrix_plots.plot_scores(points, titles, groups, ax)
+
+    def _fit(self, A: Operator) -> Fit:
+        options = self.get_params(deep=False)
+        del options["whiten"]
+        found = fit(A, Settings(seed=draw_seed(options.pop("random_state")), **options))
+        latent, dtype, counts = found.latent, A.dtype, found.features.moments.counts
+        self._panels = {"vectors": latent.vectors}
+        if not isinstance(A.col_labels, Positions):
+            self._panels["ids"] = A.col_labels
+        self._scaling, self._variances, self._noise = latent.scaling, latent.variances, latent.noise
+        self.components_ = to_array(cast(latent.vectors, dtype)).T
+        self.eigenvalues_ = found.eigenvalues.astype(dtype)
+        self.explained_variance_ = latent.variances.astype(dtype)
+        self.explained_variance_ratio_ = found.ratios.astype(dtype)
+        self.n_samples_, self.n_components_ = A.shape[0], len(found.ratios)
+        self.singular_values_ = np.sqrt(latent.variances * (A.shape[0] - 1)).astype(dtype)
+        self.mean_, self.scale_ = (part.astype(dtype) for part in latent.scaling[:2])
+        self.noise_variance_, self.n_observed_ = latent.noise, counts.astype(np.int64)
+        self.unobserved_samples_, self.unobserved_features_ = found.unobserved
+        self.n_passes_, self.converged_ = found.n_passes, found.converged
+        return found
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    @property
+    def _latent(self) -> Latent:
+        return Latent(self._panels["vectors"], self._variances, self._noise, self._scaling)
+
+    @property
+    def _score_scales(self) -> Array:
+        if not self.whiten:
+            return np.ones(self.n_components_)
+        return np.asarray(np.maximum(np.sqrt(self._variances), np.finfo(self.mean_.dtype).eps))
+
+    def _scores(self, A: Operator) -> Panel:
+        if isinstance(A, DenseMatrix) or self.absent == "zero":
+            try:
+                return self._scaling.complete(A).apply(cast(self._panels["vectors"], A.dtype))
+            except NotFiniteError:
+                pass  # NaN is a gap; infinity is refused again below
+        return self._latent.scores(A)
+
+    def _finished(self, scores: Panel, A: Operator) -> Any:
+        scales = self._score_scales
+        if self.whiten:
+            scores = lazy(lambda rows: rows / scales, scores)
+        return to_array(cast(scores, A.dtype))
+
+    def _operator(self, X: Any, reset: bool) -> Operator:
+        in_memory = isinstance(X, np.ndarray | list | tuple) or sp.issparse(X)
+        if _is_frame(X):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+        elif in_memory or (hasattr(X, "__array__") and not hasattr(X, "shape")):
+            options = {"ensure_all_finite": False, "ensure_min_samples": 1 + reset}
+            X = validate_data(self, _unmasked(X), reset=reset, accept_sparse=True, **options)
+        elif reset:
+            self.__dict__.pop("feature_names_in_", None)
+        A = as_operator(X)
+        if reset:
+            self.n_features_in_ = A.shape[1]
+        elif A.shape[1] != self.n_features_in_:
+            raise InputError(
+                f"X has {A.shape[1]} features, but PCA is expecting {self.n_features_in_} features."
+            )
+        elif "ids" in self._panels and not isinstance(A.col_labels, Positions):
+            _require_same_ids(self._panels["ids"], A.col_labels)
+        return A
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _is_frame(X: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
+
+
+def _unmasked(X: Any) -> Any:
+    return X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X
+
+
+def _require_same_ids(fitted: Panel, given: Panel) -> None:
+    def differences(expected: Array, found: Array) -> list[tuple[Any, Any]]:
+        at = np.flatnonzero(expected != found)[:1]
+        return list(zip(expected[at].tolist(), found[at].tolist(), strict=True))
+
+    if wrong := reduce_rows("compare", differences, fitted, given):
+        raise InputError(
+            f"X has the feature {wrong[0][1]!r} where the fit had {wrong[0][0]!r}. Features must "
+            "be the same, in the same order."
+        )
+
+
+def _restored(weights: Array, means: Array, scores: Array) -> Array:
+    return np.asarray(scores @ weights + means)
+
+
+def _filled(window: Array, z: Array, vectors: Array, means: Array, scales: Array) -> Array:
+    return np.where(np.isnan(window), z @ vectors.T * scales + means, window)
+
+
+def _copied(block: Array, out: Array) -> None:
+    out[...] = block
