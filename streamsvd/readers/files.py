@@ -75,6 +75,25 @@ class InputFile:
                 stream = io.BufferedReader(_Recoded(stream, self.encoding))
             yield stream
 
+    @contextmanager
+    def open_parquet(self) -> Iterator[Any]:
+        """A ``ParquetFile`` that reads a page at a time, so that a row group may be of any size."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        with _reading(self.location, "Parquet"), ExitStack() as stack:
+            local = self.location.is_local
+            stream = pa.OSFile(self.location.path) if local else _open_stream(self.location, None)
+            try:
+                yield pq.ParquetFile(
+                    stack.enter_context(stream),
+                    buffer_size=1 << 20,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+            except pa.ArrowException as error:
+                raise OSError(str(error)) from None
+
 
 def find_files(
     source: Any, storage_options: dict[str, Any] | None = None, encoding: str | None = None
@@ -147,9 +166,12 @@ def _describe(location: Location, encoding: str | None) -> InputFile:
     return InputFile(location, size, found, version, encoding)
 
 
-def _open_stream(location: Location, block_size: int = 1 << 22) -> Any:
+def _open_stream(location: Location, block_size: int | None = 1 << 22) -> Any:
+    """With no `block_size`, the stream is for reading here and there."""
     if location.is_local:
         return location.open()
+    if block_size is None:
+        return location.filesystem.open(location.path, "rb", cache_type="none")
     streamed = location.url.startswith(("http://", "https://"))
     # fsspec's own block size for S3 is 50 MB, which each task would hold.
     return location.filesystem.open(location.path, "rb", block_size=0 if streamed else block_size)

@@ -12,6 +12,7 @@ LONGEST_LINE = 1 << 20
 # Bytes that stay addressable after each block, for a parser that reads a word at a time.
 PADDING = 16
 
+_USUAL_COMPRESSION = 3
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 
 
@@ -104,6 +105,17 @@ def head_lines(file: InputFile, longest_line: int = LONGEST_LINE) -> Iterator[Li
                     "pass its encoding, such as encoding='utf-16'. If it is an archive, unpack it."
                 )
             yield Line(number, start, offset, raw.rstrip(b"\r\n").decode(errors="replace"))
+
+
+def estimate_lines(file: InputFile, line_bytes: float) -> float:
+    """About how many lines a file has, given the mean size of its first ones."""
+    size = file.size or 0
+    if file.format != "plain":
+        return _USUAL_COMPRESSION * size / line_bytes
+    if file.is_seekable and size > 1 << 24:  # in a sorted file, the first ids are the shortest
+        middle = file.location.read(size // 2, size // 2 + (1 << 16))
+        return size * len(middle.splitlines()) / len(middle)
+    return size / line_bytes
 
 
 def line_error(file: object, number: int, text: str, problem: str) -> InputError:
