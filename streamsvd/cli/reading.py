@@ -1,7 +1,6 @@
 """The options of `read_edgelist` on the command line."""
 
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,6 @@ import click
 
 def _column(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
     return int(value) if value is not None and value.isdecimal() else value
-
-
-def _json_object(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
-    try:
-        options = json.loads(value or "{}")
-    except ValueError:
-        options = None
-    if not isinstance(options, dict):  # the value is not shown, since it may hold a secret
-        raise click.BadParameter("expected a JSON object such as '{\"anon\": true}'.")
-    return options or None
 
 
 def _choice(*names: str) -> dict[str, Any]:
@@ -46,10 +35,6 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--decimal": ("The decimal mark.", _choice(".", ",")),
     "--encoding": ("Of text files. [default: UTF-8]", {}),
     "--on-bad-lines": ("What a line that cannot be read does.", _choice("error", "skip")),
-    "--storage-options": (
-        "fsspec options for URLs, as a JSON object.",
-        {"metavar": "JSON", "callback": _json_object, "envvar": "STREAMSVD_STORAGE_OPTIONS"},
-    ),
 }
 _NAMES = [flag[2:].partition("/")[0].replace("-", "_") for flag in _OPTIONS]
 
