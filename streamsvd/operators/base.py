@@ -102,6 +102,12 @@ class Operator(ABC):
     def T(self) -> "Operator":
         """The transpose, which shares this operator's data."""
 
+    @property
+    def has_cheap_passes(self) -> bool:
+        """Whether a product's time goes on its columns, not on reading. Wrappers follow suit."""
+        wrapped = (value for value in vars(self).values() if isinstance(value, Operator))
+        return (inner := next(wrapped, None)) is not None and inner.has_cheap_passes
+
     def gram(self, X: Panel) -> Panel:
         """``A' (A X)``."""
         return self.T.apply(self.apply(X))

@@ -106,6 +106,10 @@ class SparseMatrix(Operator):
         flipped.symmetric = self.symmetric
         return flipped
 
+    @property
+    def has_cheap_passes(self) -> bool:
+        return self.store is None or self.store.location.is_local
+
     def apply(self, X: Panel) -> Panel:
         width, swapped = X.shape[1], self.tiles.swapped
         padded = vector_width(width, X.dtype)

@@ -83,7 +83,7 @@ def plan(A: Any, k: int, *, solver: Solver | None = None, symmetric: bool = Fals
 
 def estimate(A: Operator, k: int, solver: Solver, symmetric: bool = False) -> SolvePlan:
     resources = current_plan()
-    width, kept = solver.footprint(A.shape, k)
+    width, kept = solver.footprint(A, k)
     short, long = sorted(A.shape)
     panels = A.dtype.itemsize * (short * kept + long * max(width, 3 * k))
     in_memory = 0

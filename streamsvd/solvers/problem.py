@@ -67,6 +67,13 @@ class Problem:
         self.job.progress.note = f"residual {worst:.0e}"
         return bool(np.all(residuals <= allowed))
 
+    def solution(
+        self, values: Array, left: Panel, right: Panel | None, residuals: Array, converged: bool
+    ) -> "Solution":
+        """The answer, from all the `values` of a projected matrix."""
+        following = float(values[self.k]) if len(values) > self.k else None
+        return Solution(values[: self.k], left, right, residuals, converged, following)
+
     def symmetric_product(self, X: Panel) -> Panel:
         """``A X``. The first, whose `X` is random, shows whether `A` is symmetric at no cost."""
         A = self.A
@@ -94,7 +101,7 @@ class Solver(Protocol):
 
     def svd(self, problem: Problem) -> Solution: ...
 
-    def footprint(self, shape: tuple[int, int], k: int) -> tuple[int, int]:
+    def footprint(self, A: Operator, k: int) -> tuple[int, int]:
         """The width of a product, and the most columns that are kept at once."""
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import (
     column_norms,
     combine_columns,
@@ -49,8 +50,8 @@ class RsRSVD:
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), least)
 
-    def footprint(self, shape: tuple[int, int], k: int) -> tuple[int, int]:
-        columns = math.prod(self._layout(shape, k))
+    def footprint(self, A: Operator, k: int) -> tuple[int, int]:
+        columns = math.prod(self._layout(A.shape, k))
         return columns, 3 * columns
 
     def eigh(self, problem: Problem) -> Solution:

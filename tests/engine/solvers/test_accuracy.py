@@ -148,3 +148,12 @@ def test_distances_have_known_values():
     assert_allclose(ss.d2inf(basis[:, :2], mixed), np.sin(0.3))
     assert_allclose(ss.d2(basis[:, :2], basis[:, 1:3]), np.sqrt(2))
     assert_allclose(ss.d2(basis[:, :1], basis[:, :1] + 1e-12 * basis[:, 1:2]), 1e-12)
+
+
+@pytest.mark.parametrize("function", [ss.svd, ss.eigh])
+@pytest.mark.parametrize("spread", [0, 1e-6, 1e-4])
+def test_a_value_repeated_more_often_than_a_block_is_wide(function, spread):
+    repeated = 9 * (1 + spread * np.linspace(1, 0, 25))
+    values = np.concatenate([repeated, np.linspace(8, 4, 20), np.linspace(0.1, 0, 2000)])
+    result = function(sp.diags_array(values.astype(np.float32)), k=30, rng=0)
+    assert_allclose(result.values, values[:30], rtol=2e-4)
