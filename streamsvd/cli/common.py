@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import signal
 import sys
 import threading
@@ -12,6 +11,7 @@ from typing import Any
 
 import click
 
+from streamsvd.cli.inputs import Input
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.runtime import cluster
@@ -21,11 +21,10 @@ from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.export import require_output
-from streamsvd.storage.group import is_store
 
 Command = Callable[..., Any]
 
-_MATRIX_ENDINGS = (".zarr", ".npy", ".npz", ".h5ad")
+_RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
 
 
 def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
@@ -47,7 +46,7 @@ def runtime_options(command: Command) -> Command:
             given["storage_options"] = _json_object(storage_options)
         if quiet:
             given["progress"] = False
-        click.get_current_context().meta["quiet"] = quiet
+        click.get_current_context().meta.update({"quiet": quiet, "dry run": options.pop("dry_run")})
         with ExitStack() as stack:
             stack.enter_context(config(**given))
             if threading.current_thread() is threading.main_thread():
@@ -69,6 +68,7 @@ def runtime_options(command: Command) -> Command:
         click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
         click.option("--dashboard", is_flag=True, help="Run on a local cluster; print its link."),
         click.option("--storage-options", metavar="JSON", help="fsspec options for URLs."),
+        click.option("--dry-run", is_flag=True, help="Print the plan, and stop."),
         click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary."),
     )
 
@@ -87,6 +87,7 @@ def solver_options(command: Command) -> Command:
             raise click.UsageError("--power and --sketches go with --solver rs-rsvd.")
         elif solver or width:
             chosen = BlockKrylov(width)
+        click.get_current_context().meta["solver"] = chosen
         return command(solver=chosen, **rest)
 
     solvers = click.Choice(["block-krylov", "rs-rsvd"], case_sensitive=False)
@@ -114,25 +115,18 @@ class Rank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return text if text in self.words else int(text)
 
 
-def is_matrix_file(source: str) -> bool:
-    """Whether `source` is opened where it lies, with no ingest."""
-    name = source.lower().rstrip("/")
-    return name.endswith(_MATRIX_ENDINGS) or ".zarr/" in name or is_store(Location.of(source))
-
-
 def load_input(sources: str | tuple[str, ...], **reading: Any) -> Operator:
-    """Open INPUT: a store, an array, a Matrix Market file, or edge lists read with `reading`."""
-    import streamsvd
+    """Open INPUT: a store, an array, a Matrix Market file, or edge lists read with `reading`.
 
-    paths = [sources] if isinstance(sources, str) else list(sources)
-    if len(paths) == 1 and is_matrix_file(paths[0]):
-        return streamsvd.as_operator(paths[0])
-    if len(paths) == 1 and ".mtx" in os.path.basename(paths[0]).lower():
-        kept = {
-            name: reading[name] for name in ("store", "overwrite", "dtype") if reading.get(name)
-        }
-        return streamsvd.read_mtx(paths[0], **kept)
-    return streamsvd.read_edgelist(paths[0] if len(paths) == 1 else paths, **reading)
+    Under ``--dry-run`` this prints the plan, and the command ends.
+    """
+    context = click.get_current_context()
+    found = Input([sources] if isinstance(sources, str) else list(sources), reading)
+    if context.meta.get("dry run"):
+        asked = (context.params[name] for name in _RANK_NAMES if name in context.params)
+        click.echo(aligned(found.plan(next(asked, None), context.meta.get("solver"))))
+        context.exit()
+    return found.load()
 
 
 def check_output(output: str | None, overwrite: bool, *sources: str) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamsvd.runtime.memory import Array
-from streamsvd.runtime.scheduler import current_plan, job, run
+from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
 from streamsvd.storage.arrays import Panel, WritableArray, new_array, row_bytes
 
 Combine = Callable[[Any, Any], Any]
@@ -170,6 +170,7 @@ class _Blocks:
         return reduce(skipping_none(self.combine), (self._one(at, starts.step) for at in starts))
 
     def _one(self, start: int, height: int) -> Any:
+        stop_if_cancelled()
         stop = min(start + height, self.n_rows)
         with ExitStack() as stack:
             blocks = [stack.enter_context(target.writing(start, stop)) for target in self.targets]

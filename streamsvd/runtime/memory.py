@@ -35,6 +35,9 @@ class Pool:
         self._cache: dict[tuple[Hashable, int], tuple[Array, Hashable]] = {}
         self._cached = 0
 
+    def __reduce__(self) -> str:
+        return "pool"  # a function that is sent to a worker uses the worker's own
+
     @property
     def resident(self) -> int:
         return self._mapped

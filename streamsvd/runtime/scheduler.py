@@ -5,7 +5,7 @@ import threading
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -60,6 +60,7 @@ _job: ContextVar[Job | None] = ContextVar("streamsvd_job", default=None)
 _task: ContextVar[_TaskSetting | None] = ContextVar("streamsvd_task", default=None)
 _shared: dict[str, Any] = {}
 _shared_lock = threading.Lock()
+_cancelled: set[str] = set()
 
 
 @contextmanager
@@ -136,9 +137,15 @@ def run(
                 return cluster.run_on_workers(running.client, name, task, items, progress.advance)
             if len(items) <= 1:
                 return [task(item) for item in items]
-            return _run_on_threads(name, task, items, plan.threads, progress.advance)
+            return _run_on_threads(name, task, items, setting, progress.advance)
         finally:
             _shared.pop(setting.stage, None)
+
+
+def stop_if_cancelled() -> None:
+    """Inside a long task: give up if another task has failed, or the user pressed Ctrl-C."""
+    if (task := _task.get()) is not None and task.stage in _cancelled:
+        raise CancelledError
 
 
 def shared_in_process(make: Callable[[], Result]) -> Result:
@@ -174,13 +181,14 @@ def _run_on_threads(
     name: str,
     task: Callable[[Item], Result],
     items: Sequence[Item],
-    threads: int,
+    setting: _TaskSetting,
     advance: Callable[[], None],
 ) -> list[Result]:
     # Dask starts the last key first, and files are best read from the front.
     keys = [(name, len(items) - index) for index in range(len(items))]
     graph = {key: Task(key, partial(task, item)) for key, item in zip(keys, items, strict=True)}
     started: list[Future[Any]] = []
+    threads = setting.plan.threads
 
     def submit(*arguments: Any) -> Future[Any]:
         started.append(_executor(threads, getpid()).submit(*arguments))
@@ -191,7 +199,9 @@ def _run_on_threads(
         return list(get_async(submit, threads, graph, keys, callbacks=callbacks, chunksize=1))
     finally:
         # After a failure or Ctrl-C, no task may still be writing while its files are removed.
+        _cancelled.add(setting.stage)
         wait(started)
+        _cancelled.remove(setting.stage)
 
 
 @cache

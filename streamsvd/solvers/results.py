@@ -93,18 +93,23 @@ class _Result:
     ) -> None:
         """Write a folder with a file of ids and vectors for each side. See `read_result`."""
         folder = Location.of(path, storage_options)
-        files = [folder / f"{name}.parquet" for name in self.vector_names]
-        if not overwrite and any(file.exists() for file in files):
-            raise InputError(f"{folder} exists. Pass overwrite=True (--overwrite) to replace it.")
+        files = self.parquet_files(folder, overwrite)
         facts = self._diagnostics() | {"values": self.values.tolist(), "version": FORMAT_VERSION}
         folder.make_folder()
         with job("write"):
             for side, file in enumerate(files):
                 write_columns(file, self._columns(side), metadata=json.dumps(facts))
 
+    @classmethod
+    def parquet_files(cls, folder: Location, overwrite: bool = True) -> list[Location]:
+        files = [folder / f"{name}.parquet" for name in cls.vector_names]
+        if not overwrite and any(file.exists() for file in files):
+            raise InputError(f"{folder} exists. Pass overwrite=True (--overwrite) to replace it.")
+        return files
+
     def facts(self) -> dict[str, str]:
         return {
-            self.value_name: np.array2string(self.values, precision=5, threshold=12),
+            self.value_name: np.array2string(self.values, 1000, precision=5, threshold=12),
             "shape": " x ".join(f"{panel.shape[0]:,}" for panel in self.panels),
             "passes": str(self.n_passes),
             "converged": "not measured" if self.converged is None else str(self.converged),
@@ -210,7 +215,7 @@ def read_result(
     if not isinstance(source, Store):
         location = Location.of(source, storage_options)
         for kind in (SVDResult, EighResult):
-            files = [location / f"{name}.parquet" for name in kind.vector_names]
+            files = kind.parquet_files(location)
             if not is_store(location) and files[0].exists():
                 return _from_parquet(kind, files)
         source = Store(location)

@@ -1,0 +1,121 @@
+"""The commands ``ingest``, ``info`` and ``svd``."""
+
+from typing import Any
+
+import click
+import numpy as np
+
+from streamsvd.cli.common import (
+    Rank,
+    aligned,
+    load_input,
+    runtime_options,
+    say,
+    solver_options,
+)
+from streamsvd.cli.reading import reading_options
+from streamsvd.errors import InputError
+from streamsvd.readers.opening import open as open_path
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.settings import format_size
+from streamsvd.solvers import api
+from streamsvd.solvers.problem import Solver
+from streamsvd.solvers.results import SVDResult
+from streamsvd.storage.group import Store, is_store, require_writable
+from streamsvd.storage.tiles import KIND
+
+_inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+
+
+@click.command()
+@_inputs
+@click.argument("store")
+@_overwrite
+@reading_options
+@runtime_options
+def ingest(inputs: tuple[str, ...], store: str, **reading: Any) -> None:
+    """Sort edge lists, or a Matrix Market file, into a store.
+
+    A store that was made from the same files and options is reused.
+    """
+    say(aligned(_describe(load_input(inputs, store=store, **reading))))
+
+
+@click.command()
+@click.argument("path", metavar="STORE")
+@click.option("--verify", is_flag=True, help="Read every file, and check its checksum.")
+@runtime_options
+def info(path: str, verify: bool) -> None:
+    """Describe a store, a saved result or model, or an array."""
+    location = Location.of(path)
+    if not verify and not is_store(location):
+        say(aligned(_describe(open_path(path))))
+        return
+    store = Store(location)
+    if verify:
+        store.verify()
+    facts = {"kind": store.kind, "format version": str(store.version)}
+    facts["size"] = format_size(store.nbytes)
+    if store.kind in (KIND, "svd", "eigh"):
+        facts |= _describe(open_path(path))
+    else:
+        facts |= {name: " x ".join(map("{:,}".format, store[name].shape)) for name in store}
+    say(aligned(facts | ({"verified": "every file is sound"} if verify else {})))
+
+
+@click.command()
+@_inputs
+@click.option("-k", type=Rank("auto", "elbow"), required=True, help="How many values.")
+@click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
+@_overwrite
+@click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
+@click.option("--max-passes", type=click.IntRange(1), help="[1000]")
+@reading_options
+@solver_options
+@runtime_options
+def svd(
+    inputs: tuple[str, ...],
+    k: Any,
+    output: str | None,
+    overwrite: bool,
+    tol: float | None,
+    max_passes: int | None,
+    solver: Solver | None,
+    seed: int,
+    **reading: Any,
+) -> None:
+    """Find the largest singular values of a matrix, with their vectors.
+
+    INPUT is a store, edge lists, a Matrix Market file, a Zarr array, a .npy or an .h5ad file.
+    """
+    as_zarr = output is not None and output.lower().rstrip("/").endswith(".zarr")
+    if output is not None:
+        target = Location.of(output)
+        if any(f"{Location.of(source).url}/".startswith(f"{target.url}/") for source in inputs):
+            raise InputError(f"{target} is an input, and would be lost. Choose another output.")
+        if as_zarr:
+            require_writable(target, overwrite)
+        elif target.url.lower().endswith(".parquet"):
+            SVDResult.parquet_files(target, overwrite)
+        else:
+            raise InputError(f"The name {target} must end in .zarr or .parquet.")
+    A = load_input(inputs, **reading)
+    result = api.svd(A, k, tol=tol, solver=solver, max_passes=max_passes, rng=seed)
+    if output is not None:
+        (result.to_zarr if as_zarr else result.to_parquet)(output, overwrite=overwrite)
+    facts = result.facts() | {"s": "  ".join(f"{value:.6g}" for value in result.s)}
+    if result.residuals is not None:
+        facts["largest residual"] = f"{np.max(result.residuals, initial=0):.1e}"
+    say(aligned(facts | {"output": output or "none: give -o NAME to keep the vectors"}))
+
+
+def _describe(opened: Any) -> dict[str, str]:
+    facts: dict[str, str] = opened.facts()
+    for name, value in getattr(opened, "report", {}).items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in value.items())
+        elif isinstance(value, list):
+            value = ", ".join(map(str, value)) or "none"
+        facts[name.replace("_", " ")] = f"{value:,}" if type(value) is int else str(value)
+    return facts
