@@ -61,7 +61,7 @@ def write_columns(
                     else:
                         writer.add(name, panel)
             return
-        with _replacing(location) as file:
+        with replacing(location) as file:
             if suffix == "parquet":
                 _write_parquet(file, _tables(columns), metadata)
             else:
@@ -190,7 +190,7 @@ def _inert(text: Any) -> tuple[Any, int]:
 
 
 @contextmanager
-def _replacing(location: Location) -> Iterator[IO[bytes]]:
+def replacing(location: Location) -> Iterator[IO[bytes]]:
     unfinished = location.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
     try:
         if location.is_local:
