@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from .components import connected_components as connected_components
     from .components import largest_component as largest_component
     from .embedding import SpectralEmbedding as SpectralEmbedding
+    from .graph_plots import plot_convergence as plot_convergence
+    from .graph_plots import plot_spectrum as plot_spectrum
     from .pca import PCA as PCA
     from .power import advise_power as advise_power
 
@@ -21,6 +23,8 @@ _HOMES = {
     "advise_power": "power",
     "connected_components": "components",
     "largest_component": "components",
+    "plot_convergence": "graph_plots",
+    "plot_spectrum": "graph_plots",
 }
 
 

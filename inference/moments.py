@@ -86,7 +86,7 @@ def unpack(packed: Array) -> Array:
     rows, columns = np.tril_indices(k)
     place = np.empty((k, k), np.intp)
     place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-    return packed[:, place]
+    return np.asarray(packed.take(place, axis=1))
 
 
 def cached_slices(n_rows: int) -> list[slice]:

@@ -1,0 +1,252 @@
+"""The commands ``cluster``, ``embed`` and ``demo``."""
+
+import time
+from dataclasses import fields
+from typing import Any
+
+import click
+import numpy as np
+
+from streamsvd.cli.common import (
+    Rank,
+    aligned,
+    check_output,
+    load_input,
+    runtime_options,
+    say,
+    solver_options,
+)
+from streamsvd.cli.reading import reading_options
+from streamsvd.datasets import BlockModel
+from streamsvd.errors import InputError
+from streamsvd.operators.base import Operator
+from streamsvd.panels.sweeps import lazy
+from streamsvd.runtime.scheduler import job
+from streamsvd.runtime.scratch import Scratch
+from streamsvd.solvers.problem import Solver
+from streamsvd.storage.arrays import Panel
+from streamsvd.storage.export import write_columns
+
+from .. import communities, positions
+from ..components import largest_component
+from ..graph import Graph
+
+_LISTED = 12
+_inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+_output = click.option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr.")
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace outputs that exist.")
+_largest = click.option(
+    "--largest-component", "largest", is_flag=True, help="Leave the others out."
+)
+
+
+@click.command()
+@_inputs
+@click.option("-k", "n_clusters", type=Rank("auto", "elbow"), default="auto", show_default=True)
+@_output
+@_overwrite
+@click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
+@click.option(
+    "--method",
+    type=click.Choice(communities.METHODS),
+    default="regularized",
+    show_default=True,
+    help="adjacency is Algorithm 2 of the thesis.",
+)
+@click.option("--dimensions", "n_components", type=click.IntRange(1), help="Eigenvectors [k].")
+@click.option("--assign-labels", type=click.Choice(communities.ASSIGNMENTS), default="kmeans")
+@click.option("--which", type=click.Choice(communities.ORDERS), default="auto", help="Eigenvalues.")
+@click.option("--regularization", type=float, default=1.0, help="Mean degrees added to each [1].")
+@click.option("--max-refinements", type=click.IntRange(0), help="Block-model rounds at most [20].")
+@click.option("--tol", type=float, default=1e-3, show_default=True)
+@_largest
+@reading_options
+@solver_options
+@runtime_options
+def cluster(
+    inputs: tuple[str, ...],
+    output: str | None,
+    column_output: str | None,
+    largest: bool,
+    overwrite: bool,
+    seed: int,
+    **reading: Any,
+) -> None:
+    """Find the communities of a graph: edge lists, a Matrix Market file or a store.
+
+    The output has columns id and cluster. Clusters are numbered by descending size, and -1 marks
+    a node about which the graph's leading structure says nothing.
+    """
+    names = [field.name for field in fields(communities.Options)]
+    options = {name: reading[name] for name in names if name in reading}
+    reading = {
+        name: reading[name] for name in reading if name not in options or name == "bipartite"
+    }
+    settings, outputs = communities.Options(random_state=seed, **options), [output, column_output]
+    with job("cluster"):
+        A = _open_graph(inputs, reading, largest, outputs, overwrite)
+        if column_output and not Graph(A, settings.bipartite).bipartite:
+            raise InputError("--column-output is for bipartite graphs, and this is not one.")
+        found = communities.find_communities(A, settings)
+        _write(outputs, found.tables())
+    say(aligned(_describe(found) | _written(outputs, found.graph.bipartite)))
+
+
+@click.command()
+@_inputs
+@click.option("-k", "n_components", type=Rank("auto", "elbow"), default="2", show_default=True)
+@_output
+@_overwrite
+@click.option("--column-output", metavar="FILE", help="The same for receivers, or columns.")
+@click.option(
+    "--method", type=click.Choice(positions.METHODS), default="adjacency", show_default=True
+)
+@click.option("--scaled", is_flag=True, help="Multiply by the square roots of the values.")
+@click.option("--covariance", is_flag=True, help="Add the columns cov_I_J, for J <= I.")
+@click.option(
+    "--plugin", type=click.Choice(positions.PLUGINS), default="general", show_default=True
+)
+@click.option("--regularization", type=float, default=1.0, help="Mean degrees added to each [1].")
+@click.option("--tol", type=float, default=1e-4, show_default=True)
+@_largest
+@reading_options
+@solver_options
+@runtime_options
+def embed(
+    inputs: tuple[str, ...],
+    output: str | None,
+    column_output: str | None,
+    covariance: bool,
+    plugin: str,
+    largest: bool,
+    overwrite: bool,
+    seed: int,
+    **reading: Any,
+) -> None:
+    """Give each node of a graph a point in k dimensions, and optionally its covariance.
+
+    The output has columns id, x_0, x_1, ... For a directed graph it holds the senders' points.
+    """
+    names = ("n_components", "method", "scaled", "regularization", "tol", "solver")
+    options, outputs = {name: reading.pop(name) for name in names}, [output, column_output]
+    if covariance:
+        positions.require_ellipses(options["method"], plugin)
+
+    def table(side: int) -> dict[str, Panel]:
+        columns = {"id": found.solve.labels[side], "x": found.points(side)}
+        if covariance:
+            packed = found.covariances(side, plugin)
+            for place, (i, j) in enumerate(zip(*np.tril_indices(found.solve.k), strict=True)):
+                columns[f"cov_{i}_{j}"] = _column(packed, place)
+        return columns
+
+    with job("embed") as running:
+        A = _open_graph(inputs, reading, largest, outputs, overwrite)
+        found = positions.embed_graph(A, rng=seed, **options)
+        _write(outputs, [table(side) if outputs[side] else {} for side in (0, -1)])
+    facts = {"graph": _size(found.graph), "values": _listed(found.solve.values, ".4g")}
+    facts["passes"] = str(running.passes)
+    say(aligned(facts | _written(outputs, found.graph.kind != "undirected")))
+
+
+@click.command()
+@click.option("--nodes", type=click.IntRange(1), default=100_000, show_default=True)
+@click.option("--edges", type=click.IntRange(1), help="Lines of text [20 for each node].")
+@click.option("-k", "n_clusters", type=click.IntRange(1), default=10, show_default=True)
+@_output
+@_overwrite
+@solver_options
+@runtime_options
+def demo(
+    nodes: int,
+    edges: int | None,
+    n_clusters: int,
+    output: str | None,
+    overwrite: bool,
+    solver: Solver | None,
+    seed: int,
+) -> None:
+    """Generate an edge list with known communities, then read it and find them."""
+    check_output(output, overwrite)
+    model = BlockModel(nodes, edges or 20 * nodes, n_clusters, seed=seed)
+    with Scratch("demo") as folder:
+        say(f"Writing {model.n_edges:,} edges among {nodes:,} nodes in {n_clusters} communities.")
+        text = (folder / "edges.txt").url
+        model.write(text)
+        say(f"Running the same as: streamsvd cluster edges.txt -k {n_clusters}\n")
+        start = time.perf_counter()
+        options = communities.Options(n_clusters, solver=solver, random_state=seed)
+        found = communities.find_communities(load_input(text), options)
+        _write([output], found.tables())
+        seconds = time.perf_counter() - start
+    agreement = f"{_rand_index(found, model):.4f} (adjusted Rand index; 1 is perfect)"
+    say(aligned(_describe(found) | {"seconds": f"{seconds:.1f}", "agreement": agreement}))
+
+
+def _open_graph(
+    inputs: tuple[str, ...],
+    reading: dict[str, Any],
+    largest: bool,
+    outputs: list[str | None],
+    overwrite: bool,
+) -> Operator:
+    if outputs[0] is not None and outputs[0] == outputs[1]:
+        raise InputError("--output and --column-output must be different files.")
+    for output in outputs:
+        check_output(output, overwrite, *inputs)
+    A = load_input(inputs, **reading)
+    return largest_component(A) if largest else A
+
+
+def _write(outputs: list[str | None], tables: list[dict[str, Panel]]) -> None:
+    for output, table in zip(outputs, tables, strict=False):
+        if output is not None:
+            write_columns(output, table)
+
+
+def _column(panel: Panel, place: int) -> Panel:
+    return lazy(lambda rows: rows[:, place], panel)
+
+
+def _size(graph: Graph) -> str:
+    nodes = " + ".join(f"{size:,}" for size in graph.A.shape[: 1 + graph.bipartite])
+    return f"{graph.kind}, {nodes} nodes"
+
+
+def _listed(values: Any, style: str) -> str:
+    shown = [format(value, style) for value in values]
+    return "  ".join(shown if len(shown) <= _LISTED else [*shown[: _LISTED - 2], "...", shown[-1]])
+
+
+def _describe(found: communities.Communities) -> dict[str, str]:
+    return {
+        "graph": _size(found.graph),
+        "clusters": str(len(found.sizes)),
+        "sizes": _listed(found.sizes, ","),
+        "unlabelled": f"{found.n_unlabelled:,}",
+        "modularity": f"{found.modularity:.4f}",
+        "passes": str(found.n_passes),
+    }
+
+
+def _written(outputs: list[str | None], two_sides: bool) -> dict[str, str]:
+    facts = {"output": outputs[0] or "none: give -o FILE to keep the result"}
+    if two_sides or outputs[1]:
+        facts["column output"] = outputs[1] or "none: give --column-output FILE for the other side"
+    return facts
+
+
+def _rand_index(found: communities.Communities, model: BlockModel) -> float:
+    """From a table of counts, so that the labels are never in memory together."""
+    ids, size, step = found.graph.A.row_labels, model.n_blocks + 1, 1 << 18
+    counts = np.zeros(size * size)
+    for start in range(0, ids.shape[0], step):
+        rows = start, min(start + step, ids.shape[0])
+        cells = model.labels[ids.read(*rows)] * size + found.labels.read(*rows) + 1
+        counts += np.bincount(cells, minlength=size * size)
+    table = counts.reshape(size, size)
+    both, first, second, every = (
+        np.sum(part * (part - 1)) for part in (table, table.sum(0), table.sum(1), table.sum())
+    )
+    chance = first * second / every
+    return float((both - chance) / ((first + second) / 2 - chance)) if both < every else 1.0

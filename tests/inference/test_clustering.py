@@ -1,0 +1,246 @@
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csgraph
+from sklearn.base import clone
+from sklearn.metrics import adjusted_rand_score
+from streamsvd.inference import SpectralClustering, connected_components, largest_component
+
+import streamsvd as ss
+
+
+def draw(sizes, chances, seed=0, directed=False, column_sizes=None):
+    """A block model and its labels, with the nodes in block order."""
+    truth = np.repeat(np.arange(len(sizes)), sizes)
+    others = truth if column_sizes is None else np.repeat(np.arange(len(sizes)), column_sizes)
+    p = np.asarray(chances)[truth][:, others]
+    edges = np.random.default_rng(seed).random(p.shape) < p
+    if not directed and column_sizes is None:
+        edges = np.triu(edges, 1)
+        edges = edges | edges.T
+    return sp.csr_array(edges.astype(np.float32)), truth
+
+
+def planted(k, within, between):
+    return between + (within - between) * np.eye(k)
+
+
+def fit(matrix, k, **options):
+    return SpectralClustering(k, random_state=0, **options).fit(matrix)
+
+
+@pytest.fixture(scope="module")
+def three():
+    return draw([250, 200, 150], planted(3, 0.2, 0.02))
+
+
+@pytest.fixture(scope="module")
+def scattered(three):
+    """`three`, then a pair, a triangle, a path and two isolated nodes."""
+    path = sp.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(6, 6))
+    parts = [three[0], 1 - np.eye(2), 1 - np.eye(3), path, np.zeros((2, 2))]
+    return sp.csr_array(sp.block_diag(parts), dtype=np.float32), np.append(three[1], [-1] * 13)
+
+
+def test_labels_and_summaries_match_their_definitions(three):
+    matrix, truth = three
+    found = fit(matrix, 3)
+
+    assert_array_equal(found.labels_, truth)  # numbered by descending size
+    assert_array_equal(found.cluster_sizes_, [250, 200, 150])
+    members, dense = np.eye(3)[truth], matrix.toarray().astype(float)
+    assert_array_equal(found.block_matrix_, members.T @ dense @ members)
+    excess = dense - np.outer(dense.sum(1), dense.sum(1)) / dense.sum()
+    assert_allclose(found.modularity_, np.trace(members.T @ excess @ members) / dense.sum())
+    scale = (dense.sum(1) + dense.sum(1).mean()) ** -0.5
+    values = np.linalg.eigvalsh(scale[:, None] * dense * scale)[::-1]
+    assert_allclose(found.eigenvalues_, values[:3], rtol=1e-4)
+    assert list(found.to_frame()) == ["id", "cluster"]
+
+
+@pytest.mark.parametrize("assign_labels", ["kmeans", "kmedians"])
+def test_algorithm_2_takes_a_dimension_apart_from_k(assign_labels):
+    positions = np.array([[0.8, 0.1], [0.1, 0.8], [0.6, 0.6]])
+    matrix, truth = draw([200, 200, 200], positions @ positions.T)
+    solver = ss.RsRSVD(power=4, n_sketches=2, width=8)
+    options = {"method": "adjacency", "n_components": 2, "assign_labels": assign_labels}
+    found = fit(matrix, 3, solver=solver, **options)
+
+    assert adjusted_rand_score(truth, found.labels_) == 1
+    assert (len(found.eigenvalues_), found.n_refinements_) == (2, 0)
+
+
+def test_small_components_and_isolated_nodes_are_unlabelled(scattered):
+    found = fit(scattered[0], 3)
+    assert_array_equal(found.labels_, scattered[1])
+    assert found.n_unlabelled_ == 13
+
+
+def test_components_that_hold_an_eigenvector_are_clusters():
+    matrix = sp.block_diag([1 - np.eye(size) for size in (9, 8, 7, 2)], format="csr")
+    assert_array_equal(fit(matrix, 3).labels_, np.repeat([0, 1, 2, -1], [9, 8, 7, 2]))
+
+
+def test_a_long_tail_takes_the_label_of_its_root(three):
+    matrix = sp.lil_array(sp.block_diag([three[0], np.zeros((8, 8))]))
+    for node in range(599, 607):
+        matrix[node, node + 1] = matrix[node + 1, node] = 1
+    assert_array_equal(fit(matrix.tocsr(), 3).labels_[599:], 2)
+
+
+def test_fifty_blocks_and_very_unequal_blocks():
+    matrix, truth = draw(np.arange(20, 70), planted(50, 0.6, 0.004))
+    assert adjusted_rand_score(truth, fit(matrix, 50, max_refinements=0).labels_) > 0.995
+
+    chances = np.diag([0.012, 0.2, 0.9]) + 0.001
+    matrix, truth = draw([3000, 150, 25], chances)
+    assert_array_equal(fit(matrix, 3).labels_, truth)
+
+
+def test_refinement_helps_on_a_sparse_graph_with_hubs():
+    model = ss.datasets.BlockModel(3000, 12000, 3, within=0.65, tail=1.5)
+    edges = sp.coo_array((np.ones(12000, np.float32), tuple(model.edges().T)), (3000, 3000))
+    matrix = (edges + edges.T).tocsr().sign()
+    before, after = (
+        adjusted_rand_score(model.labels, fit(matrix, 3, max_refinements=rounds).labels_)
+        for rounds in (0, None)
+    )
+    assert after > before + 0.01 > 0.6
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+def test_weights_are_strengths_at_any_scale(scale):
+    truth = np.repeat([0, 1], [40, 30])
+    weights = planted(2, 1.0, 0.9)[truth][:, truth] + np.random.default_rng(0).random((70, 70)) / 50
+    matrix = (scale * (weights + weights.T)).astype(np.float32)
+    assert_array_equal(fit(matrix, 2).labels_, truth)
+
+
+@pytest.mark.parametrize(
+    "chances",
+    [
+        planted(2, 0.01, 0.15),
+        planted(3, 0.0, 0.1),
+        [[0.2, 0.01, 0.01], [0.01, 0.01, 0.2], [0.01, 0.2, 0.01]],
+    ],
+)
+def test_groups_that_avoid_themselves_are_found_by_default(chances):
+    matrix, truth = draw([200] * len(chances), chances)
+    found = fit(matrix, len(chances))
+    assert adjusted_rand_score(truth, found.labels_) > 0.99
+    assert found.eigenvalues_.min() < 0
+
+
+def test_a_directed_graph_is_clustered_without_direction():
+    matrix, truth = draw([200, 150], [[0.1, 0.02], [0.002, 0.1]], directed=True)
+    found = fit(matrix, 2)
+
+    assert found.kind_ == "directed"
+    assert_array_equal(found.labels_, truth)
+    assert_allclose(found.eigenvalues_, fit(matrix + matrix.T, 2).eigenvalues_, rtol=1e-4)
+    assert_array_equal(found.block_matrix_, np.eye(2)[truth].T @ matrix @ np.eye(2)[truth])
+
+
+@pytest.mark.parametrize(("column_sizes", "bipartite"), [([90, 60], None), ([190, 160], True)])
+def test_a_bipartite_graph_is_co_clustered(column_sizes, bipartite):
+    matrix, truth = draw([200, 150], planted(2, 0.3, 0.02), column_sizes=column_sizes)
+    found = fit(matrix, "auto", bipartite=bipartite)
+
+    assert_array_equal(found.labels_, truth)
+    assert_array_equal(found.to_frame("columns")["cluster"], np.repeat([0, 1], column_sizes))
+
+
+@pytest.mark.parametrize("k", [1, 4, 25])
+def test_auto_counts_the_blocks(k):
+    matrix, truth = draw([800 // k] * k, planted(k, min(0.04 * k, 0.8), 0.008))
+    found = fit(matrix, "auto")
+    assert found.n_clusters_ == k
+    assert adjusted_rand_score(truth, found.labels_) > 0.99
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_small_graph_gets_valid_labels(seed):
+    rng = np.random.default_rng(seed)
+    n = int(rng.integers(2, 30))
+    matrix = (rng.random((n, n)) < rng.uniform(0.02, 0.9)) * rng.lognormal(size=(n, n))
+    matrix[0, 1:] = 1  # a hub
+    k = int(rng.integers(1, n + 1))
+    with warnings.catch_warnings(action="ignore", category=ss.errors.TieWarning):
+        found = fit(matrix + matrix.T * (seed % 2), k)
+    assert_array_equal(np.bincount(found.labels_ + 1, minlength=k + 1)[1:], found.cluster_sizes_)
+    assert np.isfinite(found.modularity_)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "options", "message"),
+    [
+        (sp.csr_array((5, 5)), {}, "no edges"),
+        (np.eye(4) - 0.5, {}, "12 entries are below zero"),
+        (np.ones((4, 4)), {"n_clusters": 5}, "too many"),
+        (np.ones((4, 4)), {"n_clusters": 2.5}, "integer"),
+        (np.ones((4, 4)), {"method": "louvain"}, "one of"),
+        (np.ones((4, 4)), {"regularization": -1}, "at least 0"),
+        (np.ones((4, 3)), {"bipartite": False}, "bipartite"),
+        (np.ones((4, 4)), {"which": "largest", "solver": ss.RsRSVD()}, "BlockKrylov"),
+    ],
+)
+def test_bad_input_is_refused(matrix, options, message):
+    with pytest.raises(ss.InputError, match=message):
+        SpectralClustering(**{"n_clusters": 2} | options).fit(matrix)
+
+
+def test_spilled_results_agree_and_outlive_their_scratch(scattered, cramped):
+    with cramped(4000):
+        found = fit(scattered[0], 3, max_refinements=2)
+        assert hasattr(found.labels_, "dask")
+    copy = pickle.loads(pickle.dumps(found))
+    assert clone(found).get_params() == found.get_params()
+    del found
+    assert_array_equal(copy.to_frame()["cluster"], scattered[1])
+
+
+def test_a_cluster_agrees_with_threads(scattered, client):
+    with client.as_current():
+        found = fit(scattered[0], 3)
+    assert_array_equal(found.labels_, scattered[1])
+    assert_allclose(found.eigenvalues_, fit(scattered[0], 3).eigenvalues_, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(400, 400), (300, 200)])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_components_match_scipy(shape, symmetric, cramped):
+    matrix = sp.random_array(shape, density=1.2 / shape[0], format="csr", rng=1)
+    whole = sp.block_array([[None, matrix], [matrix.T, None]])
+    if symmetric:
+        matrix = whole = whole.tocsr()
+    elif shape[0] == shape[1]:
+        whole = matrix
+    expected = csgraph.connected_components(whole, directed=False)[1]
+    with cramped():
+        assert adjusted_rand_score(expected, np.asarray(connected_components(matrix))) == 1
+        largest = largest_component(matrix)
+    kept = expected == np.bincount(expected).argmax()
+    rows, columns = kept[: matrix.shape[0]], kept[-matrix.shape[1] :]
+    assert_array_equal(largest.row_ids, np.flatnonzero(rows))
+    assert_allclose(largest @ np.eye(columns.sum()), matrix.toarray()[rows][:, columns])
+
+
+@pytest.mark.parametrize(
+    ("folder", "edges", "labels", "least"),
+    [
+        ("polblogs", "edges.txt", "labels.txt", 0.78),
+        ("email-eu-core", "email-Eu-core.txt", "eu-core.clusters", 0.45),
+        ("cora", "cora.cites", "labels.csv", 0.26),
+    ],
+)
+def test_real_graphs(data_dir, folder, edges, labels, least):
+    A = ss.read_edgelist(data_dir / folder / edges)
+    lines = (data_dir / folder / labels).read_text().replace(",", " ").splitlines()
+    published = dict(line.split() for line in lines)
+    frame = fit(A, len(set(published.values()))).to_frame()
+    truth = frame["id"].astype(str).map(published)
+    assert adjusted_rand_score(truth, frame["cluster"]) > least
