@@ -1,0 +1,58 @@
+"""What both estimators report: intervals, warnings and summaries."""
+
+import inspect
+import os
+import warnings
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.runtime.memory import Array
+
+# A warning of a fit, kept for its summary.
+Concern = tuple[str, type[Warning]]
+
+
+class OverlapWarning(UserWarning):
+    """Few rows or none inform part of what was asked for."""
+
+
+class BiasWarning(UserWarning):
+    """The bias may be as large as the standard error, so intervals may cover too seldom."""
+
+
+class Summary(str):
+    """Text that a notebook or a prompt shows as it prints."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def normal_quantile(level: float) -> float:
+    if not (isinstance(level, float | int) and 0 < level < 1):
+        raise InputError(f"level is {level!r}; it must lie between 0 and 1, such as 0.95.")
+    return NormalDist().inv_cdf(0.5 + level / 2)
+
+
+def intervals(estimate: Any, se: Any, level: float) -> dict[str, Any]:
+    reach = normal_quantile(level) * se
+    return {"estimate": estimate, "se": se, "lower": estimate - reach, "upper": estimate + reach}
+
+
+def standard_errors(variance: Array) -> Array:
+    return np.asarray(np.sqrt(np.maximum(variance, 0)))
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the user's line, however deep the call."""
+    level, frame = 1, inspect.currentframe()
+    while frame and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def rows_used(used: int, total: int) -> str:
+    dropped = f" of {total:,} ({total - used:,} dropped for missing values)" if used < total else ""
+    return f"{used:,}{dropped}"

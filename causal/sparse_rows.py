@@ -1,0 +1,154 @@
+"""Design matrices with a fixed number of entries in each row, as spline bases have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamsvd.kernels.jit import kernel
+from streamsvd.runtime.memory import Array
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """`index` (uint32) and `value` have shape (entries, rows). Repeated indices add."""
+
+    index: Array
+    value: Array
+    size: int
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.value.shape[1])
+
+    @staticmethod
+    def of(columns: Array) -> "SparseRows":
+        """From a dense array of shape (columns, rows)."""
+        index = np.repeat(np.arange(len(columns), dtype=np.uint32)[:, None], columns.shape[1], 1)
+        return SparseRows(index, np.ascontiguousarray(columns), len(columns))
+
+    @staticmethod
+    def side_by_side(parts: "Sequence[SparseRows]") -> "SparseRows":
+        if len(parts) == 1:
+            return parts[0]
+        value = np.concatenate([part.value for part in parts])
+        index, entry, size = np.empty(value.shape, np.uint32), 0, 0
+        for part in parts:
+            np.add(part.index, size, out=index[entry : entry + len(part.index)])
+            entry, size = entry + len(part.index), size + part.size
+        return SparseRows(index, value, size)
+
+    def kronecker(self, other: "SparseRows") -> "SparseRows":
+        """The Kronecker product of each row with the same row of `other`."""
+        shape = (len(self.index) * len(other.index), self.n_rows)
+        index = (self.index * other.size)[:, None] + other.index
+        value = self.value[:, None] * other.value
+        return SparseRows(index.reshape(shape), value.reshape(shape), self.size * other.size)
+
+    def less(self, other: "SparseRows") -> "SparseRows":
+        """Each row less the single row of `other`."""
+        index, value = (np.repeat(part, self.n_rows, 1) for part in (other.index, -other.value))
+        return SparseRows(np.vstack([self.index, index]), np.vstack([self.value, value]), self.size)
+
+    def without_first(self) -> "SparseRows":
+        return SparseRows(
+            np.maximum(self.index, 1) - 1, self.value * (self.index > 0), self.size - 1
+        )
+
+    def dense(self) -> Array:
+        """Shape (rows, size)."""
+        out = np.zeros((self.n_rows, self.size))
+        self.add_to(out)
+        return out
+
+    def add_to(self, out: Array) -> None:
+        assert out.shape == (self.n_rows, self.size)
+        _add_rows(self.index, self.value, out)
+
+    def times(self, matrices: Array, groups: Array | None = None) -> Array:
+        """Each row times its group's matrix, or times the one matrix if there are no groups."""
+        matrices, groups = self._grouped(matrices, groups)
+        out = np.zeros((self.n_rows, matrices.shape[2]))
+        _times(self.index, self.value, groups, np.ascontiguousarray(matrices), out)
+        return out
+
+    def add_cross(self, other: "SparseRows", out: Array, groups: Array | None = None) -> None:
+        """Add ``self.T @ other``, group by group, to `out`.
+
+        If `other` is `self`, whose indices must then ascend, only the upper triangle is filled.
+        """
+        out, groups = self._grouped(out, groups)
+        _add_cross(self.index, self.value, other.index, other.value, other is self, groups, out)
+
+    def quadratic_forms(self, matrix: Array) -> Array:
+        return _quadratic_forms(self.index, self.value, np.ascontiguousarray(matrix))
+
+    def _grouped(self, matrices: Array, groups: Array | None) -> tuple[Array, Array]:
+        assert matrices.shape[-2] == self.size  # the kernels do not check
+        if groups is None:
+            return matrices[None], np.zeros(self.n_rows, np.intp)
+        return matrices, groups
+
+
+def symmetric(upper: Array) -> Array:
+    """The whole of matrices that `add_cross` filled above the diagonal."""
+    return np.asarray(upper + np.triu(upper, 1).swapaxes(-1, -2))
+
+
+@kernel
+def _add_rows(index: Array, value: Array, out: Array) -> None:
+    for row in range(index.shape[1]):
+        for entry in range(len(index)):
+            out[row, index[entry, row]] += value[entry, row]
+
+
+@kernel(fastmath={"contract"})
+def _times(index: Array, value: Array, groups: Array, matrices: Array, out: Array) -> None:
+    for row in range(len(out)):
+        matrix, target = matrices[groups[row]], out[row]
+        whole = len(index) - len(index) % 3
+        # Three entries at a time, as splines come: a third of the loads and stores of `target`.
+        for entry in range(0, whole, 3):
+            a, b, c = value[entry, row], value[entry + 1, row], value[entry + 2, row]
+            i, j, k = index[entry, row], index[entry + 1, row], index[entry + 2, row]
+            for column in range(len(target)):
+                target[column] += (
+                    a * matrix[i, column] + b * matrix[j, column] + c * matrix[k, column]
+                )
+        for entry in range(whole, len(index)):
+            a, i = value[entry, row], index[entry, row]
+            for column in range(len(target)):
+                target[column] += a * matrix[i, column]
+
+
+@kernel(fastmath={"contract"})
+def _add_cross(
+    left_index: Array,
+    left: Array,
+    right_index: Array,
+    right: Array,
+    upper: bool,
+    groups: Array,
+    out: Array,
+) -> None:
+    columns, factors = np.empty(len(right), np.uint32), np.empty(len(right))
+    for row in range(len(groups)):
+        for entry in range(len(right)):
+            columns[entry], factors[entry] = right_index[entry, row], right[entry, row]
+        matrix = out[groups[row]]
+        for entry in range(len(left)):
+            target, scale = matrix[left_index[entry, row]], left[entry, row]
+            for other in range(np.uint64(entry if upper else 0), np.uint64(len(right))):
+                target[columns[other]] += scale * factors[other]
+
+
+@kernel(fastmath={"contract", "reassoc"})
+def _quadratic_forms(index: Array, value: Array, matrix: Array) -> Array:
+    out = np.zeros(index.shape[1])
+    for row in range(len(out)):
+        for entry in range(len(index)):
+            along, total = matrix[index[entry, row]], 0.0
+            for other in range(len(index)):
+                total += along[index[other, row]] * value[other, row]
+            out[row] += total * value[entry, row]
+    return out
