@@ -1,6 +1,7 @@
 """The operator interface."""
 
 import html
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.panels.algebra import cross, gaussian
 from streamsvd.panels.arrays import load, to_array
 from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, lazy
+from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, Panel
@@ -184,6 +186,43 @@ class Operator(ABC):
 
         return Gram(self)
 
+    def to_numpy(self) -> Array:
+        """The matrix as a new dense array, which must fit in memory."""
+        from streamsvd.readers.conversion import to_numpy
+
+        return to_numpy(self)
+
+    def to_scipy(self) -> Any:
+        """The matrix as a `scipy.sparse.csr_array`, which must fit in memory."""
+        from streamsvd.readers.conversion import to_scipy
+
+        return to_scipy(self)
+
+    def to_dask(self) -> Any:
+        """The matrix as a lazy Dask array, of `sparse.COO` chunks unless it is dense."""
+        from streamsvd.readers.conversion import to_dask
+
+        return to_dask(self)
+
+    def to_zarr(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        """Write the matrix and its ids, block by block, as a store that `open` reads."""
+        from streamsvd.readers.conversion import to_zarr
+
+        to_zarr(self, Location.of(path, storage_options), overwrite)
+
+    def to_linear_operator(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator`. Each of its products is one pass."""
+        from scipy.sparse.linalg import LinearOperator
+
+        forward, back = self.__matmul__, self.T.__matmul__
+        return LinearOperator(self.shape, forward, back, forward, self.dtype, back)
+
     def is_symmetric(self) -> bool:
         """Whether ``A = A'`` to rounding error. One pass, the first time, unless it is known."""
         if self.symmetric is None:
@@ -216,7 +255,8 @@ class Operator(ABC):
         if x.ndim not in (1, 2) or len(x) != self.shape[1] or x.dtype.kind not in "biuf":
             raise InputError(
                 f"A {self.shape[0]} x {self.shape[1]} matrix multiplies a real array with "
-                f"{self.shape[1]} rows, not a {type(other).__name__} of {x.dtype} and shape {x.shape}."
+                f"{self.shape[1]} rows, not a {type(other).__name__} of {x.dtype} and shape "
+                f"{x.shape}."
             )
         with job("product"):
             dtype = np.result_type(self.dtype, x.dtype if x.dtype.kind == "f" else self.dtype)

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from streamsvd.errors import InputError, NotFiniteError
-from streamsvd.kernels.entries import add_entries_product, scale_entries
-from streamsvd.kernels.products import vector_width
+from streamsvd.kernels.entries import scale_entries
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.operators.cells import empty_like
 from streamsvd.operators.dense import DenseMatrix
-from streamsvd.operators.wrapping import cast, checked_panel
-from streamsvd.panels.algebra import scale_rows, take_columns, widen
-from streamsvd.panels.sweeps import Output, Swept
+from streamsvd.operators.wrapping import cast, checked_panel, product_by_fold
+from streamsvd.panels.algebra import scale_rows
+from streamsvd.panels.sweeps import Swept
 from streamsvd.runtime.memory import Array, pool
 from streamsvd.storage.arrays import Panel
 
@@ -98,13 +97,7 @@ class Mapped(Operator):
         return self if self.A.symmetric else Mapped(self.A.T, self.function)
 
     def apply(self, X: Panel) -> Panel:
-        padded = vector_width(X.shape[1], X.dtype)
-
-        def multiply(entries: Entries, sums: Array, operand: Array) -> None:
-            add_entries_product(*entries, operand, sums)
-
-        fold = Fold("product", multiply, Output(padded, X.dtype), columns=[widen(X, padded)])
-        return take_columns(self.fold(fold).panels[0], slice(0, X.shape[1]))
+        return product_by_fold(self, X)
 
     def fold(self, fold: Fold) -> Swept:
         function = self.function

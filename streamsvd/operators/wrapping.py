@@ -1,13 +1,15 @@
 """What the lazy operators share."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streamsvd.errors import InputError
-from streamsvd.operators.base import Fold
+from streamsvd.kernels.entries import add_entries_product
+from streamsvd.kernels.products import vector_width
+from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.panels.algebra import take_columns, widen
 from streamsvd.panels.arrays import as_panel
 from streamsvd.panels.sweeps import Output, Swept, lazy, skipping_none, sweep
 from streamsvd.runtime.memory import Array
@@ -38,6 +40,17 @@ def cast(panel: Panel, dtype: Any) -> Panel:
     return panel if panel.dtype == dtype else lazy(partial(np.asarray, dtype=dtype), panel)
 
 
+def product_by_fold(A: Operator, X: Panel) -> Panel:
+    """``A X`` for an operator that knows only its entries."""
+    padded = vector_width(X.shape[1], X.dtype)
+
+    def multiply(entries: Entries, sums: Array, operand: Array) -> None:
+        add_entries_product(*entries, operand, sums)
+
+    fold = Fold("product", multiply, Output(padded, X.dtype), columns=[widen(X, padded)])
+    return take_columns(A.fold(fold).panels[0], slice(0, X.shape[1]))
+
+
 def finish_fold(fold: Fold, sums: Panel, total: Any) -> Swept:
     """The result of `fold`, from the `sums` and `total` of its visits."""
     if fold.finish is None:
@@ -48,7 +61,6 @@ def finish_fold(fold: Fold, sums: Panel, total: Any) -> Swept:
         return finish(block.copy(), *map(np.ascontiguousarray, others))  # it may change its sums
 
     size = 2 * fold.sums.row_bytes
-    inputs: Sequence[Panel] = [sums, *fold.rows]
-    outputs: Sequence[Output] = fold.outputs
+    inputs, outputs = [sums, *fold.rows], fold.outputs
     swept = sweep(fold.name, on_block, inputs, outputs, combine=fold.combine, work_bytes=size)
     return Swept(swept.panels, skipping_none(fold.combine)(total, swept.total))

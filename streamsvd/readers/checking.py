@@ -1,12 +1,29 @@
-"""Checks that every kind of matrix passes on its way in."""
+"""What every kind of matrix passes through on its way in: checks, and its ids."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from streamsvd.errors import InputError
+from streamsvd.operators.base import Operator
 from streamsvd.runtime.memory import Array
+from streamsvd.storage.arrays import MemoryArray, Panel
+
+Matrix = TypeVar("Matrix", bound=Operator)
+
+
+def as_labels(names: Any) -> Panel:
+    """A pandas index or an array as ids: integers, or else objects."""
+    ids = np.asarray(names)
+    return MemoryArray(ids if ids.dtype.kind in "iu" else np.asarray(names, object))
+
+
+def labelled(A: Matrix, row_ids: Any, col_ids: Any) -> Matrix:
+    """Give ids to a new operator. None leaves its positions."""
+    A.row_labels = A.row_labels if row_ids is None else as_labels(row_ids)
+    A.col_labels = A.col_labels if col_ids is None else as_labels(col_ids)
+    return A
 
 
 def require_matrix(shape: Sequence[int], dtype: Any, what: object) -> None:

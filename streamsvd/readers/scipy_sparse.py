@@ -10,41 +10,87 @@ from streamsvd.kernels.entries import first_unsorted_row
 from streamsvd.operators.cells import cut
 from streamsvd.operators.dense import float_dtype
 from streamsvd.operators.sparse import SparseMatrix
-from streamsvd.readers.checking import require_matrix, require_pointers
-from streamsvd.runtime.memory import Array
-from streamsvd.runtime.scheduler import job, run
+from streamsvd.readers.checking import labelled, require_matrix, require_pointers
+from streamsvd.readers.entry_blocks import sort_compressed, sort_coordinates
+from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.scheduler import current_plan, job, run
+from streamsvd.storage.arrays import MemoryArray
 
 _WHAT = "The sparse matrix"
 _ENTRIES_A_TASK = 1 << 22
 
 
-def from_scipy(matrix: Any) -> SparseMatrix:
-    """Check a SciPy sparse array or matrix, and copy it into tiles. It is never changed."""
-    require_matrix(matrix.shape, matrix.dtype, _WHAT)
-    if matrix.format == "csc":
-        return _from_compressed(matrix, 1).T
-    return _from_compressed(matrix.tocsr(), 0)
-
-
-def _from_compressed(matrix: Any, axis: int) -> SparseMatrix:
-    """A CSR matrix (`axis` 0), or the transpose of a CSC matrix (`axis` 1)."""
-    indptr, indices, dtype = matrix.indptr, matrix.indices, float_dtype(matrix.dtype)
-    if len(indptr) != matrix.shape[axis] + 1 or len(indices) != len(matrix.data):
-        raise InputError(f"{_WHAT} is damaged: its indptr, indices and data differ in length.")
-    require_pointers(indptr, len(indices), _WHAT)
+def from_sparse(x: Any, what: object = _WHAT) -> SparseMatrix:
+    """Check a sparse matrix and copy it into tiles: in memory if they fit, or else in scratch."""
+    if hasattr(x, "iloc"):
+        if any(dtype.fill_value != 0 for dtype in x.dtypes):
+            raise InputError("A sparse frame's fill value must be 0. Use frame.sparse.to_dense().")
+        return labelled(from_sparse(x.sparse.to_coo()), x.index, x.columns)
+    require_matrix(x.shape, x.dtype, what)
+    matrix = to_scipy(x)
+    if matrix.format not in ("csr", "csc"):
+        matrix = matrix.tocoo(copy=False)
+    dtype, axis = float_dtype(matrix.dtype), int(matrix.format == "csc")
     with job("tile"):
-        step = max(len(indptr) * _ENTRIES_A_TASK // max(len(indices), 1), 1)
-        parts = cut(slice(0, len(indptr) - 1), step)
-        canonical = all(run("check", partial(_check_rows, matrix, axis), parts, local=True))
-        rows = matrix.T if axis else matrix
+        if matrix.format == "coo":
+            _check_coordinates(matrix, what)
+            if not fits_in_memory(matrix.nnz, dtype, copies=2):
+                panels = map(MemoryArray, (*matrix.coords, matrix.data))
+                return sort_coordinates(matrix.shape, *panels)
+            matrix = _widened(matrix, dtype).tocsr()
+        if len(matrix.indptr) != matrix.shape[axis] + 1 or len(matrix.indices) != len(matrix.data):
+            raise InputError(f"{what} is damaged: its indptr, indices and data differ in length.")
+        n_entries = len(matrix.indices)
+        require_pointers(matrix.indptr, n_entries, what)
+        step = max(len(matrix.indptr) * _ENTRIES_A_TASK // max(n_entries, 1), 1)
+        parts = cut(slice(0, matrix.shape[axis]), step)
+        canonical = all(run("check", partial(_check_rows, matrix, axis, what), parts, local=True))
+        if not fits_in_memory(n_entries, dtype, copies=1 if canonical else 2):
+            used = slice(0, matrix.indptr[-1])
+            panels = map(MemoryArray, (matrix.indptr, matrix.indices[used], matrix.data[used]))
+            return sort_compressed(matrix.shape, axis, *panels, what=what)
+        rows = _widened(matrix.T if axis else matrix, dtype, copy=not canonical)
         if not canonical:
-            rows = rows.astype(dtype if rows.dtype != bool else bool)
             rows.has_sorted_indices = rows.has_canonical_format = False
             rows.sum_duplicates()
-        return SparseMatrix.from_csr(rows, dtype)
+        tiled = SparseMatrix.from_csr(rows, dtype)
+    return tiled.T if axis else tiled
 
 
-def _check_rows(matrix: Any, axis: int, rows: slice) -> bool:
+def to_scipy(x: Any) -> Any:
+    """A matrix of the `sparse` package as SciPy's; one of SciPy's as it is."""
+    if not hasattr(x, "fill_value"):
+        return x
+    if x.fill_value != 0:
+        raise InputError(f"A sparse array's fill_value must be 0, not {x.fill_value}.")
+    return (x if hasattr(x, "to_scipy_sparse") else x.asformat("coo")).to_scipy_sparse()
+
+
+def fits_in_memory(n_entries: int, dtype: np.dtype[Any], copies: int) -> bool:
+    plan = current_plan()
+    return copies * n_entries * (4 + dtype.itemsize) <= (plan.result_bytes - pool.pinned) // 2
+
+
+def _widened(matrix: Any, dtype: np.dtype[Any], copy: bool = False) -> Any:
+    """Repeats add up, which in a narrow integer could overflow. Booleans stay booleans."""
+    if matrix.format != "coo" and not copy:
+        return matrix
+    data = matrix.data if matrix.dtype == bool else matrix.data.astype(dtype, copy=False)
+    if matrix.format == "coo":
+        return type(matrix)((data, matrix.coords), matrix.shape)
+    return type(matrix)((data, matrix.indices, matrix.indptr), matrix.shape, copy=True)
+
+
+def _check_coordinates(matrix: Any, what: object) -> None:
+    """SciPy checks them when a matrix is made, but they may have been changed since."""
+    for indices, limit in zip(matrix.coords, matrix.shape, strict=True):
+        if len(indices) != len(matrix.data):
+            raise InputError(f"{what} is damaged: its coordinates and data differ in length.")
+        if len(indices) and not 0 <= indices.min() <= indices.max() < limit:
+            raise InputError(f"{what} has an entry outside its shape, {matrix.shape}.")
+
+
+def _check_rows(matrix: Any, axis: int, what: object, rows: slice) -> bool:
     """Refuse bad indices and values. Return whether the indices are sorted and distinct."""
     indptr, limit = matrix.indptr[rows.start : rows.stop + 1], matrix.shape[1 - axis]
     indices, data = (part[indptr[0] : indptr[-1]] for part in (matrix.indices, matrix.data))
@@ -56,9 +102,9 @@ def _check_rows(matrix: Any, axis: int, rows: slice) -> bool:
 
     canonical = first_unsorted_row(indptr, matrix.indices, limit) < 0
     if not canonical and (outside := (indices < 0) | (indices >= limit)).any():
-        raise InputError(f"{_WHAT} of shape {matrix.shape} has an entry {place(outside)}.")
+        raise InputError(f"{what} of shape {matrix.shape} has an entry {place(outside)}.")
     if data.dtype.kind == "f" and not (finite := np.isfinite(data)).all():
         raise NotFiniteError(
-            f"{_WHAT} holds NaN or infinity {place(~finite)}. Leave missing entries out."
+            f"{what} holds NaN or infinity {place(~finite)}. Leave missing entries out."
         )
     return canonical
