@@ -127,7 +127,7 @@ class SparseMatrix(Operator):
         dtype, swapped = self.dtype, int(self.tiles.swapped)
 
         def visit(run: Run, band: range, *blocks: Array) -> Any:
-            parts = (fold.visit(part, *blocks) for part in _entries(run, band, swapped, dtype))
+            parts = (fold.visit(part, *blocks) for part in run_entries(run, band, swapped, dtype))
             return reduce(skipping_none(fold.combine), parts, None)
 
         with job(fold.name):
@@ -199,7 +199,7 @@ class _Band:
         return combine(total, self.finish(sums, *rows, *outputs)) if self.finish else total
 
 
-def _entries(run: Run, band: range, swapped: int, dtype: np.dtype[Any]) -> Iterator[Entries]:
+def run_entries(run: Run, band: range, swapped: int, dtype: np.dtype[Any]) -> Iterator[Entries]:
     """A run's entries within `band`, in pieces small enough to stay in cache."""
     ends = np.cumsum(run.stops - run.starts)
     begins = ends - (run.stops - run.starts)

@@ -12,7 +12,7 @@ from typing import Any
 from streamsvd.errors import ResourceError
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.plan import Plan, cluster_plan
-from streamsvd.runtime.scratch import Scratch
+from streamsvd.runtime.scratch import Scratch, scratch_place
 from streamsvd.runtime.shipping import pack
 
 _LARGEST_IN_GRAPH = 1 << 20
@@ -81,6 +81,9 @@ def run_on_workers(
     from distributed import as_completed, span
 
     with ExitStack() as cleanup:
+        if scratch_place().is_local:
+            function = _AtMostOnce(function, cleanup.enter_context(Scratch("finished")))
+            items = list(enumerate(items))
         payload = pack(function)
         if len(payload) * len(items) > _LARGEST_IN_GRAPH:
             file = cleanup.enter_context(Scratch("task")) / "function"
@@ -149,6 +152,26 @@ class _Sealed:
 
     def __call__(self, *arguments: "_Sealed") -> Any:
         return pickle.loads(self.payload)(*(pickle.loads(item.payload) for item in arguments))
+
+
+class _AtMostOnce:
+    """Dask reruns a finished task if its worker dies, perhaps after the next stage has begun.
+
+    By then the mapped files that it wrote may be in use, so the rerun only repeats its answer.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], folder: Location) -> None:
+        self.function, self.folder = function, folder
+
+    def __call__(self, numbered: tuple[int, Any]) -> Any:
+        index, item = numbered
+        answer = self.folder / str(index)
+        if answer.exists():
+            return pickle.loads(answer.read())
+        self.folder.names()  # raises if the stage is over
+        result = self.function(item)
+        answer.write(pack(result))
+        return result
 
 
 class _Stored:

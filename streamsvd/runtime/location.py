@@ -86,8 +86,10 @@ class Location:
         return open(self.url, "rb") if self.is_local else self.filesystem.open(self.path, "rb")
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        if stop is not None and stop <= start:  # S3 refuses an empty range
+            return b""
         if not self.is_local:
-            content: bytes = self.filesystem.cat_file(self.path, start or None, stop)
+            content: bytes = self.filesystem.cat_file(self.path, start=start or None, end=stop)
             return content
         with self.open() as file:
             file.seek(start)

@@ -167,10 +167,7 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
 def is_store(location: Location) -> bool:
     """Whether `location` is one of our stores, sound or not."""
     marker = location / _MARKER
-    try:
-        return marker.exists() and b'"streamsvd": {' in marker.read(0, 4096)
-    except OSError:
-        return False
+    return marker.exists() and b'"streamsvd": {' in marker.read()[:4096]
 
 
 def require_writable(location: Location, overwrite: bool) -> None:
