@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
-from streamsvd.runtime.memory import Array
+from streamsvd.kernels.vectors import add_scaled, load, store, zeros
+from streamsvd.runtime.memory import Array, pool
+
+_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -68,14 +71,17 @@ class SparseRows:
     def times(self, matrices: Array, groups: Array | None = None) -> Array:
         """Each row times its group's matrix, or times the one matrix if there are no groups."""
         matrices, groups = self._grouped(matrices, groups)
-        out = np.zeros((self.n_rows, matrices.shape[2]))
-        _times(self.index, self.value, groups, np.ascontiguousarray(matrices), out)
-        return out
+        width = matrices.shape[2]
+        padded = pool.empty((*matrices.shape[:2], width + -width % _LANES), float)  # aligned
+        padded[..., :width], padded[..., width:] = matrices, 0
+        out = np.empty(self.n_rows * width + _LANES)
+        _times(self.index, self.value, groups, padded, width, out)
+        return out[:-_LANES].reshape(self.n_rows, width)
 
     def add_cross(self, other: "SparseRows", out: Array, groups: Array | None = None) -> None:
         """Add ``self.T @ other``, group by group, to `out`.
 
-        If `other` is `self`, whose indices must then ascend, only the upper triangle is filled.
+        If `other` is `self`, whose indices must then ascend, only the upper triangle is right.
         """
         out, groups = self._grouped(out, groups)
         _add_cross(self.index, self.value, other.index, other.value, other is self, groups, out)
@@ -92,7 +98,7 @@ class SparseRows:
 
 def symmetric(upper: Array) -> Array:
     """The whole of matrices that `add_cross` filled above the diagonal."""
-    return np.asarray(upper + np.triu(upper, 1).swapaxes(-1, -2))
+    return np.asarray(np.triu(upper) + np.triu(upper, 1).swapaxes(-1, -2))
 
 
 @kernel
@@ -102,23 +108,23 @@ def _add_rows(index: Array, value: Array, out: Array) -> None:
             out[row, index[entry, row]] += value[entry, row]
 
 
-@kernel(fastmath={"contract"})
-def _times(index: Array, value: Array, groups: Array, matrices: Array, out: Array) -> None:
-    for row in range(len(out)):
-        matrix, target = matrices[groups[row]], out[row]
-        whole = len(index) - len(index) % 3
-        # Three entries at a time, as splines come: a third of the loads and stores of `target`.
-        for entry in range(0, whole, 3):
-            a, b, c = value[entry, row], value[entry + 1, row], value[entry + 2, row]
-            i, j, k = index[entry, row], index[entry + 1, row], index[entry + 2, row]
-            for column in range(len(target)):
-                target[column] += (
-                    a * matrix[i, column] + b * matrix[j, column] + c * matrix[k, column]
-                )
-        for entry in range(whole, len(index)):
-            a, i = value[entry, row], index[entry, row]
-            for column in range(len(target)):
-                target[column] += a * matrix[i, column]
+@kernel
+def _times(
+    index: Array, value: Array, groups: Array, matrices: Array, width: int, out: Array
+) -> None:
+    """Sums stay in a register. A row's last store spills over, and the next row overwrites that."""
+    lanes, (_, size, padded) = (0, 0, 0, 0, 0, 0, 0, 0), matrices.shape
+    starts, factors = np.empty(len(index), np.intp), np.empty(len(index))
+    for row in range(len(groups)):
+        for entry in range(len(index)):
+            starts[entry] = (groups[row] * size + index[entry, row]) * padded
+            factors[entry] = value[entry, row]
+        for column in range(0, padded, _LANES):
+            total = zeros(out, lanes)
+            for entry in range(len(index)):
+                part = load(matrices, starts[entry] + column, lanes)
+                total = add_scaled(total, factors[entry], part)
+            store(out, row * width + column, total)
 
 
 @kernel(fastmath={"contract"})
@@ -132,14 +138,24 @@ def _add_cross(
     out: Array,
 ) -> None:
     columns, factors = np.empty(len(right), np.uint32), np.empty(len(right))
+    whole = len(left) - len(left) % 3
     for row in range(len(groups)):
         for entry in range(len(right)):
             columns[entry], factors[entry] = right_index[entry, row], right[entry, row]
         matrix = out[groups[row]]
-        for entry in range(len(left)):
-            target, scale = matrix[left_index[entry, row]], left[entry, row]
+        for entry in range(0, whole, 3):  # three rows share each load of a column and a factor
+            a, b, c = left[entry, row], left[entry + 1, row], left[entry + 2, row]
+            first, second = matrix[left_index[entry, row]], matrix[left_index[entry + 1, row]]
+            third = matrix[left_index[entry + 2, row]]
             for other in range(np.uint64(entry if upper else 0), np.uint64(len(right))):
-                target[columns[other]] += scale * factors[other]
+                column, factor = columns[other], factors[other]
+                first[column] += a * factor
+                second[column] += b * factor
+                third[column] += c * factor
+        for entry in range(whole, len(left)):
+            first, a = matrix[left_index[entry, row]], left[entry, row]
+            for other in range(np.uint64(entry if upper else 0), np.uint64(len(right))):
+                first[columns[other]] += a * factors[other]
 
 
 @kernel(fastmath={"contract", "reassoc"})

@@ -61,7 +61,7 @@ def _thesis(confounded):
 
 
 def _fields(n, rng):
-    """Fertiliser in kg/ha: skewed, and given more on good soil. Noise is heavy and grows with it."""
+    """Fertiliser in kg/ha: skewed, and more on good soil. Noise is heavy and grows with it."""
     rain, soil, region = rng.normal(600, 120, n), rng.lognormal(1, 0.6, n), rng.integers(3, size=n)
     t = rng.gamma(4, (60 + 25 * np.log1p(soil) + 0.04 * rain + 8 * region) / 4)
     y = 2 + 1.5 * np.log(soil) + np.sin(rain / 150) + 0.4 * region
