@@ -20,7 +20,7 @@ from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.runtime.scratch import Scratch, require_space
 
 # Below these sizes, the call costs more than the bytes that it moves.
-_BYTES_A_SEGMENT = 1 << 13
+_BYTES_A_SEGMENT = 17 << 9  # not a power of two, at which all lines would share a cache set
 _BYTES_A_FILE = 1 << 18
 
 Index = tuple[int, int]
@@ -219,7 +219,7 @@ class PlainChunks(ChunkGrid):
                     whole &= file.read_into(lines.view(np.uint8), start=at) >= needed
                     out[part] = lines[:, first : first + used]
         except FileNotFoundError:
-            raise StoreError(f"{file} was there when the matrix was opened, but is gone.") from None
+            raise gone(file) from None
         if not whole:
             raise StoreError(f"{file} is damaged: it is shorter than its shape requires.")
 
@@ -245,6 +245,10 @@ class ScratchChunks(PlainChunks):
 
     def for_workers(self) -> Cells:
         return self
+
+
+def gone(file: Location) -> StoreError:
+    return StoreError(f"{file} was there when the matrix was opened, but is gone.")
 
 
 def write_chunk(folder: Location, corner: Index, chunk: Array, order: str = "C") -> None:

@@ -8,16 +8,23 @@ from typing import Any
 import numpy as np
 
 from streamsvd.errors import NotFiniteError
+from streamsvd.kernels.blocks import add_thin_product, thin_width
 from streamsvd.kernels.entries import list_cells
 from streamsvd.operators.base import Entries, Fold, Operator
-from streamsvd.operators.cells import BLOCK_CELLS, Cells, EditedCells, converted, cut, within
+from streamsvd.operators.cells import Cells, EditedCells, converted, cut, within
+from streamsvd.panels.algebra import take_columns, widen
 from streamsvd.panels.holding import Held
 from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, skipping_none, sweep_ranges
 from streamsvd.runtime.memory import Array, pool
 from streamsvd.runtime.scheduler import count_pass, current_plan, job
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+from streamsvd.storage.ids import Positions
 
 _ENTRIES_A_VISIT = 1 << 18
+_CELLS_IN_CACHE = 1 << 19
+_ROWS_A_RUN = 1 << 11
+# Loading a compiled kernel takes longer than solving a smaller matrix.
+_LEAST_CELLS_FOR_A_KERNEL = 1 << 21
 _STRIPE_BYTES = 1 << 25
 _LEAST_CELLS_A_TASK = 1 << 19
 
@@ -40,57 +47,83 @@ class DenseMatrix(Operator):
     ) -> None:
         super().__init__(cells.shape, float_dtype(cells.dtype), row_labels, col_labels, symmetric)
         self.cells = cells
+        self._flipped = False  # so that errors name cells as in the matrix that was opened
         self.has_fused_gram = self.shape[0] >= self.shape[1]
 
     @property
     def T(self) -> "DenseMatrix":
-        return DenseMatrix(self.cells.T, self.col_labels, self.row_labels, self.symmetric)
+        transpose = DenseMatrix(self.cells.T, self.col_labels, self.row_labels, self.symmetric)
+        transpose._flipped = not self._flipped
+        return transpose
 
     def apply(self, X: Panel) -> Panel:
         with job("product"):
             if not self.has_fused_gram:
                 return self.T._reduce("product", X, fused=False)
-            held = Held([X], range(self.shape[1]))
+            width, add_product = self._multiplier(X)
+            held = Held([widen(X, width)], range(self.shape[1]))
 
-            def multiply(blocks: Blocks, start: int, out: Array) -> None:
+            def multiply(blocks: Blocks, out: Array) -> int:
                 (operand,) = held.arrays()
                 for rows, block in blocks:
-                    with np.errstate(all="ignore"):
-                        np.matmul(converted(block, X.dtype), operand, out=out[rows])
-                    if not np.isfinite(out[rows, :1]).all():
-                        _refuse(~np.isfinite(block), block, start + rows.start, 0)
+                    out[rows] = 0
+                    add_product(converted(block, operand.dtype), operand, out[rows])
+                return int(not np.isfinite(out[:, 0]).all())
 
-            outputs = [Output(X.shape[1], X.dtype)]
-            return self._stripes("product", multiply, [], outputs).panels[0]
+            (product,), faults = self._stripes("product", multiply, [], [Output(width, X.dtype)])
+            if faults:
+                self._find_bad_cell()
+            return take_columns(product, slice(0, X.shape[1]))
 
     def gram(self, X: Panel) -> Panel:
         with job("product"):
             return self._reduce("gram", X, fused=True) if self.has_fused_gram else super().gram(X)
 
     def _reduce(self, name: str, X: Panel, fused: bool) -> Panel:
-        """``A' X``, or ``A' (A X)`` if `fused`, summed over blocks of rows in float64."""
-        plan, shape = current_plan(), (X.shape[1], self.shape[1])
+        """``A' X``, or ``A' (A X)`` if `fused`, summed over runs of rows in float64."""
+        (width, add_product), plan, dtype = self._multiplier(X), current_plan(), X.dtype
+        shape, wide = (self.shape[1], width), widen(X, width)
         plan.require(32 * plan.threads * math.prod(shape), "A product of this width")
-        held = Held([X] if fused else [], range(self.shape[1]))
+        held = Held([wide] if fused else [], range(shape[0]))
 
-        def multiply(blocks: Blocks, start: int, *operand: Array) -> Array:
-            total, part, short = np.zeros(shape), pool.empty(shape, X.dtype), held.arrays()
-            for rows, block in blocks:
-                block = converted(block, X.dtype)
-                with np.errstate(all="ignore"):
-                    long = block @ short[0] if fused else operand[0][rows]
-                    total += np.matmul(long.T, block, out=part)
-                if not np.isfinite(part[:1]).all():
-                    wrong = ~np.isfinite(block)
-                    if fused:
-                        _refuse(wrong, block, start + rows.start, 0)
-                    _refuse(wrong.T, block.T, 0, start + rows.start)
-            return total
+        def multiply(blocks: Blocks, *operand: Array) -> Array:
+            total, part, short, since = np.zeros(shape), pool.empty(shape, dtype), held.arrays(), 0
+            part[...] = 0
+            for rows, stored in blocks:
+                block = converted(stored, dtype)
+                if fused:
+                    long = pool.empty((len(block), width), dtype)
+                    long[...] = 0
+                    add_product(block, short[0], long)
+                add_product(
+                    block.T, long if fused else np.ascontiguousarray(operand[0][rows]), part
+                )
+                if rows.stop - since >= _ROWS_A_RUN:
+                    total += part
+                    part[...], since = 0, rows.stop
+            return total + part
 
-        inputs = [] if fused else [X]
-        total = self._stripes(name, multiply, inputs, [], least_rows=8 * X.shape[1]).total
+        total = self._stripes(name, multiply, [] if fused else [wide], []).total
+        if not np.isfinite(total).all():
+            self._find_bad_cell()
         with np.errstate(over="ignore"):
-            return MemoryArray(np.ascontiguousarray(total.T, X.dtype))
+            return MemoryArray(np.ascontiguousarray(total[:, : X.shape[1]], dtype))
+
+    def _multiplier(self, X: Panel) -> tuple[int, Callable[[Array, Array, Array], None]]:
+        """The width to which `X` is padded, and a function that adds ``block @ thin`` to `out`."""
+        large = math.prod(self.shape) >= _LEAST_CELLS_FOR_A_KERNEL
+        width = thin_width(X.shape[1], X.dtype) if large else None
+        return (width, add_thin_product) if width else (X.shape[1], _add_by_blas)
+
+    def _find_bad_cell(self) -> None:
+        """After a product that is not finite, raise if a cell is to blame."""
+        refuse = partial(_refuse, self._flipped)
+
+        def check(blocks: Blocks, numbers: Array) -> None:
+            for rows, block in blocks:
+                refuse(~np.isfinite(block), block, numbers[rows.start])
+
+        self._stripes("check", check, [Positions(self.shape[0])], [])
 
     def sweep_rows(
         self,
@@ -107,17 +140,19 @@ class DenseMatrix(Operator):
         ``function(block, *input_blocks, *output_blocks)`` gets whole rows, in either memory
         order and with their NaNs, and must not change them.
         """
+        refuse, dtype = partial(_refuse, self._flipped), self.dtype
 
-        def on_stripe(blocks: Blocks, start: int, *others: Array) -> Any:
+        def on_stripe(blocks: Blocks, numbers: Array, *others: Array) -> Any:
             total = None
             for rows, block in blocks:
-                block = converted(block, self.dtype)
-                _refuse(np.isinf(block), block, start + rows.start, 0)
+                block = converted(block, dtype)
+                refuse(np.isinf(block), block, numbers[rows.start])
                 part = function(block, *(other[rows] for other in others))
                 total = skipping_none(combine)(total, part)
             return total
 
         with job(name):
+            inputs = [Positions(self.shape[0]), *inputs]
             return self._stripes(name, on_stripe, inputs, outputs, combine, work_bytes)
 
     def edit(
@@ -135,16 +170,19 @@ class DenseMatrix(Operator):
         if cells.dtype != self.dtype:
             cells = EditedCells(cells, partial(converted, dtype=self.dtype), self.dtype)
         cells = EditedCells(cells, function, self.dtype, rows, columns)
-        return DenseMatrix(cells, self.row_labels, self.col_labels)
+        edited = DenseMatrix(cells, self.row_labels, self.col_labels)
+        edited._flipped = self._flipped
+        return edited
 
     def fold(self, fold: Fold) -> Swept:
         (n_rows, n_cols), tall = self.shape, self.has_fused_gram
         outputs, combine = fold.outputs if fold.finish else [fold.sums], skipping_none(fold.combine)
         size = 2 * fold.sums.row_bytes + _panel_bytes(fold.rows, outputs)
-        held = Held(fold.columns, range(n_cols))
+        held, refuse = Held(fold.columns, range(n_cols)), partial(_refuse, self._flipped)
+        cells, dtype = self.cells, self.dtype
 
         def on_band(start: int, stop: int, *out: Array) -> Any:
-            read, band, total = self.cells.reader(), slice(start, stop), None
+            read, band, total = cells.reader(), slice(start, stop), None
             rows = [np.ascontiguousarray(panel.read(start, stop)) for panel in fold.rows]
             shape = fold.sums.shape(stop - start)
             sums = pool.empty(shape, fold.sums.dtype) if fold.finish else out[0]
@@ -153,8 +191,8 @@ class DenseMatrix(Operator):
                 spanned = (panel.read(span.start, span.stop) for panel in fold.columns)
                 columns = held.arrays() if tall else list(map(np.ascontiguousarray, spanned))
                 for part in cut(band, step) if tall else [band]:
-                    block = converted(read(part, span), self.dtype)
-                    _refuse(np.isinf(block), block, part.start, span.start)
+                    block = converted(read(part, span), dtype)
+                    refuse(np.isinf(block), block, part.start, span.start)
                     for entries in _entries(block, part.start - start):
                         total = combine(total, fold.visit(entries, sums, *rows, *columns))
             return combine(total, fold.finish(sums, *rows, *out)) if fold.finish else total
@@ -191,30 +229,29 @@ class DenseMatrix(Operator):
         outputs: Sequence[Output],
         combine: Combine = add_up,
         work_bytes: int = 0,
-        least_rows: int = 1,
     ) -> Swept:
-        """One pass of ``function(blocks, start, *input_stripes, *output_stripes)``.
+        """One pass of ``function(blocks, *input_stripes, *output_stripes)``.
 
-        `blocks` yields the stripe that begins at row `start` as ``(rows within it, block)``.
+        `blocks` yields a stripe of the matrix as ``(rows within it, block)``.
         """
         count_pass()
-        step, columns = self._block_rows(work_bytes, least_rows), slice(0, self.shape[1])
+        step, columns = self._block_rows(work_bytes), slice(0, self.shape[1])
         cells, height = self.cells, self._stripe_rows(_panel_bytes(inputs, outputs))
 
         def on_stripe(start: int, stop: int, *out: Array) -> Any:
             read, stripe = cells.reader(), slice(start, stop)
             blocks = ((within(rows, stripe), read(rows, columns)) for rows in cut(stripe, step))
-            return function(blocks, start, *(panel.read(start, stop) for panel in inputs), *out)
+            return function(blocks, *(panel.read(start, stop) for panel in inputs), *out)
 
         return sweep_ranges(name, on_stripe, self.shape[0], height, outputs, combine=combine)
 
-    def _block_rows(self, work_bytes: int, least_rows: int = 1) -> int:
-        """Few enough rows to stay in cache, unless `least_rows` is more and memory allows."""
-        width = self.cells.extent[1]
+    def _block_rows(self, work_bytes: int) -> int:
+        """Few enough rows to stay in cache, but enough to pay for visiting the short side."""
+        width, plan = self.cells.extent[1], current_plan()
         size = 4 * 8 * width + work_bytes  # a block and its temporaries, as float64
-        plan = current_plan()
         plan.require(plan.threads * size, "One row of this matrix")
-        return max(min(max(BLOCK_CELLS // width, least_rows), plan.task_bytes // size), 1)
+        rows = min(max(_CELLS_IN_CACHE // width, 64), 1 << 13, plan.task_bytes // size)
+        return rows // 16 * 16 or max(rows, 1)
 
     def _stripe_rows(self, panel_bytes: int) -> int:
         grain, plan = self.cells.prepare(0, panel_bytes), current_plan()
@@ -230,6 +267,10 @@ def float_dtype(dtype: Any) -> np.dtype[Any]:
     """The dtype in which stored values are used: float32 if that is all they have."""
     stored = np.dtype(dtype)
     return np.dtype(np.float32 if stored.kind in "bf" and stored.itemsize <= 4 else np.float64)
+
+
+def _add_by_blas(block: Array, thin: Array, out: Array) -> None:
+    out += block @ thin
 
 
 def _panel_bytes(inputs: Sequence[Panel], outputs: Sequence[Output]) -> int:
@@ -251,12 +292,13 @@ def _entries(block: Array, first_row: int) -> Iterator[Entries]:
             yield Entries(rows[:count], columns[:count], values[:count])
 
 
-def _refuse(wrong: Array, block: Array, first_row: int, first_column: int) -> None:
+def _refuse(flipped: bool, wrong: Array, block: Array, top: int, left: int = 0) -> None:
     if wrong.any():
         row, column = np.unravel_index(np.argmax(wrong), wrong.shape)
         missing = np.isnan(block[row, column])
+        row, column = (left + column, top + row) if flipped else (top + row, left + column)
         raise NotFiniteError(
-            f"The matrix holds {'NaN' if missing else 'infinity'} at row {first_row + row}, column "
-            f"{first_column + column}, counting from 0, so its products are not finite."
+            f"The matrix holds {'NaN' if missing else 'infinity'} at row {row}, column "
+            f"{column}, counting from 0, so its products are not finite."
             + (" For NaN that means missing, use PCA or MatrixCompletion." if missing else "")
         )

@@ -222,8 +222,6 @@ class _Rows:
 
     def as_matrix(self, columns: Sequence[str], dtype: Any) -> Cells:
         self._require_certain(self.kinds)
-        if not columns:
-            raise InputError(f"The table has only text columns: {_some(list(self.kinds), 30)}.")
 
         def stacked(block: Block, start: int) -> Array:
             return np.array(list(block.values()), dtype).T

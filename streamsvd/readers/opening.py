@@ -79,8 +79,13 @@ def as_operator(x: Any) -> Operator:
         `LinearOperator`; or a path that `open` takes. Dense arrays are used in place. Sparse ones
         are copied once, and Dask arrays computed once, into memory or scratch.
     """
-    if isinstance(x, Operator):
-        return x
+    A = x if isinstance(x, Operator) else _operator(x)
+    if not A.shape[1]:
+        raise InputError(f"A matrix needs numbers, but this has only text: {A!r}")
+    return A
+
+
+def _operator(x: Any) -> Operator:
     if isinstance(x, str | os.PathLike | Location):
         if not isinstance(opened := open(x), Operator):
             raise InputError(f"{Location.of(x)} holds a saved result, not a matrix.")

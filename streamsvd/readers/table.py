@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -50,6 +51,7 @@ def read_table(
     sep: str | None = None,
     header: bool | None = None,
     decimal: str | None = None,
+    thousands: str | None = None,
     encoding: str | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Table:
@@ -74,6 +76,8 @@ def read_table(
     sep, header, decimal
         A text file's separator, whether it has column names, and its decimal mark. By default
         they are judged from its first lines.
+    thousands
+        What sets off thousands in a text file's numbers. By default, nothing does.
     encoding
         Of a text file. By default UTF-8.
     storage_options
@@ -82,6 +86,8 @@ def read_table(
     chosen, forced = None if columns is None else _listed(columns), set(_listed(text))
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
+    if thousands not in (None, ",", ".", " ", "'") or (thousands and thousands == decimal):
+        raise InputError("thousands must be a comma, point, space or apostrophe, unlike decimal.")
     if not (header is None or isinstance(header, bool)):
         raise InputError(f"header must be True, False or None, not {header!r}.")
     if chosen == []:
@@ -97,7 +103,7 @@ def read_table(
             if all(file.format != "parquet" for file in files):
                 from streamsvd.readers.table_text import read_text_table
 
-                options = TextOptions(sep, header, decimal, tuple(_listed(missing)))
+                options = TextOptions(sep, header, decimal, thousands, tuple(_listed(missing)))
                 return read_text_table(files, options, chosen, forced)
             table = _from_parquet(files, chosen)
         else:
@@ -218,7 +224,9 @@ def _from_dask(frame: Any) -> Table:
     from streamsvd.readers.dask_arrays import compute_each
 
     scratch = Scratch("table")
-    blocks = frame.to_delayed()
+    with warnings.catch_warnings():  # the job's span only labels tasks, so it may be lost
+        warnings.filterwarnings("ignore", "Dask annotations .'span'")
+        blocks = frame.to_delayed()
     write = partial(_write_partition, scratch.location)
     written = compute_each("table", write, blocks, range(len(blocks)))
     filled = [(replace(part, scratch=scratch), schema) for part, schema in written if part.n_rows]

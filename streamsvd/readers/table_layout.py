@@ -38,6 +38,7 @@ class TextOptions:
     sep: str | None
     header: bool | None
     decimal: str | None
+    thousands: str | None
     missing: tuple[str, ...]
 
 
@@ -51,6 +52,7 @@ class TextLayout:
     file: InputFile
     separator: str
     decimal: str
+    thousands: str | None
     names: tuple[str, ...]
     row_names: bool
     quotes_text: bool
@@ -80,10 +82,12 @@ def find_layout(file: InputFile, options: TextOptions) -> TextLayout:
     # A column with neither a name nor values is a spreadsheet's padding.
     used = [any(len(row) <= at or row[at] for row in rows) for at in range(len(names))]
     names = tuple(name if keep else "" for name, keep in zip(names, used, strict=True))
-    decimal = options.decimal or _decimal_mark(rows[header:], separator)
+    implied = {".": ",", ",": "."}.get(options.thousands or "")
+    decimal = options.decimal or implied or _decimal_mark(rows[header:], separator)
     quotes_text = header and lines[0].text.count('"') >= 2 * len(list(filter(None, rows[0])))
     row_names = header and not rows[0][0] and bool(names[0])
-    return TextLayout(file, separator, decimal, names, row_names, quotes_text, lines[header])
+    marks = separator, decimal, options.thousands
+    return TextLayout(file, *marks, names, row_names, quotes_text, lines[header])
 
 
 def _records(lines: Iterable[Line]) -> Iterator[Line]:

@@ -113,8 +113,9 @@ def read_text_table(
     kinds = {name: "text" if name in parser.text else "number" for name in parser.columns}
     doubts = {
         name: f"Column {name!r} is mostly numbers, but {tally.example} is not one. If that "
-        "means a missing value, name it in read_table(missing=[...]). For decimal commas, pass "
-        f"decimal=','. If the column is text, pass text=[{name!r}]; or leave it out of columns=."
+        "means a missing value, name it in read_table(missing=[...]). If it is a number, pass "
+        f"decimal= or thousands=. If the column is text, pass text=[{name!r}], or leave it "
+        "out of columns=."
         for name, tally in words.items()
         if tally.example and tally.is_doubtful
     }
@@ -276,6 +277,10 @@ def _record_blocks(piece: Piece, block_bytes: int) -> Iterator[bytes]:
 def _as_numbers(strings: Any, layout: TextLayout, is_text: bool) -> tuple[Any, _Tally]:
     """`strings` as numbers, or None and their tally. Numbers are not wanted if `is_text`."""
     values = _nulled(strings, MISSING_NUMBERS)
+    if layout.thousands:
+        mark = "[ \xa0\u202f]" if layout.thousands == " " else re.escape(layout.thousands)
+        grouped = pc.match_substring_regex(values, rf"^[+-]?\d{{1,3}}({mark}\d{{3}})+($|\D)")
+        values = pc.if_else(grouped, pc.replace_substring_regex(values, mark, ""), values)
     counts = pc.value_counts(values.drop_null())
     distinct, repeats = counts.field("values"), counts.field("counts")
     pattern = _NUMBER.replace("POINT", re.escape(layout.decimal))

@@ -11,7 +11,7 @@ from zarr.core.sync import sync
 
 from streamsvd.errors import InputError, StoreError
 from streamsvd.operators.base import Operator
-from streamsvd.operators.chunks import DecodedChunks, Layout, PlainChunks, regular_cuts
+from streamsvd.operators.chunks import DecodedChunks, Layout, PlainChunks, gone, regular_cuts
 from streamsvd.operators.dense import DenseMatrix
 from streamsvd.readers.anndata import from_group
 from streamsvd.readers.checking import require_matrix
@@ -74,7 +74,10 @@ def _dense(array: Any, location: Location | None) -> DenseMatrix:
     if location is None or plain is None:
 
         def read(rows: slice, columns: slice) -> Array:
-            return _decoded(array, what, rows, columns)
+            window = _decoded(array, what, rows, columns)
+            if location is not None and location.is_local:
+                _require_files(array, location, absent, rows, columns)
+            return window
 
         return DenseMatrix(DecodedChunks(array.shape, array.chunks, array.dtype, read))
     dtype, order = plain
@@ -119,6 +122,14 @@ def _absent_chunks(array: Any, what: object) -> frozenset[Any]:
             stacklevel=5,
         )
     return frozenset(absent)
+
+
+def _require_files(array: Any, folder: Location, absent: frozenset[Any], *window: slice) -> None:
+    sides = zip(window, array.shards or array.chunks, strict=True)
+    for index in product(*(range(span.start // n, math.ceil(span.stop / n)) for span, n in sides)):
+        file = folder / array.metadata.encode_chunk_key(index)
+        if index not in absent and not file.exists():
+            raise gone(file)
 
 
 def _decoded(array: Any, what: object, *window: slice) -> Array:

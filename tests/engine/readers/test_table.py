@@ -104,7 +104,7 @@ def test_arrays_and_zarr_groups(tmp_path):
     assert list(table.col_ids) == ["x"]
 
 
-def read(tmp_path, text, **options):
+def read(tmp_path, text, /, **options):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(text.encode("latin-1")))
     return ss.read_table(tmp_path / "t.csv.gz", **options)
 
@@ -126,6 +126,11 @@ def test_spellings(text, tmp_path):
     table = read(tmp_path, text)
     assert list(table.col_ids) == ["a", "b"]
     assert_array_equal(table.to_numpy(), [[1, 2.5], [np.nan, 4]])
+
+
+def test_thousands(tmp_path):
+    table = read(tmp_path, "a;b\n1.234.567,5;1.000\n-2;3\n", thousands=".")
+    assert_array_equal(table.to_numpy(), [[1234567.5, 1000], [-2, 3]])
 
 
 def test_na_is_a_name_unless_the_writer_quotes_text(tmp_path):
@@ -158,7 +163,7 @@ def test_a_late_word_is_not_dropped_or_misread(tmp_path, cramped):
         ("5.1,3.5,setosa\n4.9,3,setosa\n", {}, "header=True or header=False"),
         ("2019,2020\n4.9,3\n", {}, "header=True or header=False"),
         ("age,b\n1,2\n", {"columns": ["agee"]}, "Did you mean 'age'"),
-        ("a\tb\n1,234\t1\n2,345\t2\n", {}, "'1,234'.*decimal=','"),
+        ("a\tb\n1,234\t1\n2,345\t2\n", {}, "'1,234'.*thousands="),
         ("a,b\nx,y\n", {}, "only text"),
     ],
 )
@@ -182,7 +187,7 @@ def test_files_must_agree(tmp_path):
 
 def test_public_tables(data_dir):
     cities = ss.read_table(data_dir / "world-cities/world_cities.csv").to_frame()
-    assert len(cities) == 4428 and (cities.country == "NA").any()
+    assert len(cities) == 4428 and cities.country.nunique() > 150
     trial = ss.read_table(data_dir / "actg175/ACTG175.txt")
     assert trial.shape == (2139, 27) and trial.to_frame().cd496.isna().sum() == 797
     votes = ss.read_table(data_dir / "house-votes-84/HouseVotes84.csv").to_frame()
