@@ -19,6 +19,11 @@ class Blocks(NamedTuple):
     kept: int
     most: int
 
+    def at_first(self, k: int) -> "Blocks":
+        """A smaller basis, which solves an easy problem in as few passes and in less memory."""
+        kept = -(-(k + 4) // self.width)
+        return Blocks(self.width, kept, min(max(2 * kept, 4), self.most))
+
 
 class TooSteepError(Exception):
     """Products with A'A can bring the last value that is wanted no closer."""
@@ -94,6 +99,7 @@ def iterate(form: Symmetric, start: Panel, blocks: Blocks) -> Solution:
     block, so the residual of every Ritz vector is known without another sweep.
     """
     problem, k, width = form.problem, form.problem.k, blocks.width
+    early = blocks.at_first(k) if form.A.has_cheap_passes and width >= 8 else blocks
     stage = f"{form.name} {width}"
     if saved := problem.recorder.restore(stage):
         step, near, split = (saved.facts[name] for name in ("step", "near", "split"))
@@ -111,7 +117,8 @@ def iterate(form: Symmetric, start: Panel, blocks: Blocks) -> Solution:
         projected[:, -width:] = overlap
         coupling = np.zeros((width, projected.shape[1]))
         coupling[:, -width:] = triangle
-        near, full = len(source) - 1, len(target) >= blocks.most
+        sizes = early if step < 3 * early.most * form.sides else blocks
+        near, full = len(source) - 1, len(target) >= sizes.most
         # Decomposing a large projected matrix can cost more than the step that it might save.
         due = 20 * len(projected) ** 2 < max(start.shape[0] * width, 1e5) or step % 4 == 0
         if min(projected.shape) >= k and (due or full or problem.out_of_passes):
@@ -126,9 +133,9 @@ def iterate(form: Symmetric, start: Panel, blocks: Blocks) -> Solution:
             if converged or problem.out_of_passes:
                 break
         if full:
-            kept = blocks.kept * width
+            kept = sizes.kept * width
             for basis, rotation in [(target, on_target), (source, on_source)][: form.sides]:
-                basis[:] = combine_columns(basis, *np.hsplit(rotation[:, :kept], blocks.kept))
+                basis[:] = combine_columns(basis, *np.hsplit(rotation[:, :kept], sizes.kept))
             projected, coupling, near = np.diag(values[:kept]), coupling @ on_source[:, :kept], 0
         target.append(block)
         projected = np.vstack([projected, coupling])

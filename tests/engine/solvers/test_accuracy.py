@@ -112,9 +112,9 @@ def test_eigh_matches_lapack(spectrum, which, dtype):
 
 
 def test_residuals_stay_true_over_many_restarts():
-    matrix = sp.random_array((1500, 900), density=0.02, rng=0, dtype=np.float32, format="csr")
+    matrix = sp.random_array((1800, 1400), density=0.02, rng=0, dtype=np.float32, format="csr")
     matrix.data -= 0.5
-    result = ss.svd(matrix, k=6, tol=0, rng=0)
+    result = ss.svd(matrix, k=12, tol=0, rng=0)
     assert result.n_passes > 60
     check_svd(matrix.toarray(), result)
 

@@ -1,0 +1,80 @@
+import gzip
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import streamsvd as ss
+from streamsvd.cli import main
+
+
+@pytest.fixture(autouse=True)
+def edges(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ss.datasets.BlockModel(300, 4000, 3).write("edges.txt")
+
+
+def run(line, code=0):
+    outcome = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    assert outcome.exit_code == code, outcome.output
+    return outcome.output
+
+
+@pytest.mark.parametrize("output", ["factors.zarr", "factors.parquet"])
+@pytest.mark.parametrize("solver", ["block-krylov", "rs-rsvd"])
+def test_ingest_then_svd(output, solver):
+    assert "4,000" in run("ingest edges.txt graph.zarr --directed")
+    assert "every file is sound" in run("info graph.zarr --verify")
+    assert run(f"svd graph.zarr -k 3 -o {output} --solver {solver} --quiet") == ""
+    exact = np.linalg.svd(ss.open("graph.zarr").to_scipy().toarray(), compute_uv=False)
+    np.testing.assert_allclose(ss.read_result(output).s, exact[:3], rtol=1e-4)
+    assert "--overwrite" in run(f"svd graph.zarr -k 3 -o {output}", code=1)
+
+
+def test_a_dry_run_plans_and_writes_nothing():
+    assert "scratch" in run("ingest edges.txt graph.zarr --dry-run")
+    assert os.listdir() == ["edges.txt"]
+    run("ingest edges.txt graph.zarr")
+    assert "panels in memory" in run("cluster graph.zarr -k 3 -o labels.csv --dry-run")
+    plan = run("svd graph.zarr -k 3 -o out.zarr --solver rs-rsvd --power 2 --dry-run")
+    assert ["passes", "6"] in [line.split() for line in plan.splitlines()]
+    assert sorted(os.listdir()) == ["edges.txt", "graph.zarr"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("ingest absent.txt g.zarr", "absent.txt"),
+        ("ingest empty.txt g.zarr", "empty.txt"),
+        ("ingest cut.txt.gz g.zarr", "cut.txt.gz"),
+        ("ingest bad.txt g.zarr", "line 3"),
+        ("ingest nan.txt g.zarr", "line 2"),
+        ("ingest edges.txt bad.txt", "left alone"),
+        ("ingest edges.txt g.zarr --memory-limit 100MB", "at least"),
+        ("ingest edges.txt g.zarr --memory-limit lots", "such as"),
+        ("info g.zarr", "g.zarr"),
+        ("svd edges.txt -k 301", "from 1 to 300"),
+        ("svd edges.txt -k 3 -o out.txt", ".zarr or .parquet"),
+        ("svd g.zarr -k 3 -o g.zarr --overwrite", "would be lost"),
+        ("svd g.zarr -k 3 --directed", "does not apply"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, line, message):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "cut.txt.gz").write_bytes(
+        gzip.compress((tmp_path / "edges.txt").read_bytes())[:-50]
+    )
+    (tmp_path / "bad.txt").write_text("1 2\n2 3\n4\n5 6\n")
+    (tmp_path / "nan.txt").write_text("source target weight\n1 2 nan\n")
+    before = sorted(os.listdir())
+    (error,) = run(line, code=1).splitlines()
+    assert message in error
+    assert sorted(os.listdir()) == before
+
+
+def test_the_demo_runs_as_a_program():
+    arguments = [sys.executable, "-m", "streamsvd", "demo", "--nodes", "3000"]
+    assert "agreement" in subprocess.check_output(arguments, text=True)
