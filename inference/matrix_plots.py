@@ -37,7 +37,7 @@ def plot_explained_variance(ratios: Array, ax: Any = None) -> Any:
 
 
 def plot_scores(points: Array, titles: list[str], groups: Array | None, ax: Any = None) -> Any:
-    """Two columns of scores, coloured by category, or along a scale if `groups` are many numbers."""
+    """Scores coloured by category, or along a scale if `groups` are many numbers."""
     import pandas as pd
 
     ax = axes_or_new(ax, figsize=(5.6, 4.4))

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.entries import add_entries_product
 from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.products import vector_width
 from streamsvd.kernels.random import random_uniform
 from streamsvd.operators.base import Entries, Fold, Operator
-from streamsvd.panels.algebra import take_columns, widen
-from streamsvd.panels.sweeps import Output, Swept, reduce_rows, skipping_none
+from streamsvd.operators.wrapping import product_by_fold
+from streamsvd.panels.sweeps import Swept, reduce_rows, skipping_none
 from streamsvd.runtime.memory import Array, pool
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import Positions
@@ -29,21 +27,8 @@ class Split:
     high: float = 1.0
 
 
-class _ByEntries(Operator):
-    """An operator whose products are folds."""
-
-    def apply(self, X: Panel) -> Panel:
-        width = vector_width(X.shape[1], X.dtype)
-
-        def visit(entries: Entries, sums: Array, operand: Array) -> None:
-            add_entries_product(*entries, operand, sums)
-
-        fold = Fold("product", visit, Output(width, X.dtype), columns=[widen(X, width)])
-        return take_columns(self.fold(fold).panels[0], slice(0, X.shape[1]))
-
-
-class Observed(_ByEntries):
-    """``(source - shift) / scale`` where it is observed and within `split`, and zero elsewhere.
+class Observed(Operator):
+    """``(source - shift) / unit`` where it is observed and within `split`, and zero elsewhere.
 
     Folds see float64 values in buffers of their own. If `symmetric`, an entry and its mirror
     image fall on the same side of every split.
@@ -53,33 +38,36 @@ class Observed(_ByEntries):
         self,
         source: Operator,
         shift: float = 0.0,
-        scale: float = 1.0,
+        unit: float = 1.0,
         split: Split | None = None,
         symmetric: bool | None = None,
         transposed: bool = False,
     ) -> None:
         labels = source.row_labels, source.col_labels
         super().__init__(source.shape, source.dtype, *labels, symmetric)
-        self.source, self.shift, self.scale, self.split = source, shift, scale, split or Split()
+        self.source, self.shift, self.unit, self.split = source, shift, unit, split or Split()
         self._transposed = transposed
 
     @property
     def T(self) -> "Observed":
         if self.symmetric:
             return self
-        settings = self.shift, self.scale, self.split, self.symmetric
+        settings = self.shift, self.unit, self.split, self.symmetric
         return Observed(self.source.T, *settings, not self._transposed)
+
+    def apply(self, X: Panel) -> Panel:
+        return product_by_fold(self, X)
 
     def fold(self, fold: Fold) -> Swept:
         split, mirrored = self.split, bool(self.symmetric)
         draw = split.seed, float(split.low), float(split.high), mirrored, self._transposed
-        standard = float(self.shift), 1 / self.scale
+        standard = float(self.shift), 1 / self.unit
 
         def visit(entries: Entries, sums: Array, *blocks: Array) -> Any:
             corner = int(blocks[0][0]), int(blocks[-1][0])
 
             def on_piece(at: int) -> Any:
-                piece = [array[at : at + _PIECE] for array in entries]
+                piece = Entries(*(array[at : at + _PIECE] for array in entries))
                 rows, columns = pool.empty((2, _PIECE), np.int32)
                 values = pool.empty((_PIECE,), np.float64)
                 count = _select(*piece, *corner, *draw, *standard, rows, columns, values)
@@ -93,7 +81,7 @@ class Observed(_ByEntries):
         return self.source.fold(_with_panels(fold, visit, row_numbers, column_numbers))
 
 
-class Residuals(_ByEntries):
+class Residuals(Operator):
     """``(observed - a_i - b_j) s_i t_j`` at the observed entries.
 
     `rows` holds ``(a_i, s_i)`` and `columns` holds ``(b_j, t_j)``, as float64.
@@ -106,6 +94,9 @@ class Residuals(_ByEntries):
     @property
     def T(self) -> "Residuals":
         return Residuals(self.observed.T, self.columns, self.rows, self.dtype)
+
+    def apply(self, X: Panel) -> Panel:
+        return product_by_fold(self, X)
 
     def fold(self, fold: Fold) -> Swept:
         def visit(entries: Entries, sums: Array, *blocks: Array) -> Any:

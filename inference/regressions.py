@@ -11,14 +11,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.vectors import Lanes, add_scaled, element, lanes_of, load, prefetch, store
+from streamsvd.kernels.vectors import (
+    Lanes,
+    add_scaled,
+    element,
+    lanes_of,
+    load,
+    prefetch,
+    store,
+    zeros,
+)
 from streamsvd.operators.base import Entries, Operator
 from streamsvd.operators.dense import DenseMatrix
 from streamsvd.panels.sweeps import Output
 from streamsvd.runtime.memory import Array, pool
 from streamsvd.runtime.scheduler import current_plan
 
-_BATCH = 32
+_DOUBLES = lanes_of(8)
 _CACHE_LINE = 64
 _LOOK_AHEAD = 6
 _SLICE_NUMBERS = 1 << 17
@@ -79,15 +88,15 @@ class Layout:
 
     def slices(self, n_rows: int) -> list[slice]:
         """Runs of rows whose matrices stay in cache."""
-        step = max(_SLICE_NUMBERS // self.packed // _BATCH, 1) * _BATCH
+        step = max(_SLICE_NUMBERS // self.packed, 1)
         return [slice(at, at + step) for at in range(0, n_rows, step)]
 
     def require_room(self, A: Operator, purpose: str) -> None:
-        """Refuse a fold over `A` whose table of terms and batches of solves cannot fit."""
+        """Refuse a fold over `A` whose table of terms and solves cannot fit."""
         plan, held = current_plan(), 0
         if isinstance(A, DenseMatrix) and A.has_fused_gram:  # it holds all columns at once
             held = A.shape[1] * self.output.row_bytes
-        plan.require(held + plan.threads * 32 * _BATCH * self.packed, purpose)
+        plan.require(held + plan.threads * 64 * self.packed, purpose)
 
 
 def solve(
@@ -203,50 +212,36 @@ def _invert_and_multiply(
 ) -> None:
     """Invert each ``gain * H + precision``, and multiply its row of `vectors` by the inverse.
 
-    Gauss-Jordan sweeps run on a batch of rows side by side, so the inner loops are SIMD. The
-    vector is bordered on as one more row.
+    Gauss-Jordan elimination in place, with the vector as one more column. LAPACK's overhead
+    would be several times the work on matrices this small.
     """
-    size, packed = vectors.shape[1], inverses.shape[1]
-    work = np.ones((packed + size, _BATCH))
-    column, scaled = np.empty((size + 1, _BATCH)), np.empty((size + 1, _BATCH))
-    floors = np.empty((size, _BATCH))
-    for first in range(0, len(H), _BATCH):
-        count = min(_BATCH, len(H) - first)
-        for lane in range(_BATCH):
-            row = first + min(lane, count - 1)
-            for place in range(packed):
-                work[place, lane] = gains[row] * H[row, place] + precision[place]
-            for a in range(size):
-                work[packed + a, lane] = vectors[row, a]
-                floors[a, lane] = 1e-14 * work[a * (a + 3) // 2, lane]
+    size, step = np.uint64(vectors.shape[1]), len(_DOUBLES)
+    width = (vectors.shape[1] // step + 1) * step
+    work, floors = np.zeros((vectors.shape[1], width)), np.empty(size)
+    for row in range(len(H)):
+        place, gain = np.uint64(0), gains[row]
+        for a in range(size):
+            for b in range(a + np.uint64(1)):
+                work[a, b] = work[b, a] = gain * H[row, place] + precision[place]
+                place += np.uint64(1)
+            work[a, size], floors[a] = vectors[row, a], 1e-14 * work[a, a]
         for pivot in range(size):
-            _eliminate(work, pivot, floors[pivot], column, scaled)
-        for lane in range(count):
-            for place in range(packed):
-                inverses[first + lane, place] = -work[place, lane]
+            inverse, source = 1 / max(work[pivot, pivot], floors[pivot]), np.int64(pivot) * width
             for a in range(size):
-                vectors[first + lane, a] = work[packed + a, lane]
-
-
-@kernel(fastmath={"contract"})
-def _eliminate(work: Array, pivot: int, floors: Array, column: Array, scaled: Array) -> None:
-    """One sweep of packed, bordered matrices. After all of them, each is minus its inverse."""
-    size, lanes = len(column) - 1, work.shape[1]
-    diagonal = pivot * (pivot + 3) // 2
-    inverse = scaled[pivot]
-    for lane in range(lanes):
-        inverse[lane] = 1 / max(work[diagonal, lane], floors[lane])
-    for a in range(size + 1):
-        if a != pivot:
-            line = work[max(a, pivot) * (max(a, pivot) + 1) // 2 + min(a, pivot)]
-            for lane in range(lanes):
-                column[a, lane] = line[lane]
-                line[lane] = scaled[a, lane] = line[lane] * inverse[lane]
-    for a in range(size + 1):
-        for b in range(min(a + 1, size)):
-            if a != pivot and b != pivot:
-                line = work[a * (a + 1) // 2 + b]
-                for lane in range(lanes):
-                    line[lane] -= scaled[a, lane] * column[b, lane]
-    for lane in range(lanes):
-        work[diagonal, lane] = -inverse[lane]
+                factor, target = -work[a, pivot] * inverse, np.int64(a) * width
+                if a != pivot:
+                    for lane in range(0, width, step):
+                        total = load(work, target + lane, _DOUBLES)
+                        term = load(work, source + lane, _DOUBLES)
+                        store(work, target + lane, add_scaled(total, factor, term))
+                    work[a, pivot] = factor
+            for lane in range(source, source + width, step):
+                term = load(work, lane, _DOUBLES)
+                store(work, lane, add_scaled(zeros(work, _DOUBLES), inverse, term))
+            work[pivot, pivot] = inverse
+        place = np.uint64(0)
+        for a in range(size):
+            for b in range(a + np.uint64(1)):
+                inverses[row, place] = work[a, b]
+                place += np.uint64(1)
+            vectors[row, a] = work[a, size]

@@ -18,6 +18,7 @@ from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver, require_count
 from streamsvd.storage.arrays import MemoryArray
+from streamsvd.storage.export import require_output, write_columns
 from streamsvd.storage.ids import find_ids
 
 from .. import matrix_plots
@@ -27,7 +28,7 @@ from . import saving
 from .fitting import Settings, fit
 from .model import Model
 from .newcomers import fold_in
-from .ranking import best_columns
+from .ranking import BYTES_A_LINE, all_recommendations, recommendations
 from .validation import interval
 
 
@@ -80,7 +81,7 @@ class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
         The variance of a typical reading about its true entry.
     unobserved_rows_, unobserved_columns_
         Ids that had no observed entry.
-    symmetric_, n_observed_, n_iter_, n_passes_, converged_
+    shape_, symmetric_, n_observed_, n_iter_, n_passes_, converged_
         What the fit found and took.
     """
 
@@ -159,18 +160,24 @@ class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
 
         require_count("n", n, 1)
         model, ids = self._model, _as_ids(row_ids).ravel()
-        n = min(n, model.columns.ids.shape[0])
         with job("recommend") as running:
-            running.plan.require_locally(100 * n * len(ids), "A table of these recommendations")
-            rows = find_ids(model.rows.ids, ids)
-            distinct, inverse = np.unique(rows, return_inverse=True)
-            best = best_columns(model, self._fitted.seen if skip_seen else None, distinct, n)
-            asked, places = np.nonzero(best[inverse] >= 0)
-            columns = best[inverse[asked], places]
-            table = {"row": ids[asked], "rank": places + 1}
-            table["column"] = take_rows(model.columns.ids, columns)
-            table["estimate"] = np.clip(model.means(rows[asked], columns), *self.bounds_)
+            size = BYTES_A_LINE * min(n, self.shape_[1]) * len(ids)
+            running.plan.require_locally(size, "This table (write_recommendations has no limit)")
+            seen = self._fitted.seen if skip_seen else None
+            table = recommendations(model, seen, find_ids(model.rows.ids, ids), n)
+            table["row"] = ids[table["row"]]
+            table["column"] = take_rows(model.columns.ids, table["column"])
         return pd.DataFrame(table)
+
+    def write_recommendations(
+        self, path: str | os.PathLike[str], n: int = 10, *, overwrite: bool = False
+    ) -> None:
+        """Write `recommend`'s table for every row to CSV, Parquet or Zarr, block by block."""
+        require_count("n", n, 1)
+        require_output(path, overwrite)
+        with job("recommend"):
+            table = all_recommendations(self._model, self._fitted.seen, n)
+            write_columns(path, table, overwrite=overwrite)
 
     def fold_in(self, row_ids: Any, col_ids: Any, values: Any) -> Self:
         """Add new rows, such as new users, from their entries. Nothing else in the model moves.
@@ -264,7 +271,7 @@ class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
         self.noise_variance_ = None if model.noise is None else model.noise * model.scale**2
         self.n_observed_, self.n_iter_ = report["n_observed"], report["n_iter"]
         self.n_passes_, self.converged_ = report["n_passes"], report["converged"]
-        self.n_features_in_ = model.columns.ids.shape[0]
+        self.shape_ = model.rows.ids.shape[0], model.columns.ids.shape[0]
         return self
 
     def _positions(self, row_ids: Any, col_ids: Any) -> tuple[Array, Array, tuple[int, ...]]:
@@ -300,5 +307,5 @@ def _broadcast(*arrays: Array) -> tuple[Array, ...]:
     except ValueError:
         shapes = " and ".join(str(array.shape) for array in arrays)
         raise InputError(
-            f"Ids are taken in pairs, so their shapes must match or broadcast, but they are {shapes}."
+            f"Ids go in pairs, so their shapes must match or broadcast, not be {shapes}."
         ) from None

@@ -61,7 +61,7 @@ class Model:
 
     def means(self, rows: Array, columns: Array) -> Array:
         """The estimates of the entries ``(rows[t], columns[t])``, before clipping."""
-        return self._in_blocks(rows, columns, with_variances=False)[0]
+        return self._in_blocks(rows, columns, with_variances=False).ravel()
 
     def moments(self, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
         """`means`, their variances, and the variances of the noise in new readings."""

@@ -1,6 +1,6 @@
 """Adding rows to a fitted model, given its columns, without a refit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,39 +11,18 @@ from streamsvd.errors import InputError
 from streamsvd.operators.sparse import SparseMatrix
 from streamsvd.panels.sweeps import map_rows
 from streamsvd.runtime.memory import Array
-from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd.storage.arrays import MemoryArray
 from streamsvd.storage.ids import find_ids
 
 from ..observed import Observed
 from .model import Model, Side
 from .posterior import Posterior, Prior, regress, starting
 from .seen import Seen
+from .stacking import stack
 from .survey import Counts
 from .variational import as_side
 
 _ROUNDS = 4
-
-
-@dataclass(frozen=True)
-class _Stacked:
-    """Panels one under another."""
-
-    parts: tuple[Panel, ...]
-    dtype: np.dtype[Any]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
-
-    def read(self, start: int, stop: int) -> Array:
-        pieces = []
-        for part in self.parts:
-            low, high = np.clip([start, stop], 0, part.shape[0]).tolist()
-            piece = part.read(low, high)
-            as_text = self.dtype.hasobject and not piece.dtype.hasobject
-            pieces.append((piece.astype(str) if as_text else piece).astype(self.dtype))
-            start, stop = start - part.shape[0], stop - part.shape[0]
-        return np.concatenate(pieces)
 
 
 def fold_in(
@@ -70,8 +49,8 @@ def fold_in(
         raise InputError("A row has two values for one column. Keep one of them.")
     A = SparseMatrix.from_csr(matrix, np.float64)
     added = as_side(_posterior(model, prior, matrix), MemoryArray(_plain_ids(names)), axis=0)
-    panels = {name: _stack(panel, added.panels[name]) for name, panel in model.rows.panels.items()}
-    side = Side(_stack(model.rows.ids, added.ids), panels, model.rows.unseen)
+    panels = {name: stack(panel, added.panels[name]) for name, panel in model.rows.panels.items()}
+    side = Side(stack(model.rows.ids, added.ids), panels, model.rows.unseen)
     return replace(model, rows=side), Seen([*seen.parts, *Seen.of(A, A.nnz).parts])
 
 
@@ -100,10 +79,3 @@ def _plain_ids(names: Array) -> Array:
     if numbers.dtype.kind in "iuf" and (numbers % 1 == 0).all() and np.abs(numbers).max() < 2**63:
         return numbers.astype(np.int64)
     return np.array([str(name) for name in names], object)
-
-
-def _stack(old: Panel, new: Panel) -> Panel:
-    parts = (*old.parts, new) if isinstance(old, _Stacked) else (old, new)
-    whole = old.dtype.kind in "iu" and new.dtype.kind == "i"
-    text = old.dtype.kind in "OUT" or new.dtype.hasobject
-    return _Stacked(parts, np.dtype(np.int64 if whole else object if text else old.dtype))

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamsvd.errors import ConvergenceWarning, InputError
 from streamsvd.operators.base import Operator
-from streamsvd.panels.algebra import combine_columns
+from streamsvd.panels.algebra import column_norms, combine_columns
 from streamsvd.panels.sweeps import lazy, map_rows, materialise
 from streamsvd.solvers.api import eigh, svd
 from streamsvd.solvers.problem import Solver
@@ -45,7 +45,7 @@ def fit_one_shot(
             "No singular value stands above the noise of sampling, so the one-shot method finds "
             "nothing. Use the default method, or give a rank."
         )
-    _warn_if_unsettled(found)
+    _warn_if_unsettled(data, found)
     if facts.symmetric:
         U = V = found.vectors
         Z = materialise("product", data.apply(U))
@@ -71,13 +71,16 @@ def _side(ids: Panel, counts: Counts, factors: Panel, vectors: Panel, moments: P
     return Side(ids, panels, unseen | {"noise": np.ones(1)})
 
 
-def _warn_if_unsettled(found: Any) -> None:
-    if found.residuals is None:
-        return
+def _warn_if_unsettled(data: Observed, found: Any) -> None:
+    residuals = found.residuals
+    if residuals is None:  # a fixed-power SVD does not measure them
+        image = data.apply(found.right)
+        weights = np.vstack([np.eye(found.k), -np.diag(found.s)])
+        residuals = column_norms(combine_columns([image, found.left], weights)[0])
     gap = abs(found.values[-1]) - abs(found.next_value or 0)
-    if found.residuals.max() > _UNSETTLED * gap:
+    if residuals.max() > _UNSETTLED * gap:
         warnings.warn(
-            f"The solver's residual, {found.residuals.max():.2g}, is not small beside the gap "
+            f"The solver's residual, {residuals.max():.2g}, is not small beside the gap "
             f"after value {found.k}, {gap:.2g}, so the intervals may be too narrow. Raise the "
             "solver's power, or lower the rank.",
             ConvergenceWarning,

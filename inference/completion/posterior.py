@@ -104,10 +104,7 @@ def update(data: Observed, rows: Posterior, columns: Posterior) -> Posterior:
     n_rows, n_entries = totals.products[0, 0], totals.weighted_products[0, 0]
     noise = max(totals.misfit / n_entries, LEAST_NOISE)
 
-    trend = np.linalg.lstsq(totals.products[:2, :2], totals.products[:2, 2:], rcond=1e-9)[0]
-    scatter = totals.products[2:, 2:] - totals.products[2:, :2] @ trend
-    covariance = ((scatter + scatter.T) / 2 + unpack(totals.covariances[None])[0]) / n_rows
-    covariance += 1e-12 * np.trace(totals.products[2:, 2:]) / n_rows * np.eye(len(covariance))
+    trend, covariance = _learned_prior(totals)
 
     # Equal noise would give each row's mean square a relative variance of 2 / entries.
     excess = totals.squared_misfit / noise**2 - n_entries - 2 * n_rows
@@ -118,6 +115,24 @@ def update(data: Observed, rows: Posterior, columns: Posterior) -> Posterior:
     spread = moments[2:, 2:] - np.outer(moments[0, 2:], moments[0, 2:])
     ratios = map_rows("noise", partial(prior.ratios, noise), misfits)
     return Posterior(rows.counts, prior, means, covariances, ratios, noise, spread)
+
+
+def _learned_prior(totals: _Totals) -> tuple[Array, Array]:
+    """The trend and covariance of the coefficients. A slope that chance explains is dropped."""
+    n_rows, size = totals.products[0, 0], len(totals.products) - 2
+    moments = totals.products[1:, 1:] / n_rows
+    means = totals.products[0, 1:] / n_rows
+    centred = moments - np.outer(means, means)
+    variance, linked = max(centred[0, 0], 1e-9), centred[0, 1:]
+    about_mean = centred[1:, 1:] + unpack(totals.covariances[None])[0] / n_rows
+    about_mean += 1e-12 * np.trace(moments[1:, 1:]) * np.eye(size)
+    # Without a slope this is at most chi-squared with `size` degrees of freedom.
+    evidence = n_rows * linked @ np.linalg.solve(about_mean, linked) / variance
+    chance = size + 4 * np.sqrt(2 * size)
+    kept = 1 - chance / evidence if evidence > chance else 0
+    slope = kept * linked / variance
+    covariance = about_mean - kept * (2 - kept) * np.outer(linked, linked) / variance
+    return np.array([means[1:] - means[0] * slope, slope]), (covariance + covariance.T) / 2
 
 
 def regress(

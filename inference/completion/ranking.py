@@ -1,23 +1,59 @@
 """The best columns for each of some rows, a block of scores at a time."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.panels.arrays import take_rows
+from streamsvd.panels.sweeps import Output, lazy, materialise
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import current_plan, run
-from streamsvd.storage.arrays import row_bytes
+from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
 
 from .model import Model
 from .seen import Seen
+from .stacking import stack
 
+BYTES_A_LINE = 120
 _COLUMNS, _ROWS = 4096, 64
 _MOST_ROWS = 4096
 _BYTES_A_SEEN_ENTRY = 48
 
 
-def best_columns(model: Model, seen: Seen | None, rows: Array, n: int) -> Array:
+def recommendations(model: Model, seen: Seen | None, rows: Array, n: int) -> dict[str, Array]:
+    """Lines of a table: ``row`` (an index into `rows`), ``rank``, ``column`` and ``estimate``."""
+    distinct, inverse = np.unique(rows, return_inverse=True)
+    best = _best_columns(model, seen, distinct, min(n, model.columns.ids.shape[0]))[inverse]
+    asked, places = np.nonzero(best >= 0)
+    columns = best[asked, places]
+    estimates = np.clip(model.means(rows[asked], columns), *model.bounds)
+    return {"row": asked, "rank": places + 1, "column": columns, "estimate": estimates}
+
+
+def all_recommendations(model: Model, seen: Seen | None, n: int) -> dict[str, Panel]:
+    """That table for every row, with ids, as panels that spill if they must."""
+    n_rows, parts = model.rows.ids.shape[0], []
+    step = max(current_plan().task_bytes // (BYTES_A_LINE * n), 1)
+    for start in range(0, n_rows, step):
+        lines = recommendations(model, seen, np.arange(start, min(start + step, n_rows)), n)
+        lines["row"] += start
+        parts.append(
+            {
+                name: materialise("keep", lazy(np.asarray, MemoryArray(column)))
+                for name, column in lines.items()
+            }
+        )
+    table = {name: stack(*(part[name] for part in parts)) for name in parts[0]}
+    for name, side in (("row", model.rows), ("column", model.columns)):
+        table[name] = lazy(
+            partial(take_rows, side.ids), table[name], out=Output(None, side.ids.dtype)
+        )
+    return table
+
+
+def _best_columns(model: Model, seen: Seen | None, rows: Array, n: int) -> Array:
     """``(len(rows), n)`` positions of columns, the best first; -1 where a row runs out.
 
     `rows` are distinct and ascending. Columns in `seen`, columns without any entry, and a

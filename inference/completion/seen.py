@@ -67,8 +67,9 @@ def _in_tiles(tiles: Tiles, rows: Array) -> Iterator[Array]:
         low, high = np.searchsorted(rows, [stripe * height, (stripe + 1) * height])
         slots = np.full(height, -1, np.int32)
         slots[rows[low:high] % height] = np.arange(low, high)
-        for entries, _, *bounds in tiles.runs(int(stripe), range(tiles.shape[1])):
-            yield _wanted_entries(entries, *bounds, int(tiles.swapped), slots)
+        for run in tiles.runs(int(stripe), range(tiles.shape[1])):
+            bounds = run.starts, run.stops, run.first_columns
+            yield _wanted_entries(run.entries, *bounds, int(tiles.swapped), slots)
 
 
 def _in_bits(bits: Panel, rows: Array) -> Iterator[Array]:

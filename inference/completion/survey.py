@@ -74,7 +74,7 @@ def survey(A: Operator) -> Survey:
         ties = (int(np.count_nonzero(values == end)) for end in (low, high))
         mean, at_low, at_high = values.mean(), *ties
         values -= mean
-        return _Values(len(values), mean, values @ values, low, at_low, high, at_high)
+        return _Values(len(values), mean, float(values @ values), low, at_low, high, at_high)
 
     fold = Fold("survey", visit, Output(1, np.float64), combine=_pooled)
     (row_counts,), values = Observed(A).fold(fold)

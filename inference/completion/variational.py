@@ -24,6 +24,7 @@ from .survey import Counts, Survey
 
 _FIRST_RANK = 14
 _OFFSET_SHRINKAGE = 5
+_EXACT = 100 * LEAST_NOISE
 # In units of the least variance that a factor has when the data supports it.
 _FADED = 0.06
 # A factor that explains less than this share of the noise variance moves the error by 0.5%.
@@ -102,18 +103,25 @@ class Variational:
 
     def _settle(self, data: Observed, state: State) -> State:
         """Sweep until the noise variance has twice in a row changed by less than `tol`."""
-        facts, calm, falling = self.facts, 0, True
-        supported = math.sqrt(facts.rows.nonempty * facts.columns.nonempty) / facts.n_observed
+        calm = 0
         while state.sweeps < self.max_iter and calm < 2:
-            before = state.noise
-            # While the misfit of strong factors passes for noise, weak ones only seem to fade.
+            before, state = state, state.swept(data)
+            change = abs(state.noise - before.noise) - LEAST_NOISE
+            # While the misfit of strong factors passes for noise, weak ones fade, and they come
+            # back once it is gone.
+            reviving = state.sweeps > 1 and _is_reviving(before, state)
+            calm = calm + 1 if change < self.tol * before.noise and not reviving else 0
+            falling = (
+                state.sweeps < 2 or reviving or (state.noise < 0.8 * before.noise and not calm)
+            )
             if self.rank is None and not falling:
-                state = state.pruned(max(_FADED * supported * state.noise, 100 * LEAST_NOISE))
-            state = state.swept(data)
-            falling = state.noise < 0.8 * before or state.sweeps < 2
-            change = abs(state.noise - before) - LEAST_NOISE
-            calm = calm + 1 if change < self.tol * before else 0
+                state = state.pruned(max(self._faded * state.noise, _EXACT))
         return replace(state, converged=calm >= 2)
+
+    @property
+    def _faded(self) -> float:
+        facts = self.facts
+        return _FADED * math.sqrt(facts.rows.nonempty * facts.columns.nonempty) / facts.n_observed
 
     def _with_factors(self, data: Observed, offsets: State, rank: int) -> State:
         """A start from the singular vectors of the residuals, scaled against uneven sampling."""
@@ -151,7 +159,8 @@ def as_model(state: State, data: Observed, facts: Survey) -> Model:
     if facts.symmetric:
         # The mean of the estimates for (i, j) and (j, i).
         left, right = _joined(left, right, 0.5), _joined(right, left, 1.0)
-    scaling = data.shift, data.scale, state.noise
+    # Each side's figure divides by the other's shrunken ratios, which can only lower it.
+    scaling = data.shift, data.unit, max(state.rows.noise, state.columns.noise)
     return Model("variational", state.rank, left, right, *scaling, facts.symmetric, facts.bounds)
 
 
@@ -181,7 +190,7 @@ def as_side(posterior: Posterior, ids: Panel, axis: int) -> Side:
 
 def _joined(side: Side, other: Side, weight: float) -> Side:
     def join(first: Array, second: Array) -> Array:
-        return weight * np.hstack([first, second])
+        return np.asarray(weight * np.hstack([first, second]))
 
     factors = map_rows("factors", join, side.panels["factors"], other.panels["factors"])
     unseen = join(side.unseen["factors"], other.unseen["factors"])
@@ -196,6 +205,12 @@ def _no_factors(counts: Counts) -> Posterior:
 def _sampling_weights(counts: Counts, n_observed: int) -> Panel:
     typical = n_observed / counts.nonempty
     return lazy(lambda entries: (entries + typical) ** -0.5, counts.panel)
+
+
+def _is_reviving(before: State, after: State) -> bool:
+    """Whether some factor's variance has doubled, by more than rounding could explain."""
+    old, new = before.axes()[0], after.axes()[0]
+    return after.noise > _EXACT and bool(np.any((new > 2 * old) & (new > 1e-24)))
 
 
 def _root(covariance: Array) -> Array:

@@ -15,7 +15,7 @@ from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
 from streamsvd.panels.sweeps import map_rows, materialise
 from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.memory import Array
+from streamsvd.runtime.memory import Array, pool
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
 from streamsvd.solvers.problem import Solver
@@ -140,18 +140,25 @@ class Decomposition:
     def _gram(self, Y: Operator) -> Array:
         """``Y'Y`` in one pass, the first time."""
         assert isinstance(Y, DenseMatrix)
-        dtype = self._product_dtype
+        dtype, shape = self._product_dtype, (Y.shape[1], Y.shape[1])
 
         def product(block: Array) -> Array:
             block = converted(block, dtype)
-            return np.asarray(block.T @ block, np.float64)
+            with np.errstate(all="ignore"):
+                return np.asarray(np.matmul(block.T, block, out=pool.empty(shape, dtype)))
 
         if self._formed is None:
-            with np.errstate(over="ignore"):
-                self._formed = Y.sweep_rows("covariance", product).total
+            total = Y.sweep_rows("covariance", product, combine=_add_in_float64).total
+            self._formed = np.asarray(total, np.float64)
             if not np.isfinite(self._formed).all():
                 raise InputError(f"The values are too large to square in {dtype}. Rescale them.")
         return self._formed
+
+
+def _add_in_float64(total: Array, part: Array) -> Array:
+    total = np.asarray(total, np.float64)
+    total += part
+    return total
 
 
 def _leading(matrix: Array, k: int) -> Spectrum:

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from streamsvd.errors import InputError, NotFiniteError
 from streamsvd.operators.base import Operator
 from streamsvd.operators.dense import DenseMatrix
+from streamsvd.operators.table import Table
 from streamsvd.operators.wrapping import cast
 from streamsvd.panels.algebra import draw_seed
 from streamsvd.panels.arrays import as_panel, load, take_rows, to_array
@@ -234,14 +235,18 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
 
     def _operator(self, X: Any, reset: bool) -> Operator:
         in_memory = isinstance(X, np.ndarray | list | tuple) or sp.issparse(X)
+        in_memory = in_memory and not np.ma.is_masked(X)  # validation would drop the mask
         if _is_frame(X):
             validate_data(self, X, reset=reset, skip_check_array=True)
         elif in_memory or (hasattr(X, "__array__") and not hasattr(X, "shape")):
             options = {"ensure_all_finite": False, "ensure_min_samples": 1 + reset}
-            X = validate_data(self, _unmasked(X), reset=reset, accept_sparse=True, **options)
+            X = validate_data(self, X, reset=reset, accept_sparse=True, **options)
         elif reset:
             self.__dict__.pop("feature_names_in_", None)
         A = as_operator(X)
+        if _is_frame(X) and isinstance(A, Table) and 0 < A.shape[1] < X.shape[1]:
+            text = next(name for name in A.columns if A.kinds[name] == "text")
+            raise InputError(f"Column {text!r} is not numeric. Drop it, or code it as numbers.")
         if reset:
             self.n_features_in_ = A.shape[1]
         elif A.shape[1] != self.n_features_in_:
@@ -261,10 +266,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
 
 def _is_frame(X: Any) -> bool:
     return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
-
-
-def _unmasked(X: Any) -> Any:
-    return X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X
 
 
 def _require_same_ids(fitted: Panel, given: Panel) -> None:

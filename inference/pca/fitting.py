@@ -50,7 +50,8 @@ class Settings:
         whole = isinstance(k, int | np.integer) and not isinstance(k, bool) and k >= 1
         if not (whole or k is None or (isinstance(k, float | np.floating) and 0 < k < 1)):
             raise InputError(
-                f"n_components must be a positive integer, a share between 0 and 1, or None, not {k!r}."
+                f"n_components must be a positive integer, a share between 0 and 1, or None, "
+                f"not {k!r}."
             )
         if self.diagonal == "imputed" and (self.method == "hollow" or self.solver or not whole):
             raise InputError(

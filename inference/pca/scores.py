@@ -18,7 +18,7 @@ _NOISE_ROUNDS = 6
 
 @dataclass(frozen=True)
 class Latent:
-    """A standardised sample is ``vectors @ z`` plus `noise`, where `z` has the given `variances`."""
+    """A standardised sample is ``vectors @ z`` plus `noise`, where `z` has `variances`."""
 
     vectors: Panel
     variances: Array

@@ -1,0 +1,86 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+import scipy.sparse as sp
+from click.testing import CliRunner
+from numpy.testing import assert_allclose
+from sklearn.decomposition import PCA as ReferencePCA
+from streamsvd.inference import PCA, MatrixCompletion
+
+from streamsvd.cli import main
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    X = rng.normal(rng.normal(size=(60, 2)) @ rng.normal(size=(2, 30)), 0.1)
+    X[rng.random(X.shape) < 0.4] = np.nan
+    table = pd.DataFrame(X, index=pd.Index([f"{i:03}" for i in range(60)], name="user"))
+    table.stack().dropna().rename_axis(["user", "item"]).rename("stars").to_csv("ratings.csv")
+    table.add_prefix("x").assign(group=np.arange(60) % 2, note="text").to_csv("table.csv")
+
+    def invoke(line, code=0):
+        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result.output
+
+    invoke.X = X
+    return invoke
+
+
+def test_complete_saves_a_model_that_it_can_use_again(run, tmp_path):
+    summary = run("complete ratings.csv --weight stars -o model.zarr --plot calibration.png")
+    assert "60 x 30" in summary and "held-out" in summary
+    assert (tmp_path / "calibration.png").stat().st_size
+    (tmp_path / "pairs.csv").write_text("user,item\n007,3\n7,3\n")
+    run("complete model.zarr --pairs pairs.csv --predictions out.parquet --level 0.8")
+    run("complete model.zarr --recommendations best.parquet -n 2")
+
+    model, table = MatrixCompletion.load("model.zarr"), pd.read_parquet("out.parquet")
+    assert table.row.tolist() == ["007", "7"]
+    assert_allclose([table.lower, table.upper], model.predict_interval(["007", "7"], 3, 0.8))
+    assert np.diff(table.upper - table.lower) > 0  # 7 is not 007, and so is unseen
+    assert pd.read_parquet("best.parquet").equals(model.recommend(model.row_ids_, 2))
+
+
+def test_pca_of_a_table(run, tmp_path):
+    line = "pca table.csv -k 2 --id user --color group -o pc.parquet --loadings loadings.csv"
+    assert "note" in run(f"{line} --plot pca.png")
+    expected, scores = PCA(2).fit(run.X), pd.read_parquet("pc.parquet")
+    assert scores.id[7] == "007" and (tmp_path / "pca.png").stat().st_size
+    assert_allclose(scores[["pc_0", "pc_1"]], expected.transform(run.X))
+    loadings = pd.read_csv("loadings.csv", index_col="feature")
+    assert_allclose(loadings.loc["x4", ["pc_0", "pc_1"]], expected.components_[:, 4])
+
+
+def test_pca_of_counts_in_columns(run):
+    counts = np.random.default_rng(0).poisson(1.0, (20, 50))
+    scipy.io.mmwrite("counts.mtx", sp.coo_array(counts))
+    run("pca counts.mtx --transpose --row-sum 100 --log1p -k 0.3 -o pc.csv")
+    expected = ReferencePCA(0.3).fit_transform(np.log1p(100 * counts / counts.sum(axis=0)).T)
+    assert_allclose(pd.read_csv("pc.csv", index_col="id"), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("line", ["pca table.csv", "complete ratings.csv --weight stars"])
+def test_a_dry_run_writes_nothing(run, line, tmp_path):
+    assert run(f"{line} --dry-run -o out.zarr") and not (tmp_path / "out.zarr").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("complete ratings.csv", 1, "--weight"),
+        ("complete ratings.csv -o out.csv", 2, "--recommendations"),
+        ("complete ratings.csv --pairs ratings.csv", 2, "go together"),
+        ("complete ratings.csv --recommendations ratings.csv --overwrite", 1, "is an input"),
+        ("complete ratings.csv --weight stars -k 40", 1, "cannot support"),
+        ("pca table.csv -o ratings.csv", 1, "--overwrite"),
+        ("pca table.csv -o a.csv --loadings a.csv", 1, "same name"),
+        ("pca table.csv --plot nowhere/a.png", 1, "folder"),
+        ("pca table.csv --drop grup", 1, "group"),
+    ],
+)
+def test_mistakes_get_a_message(run, line, code, message):
+    assert message in run(line, code)
