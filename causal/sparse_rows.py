@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.vectors import add_scaled, load, store, zeros
+from streamsvd.kernels.vectors import add_scaled, load, prefetch, store, zeros
 from streamsvd.runtime.memory import Array, pool
 
 _LANES = 8
@@ -108,6 +108,14 @@ def _add_rows(index: Array, value: Array, out: Array) -> None:
             out[row, index[entry, row]] += value[entry, row]
 
 
+@kernel(inline="always")
+def _read_ahead(index: Array, value: Array, row: int) -> None:
+    """The processor cannot follow one stream for each entry by itself."""
+    for entry in range(row % 8, len(index), 8):
+        prefetch(index, entry * index.shape[1] + row + 32)
+        prefetch(value, entry * index.shape[1] + row + 16)
+
+
 @kernel
 def _times(
     index: Array, value: Array, groups: Array, matrices: Array, width: int, out: Array
@@ -116,6 +124,7 @@ def _times(
     lanes, (_, size, padded) = (0, 0, 0, 0, 0, 0, 0, 0), matrices.shape
     starts, factors = np.empty(len(index), np.intp), np.empty(len(index))
     for row in range(len(groups)):
+        _read_ahead(index, value, row)
         for entry in range(len(index)):
             starts[entry] = (groups[row] * size + index[entry, row]) * padded
             factors[entry] = value[entry, row]
@@ -140,6 +149,7 @@ def _add_cross(
     columns, factors = np.empty(len(right), np.uint32), np.empty(len(right))
     whole = len(left) - len(left) % 3
     for row in range(len(groups)):
+        _read_ahead(left_index, left, row)
         for entry in range(len(right)):
             columns[entry], factors[entry] = right_index[entry, row], right[entry, row]
         matrix = out[groups[row]]
