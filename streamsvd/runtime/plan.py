@@ -114,10 +114,12 @@ def _own_workspace() -> tuple[int, int]:
     if limit is not None and resident - pool.resident > max(_LIBRARIES, limit // 4):
         return_freed_memory()
         resident = psutil.Process().memory_info().rss
+    spoken_for = max(resident - pool.resident, _LIBRARIES) + _MARGIN
     if limit is None:
         free = min(psutil.virtual_memory().available, _container_limit() - resident)
-        limit = int(resident + _SAFE_SHARE * free)
-    return limit, limit - max(resident - pool.resident, _LIBRARIES) - _MARGIN
+        # A crowded machine gets the smallest plan; only a limit that was set refuses small jobs.
+        limit = max(int(resident + _SAFE_SHARE * free), spoken_for + _LEAST_FOR_A_THREAD)
+    return limit, limit - spoken_for
 
 
 def _container_limit() -> float:
