@@ -93,7 +93,7 @@ def _with_regressions(stratum: Stratum, sums: Sums) -> Stratum:
     nuisances, check, sieve = stratum.nuisances, stratum.check, stratum.nuisances.sieve
     nuisances = replace(nuisances, coefficients=sums["nuisances"].coefficients(sieve))
     if check is not None:
-        poorer = sums["nuisances"].coefficients(sieve, stratum.smaller_sieve)
+        poorer = sums["nuisances"].coefficients(sieve, stratum.choice.smaller)
         check = replace(check, coefficients=poorer)
     stratum = replace(stratum, nuisances=nuisances, check=check)
     if (full := stratum.full_sieve) is None:
@@ -150,6 +150,14 @@ def _finish(stratum: Stratum, tuning: Tuning, sums: Sums, reference: Any) -> Str
             f"Estimates{label} move by {shift:.1f} standard errors under poorer nuisance models, "
             "so the present ones may bias them too. Raise nuisance_intervals, or for learners "
             "sample_size, and see whether the estimates settle."
+        )
+        concerns.append((message, BiasWarning))
+    supplied = stratum.nuisances.outcome_model or stratum.nuisances.treatment_model
+    if stratum.choice.missed and not supplied:
+        message = (
+            f"The built-in regression{label} misses a pattern in {stratum.choice.missed} that the "
+            "outcome and the treatment share, which may bias the effect. Let it grow "
+            "(nuisance_intervals, nuisance_interactions), add a column for it, or use learners."
         )
         concerns.append((message, BiasWarning))
     at_reference, anywhere = stratum.support.thin_shares(surface.doses([reference]))

@@ -154,8 +154,6 @@ def average_effects(table: Table, query: Query, by: list[str], level: float) -> 
         if clash := set(by) & {*found, *counts, "t"}:
             raise InputError(f"The result has its own column {clash.pop()!r}. Rename that one.")
         records.append(pd.DataFrame(labels | found | counts))
-    if not records:
-        raise InputError("The table has no rows to average over.")
     result = pd.concat(records, ignore_index=True)
     if outside_rows := int(result.rows_outside.sum()):
         warn(
@@ -181,8 +179,6 @@ def _tall_frame(
     frame: Callable[[Array, int], Any],
 ) -> Any:
     """A pandas frame if it fits the memory limit, and otherwise a Dask frame over scratch."""
-    if not table.shape[0]:
-        return frame(np.empty((0, width)), 0)
     panel = table.map_rows("effect", visit, query.columns, width, row_bytes=16 * width + 200)
     if 48 * width * table.shape[0] > current_plan().result_bytes:
         import dask.dataframe as dd

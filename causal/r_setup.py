@@ -17,7 +17,7 @@ from .r_nuisances import Nuisances, learned, precomputed
 from .r_support import Support
 from .rows import Folds, Rows, as_names, show
 from .sieves import Axis, EffectBasis, Sieve
-from .spline_regression import choose_sieves
+from .spline_regression import Choice, choose_sieves
 from .survey import Group
 from .variables import Variable
 
@@ -62,7 +62,7 @@ class Stratum:
     folds: Folds
     nuisances: Nuisances
     check: Nuisances | None
-    smaller_sieve: Sieve | None
+    choice: Choice
     full_sieve: Sieve | None
     full_outcome: Predictor | None
     probe: Rows
@@ -108,31 +108,30 @@ def prepare(model: "RLearner", roles: Roles, label: str, group: Group, folds: Fo
     centre = float(np.median(sample[roles.outcome]))
     nuisances = Nuisances(roles.outcome, centre, fine.dose, None, None, None)
     nuisances = _with_models(model, nuisances, features, sample, folds)
-    smaller, check = None, None
+    choice, check = Choice(Sieve(((),))), None
     confounders = [variable.free() for variable in _varying(list(covariates.values()))]
     thesis_regression = model.method == "thesis" and not is_learner(model.outcome_model)
-    sieve = Sieve(((),))
     if thesis_regression or not (nuisances.outcome_model and nuisances.treatment_model):
         screened = lowest_keys(sample, folds.seed, max(20_000, int(50 * group.count**0.5)))
         shape = dose.effect_axis([1])(screened).dense()[:, 1:5].T
         targets = np.vstack([screened[roles.outcome] - centre, shape])
         options = (model.nuisance_intervals, model.nuisance_interactions)
-        sieve, smaller = choose_sieves(confounders, screened, targets, group.count, *options)
-        if 2 * sieve.size > group.count:
-            raise _too_small(label, group.count, 2 * sieve.size)
-        nuisances = replace(nuisances, sieve=sieve)
+        choice = choose_sieves(confounders, screened, targets, group.count, *options)
+        if 2 * choice.sieve.size > group.count:
+            raise _too_small(label, group.count, 2 * choice.sieve.size)
+        nuisances = replace(nuisances, sieve=choice.sieve)
     learns = is_learner(model.outcome_model) or is_learner(model.treatment_model)
     if learns and len(group.sample) < group.count:
         quarter = lowest_keys(sample, folds.seed, len(sample) // 4)
         check = _with_models(model, nuisances, features, quarter, folds)
-    elif smaller is not None:
+    elif choice.smaller is not None:
         check = nuisances
 
     full_sieve, full_outcome = None, None
     if thesis_regression:
         richest = ladder[max(ladder)]
         products = [(*term, replace(richest.dose, atoms=())) for term in richest.modifiers.terms]
-        full_sieve = Sieve((*sieve.terms, *products))
+        full_sieve = Sieve((*choice.sieve.terms, *products))
     elif model.method == "thesis":
         features = features_of([*covariates, roles.treatment], group.levels)
         outcome = sample[roles.outcome][:, None]
@@ -148,7 +147,7 @@ def prepare(model: "RLearner", roles: Roles, label: str, group: Group, folds: Fo
         folds,
         nuisances,
         check,
-        smaller,
+        choice,
         full_sieve,
         full_outcome,
         lowest_keys(sample, folds.seed, 400),

@@ -56,8 +56,9 @@ class Loss:
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise."""
         rungs = list(self.stratum.ladder)
-        # The top rung is kept for undersmoothing.
-        scores = [self._limit_score(rung) for rung in rungs[:-1]] if len(rungs) > 2 else [0.0]
+        scores = [self._limit_score(rung) for rung in rungs] if len(rungs) > 1 else [0.0]
+        # The top rung is kept for undersmoothing, unless it wins by more than noise could.
+        scores[-1] *= 1 + 10 / self.count
         best = int(np.argmin(scores))
         steps = 0 if not undersmooth else 1 if self.count < _TWO_RUNGS_FROM else 2
         higher = min(best + steps, len(rungs) - 1)

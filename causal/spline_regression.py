@@ -2,26 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
 from streamsvd.runtime.memory import Array
 
+from .features import pseudo_inverse
 from .rows import Folds, Rows
+from .screening import Screen, Term
 from .sieves import Sieve
 from .sparse_rows import SparseRows, symmetric
 from .variables import Variable
 
-Interactions = dict[tuple[int, ...], int]
+# The spline intervals of each term's variables.
+Terms = dict[Term, int]
 
-_MOST_INTERACTION_COLUMNS = 700
-_MOST_INTERACTION_ENTRIES = 200
-_MOST_VARIABLES_FOR_TRIPLES = 12
-_FREQUENCIES = 6
+_MOST_ADDED_COLUMNS = 700
+_MOST_ADDED_ENTRIES = 200
+_MOST_INTERVALS = 128
 # From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
-CHECKED_FROM = 20_000
+_CHECKED_FROM = 20_000
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ class FoldSums:
         return np.array(fits)
 
 
+@dataclass(frozen=True)
+class Choice:
+    """The basis, the smaller one that checks it, and the confounding that it is known to miss."""
+
+    sieve: Sieve
+    smaller: Sieve | None = None
+    missed: str | None = None
+
+
 def choose_sieves(
     variables: Sequence[Variable],
     sample: Rows,
@@ -64,39 +74,67 @@ def choose_sieves(
     n_rows: int,
     intervals: int | None,
     with_interactions: bool,
-) -> tuple[Sieve, Sieve | None]:
-    """The basis for a stratum of `n_rows`, and the smaller one that checks it.
+) -> Choice:
+    """For a stratum of `n_rows`. `targets` are the sample's outcome, then functions of its dose.
 
-    Every variable has splines on about ``n_rows**0.2`` intervals. Products of two or three are
-    added, and refined, for as long as the sample's residuals in `targets` show them.
+    Every variable starts with splines on about ``n_rows**0.2`` intervals. These are refined, and
+    products of two or three variables added, for as long as the residuals show a need.
     """
-    checked = n_rows >= CHECKED_FROM
-    if intervals is None:
-        intervals = 2 * round(n_rows**0.2 / 2) if checked else round(n_rows**0.2)
-        while intervals > 1 and _sieve(variables, intervals, {}).size > n_rows / 10:
-            intervals -= 1
-    room = _sieve(variables, intervals, {}).size + _MOST_INTERACTION_COLUMNS
-    room = min(room, n_rows // 10)
-    found: Interactions = {}
-    if with_interactions and len(variables) > 1:
-        found = _interactions(variables, sample, targets, intervals, room)
+    if not variables:
+        return Choice(Sieve(((),)))
+    checked = n_rows >= _CHECKED_FROM
+    count = intervals or (2 * round(n_rows**0.2 / 2) if checked else round(n_rows**0.2))
+    terms: Terms = {(position,): count for position in range(len(variables))}
+    while not intervals and count > 1 and _sieve(variables, terms).size > n_rows / 10:
+        count -= 1
+        terms = dict.fromkeys(terms, count)
+    start, products = _sieve(variables, terms), 8 * with_interactions
+    room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
+    if 2 * start.size > n_rows:  # the caller refuses this
+        return Choice(start)
+
+    def refine(term: Term, most: int) -> bool:
+        finer = 2 * terms.get(term, 0) or 1
+        trial = _sieve(variables, terms | {term: finer})
+        fits = trial.size <= room and trial.entries <= start.entries + _MOST_ADDED_ENTRIES
+        if fits and finer <= most:
+            terms[term] = finer
+        return terms.get(term) == finer
+
+    screen, refined = Screen(variables, sample), True
+    while refined:
+        residuals, left = _residuals(_sieve(variables, terms), sample, targets), {}
+        for patterns in screen.patterns(residuals):
+            left |= patterns
+            ranked = sorted(patterns, key=lambda term: -patterns[term].max())
+            # Correlated variables echo a strong term faintly, so weak ones wait for the next round.
+            least = 0.0
+            for term in ranked:
+                most = products if len(term) > 1 else intervals or _MOST_INTERVALS
+                if patterns[term].max() >= least and refine(term, most):
+                    least = least or 0.1 * patterns[term].max()
+            if refined := least > 0:
+                break
+    # A pattern left in both the outcome and the dose biases by about this many standard errors.
+    biases = {t: np.sqrt(z[0] * z[1:].max() * n_rows) / len(sample) for t, z in left.items()}
+    worst = max(biases, key=lambda term: biases[term], default=None)
+    missed = " x ".join(variables[j].name for j in worst) if worst and biases[worst] > 1 else None
     if not checked:
-        return _sieve(variables, intervals, found), None
+        return Choice(_sieve(variables, terms), None, missed)
     # The table has the power to be biased by what the sample could not detect: go one step finer.
-    finer = dict(found)
-    for term, count in found.items():
-        if _sieve(variables, intervals, finer | {term: 2 * count}).size <= room:
-            finer[term] = 2 * count
-    halved = {term: max(count // 2, 1) for term, count in finer.items()}
-    divisor = max(count for count in range(1, intervals // 2 + 2) if intervals % count == 0)
-    fewer = 1 if intervals == 2 else divisor
-    return _sieve(variables, intervals, finer), _sieve(variables, fewer, halved)
+    for term in [term for term in terms if len(term) > 1]:
+        refine(term, 2 * products)
+    fewer = {term: _largest_divisor(count) for term, count in terms.items()}
+    return Choice(_sieve(variables, terms), _sieve(variables, fewer), missed)
 
 
-def _sieve(variables: Sequence[Variable], intervals: int, interactions: Interactions) -> Sieve:
-    terms = {(position,): intervals for position in range(len(variables))} | interactions
+def _largest_divisor(count: int) -> int:
+    return max((part for part in range(1, count) if count % part == 0), default=1)
+
+
+def _sieve(variables: Sequence[Variable], terms: Terms) -> Sieve:
     axes = [tuple(variables[j].nuisance_axis(count) for j in term) for term, count in terms.items()]
-    return Sieve(tuple(axes) or ((),))
+    return Sieve(tuple(axes))
 
 
 def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
@@ -107,78 +145,16 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
     return np.asarray(cho_solve(cho_factor(gram + np.diag(ridge), check_finite=False), cross))
 
 
-def _interactions(
-    variables: Sequence[Variable], sample: Rows, targets: Array, intervals: int, room: int
-) -> Interactions:
-    probes = np.array([_probes(variable, sample) for variable in variables])
-    most_entries = 3 * len(variables) + _MOST_INTERACTION_ENTRIES
-    found: Interactions = {}
-
-    def grow(scores: dict[tuple[int, ...], float]) -> bool:
-        # Noise passes this about once in a hundred fits. Correlated variables echo a strong term
-        # faintly, so weak ones wait for the next round.
-        tests = len(scores) * _FREQUENCIES**2 * len(targets)
-        least = max(2 * np.log(tests) + 5, 0.1 * max(scores.values()))
-        before = dict(found)
-        for term in sorted(scores, key=lambda term: -scores[term]):
-            if scores[term] < least:
-                break
-            trial = found | {term: 2 * found.get(term, 0) or 1}
-            sieve = _sieve(variables, intervals, trial)
-            if trial[term] <= 8 and sieve.size <= room and sieve.entries <= most_entries:
-                found.update(trial)
-        return found != before
-
-    for _ in range(8):
-        residuals = _residuals(_sieve(variables, intervals, found), sample, targets)
-        if not grow(_pair_scores(probes, residuals)) and not (
-            3 <= len(variables) <= _MOST_VARIABLES_FOR_TRIPLES
-            and grow(_triple_scores(probes, residuals))
-        ):
-            break
-    return found
-
-
 def _residuals(sieve: Sieve, sample: Rows, targets: Array) -> Array:
-    """Scaled so that their products with a probe are z-scores. Shape (targets, rows)."""
+    """Each of length 1. The outcome's also leaves out what the dose explains."""
     design = sieve(sample)
     gram, cross = np.zeros((sieve.size, sieve.size)), np.zeros((sieve.size, len(targets)))
     design.add_cross(design, gram)
     design.add_cross(SparseRows.of(targets), cross)
     residuals = targets - design.times(_ridge_solve(sieve, symmetric(gram), cross)).T
-    norms = np.linalg.norm(residuals, axis=1, keepdims=True)
-    return np.asarray(residuals / np.maximum(norms, 1e-300), np.float32, order="C")
-
-
-def _probes(variable: Variable, sample: Rows) -> Array:
-    """Standardised cosines of the rank, or indicators of the commonest levels."""
-    steps = np.arange(_FREQUENCIES, dtype=np.float32)[:, None]
-    if variable.fixed is not None and variable.fixed.degree == 0:
-        probes = (sample.codes(variable.name, variable.typical) == steps).astype(np.float32)
-    else:
-        probes = np.cos((steps + 1) * (np.pi * variable.ranks(sample[variable.name])).astype("f"))
-    probes -= probes.mean(axis=1, keepdims=True)
-    # The floor keeps one row of a rare level from passing for a pattern.
-    return np.asarray(probes / np.maximum(probes.std(axis=1, keepdims=True), 0.1))
-
-
-def _largest_scores(probes: Array, weights: Array) -> Array:
-    """For each two variables, the largest squared z-score of a product of their probes."""
-    flat = probes.reshape(-1, probes.shape[-1])
-    scores = np.max([((flat * weight) @ flat.T) ** 2 for weight in weights], axis=0)
-    return np.asarray(scores.reshape(probes.shape[:2] * 2).max(axis=(1, 3)))
-
-
-def _pair_scores(probes: Array, residuals: Array) -> dict[tuple[int, ...], float]:
-    scores = _largest_scores(probes, residuals)
-    return {pair: float(scores[pair]) for pair in combinations(range(len(probes)), 2)}
-
-
-def _triple_scores(probes: Array, residuals: Array) -> dict[tuple[int, ...], float]:
-    smooth, found = probes[:, :2], {}
-    for first in range(len(probes) - 2):
-        weights = (smooth[first][:, None] * residuals).reshape(-1, residuals.shape[1])
-        scores = _largest_scores(smooth[first + 1 :], weights)
-        for j, k in combinations(range(len(scores)), 2):
-            found[first, first + 1 + j, first + 1 + k] = float(scores[j, k])
-    return dict(found.items())
+    products = residuals @ residuals.T
+    residuals[0] -= products[0, 1:] @ pseudo_inverse(products[1:, 1:]) @ residuals[1:]
+    # What is left of an exact fit is rounding error, whose patterns mean nothing.
+    lengths = np.linalg.norm(residuals, axis=1, keepdims=True)
+    exact = lengths <= 1e-5 * np.linalg.norm(targets, axis=1, keepdims=True)
+    return np.asarray(residuals / np.where(exact, np.inf, lengths))

@@ -59,16 +59,14 @@ class Survey:
             min(n_rows, self.sample_size) * self.columns.row_bytes,
             f"A sample of {self.sample_size:,} rows (sample_size)",
         )
-        rate = self.sample_size / max(n_rows, 1)
-        groups: dict[Key, Group] = {}
-        if n_rows:
-            groups = table.fold_rows(
-                "survey",
-                partial(self._visit, rate),
-                self.columns.names,
-                combine=partial(self._combine, rate),
-                row_bytes=self.columns.row_bytes,
-            )
+        rate = self.sample_size / n_rows
+        groups: dict[Key, Group] = table.fold_rows(
+            "survey",
+            partial(self._visit, rate),
+            self.columns.names,
+            combine=partial(self._combine, rate),
+            row_bytes=self.columns.row_bytes,
+        )
         if not groups:
             raise InputError(f"No row has values in all of {', '.join(self.columns.names)}.")
         for group in groups.values():

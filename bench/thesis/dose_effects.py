@@ -1,9 +1,11 @@
 """Figure 4.2: errors of the R-learner, and coverage of its 90% intervals."""
 
+import warnings
+
 import numpy as np
 from scipy import stats
 from sklearn.ensemble import HistGradientBoostingRegressor
-from streamsvd.causal import RLearner
+from streamsvd.causal import BiasWarning, RLearner
 
 from bench.thesis.dose_designs import BETA, DISCOUNT, FERTILISER, INTERACTING, UNIFORM
 from bench.thesis.replicates import coverage_header, coverage_row, main, replicate, shares
@@ -18,8 +20,11 @@ KNOWN = {"treatment_law": stats.uniform()}
 def report(labels, design, n, count, **options):
     def effects(rng):
         model = RLearner(design.reference, random_state=rng, **options)
-        frame = design.fit(model, design.draw(n, rng)).effect(design.points, level=0.9)
-        return frame.assign(warned=(model.tuning_.nuisance_shift > 1).any())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", BiasWarning)
+            design.fit(model, design.draw(n, rng))
+        warned = any(warning.category is BiasWarning for warning in caught)
+        return model.effect(design.points, level=0.9).assign(warned=warned)
 
     frames = replicate(effects, count)
     warned = np.mean([frame.warned.iloc[0] for frame in frames])

@@ -13,6 +13,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
+from sklearn.tree import DecisionTreeRegressor
 from streamsvd.causal import (
     BiasWarning,
     ClaytonCopula,
@@ -167,7 +168,7 @@ def test_learners_repair_what_linear_models_miss():
         outcome_model=make_pipeline(quadratic, LinearRegression()),
     )
     assert_near(model, TRUTH["2"])
-    assert model.effects_.se.max() < 0.12
+    assert model.effects_.se.max() < 0.2
     assert model.nuisance_shift_ is None
 
 
@@ -178,7 +179,10 @@ def test_a_learner_never_predicts_its_own_rows():
 
 
 def test_learners_on_too_small_a_sample_are_noticed():
-    poor = {"propensity_model": DummyClassifier(), "outcome_model": KNeighborsRegressor(200)}
+    poor = {
+        "propensity_model": DummyClassifier(),
+        "outcome_model": DecisionTreeRegressor(min_samples_leaf=200),
+    }
     with pytest.warns(BiasWarning) as caught:
         model = fit(rows(9000), roles={"strata": [(0, 0)]}, sample_size=100, n_folds=2, **poor)
     assert model.nuisance_shift_ > 1

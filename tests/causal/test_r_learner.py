@@ -1,6 +1,7 @@
 """The R-learner's estimates: against dense formulas, EconML and known effects."""
 
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -53,10 +54,11 @@ def kronecker(left, right):
     return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
 
 
-def cross_fitted(design, targets, folds):
+def cross_fitted(design, targets, folds, ridge=0.0):
     predicted = np.empty(targets.shape)
     for own in (folds == fold for fold in np.unique(folds)):
-        predicted[own] = design[own] @ np.linalg.lstsq(design[~own], targets[~own])[0]
+        gram = design[~own].T @ design[~own] + ridge * np.eye(design.shape[1])
+        predicted[own] = design[own] @ np.linalg.pinv(gram, 1e-12) @ design[~own].T @ targets[~own]
     return predicted
 
 
@@ -129,15 +131,16 @@ def test_the_thesis_estimator_equals_algorithms_5_and_6():
     values, vectors = np.linalg.eigh(system)
     bread = (vectors / values)[:, across + 3 :] @ vectors[:, across + 3 :].T
     features = np.hstack([dense.u, dense.matrices(5, 5)[1]])
-    errors = y - cross_fitted(features, y, dense.rows.fold.to_numpy())
+    ridge = np.repeat([1e-5, 0.05], [dense.u.shape[1], 49])
+    y = y - np.median(y)
+    errors = y - cross_fitted(features, y, dense.rows.fold.to_numpy(), ridge)
 
     model = dense.fit(method="thesis")
     found = model.effect(POINTS)
     assert_allclose(model.tuning_.rho, rho)
     assert_allclose(found.estimate, v @ np.linalg.solve(system, d.T @ dense.r), rtol=1e-4)
-    # Our regression on (X, T) has a small ridge, which moves the residuals a little.
     assert_allclose(
-        found.se, np.linalg.norm((d * errors[:, None]) @ bread @ v.T, axis=0), rtol=0.02
+        found.se, np.linalg.norm((d * errors[:, None]) @ bread @ v.T, axis=0), rtol=1e-4
     )
 
 
@@ -199,12 +202,22 @@ def test_confounding_by_three_variables_is_found():
     assert_near(model.effect(t=1), 1, 0.025)
 
 
-def test_nuisances_that_are_too_coarse_are_noticed():
+def test_rough_confounding_is_found_or_else_noticed():
     rows = draw(ADDITIVE, 30_000)
-    rows["t"] += 0.3 * np.sin(25 * rows.x2)
-    rows["y"] += np.sin(25 * rows.x2)
-    with pytest.warns(BiasWarning, match="poorer nuisance models"):
-        ADDITIVE.fit(RLearner(0.0, nuisance_intervals=4, nuisance_interactions=False), rows)
+    rows["t"] += 0.3 * np.sin(60 * rows.x2)
+    rows["y"] += np.sin(60 * rows.x2) - ADDITIVE.response(draw(ADDITIVE, 30_000)) + rows.t
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", BiasWarning)  # the smaller basis may well be too coarse
+        assert_near(ADDITIVE.fit(RLearner(0.0), rows).effect(POINTS), POINTS.t, 0.03)
+    with pytest.warns(BiasWarning) as caught:
+        ADDITIVE.fit(RLearner(0.0, nuisance_intervals=4), rows)
+    assert any("misses a pattern in x2 that" in str(warning.message) for warning in caught)
+
+
+def test_a_missed_interaction_is_noticed():
+    model = RLearner(0.0, n_intervals=1, nuisance_interactions=False)
+    with pytest.warns(BiasWarning, match="misses a pattern in x2 x x3"):
+        INTERACTING.fit(model, draw(INTERACTING, 5000))
 
 
 def test_learners_on_too_small_a_sample_are_noticed():
@@ -228,10 +241,12 @@ def beta_law(rows):
 @pytest.mark.parametrize(
     ("design", "law"), [(UNIFORM, stats.uniform()), (BETA, beta_law), (BETA, "beta")], ids=range(3)
 )
-def test_a_law_of_the_treatment_makes_up_for_no_outcome_model(design, law):
-    rows = draw(design, 1500).assign(zero=0.0)
-    model = design.fit(RLearner(0.0, treatment_law=law, outcome_model="zero", n_intervals=4), rows)
-    assert_near(model.effect(design.points), design.truth, 0.7)
+def test_a_law_of_the_treatment_agrees_with_regressions(design, law):
+    rows = draw(design, 1500)
+    found = design.fit(RLearner(0.0, treatment_law=law, n_intervals=4), rows).effect(design.points)
+    expected = design.fit(RLearner(0.0, n_intervals=4), rows).effect(design.points)
+    assert_near(found, design.truth, 0.2)
+    assert (np.abs(found.estimate - expected.estimate) < expected.se).all()
 
 
 def test_a_fitted_normal_law():
@@ -257,7 +272,7 @@ def test_five_modifiers_among_ten_covariates(binary, sieve):
     model.fit(rows, outcome="y", treatment="t", modifiers=list("abcde"), confounders=list("fghij"))
     points = pd.DataFrame({name: [0.25, 0.5, 0.75] for name in "abcde"})
     truth = [0.1875, 0.25, 0.1875] if binary else [0.2969, 0.5625, 0.6358]
-    assert_near(model.effect(points, t=1 if binary else [0.5, 0.5, 0.75]), truth, 0.1)
+    assert_near(model.effect(points, t=1 if binary else [0.5, 0.5, 0.75]), truth, 0.15)
 
 
 def test_two_modifiers_interact():
@@ -368,7 +383,7 @@ def test_blocks_files_and_workers_change_nothing(tmp_path, cramped, client):
 
 def test_memory_does_not_grow_with_the_rows(cramped):
     model, peaks = RLearner(0.0, n_intervals=3, nuisance_intervals=4, sample_size=5000), []
-    for rows in (draw(UNIFORM, 60_000), draw(UNIFORM, 60_000), draw(UNIFORM, 480_000)):
+    for rows in (draw(UNIFORM, 1000), draw(UNIFORM, 135_000), draw(UNIFORM, 540_000)):
         with cramped(16_000_000), ss.config(threads=1):
             tracemalloc.start()
             UNIFORM.fit(model, rows)

@@ -42,7 +42,6 @@ def test_every_way_to_give_doses_agrees(model, rows):
     assert grid.row.tolist() == np.repeat(range(10), 2).tolist()
     assert_allclose(grid[grid.t == 0.3].se, expected.se)
     assert (grid[grid.t == 0][["estimate", "se"]] == 0).all(axis=None)
-    assert model.effect(some[:0], 0.3).empty
 
 
 def test_a_result_too_large_for_memory_is_a_dask_frame(model, rows, cramped):
