@@ -20,11 +20,11 @@ DONE, NEEDS_TEXT, RAGGED, EMPTY_FIELD, BAD_QUOTE, TOO_LONG = range(6)
 # Places in the tallies. The last two are offsets within the block, or -1.
 RECORDS, COMMENTS, BLANKS, BAD_LINES, FIRST_BAD_LINE, FIRST_EDGELIKE_COMMENT = range(6)
 
-_QUOTE, _ZERO, _MINUS, _CR, _LF = b'"0-\r\n'
+_QUOTE, _SPACE, _ZERO, _MINUS, _CR, _LF = b'" 0-\r\n'
 _U = np.uint64  # as an index, spares numba's check for negative ones
 
 
-@kernel
+@kernel(_nrt=False)  # counting references to the arrays would take more than half the time
 def tokenize(
     text: Array,
     size: int,
@@ -103,9 +103,9 @@ def tokenize(
         elif filled == 0:
             blanks += 1
         else:
+            if classes[_SPACE] & SEPARATOR:  # spaces at the end of a line make no field
+                fields = filled
             if problem != BAD_QUOTE and (fields < width or filled > width):
-                problem, detail = RAGGED, filled
-            elif filled < width and classes[32] & SEPARATOR:
                 problem, detail = RAGGED, filled
             if problem == DONE:
                 starts[_U(records)] = start

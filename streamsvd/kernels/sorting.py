@@ -37,7 +37,7 @@ def key_position(key: int, bits: Bits) -> tuple[int, int]:
 def make_keys(
     rows: Array, columns: Array, bits: Bits, fold: bool, sided: bool, keys: Array
 ) -> None:
-    """With `fold`, entries move to the upper triangle; with `sided`, a last bit says if they did."""
+    """`fold` moves entries to the upper triangle; with `sided`, a last bit says if it did."""
     for index in range(len(rows)):
         row, column = rows[index], columns[index]
         moves = fold & (row > column)

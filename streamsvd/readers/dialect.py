@@ -39,7 +39,10 @@ def split_fields(line: str, separator: str) -> list[str]:
 
 def filled_width(fields: Sequence[str]) -> int:
     """How many fields there are, not counting empty ones at the end."""
-    return max((index + 1 for index, field in enumerate(fields) if field), default=0)
+    width = len(fields)
+    while width and not fields[width - 1]:
+        width -= 1
+    return width
 
 
 def is_blank(line: str) -> bool:

@@ -50,7 +50,7 @@ _ENDS = [
     ("row", "col"),
     ("row", "column"),
 ]
-_INDEX_NAMES = ("", "index", "rownames", "unnamed0")
+_INDEX_NAMES = ("edge", "id", "index", "rownames", "unnamed0")
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,12 @@ class EdgeOptions:
         marks = "#%" if self.comments == "auto" else self.comments or ""
         return marks.replace(self.sep or "\n", "")
 
+    @property
+    def column_names(self) -> list[str]:
+        """The columns that are chosen by name."""
+        chosen = self.source, self.target, None if self.weight == "auto" else self.weight
+        return [column for column in chosen if isinstance(column, str)]
+
     def merging(self, structure: str, has_weights: bool) -> Merging:
         """`structure` is ``"undirected"``, ``"directed"`` or ``"bipartite"``."""
         repeats, symmetric = self.duplicates, structure == "undirected"
@@ -147,32 +153,29 @@ def is_usual_name(name: str) -> bool:
 
 def select_columns(names: Sequence[str] | None, width: int, options: EdgeOptions) -> Selection:
     """Resolve the options against a header. The caller adds the place to an error."""
+    weight, lowered = None, [name.lower() for name in names or []]
+    if options.weight not in ("auto", None):
+        weight = _position(options.weight, "weight", names, width)
+    elif options.weight == "auto" and "weight" in lowered:
+        weight = lowered.index("weight")
+    free = [column for column in range(width) if column != weight]
     if options.source is not None and options.target is not None:
         source = _position(options.source, "source", names, width)
         ids = source, _position(options.target, "target", names, width)
-    elif names is None:
-        ids = 0, 1
-    elif ends := known_ends(names):
+        weight = None if options.weight == "auto" and weight in ids else weight
+    elif len(free) < 2:
+        raise InputError("An edge list needs two columns of ids. If it has them, pass sep=.")
+    elif names and (ends := known_ends(names)):
         ids = ends
-    elif width > 2 and not names[0]:  # the index that pandas and R write
-        ids = 1, 2
-    elif width > 2 and plain_name(names[0]) in (*_INDEX_NAMES, "id", "edge"):
+    elif names and len(free) > 2 and not names[0]:  # the index that pandas and R write
+        ids = free[1], free[2]
+    elif names and len(free) > 2 and plain_name(names[0]) in _INDEX_NAMES:
         raise InputError(
             f"The first column, {names[0]!r}, may only number the rows. Choose among "
             f"{list(names)} with source= and target=."
         )
     else:
-        ids = 0, 1
-    if width < 2:
-        raise InputError("An edge list needs two columns. If there are, pass sep=.")
-
-    weight = None
-    if options.weight == "auto":
-        lowered = [name.lower() for name in names or []]
-        if "weight" in lowered and lowered.index("weight") not in ids:
-            weight = lowered.index("weight")
-    elif options.weight is not None:
-        weight = _position(options.weight, "weight", names, width)
+        ids = free[0], free[1]
     if len({*ids, weight}) < 3:
         raise InputError("source=, target= and weight= must be different columns.")
     if options.duplicates == "count":

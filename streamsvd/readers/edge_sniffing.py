@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from streamsvd.errors import InputError
@@ -29,7 +29,7 @@ _KONECT = re.compile(r"%\s*(sym|asym|bip)\s+([a-z]+)\s*")
 _STRUCTURES = {"sym": "undirected", "asym": "directed", "bip": "bipartite"}
 _NUMBERED_NAMES = re.compile(r"([^\W\d]+[ .-]?)(?:1\t\1[2]|a\t\1b|0\t\1[1]|i\t\1j)", re.IGNORECASE)
 _HEADER_ADVICE = "It may be a header or an edge. Pass header=True or header=False."
-_LINE_ADVICE = "Correct the line or sep=, or pass on_bad_lines='skip'."
+_LINE_ADVICE = "Correct it, or pass on_bad_lines='skip'."
 
 Row = list[str]
 
@@ -80,7 +80,7 @@ def sniff_edges(file: InputFile, options: EdgeOptions) -> Sniffed | None:
     if has_header or titles:
         counts = head.passed_over[titles + has_header - 1].copy()
     counts["header_lines"] = head.skipped + titles + has_header
-    width = _data_width(data) if names is None else len(names)
+    width = (_data_width(data) or 1) if names is None else len(names)
     if names is None and head.last_comment is not None and options.header == "auto":
         comment = head.last_comment
         commented = split_fields(comment.text.lstrip(" \t" + options.comment_marks), separator)
@@ -105,14 +105,25 @@ def sniff_edges(file: InputFile, options: EdgeOptions) -> Sniffed | None:
     if names is None and chosen.weight is None:
         _refuse_unnamed_weights(file, top, regular, chosen.ignored, options)
 
-    if separator == "\t" and options.sep is None:
-        if all(is_number(value) for row in regular for value in row[:width]):
-            separator = dialect.WHITESPACE  # among numbers, a space for a tab can mean nothing else
+    numeric = all(is_number(value) for row in regular for value in row[:width])
+    if separator == "\t" and options.sep is None and numeric:
+        separator = dialect.WHITESPACE  # among numbers, a space for a tab can mean nothing else
     decimal = options.decimal or (".," if separator == ";" else ".")
     layout = TextLayout(
-        file, start, before, width, chosen.ids, chosen.weight, separator, terminator,
-        options.comment_marks, decimal, None, options.on_bad_lines == "skip", _LINE_ADVICE,
-    )  # fmt: skip
+        file,
+        start,
+        before,
+        width,
+        chosen.ids,
+        chosen.weight,
+        separator=separator,
+        terminator=terminator,
+        comments=options.comment_marks,
+        decimal=decimal,
+        id_names=[names[column] for column in chosen.ids] if names else (),
+        skip_bad=options.on_bad_lines == "skip",
+        advice=_LINE_ADVICE,
+    )
     ids = [row[column] for row in regular for column in chosen.ids]
     text = 0 if all(map(is_number, ids)) else sum(map(len, ids)) / len(regular)
     line_bytes = sum(line.stop - line.start for line in head.lines) / len(head.lines)
@@ -157,7 +168,7 @@ def _punctuation(lines: list[str], options: EdgeOptions) -> tuple[str, str]:
         return options.sep or declared[1], ""
     for mark in ";,":
         ended = [line.rstrip(" \t").endswith(mark) for line in lines]
-        if all(ended[min(len(lines) // 2, _MOST_TITLES) :]):
+        if all(ended[min((len(lines) - 1) // 2, _MOST_TITLES) :]):
             bare = [line.rstrip(" \t").removesuffix(mark) for line in lines]
             separator = options.sep or dialect.find_separator(bare)
             return separator, "" if separator == mark else mark
@@ -165,19 +176,16 @@ def _punctuation(lines: list[str], options: EdgeOptions) -> tuple[str, str]:
 
 
 def _data_width(rows: Sequence[Row]) -> int:
-    """The usual number of fields, without last ones that are always empty."""
+    """The usual number of fields, without last ones that are always empty; 0 if under two."""
     several = [row for row in rows if filled_width(row) > 1]
     if not several:
-        return 1
+        return 0
     usual = dialect.usual_width(several[::-1])
     return max(filled_width(row) for row in several if len(row) == usual)
 
 
 def _named(row: Row, options: EdgeOptions) -> bool:
-    wanted = [name for name in (options.source, options.target) if isinstance(name, str)]
-    if isinstance(options.weight, str) and options.weight != "auto":
-        wanted.append(options.weight)
-    return bool(wanted) and all(name in row for name in wanted)
+    return bool(options.column_names) and all(name in row for name in options.column_names)
 
 
 def _find_header(
@@ -186,37 +194,31 @@ def _find_header(
     """The number of titles, and whether a header follows them."""
     if options.header is False:
         return 0, False
-    width = _data_width(rows[min(len(rows) // 2, _MOST_TITLES) :])
-    titles = 0
-    for index, row in enumerate(rows[: _MOST_TITLES + 1]):
-        is_title = filled_width(row) != width and not is_number(row[0]) and index < len(rows) - 1
-        known = _named(row, options) or (
-            known_ends(row) and not (is_title and len(row) > width + 2)
-        )
-        if known and (index == titles or _usual_header(row) or _named(row, options)):
-            if not any(is_number(earlier[0]) for earlier in rows[:index]):
-                return index, True
-        titles += is_title and index == titles
-    titles = min(titles, _MOST_TITLES)
-    by_name = any(isinstance(name, str) for name in (options.source, options.target))
-    if options.header is True or by_name or options.weight not in ("auto", None, *range(width + 9)):
+    width = _data_width(rows[min(len(rows) // 2, _MOST_TITLES) :]) or _data_width(rows)
+    wordy = list(takewhile(lambda row: not is_number(row[0]), rows[: _MOST_TITLES + 1]))
+    odd = takewhile(lambda row: filled_width(row) != width, wordy[: len(rows) - 1])
+    titles = min(len(list(odd)), _MOST_TITLES) if width else 0
+    for index, row in enumerate(wordy):
+        in_place = index == titles and known_ends(row)
+        # A title may have as many fields as an edge, and a header may have too few or too many.
+        only_usual = index <= titles + 2 and all(map(is_usual_name, filter(None, row)))
+        if _named(row, options) or in_place or (only_usual and known_ends(row)):
+            return index, True
+    if options.header is True or options.column_names:
         return titles, True
 
     first, below = rows[titles], [row for row in rows[titles + 1 :] if len(row) >= width]
-    verdict = _judge(first[:width], below) if len(first) >= width else False
+    verdict = _judge(first[:width], below) if len(first) >= width > 0 else False
     if verdict is None:
         raise line_error(file, lines[titles].number, lines[titles].text, _HEADER_ADVICE)
-    if titles and not verdict and not all(map(is_number, first[:2])):
-        if filled_width(rows[0]) > 1 and options.on_bad_lines == "skip":
+    among_words = not verdict and not all(map(is_number, first[:2]))
+    if titles and among_words and not lines[0].text.startswith("sep="):
+        if options.on_bad_lines == "skip":
             return 0, False
-        if not rows[0][0].startswith("sep="):  # among text ids, a title is like a bad edge
-            problem = f"It does not have {width} fields. If it is a title, pass skip_lines={lines[titles].number - 1}."
-            raise line_error(file, lines[0].number, lines[0].text, problem)
+        skip = lines[titles].number - 1
+        problem = f"It does not have {width} fields. If it is a title, pass skip_lines={skip}."
+        raise line_error(file, lines[0].number, lines[0].text, problem)
     return titles, verdict
-
-
-def _usual_header(row: Row) -> bool:
-    return sum(map(is_usual_name, row)) >= 2
 
 
 def _judge(first: Row, below: Sequence[Row]) -> bool | None:
@@ -253,14 +255,13 @@ def _refuse_unnamed_weights(
     file: InputFile, top: Line, rows: Sequence[Row], extra: Sequence[Column], options: EdgeOptions
 ) -> None:
     for column in map(int, extra):
-        values = [row[column] for row in rows if row[column]]
         problem = unnamed_numbers(column, options)
-        if problem and any(value.startswith("{'") for value in values):
-            if any("'weight':" in value for row in rows for value in row):
-                problem = (
-                    "Its weights are in Python dictionaries. Write the file with NetworkX's "
-                    "write_weighted_edgelist, or pass weight=None to ignore them."
-                )
-                raise line_error(file, top.number, top.text, problem)
-        if problem and any(map(is_number, values)):
+        if problem and any("'weight':" in row[column] for row in rows):
+            problem = (
+                "Its weights are in Python dictionaries. Write the file with NetworkX's "
+                "write_weighted_edgelist, or pass weight=None to ignore them."
+            )
+        elif not any(is_number(row[column]) for row in rows):
+            continue
+        if problem:
             raise line_error(file, top.number, top.text, problem)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 from streamsvd.errors import InputError
 from streamsvd.readers.edge_options import Column, EdgeOptions, select_columns, unnamed_numbers
 from streamsvd.readers.files import InputFile
-from streamsvd.readers.parts import Edges, part_bytes, write_parts
+from streamsvd.readers.parts import Edges, kept_ids, part_bytes, write_parts
 from streamsvd.readers.records import decimal_numbers
 from streamsvd.readers.stages import batches
 from streamsvd.runtime.location import Location
@@ -88,17 +89,20 @@ def parse_parquet(layouts: Sequence[TableLayout], folder: Location) -> dict[str,
 
 
 def parse_frame(frame: Any, layout: TableLayout, folder: Location) -> dict[str, Any]:
-    size, columns = part_bytes(), frame.iloc[:, layout.positions]
+    size = part_bytes()
     if not is_pandas(frame):
         # Dask computes the frame's own graph, which may hold shuffles or persisted partitions.
         task = partial(_parse_partition, layout, folder, size)
-        results = columns.map_partitions(task, meta=("result", object), token="parse").compute()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Dask annotations")  # the dashboard's span
+            columns = frame.iloc[:, layout.positions]
+            results = columns.map_partitions(task, meta=("result", object), token="parse").compute()
         return _combined(map(json.loads, results))
     step = max(min(len(frame) // current_plan().threads + 1, size // 2), size // 16, 1)
     starts = range(0, len(frame), step)
 
     def parse(start: int) -> Any:
-        blocks = _frame_batches(columns.iloc[start : start + step], size)
+        blocks = _frame_batches(frame.iloc[start : start + step, layout.positions], size)
         return _parse(blocks, layout, "The frame", start, folder, str(start), size)
 
     return _combined(run("parse", parse, starts, local=True))
@@ -210,10 +214,7 @@ def _parse(
                         f"{layout.names[index]!r} is {block[index][row].as_py()!r}, not {kind}. "
                         "Correct it, or pass on_bad_lines='skip'."
                     )
-                columns = [
-                    one[good] if isinstance(one, np.ndarray) else one.filter(good)
-                    for one in columns
-                ]
+                columns = [kept_ids(column, good) for column in columns]
             kept = len(columns[0])
             counts.update(lines=len(good), records=kept, bad_lines=len(good) - kept)
             yield Edges(columns[:2], columns[2] if layout.weighted else None)

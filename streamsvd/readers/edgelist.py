@@ -266,6 +266,8 @@ def _prepare(found: _Input, structure: str, options: EdgeOptions, stages: Stages
     report["ignored_columns"] = list(dict.fromkeys(found.ignored))
     if "bad line" in examples:
         report["first_bad_line"] = "{}, line {}".format(*examples["bad line"])
+    if has_text and "text id" in examples:
+        report["text_ids_from"] = "{}, line {}".format(*examples["text id"])
     weights = stages.folder / "parse" if any(found.weighted) else None
     loaders = [partial(_load, rows.lookup, columns.lookup, weights, part) for part in parts]
     shape = rows.ids.shape[0], columns.ids.shape[0]

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -80,6 +80,7 @@ def ingest_blocks(
     *,
     n_entries: int,
     dtype: DTypeLike,
+    ids: dict[str, Panel] | None = None,
     store: StorePath = None,
     overwrite: bool = False,
 ) -> SparseMatrix:
@@ -87,11 +88,12 @@ def ingest_blocks(
 
     Each loader can be pickled and run again. It returns an iterable of ``(rows, columns,
     values)``, with positions from zero and None for values that are all 1. Repeats add.
-    `n_entries` may be a guess.
+    `n_entries` may be a guess, and `ids` is as in `Prepared`.
     """
     shape = int(shape[0]), int(shape[1])
     checked = [partial(_checked_blocks, loader, shape) for loader in loaders]
-    prepared = Prepared(shape, checked, [n_entries / max(len(loaders), 1)] * len(loaders))
+    counts = [n_entries / max(len(loaders), 1)] * len(loaders)
+    prepared = Prepared(shape, checked, counts, ids=ids or {})
     estimate = Estimate.of(n_entries, True, dtype)
     recipe = Recipe(lambda _: prepared, Merging(weighted=True), checked_dtype(dtype), estimate)
     return ingest(lambda: recipe, None, store, overwrite)
@@ -192,6 +194,7 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
     ]
     try:
         made = stages.run("relabel", partial(sorter.make_runs, groups), prepared.temporary)
+        sorter = replace(sorter, tile=tuple(made["tile"]))  # that of the run which made the keys
         runs = Runs(stages.folder / "relabel", made["runs"], made["stride"], merging.value_columns)
         merged = stages.run("sort", partial(sorter.merge_runs, runs), ["relabel"])
     except RepeatedEntry as repeat:

@@ -10,6 +10,7 @@ from streamsvd.kernels.sorting_bits import pack, unpack
 from streamsvd.readers.stages import task_budget
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import stop_if_cancelled
 
 # Entries in the block, bytes of packed numbers, and bytes of text or -1 for integers.
 _BLOCK_HEADER = struct.Struct("<qqq")
@@ -50,6 +51,7 @@ def write_parts(blocks: Iterable[Edges], folder: Location, prefix: str, size: in
         files.clear()
 
     for ids, weights in blocks:
+        stop_if_cancelled()  # one task may read the whole of a compressed file
         count = len(ids[0] if weights is None else weights)
         if not count:
             continue
@@ -74,6 +76,10 @@ def write_parts(blocks: Iterable[Edges], folder: Location, prefix: str, size: in
     return parts
 
 
+def kept_ids(column: Any, keep: Array) -> Any:
+    return column[keep] if isinstance(column, np.ndarray) else column.filter(keep)
+
+
 def encoded(block: Any) -> list[Any]:
     """One block of a column, as buffers to write. Text is its lengths and then its bytes."""
     if isinstance(block, np.ndarray):
@@ -94,13 +100,14 @@ def read_blocks(file: Location) -> Iterator[Any]:
     while position < size:
         count, packed_bytes, text_bytes = _BLOCK_HEADER.unpack_from(content.data, position)
         position += _BLOCK_HEADER.size
-        numbers = np.empty(count, np.int64)
-        unpack(content[position:], _STRIDE, False, numbers.view(np.uint64))
+        numbers = np.empty(count + 1, np.int64)
+        unpack(content[position:], _STRIDE, False, numbers[1:].view(np.uint64))
         position += packed_bytes
         if text_bytes < 0:
-            yield numbers
+            yield numbers[1:]
         else:
-            yield arrow_text(np.append(0, numbers.cumsum()), content[position:][:text_bytes])
+            numbers[0] = 0
+            yield arrow_text(numbers.cumsum(), content[position:][:text_bytes])
             position += text_bytes
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -14,12 +15,13 @@ from streamsvd.kernels import parsing
 from streamsvd.readers.dialect import WHITESPACE
 from streamsvd.readers.files import InputFile
 from streamsvd.readers.lines import LONGEST_LINE, Piece, cut_into_pieces, line_blocks, line_error
-from streamsvd.readers.parts import Edges, arrow_text, part_bytes, write_parts
+from streamsvd.readers.parts import Edges, arrow_text, kept_ids, part_bytes, write_parts
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import current_plan, run
 
 _DECIMAL = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
+_BAD_WEIGHT = "Its weight is not a finite number."
 _LINE = re.compile(rb"[^\r\n]*")
 
 
@@ -35,6 +37,8 @@ class TextLayout:
         A character that ends each line without being part of its last field, or nothing.
     decimal
         ``"."``, ``","``, or both if the file may use either.
+    id_names
+        What the header calls the ids.
     shape
         If given, ids are positions from 1 within it.
     advice
@@ -51,6 +55,7 @@ class TextLayout:
     terminator: str = ""
     comments: str = "%"
     decimal: str = "."
+    id_names: Sequence[str] = ()
     shape: tuple[int, int] | None = None
     skip_bad: bool = False
     advice: str = ""
@@ -176,6 +181,7 @@ class _Reader:
                     break
                 if status == parsing.NEEDS_TEXT:
                     self._as_text[detail] = True
+                    self._note("text id", offset if detail < len(self.layout.id_columns) else -1)
                 else:  # an earlier line may have a fault that the tokenizer cannot see
                     fault, size = self._bad_line(offset, self._describe(status, detail)), offset
 
@@ -204,8 +210,7 @@ class _Reader:
         ids, weights = columns[: len(layout.id_columns)], None
         if self._weighted:
             weights = self._numbers(columns[-1])
-            hint = "" if "," in layout.decimal or layout.shape else " (for 1,5 pass decimal=',')"
-            faults[f"Its weight is not a finite number{hint}."] = ~np.isfinite(weights)
+            faults[_BAD_WEIGHT] = ~np.isfinite(weights)
         for side, column in enumerate(ids):
             if layout.shape is not None:
                 numbers, length = self._numbers(column), layout.shape[side]
@@ -215,15 +220,25 @@ class _Reader:
                 ids[side] = np.where(inside, numbers - 1, 0).astype(np.int64, copy=False)
             elif not isinstance(column, np.ndarray):
                 self._require_utf8(column)
+        if layout.id_names and not any(isinstance(column, np.ndarray) for column in ids):
+            faults["It repeats the header, as when files are joined."] = _equal(
+                ids, layout.id_names
+            )
         firsts = [(int(bad.argmax()), problem) for problem, bad in faults.items() if bad.any()]
         if not firsts:
             return Edges(ids, weights), len(columns[0])
         record, problem = min(firsts)
         if not layout.skip_bad:
+            if problem == _BAD_WEIGHT and layout.shape is None:
+                mark = {".": ",", ",": "."}.get(layout.decimal)
+                if mark and mark in str(columns[-1][record]):
+                    problem += f" If {mark!r} is the decimal mark, pass decimal={mark!r}."
             raise self._bad_line(self._starts[record], f"{problem} {layout.advice}")
         self._note("bad line", self._starts[record])
         good = ~np.any(list(faults.values()), axis=0)
-        ids = [one[good] if isinstance(one, np.ndarray) else one.filter(good) for one in ids]
+        # What is skipped must not turn the other ids into text.
+        ids = [_integers_if_plain(kept_ids(column, good)) for column in ids]
+        self._as_text[:] = False
         return Edges(ids, None if weights is None else weights[good]), int(good.sum())
 
     def _numbers(self, column: Any) -> Array:
@@ -255,7 +270,9 @@ class _Reader:
         if status == parsing.TOO_LONG:
             return f"It is longer than {LONGEST_LINE:,} bytes, which is the limit."
         if status == parsing.RAGGED:
-            problem = f"It has {detail} field{'s' * (detail != 1)}, not {self.layout.width}."
+            separator = self.layout.separator.replace(WHITESPACE, "whitespace")
+            fields = f"{detail} field{'s' * (detail != 1)}"
+            problem = f"It has {fields}, not {self.layout.width}, with sep={separator!r}."
         elif status == parsing.BAD_QUOTE:
             problem = "A quoted field must close just before a separator or the end of its line."
         else:
@@ -273,6 +290,21 @@ class _Reader:
     def _note(self, kind: str, offset: int) -> None:
         if offset >= 0 and kind not in self.examples:
             self.examples[kind] = self._line_at(int(offset))
+
+
+def _equal(columns: Sequence[Any], names: Sequence[str]) -> Array:
+    import pyarrow.compute as pc
+
+    return np.asarray(pc.and_(*map(pc.equal, columns, names)))
+
+
+def _integers_if_plain(column: Any) -> Any:
+    if not isinstance(column, np.ndarray):
+        with suppress(ValueError):
+            integers = column.cast("int64")
+            if integers.cast(column.type).equals(column):
+                return integers.to_numpy()
+    return column
 
 
 def _character_classes(layout: TextLayout) -> Array:

@@ -110,6 +110,7 @@ class Sorter:
         return {
             "runs": [made for runs, _ in results for made in runs],
             "stride": self.stride,
+            "tile": self.tile,
             "records": sum(records for _, records in results),
         }
 

@@ -67,7 +67,7 @@ def task_budget() -> int:
 
 
 def batches(sizes: Sequence[float], capacity: float) -> list[range]:
-    """Cut items into runs of neighbours whose sizes add up to `capacity` at most, or to one item."""
+    """Group neighbouring items up to `capacity` in all. A larger item stands alone."""
     starts, total = [0], 0.0
     for index, size in enumerate(sizes):
         if total and total + size > capacity:
