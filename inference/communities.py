@@ -180,7 +180,8 @@ def _first_partition(graph: Graph, options: Options, k: int) -> tuple[Partition,
         if may_be_signed and (lowest := _rival_negative_value(graph, options, first)):
             signed = solve(first.k, "magnitude", options.tol)
             # When k reaches into the noise, negative values get in without meaning anything.
-            if _has_gap(signed) or lowest > first.values[:2][-1]:
+            stands_out = _has_gap(signed, 1.25) and not _has_gap(first)
+            if stands_out or lowest > first.values[:2][-1]:
                 rival = _cluster_rows(
                     graph, options, signed, _importance(graph, options, signed), k
                 )
@@ -214,8 +215,8 @@ def _matrix(graph: Graph, options: Options, sign: int = 1) -> Operator:
     return regularised_laplacian(graph.without_direction(), *degrees, options.regularization, sign)
 
 
-def _has_gap(solve: Solve) -> bool:
-    return bool(abs(solve.values[-1]) > 1.1 * abs(solve.next_value or 0))
+def _has_gap(solve: Solve, ratio: float = 1.1) -> bool:
+    return bool(abs(solve.values[-1]) > ratio * abs(solve.next_value or 0))
 
 
 def _vectors(graph: Graph, solve: Solve) -> Panel:

@@ -26,6 +26,8 @@ from .positions import PLUGINS, Embedding, embed_graph, require_ellipses
 
 _SIDES = ("rows", "columns", "senders", "receivers")
 _MOST_POINTS, _MOST_ELLIPSES = 20_000, 12
+# Covariances cost k^4 a node, which beyond this is too much to spend unasked.
+_MOST_PICKLED = 20
 
 
 class SpectralEmbedding(GraphEstimator):
@@ -225,7 +227,10 @@ class SpectralEmbedding(GraphEstimator):
         if name not in self._panels:
             if self._found is None:
                 require_ellipses(self.method, self.plugin)
-                raise InputError("These covariances were not kept by pickling. Fit again.")
+                raise InputError(
+                    "This unpickled embedding has neither these covariances nor its graph. Fit "
+                    "again, and call covariance before pickling."
+                )
             self._panels[name] = self._found.covariances(side, self.plugin)
         return self._panels[name]
 
@@ -247,6 +252,6 @@ class SpectralEmbedding(GraphEstimator):
         if getattr(self, "_found", None) is None:
             return super().__getstate__()
         with suppress(InputError, ResourceError):
-            for side in ("rows", "columns"):
+            for side in ("rows", "columns") if self.n_components_ <= _MOST_PICKLED else ():
                 self._covariances(self._side(side))
         return super().__getstate__() | {"_found": None}

@@ -71,7 +71,7 @@ def assign(points: Panel, importance: Panel, centres: Array) -> Partition:
 
     work_bytes = 32 + 8 * (k + points.shape[1])
     outputs = [Output(None, np.int32)]
-    swept = sweep("assign", on_block, [points, importance], outputs, work_bytes=work_bytes)
+    swept = sweep("cluster", on_block, [points, importance], outputs, work_bytes=work_bytes)
     return Partition(swept.panels[0], swept.total)
 
 

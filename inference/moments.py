@@ -14,7 +14,7 @@ from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.panels.algebra import widen
 from streamsvd.panels.sweeps import Output, lazy, sweep
 from streamsvd.runtime.memory import Array, pool
-from streamsvd.runtime.scheduler import job
+from streamsvd.runtime.scheduler import current_plan, job
 from streamsvd.storage.arrays import Panel
 
 _LANES = (0, 0, 0, 0)
@@ -67,9 +67,13 @@ def residual_moments(A: Operator, L: Panel, R: Panel, B: Panel) -> Panel:
 def squared_fit_weights(R: Panel, B: Panel) -> Array:
     """`W` such that ``outer_rows(L) @ W`` is, packed, the sum of ``(L_i' R_l)^2 b_l b_l'``."""
     rows, columns = np.tril_indices(R.shape[1])
+    plan = current_plan()
+    size = 4 * len(rows) * B.shape[1] * (B.shape[1] + 1)
+    plan.require(4 * size * (plan.workers + 1), f"Finding variances in {B.shape[1]} dimensions")
     on_block = partial(_fourth_moments, B is R)
     total: Array = sweep("moments", on_block, [R] if B is R else [R, B]).total
-    return total * np.where(rows == columns, 1, 2)[:, None]
+    total[rows != columns] *= 2
+    return total
 
 
 def outer_rows(block: Array) -> Array:
@@ -95,7 +99,7 @@ def cached_slices(n_rows: int) -> list[slice]:
 
 
 def _padded(width: int | Array) -> Array:
-    return -(-np.asarray(width) // _STEP) * _STEP
+    return np.asarray(-(-np.asarray(width) // _STEP) * _STEP)
 
 
 def _fourth_moments(same: bool, *blocks: Array) -> Array:

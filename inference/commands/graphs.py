@@ -20,7 +20,7 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.datasets import BlockModel
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.panels.sweeps import lazy
+from streamsvd.panels.algebra import take_columns
 from streamsvd.runtime.scheduler import job
 from streamsvd.runtime.scratch import Scratch
 from streamsvd.solvers.problem import Solver
@@ -42,7 +42,9 @@ _largest = click.option(
 
 @click.command()
 @_inputs
-@click.option("-k", "n_clusters", type=Rank("auto", "elbow"), default="auto", show_default=True)
+@click.option(
+    "-k", "n_clusters", type=Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
+)
 @_output
 @_overwrite
 @click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
@@ -54,8 +56,12 @@ _largest = click.option(
     help="adjacency is Algorithm 2 of the thesis.",
 )
 @click.option("--dimensions", "n_components", type=click.IntRange(1), help="Eigenvectors [k].")
-@click.option("--assign-labels", type=click.Choice(communities.ASSIGNMENTS), default="kmeans")
-@click.option("--which", type=click.Choice(communities.ORDERS), default="auto", help="Eigenvalues.")
+@click.option(
+    "--assign-labels", type=click.Choice(communities.ASSIGNMENTS), default="kmeans", help="[kmeans]"
+)
+@click.option(
+    "--which", type=click.Choice(communities.ORDERS), default="auto", help="Eigenvalues [auto]."
+)
 @click.option("--regularization", type=float, default=1.0, help="Mean degrees added to each [1].")
 @click.option("--max-refinements", type=click.IntRange(0), help="Block-model rounds at most [20].")
 @click.option("--tol", type=float, default=1e-3, show_default=True)
@@ -94,7 +100,7 @@ def cluster(
 
 @click.command()
 @_inputs
-@click.option("-k", "n_components", type=Rank("auto", "elbow"), default="2", show_default=True)
+@click.option("-k", "n_components", type=Rank("auto", "elbow"), default="2", help="Dimensions [2].")
 @_output
 @_overwrite
 @click.option("--column-output", metavar="FILE", help="The same for receivers, or columns.")
@@ -136,8 +142,7 @@ def embed(
         columns = {"id": found.solve.labels[side], "x": found.points(side)}
         if covariance:
             packed = found.covariances(side, plugin)
-            for place, (i, j) in enumerate(zip(*np.tril_indices(found.solve.k), strict=True)):
-                columns[f"cov_{i}_{j}"] = _column(packed, place)
+            columns |= {f"cov_{row}": _triangle_row(packed, row) for row in range(found.solve.k)}
         return columns
 
     with job("embed") as running:
@@ -204,8 +209,9 @@ def _write(outputs: list[str | None], tables: list[dict[str, Panel]]) -> None:
             write_columns(output, table)
 
 
-def _column(panel: Panel, place: int) -> Panel:
-    return lazy(lambda rows: rows[:, place], panel)
+def _triangle_row(packed: Panel, row: int) -> Panel:
+    first = row * (row + 1) // 2
+    return take_columns(packed, slice(first, first + row + 1))
 
 
 def _size(graph: Graph) -> str:

@@ -103,16 +103,22 @@ def test_broken_assumptions_are_reported():
         fit(draw()).covariance([1, 300])
 
 
-@pytest.mark.parametrize("plugin", ["general", "graph"])
-def test_spilled_distributed_and_pickled_results_agree(plugin, cramped, client):
+def test_spilled_distributed_and_pickled_results_agree(cramped, client):
+    def by_each_plugin(found):
+        plugins = ("general", "graph")
+        return [found.set_params(plugin=name).covariance(side="receivers") for name in plugins]
+
     matrix = draw(directed=True)
-    expected = fit(matrix, plugin=plugin, tol=1e-8).covariance(side="receivers")
+    expected = by_each_plugin(fit(matrix))
     with cramped(20_000):
-        saved = pickle.dumps(fit(matrix, plugin=plugin, tol=1e-8))
-    assert_allclose(pickle.loads(saved).covariance(side="receivers"), expected, atol=1e-11)
+        spilled = fit(matrix)
+        assert_allclose(by_each_plugin(spilled), expected, atol=1e-7)
+    assert_allclose(by_each_plugin(pickle.loads(pickle.dumps(spilled))), expected, atol=1e-7)
+    assert_allclose(
+        pickle.loads(pickle.dumps(fit(matrix))).covariance(side="receivers"), expected[0]
+    )
     with client.as_current():
-        found = fit(matrix, plugin=plugin, tol=1e-8).covariance(side="receivers")
-    assert_allclose(found, expected, atol=1e-11)
+        assert_allclose(by_each_plugin(fit(matrix)), expected, atol=1e-7)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,0 +1,72 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from numpy.testing import assert_allclose
+from sklearn.metrics import adjusted_rand_score
+from streamsvd.inference import SpectralEmbedding
+
+import streamsvd as ss
+from streamsvd.cli import main
+
+MODEL = ss.datasets.BlockModel(600, 9000, 3, tail=None)
+
+
+def run(line, status=0):
+    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.fixture(autouse=True)
+def edges(tmp_path, monkeypatch):
+    """The model under ids that are not positions, and one stray edge."""
+    monkeypatch.chdir(tmp_path)
+    np.savetxt("edges.txt", np.vstack([MODEL.edges() * 10 + 5, [[1, 2]]]), fmt="%d")
+
+
+def test_cluster_writes_labels_under_the_original_ids():
+    assert "unlabelled  2" in run("cluster edges.txt -o labels.csv")
+    labels = pd.read_csv("labels.csv", index_col="id")["cluster"]
+    assert labels[[1, 2]].tolist() == [-1, -1]
+    assert adjusted_rand_score(MODEL.labels, labels[np.arange(600) * 10 + 5]) == 1
+
+    assert "exists" in run("cluster edges.txt -o labels.csv", status=1)
+    run("cluster edges.txt -k 3 -o labels.csv --overwrite --largest-component")
+    assert set(pd.read_csv("labels.csv")["id"]) == set(labels.index) - {1, 2}
+
+
+def test_cluster_writes_both_sides_of_a_bipartite_graph():
+    run("cluster edges.txt -k 3 --bipartite -o rows.csv --column-output columns.parquet")
+    both = pd.read_csv("rows.csv").merge(pd.read_parquet("columns.parquet"), on="id")
+    assert (both["cluster_x"] == both["cluster_y"]).mean() > 0.95
+    assert "not one" in run("cluster edges.txt -k 3 --column-output other.csv", status=1)
+
+
+def test_cluster_does_without_the_slow_imports():
+    script = (
+        "import sys; from streamsvd.cli import main\n"
+        "main('cluster edges.txt -k 3 -o labels.csv -q'.split(), standalone_mode=False)\n"
+        "assert not {'sklearn', 'pandas', 'matplotlib', 'distributed'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_embed_writes_what_the_estimator_finds():
+    run("embed edges.txt -k 3 --directed --covariance -o from.csv --column-output to.csv")
+    fitted = SpectralEmbedding(3, random_state=0).fit(ss.read_edgelist("edges.txt", directed=True))
+    for file, side in (("from.csv", "senders"), ("to.csv", "receivers")):
+        table, expected = pd.read_csv(file), fitted.to_frame(side)
+        assert_allclose(table[list(expected)], expected, atol=1e-7)
+        assert_allclose(table["cov_2_1"], fitted.covariance(side=side)[:, 2, 1], atol=1e-9)
+    assert "Laplacian" in run("embed edges.txt --method regularized --covariance", status=1)
+
+
+def test_demo_reports_its_true_agreement():
+    output = run("demo --nodes 1000 --edges 4000 -k 4 -o labels.csv")
+    labels = pd.read_csv("labels.csv")
+    truth = ss.datasets.BlockModel(1000, 4000, 4).labels[labels["id"]]
+    assert f"{adjusted_rand_score(truth, labels['cluster']):.4f} (adjusted" in output
