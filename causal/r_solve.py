@@ -57,8 +57,8 @@ class Loss:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise."""
         rungs = list(self.stratum.ladder)
         scores = [self._limit_score(rung) for rung in rungs] if len(rungs) > 1 else [0.0]
-        # The top rung is kept for undersmoothing, unless it wins by more than noise could.
-        scores[-1] *= 1 + 10 / self.count
+        # The top rung is kept for undersmoothing, unless it wins by more than uneven noise could.
+        scores[-1] *= 1 + (10 + self.stratum.ladder[rungs[-1]].size) / self.count
         best = int(np.argmin(scores))
         steps = 0 if not undersmooth else 1 if self.count < _TWO_RUNGS_FROM else 2
         higher = min(best + steps, len(rungs) - 1)

@@ -35,15 +35,15 @@ def thesis(share):
     """The thesis's estimator. Scenario B is undersmoothed; option (i) uses the dose's law."""
     coverage_header("method", "dose", "rows", extra=["warned"])
     for method, dose, n, count, options in [
-        ("A (i)", "uniform", 2000, 300, THESIS_A | KNOWN),
-        ("B (i)", "uniform", 2000, 300, THESIS_B | KNOWN),
-        ("A", "uniform", 2000, 300, THESIS_A),
-        ("B", "uniform", 2000, 300, THESIS_B),
-        ("A", "beta", 2000, 300, THESIS_A),
-        ("B", "beta", 2000, 300, THESIS_B),
-        ("B (i), fitted law", "beta", 2000, 100, THESIS_B | {"treatment_law": "beta"}),
-        ("B, rho = 0.1", "uniform", 2000, 150, THESIS_B | {"rho": 0.1}),
-        ("B, rho = 0.5", "uniform", 2000, 150, THESIS_B | {"rho": 0.5}),
+        ("A (i)", "uniform", 2000, 200, THESIS_A | KNOWN),
+        ("B (i)", "uniform", 2000, 200, THESIS_B | KNOWN),
+        ("A", "uniform", 2000, 200, THESIS_A),
+        ("B", "uniform", 2000, 200, THESIS_B),
+        ("A", "beta", 2000, 200, THESIS_A),
+        ("B", "beta", 2000, 200, THESIS_B),
+        ("B (i), fitted law", "beta", 2000, 60, THESIS_B | {"treatment_law": "beta"}),
+        ("B, rho = 0.1", "uniform", 2000, 100, THESIS_B | {"rho": 0.1}),
+        ("B, rho = 0.5", "uniform", 2000, 100, THESIS_B | {"rho": 0.5}),
         ("A", "uniform", 200_000, 31, THESIS_A),
         ("B", "uniform", 200_000, 31, THESIS_B),
     ]:
@@ -54,7 +54,7 @@ def default(share):
     """The default estimator."""
     coverage_header("design", "rows", extra=["warned"])
     report(["uniform, not undersmoothed"], UNIFORM, 2000, share * 300, undersmooth=False)
-    for n, count in ((2000, 1000), (20_000, 500)):
+    for n, count in ((2000, 500), (20_000, 300)):
         for name, design in DESIGNS.items():
             report([name], design, n, share * count)
 
@@ -63,7 +63,7 @@ def large(share):
     """The default estimator on 200,000 rows."""
     coverage_header("design", "rows", extra=["warned"])
     for name, design in DESIGNS.items():
-        report([name], design, 200_000, share * 300)
+        report([name], design, 200_000, share * 200)
 
 
 def nuisances(share):
@@ -72,10 +72,10 @@ def nuisances(share):
     boosted = {"outcome_model": trees, "treatment_model": trees, "n_folds": 2}
     coverage_header("nuisances", "rows", extra=["warned"])
     for name, count, options in [
-        ("default", 50, {}),
-        ("no interactions", 10, {"nuisance_interactions": False}),
-        ("boosting on 2,000 rows", 5, boosted | {"sample_size": 2000}),
-        ("boosting on 20,000 rows", 5, boosted | {"sample_size": 20_000}),
+        ("default", 20, {}),
+        ("no interactions", 5, {"nuisance_interactions": False}),
+        ("boosting on 2,000 rows", 3, boosted | {"sample_size": 2000}),
+        ("boosting on 20,000 rows", 3, boosted | {"sample_size": 20_000}),
     ]:
         report([name], INTERACTING, 200_000, share * count, n_intervals=1, **options)
 
@@ -117,7 +117,7 @@ def baselines(share):
                 "thesis B": published.effect(design.points).estimate,
             } | meta_learners(rows, design.points)
 
-        runs = replicate(estimates, share * 100)
+        runs = replicate(estimates, share * 30)
         for method in runs[0]:
             squares = (np.array([run[method] for run in runs]) - DESIGNS[dose].truth) ** 2
             overall = f"{squares.mean() ** 0.5:.3f}"
