@@ -65,8 +65,11 @@ class Screen:
                 np.array([np.bincount(bins, row) for row in part])
                 for part in (residuals, residuals**2)
             )
-            df = np.count_nonzero(np.bincount(bins))
-            excess = (sums**2 / np.maximum(squares, 1e-300)).sum(axis=1) - df
+            counts = np.bincount(bins)
+            # A bin's own variance allows for uneven noise, and the pooled one for heavy tails.
+            variances = np.maximum(squares, np.maximum(counts, 1) / len(bins))
+            df = np.count_nonzero(counts)
+            excess = (sums**2 / variances).sum(axis=1) - df
             if (significant := excess > 4 * np.sqrt(2 * df) + 8).any():
                 found[position,] = excess * significant
         return found

@@ -84,10 +84,15 @@ def choose_sieves(
         return Choice(Sieve(((),)))
     checked = n_rows >= _CHECKED_FROM
     count = intervals or (2 * round(n_rows**0.2 / 2) if checked else round(n_rows**0.2))
-    terms: Terms = {(position,): count for position in range(len(variables))}
+    # An interval with few rows, or few distinct values, predicts wildly for the fold left out.
+    limits = [
+        intervals or max(min(variable.n_values // 4, n_rows // 100, _MOST_INTERVALS), 1)
+        for variable in variables
+    ]
+    terms: Terms = {(position,): min(count, most) for position, most in enumerate(limits)}
     while not intervals and count > 1 and _sieve(variables, terms).size > n_rows / 10:
         count -= 1
-        terms = dict.fromkeys(terms, count)
+        terms = {term: min(count, own) for term, own in terms.items()}
     start, products = _sieve(variables, terms), 8 * with_interactions
     room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
     if 2 * start.size > n_rows:  # the caller refuses this
@@ -110,7 +115,7 @@ def choose_sieves(
             # Correlated variables echo a strong term faintly, so weak ones wait for the next round.
             least = 0.0
             for term in ranked:
-                most = products if len(term) > 1 else intervals or _MOST_INTERVALS
+                most = products if len(term) > 1 else limits[term[0]]
                 if patterns[term].max() >= least and refine(term, most):
                     least = least or 0.1 * patterns[term].max()
             if refined := least > 0:

@@ -16,7 +16,7 @@ from .survey import Group
 # A numeric column with at most this many values gets a free coefficient for each.
 FEW_VALUES = 12
 _ATOM_SHARE = 0.1
-_GRID = np.linspace(0, 1, 241)
+_GRID = np.linspace(0, 1, 961)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Variable:
     @property
     def bulk(self) -> tuple[float, float]:
         """About the 1st and 99th percentiles."""
-        return float(self.quantiles[2]), float(self.quantiles[-3])
+        return float(self.quantiles[10]), float(self.quantiles[-11])
 
     def effect_axis(self, intervals: Iterable[int]) -> Axis:
         """An axis that contains the splines on each of these numbers of intervals.
@@ -98,7 +98,7 @@ class Variable:
         """
         if self.fixed is not None:
             return self.fixed
-        edges = self.quantiles[::5]
+        edges = self.quantiles[::20]
         lengths = np.diff(edges)
         if not self.even:
             lengths = np.minimum(lengths, 3 * np.median(lengths))
@@ -111,13 +111,14 @@ class Variable:
         """Knots at quantiles that crowd towards the ends, where regressions bend most."""
         if self.even or self.fixed is not None:
             return self.effect_axis([intervals])
-        shares = (1 - np.cos(np.pi * (np.arange(intervals + 1) / intervals))) / 2
+        steps = np.arange(intervals + 1) / intervals
+        shares = steps / 4 + 3 / 8 * (1 - np.cos(np.pi * steps))
         return Axis(self.name, 2, tuple(np.interp(shares, _GRID, self.quantiles).tolist()))
 
     def ranks(self, values: Array) -> Array:
         """Roughly uniform on [0, 1]."""
         if self.is_continuous:
-            return np.asarray(np.interp(values, self.quantiles[::10], _GRID[::10]))
+            return np.asarray(np.interp(values, self.quantiles[::20], _GRID[::20]))
         assert self.fixed is not None
         knots = np.array(self.fixed.knots, float)
         return np.asarray(np.interp(values, knots, np.linspace(0, 1, len(knots))))
