@@ -147,6 +147,7 @@ class LocalPCE(BaseEstimator):  # type: ignore[misc]
         treated
             The treated arm's value, if the treatment is not coded 0 and 1.
         """
+        outcome, treatment, intermediate = as_names([outcome, treatment, intermediate])
         copulas, pairs = self._checked_parameters(), _checked_strata(strata)
         given = [self.propensity_model] if isinstance(self.propensity_model, str) else []
         roles = {"outcome": [outcome], "treatment": [treatment], "intermediate": [intermediate]}

@@ -54,6 +54,11 @@ class Arms:
                     f"The intermediate {names[-2]!r} is constant ({show(low)}) where "
                     f"{layout.arm_name(arm)}. It must be continuous in both arms."
                 )
+            if np.isin(group.sample[names[-2]], (low, high)).all():
+                raise InputError(
+                    f"The intermediate {names[-2]!r} is only ever {show(low)} or {show(high)} "
+                    f"where {layout.arm_name(arm)}. It must be continuous in both arms."
+                )
         return arms
 
     @property

@@ -11,7 +11,7 @@ from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import current_plan
 
 from .r_passes import Passes, Sums, assemble, loss_sums, nuisance_sums, variance_sums
-from .r_setup import Stratum
+from .r_setup import Stratum, no_variation
 from .r_solve import Loss, Solution, Tuning
 from .r_surface import Surface
 from .reporting import BiasWarning, Concern, OverlapWarning
@@ -108,10 +108,7 @@ def _require_variation(stratum: Stratum, gram: Array, count: int) -> None:
     if not np.isfinite(gram).all():
         raise InputError(f"The outcome or its predictions overflow{stratum.label}. Rescale them.")
     if np.trace(gram[:-1, :-1]) < 1e-8 * count:
-        raise InputError(
-            f"The covariates determine the treatment {stratum.fine.dose.name!r}{stratum.label}, so "
-            "no effect can be told from theirs. Leave out those that repeat the treatment."
-        )
+        raise no_variation(stratum.fine.dose.name, stratum.label)
 
 
 def _finish(stratum: Stratum, tuning: Tuning, sums: Sums, reference: Any) -> StratumFit:

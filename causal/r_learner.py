@@ -150,6 +150,7 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
             A column that assigns the cross-fitting folds, in place of random ones.
         """
         check_parameters(self)
+        outcome, treatment = as_names([outcome, treatment])
         with job("RLearner") as running:
             table, passes = as_table(table), running.passes
             roles, columns = assign_roles(

@@ -119,6 +119,8 @@ def prepare(model: "RLearner", roles: Roles, label: str, group: Group, folds: Fo
         choice = choose_sieves(confounders, screened, targets, group.count, *options)
         if 2 * choice.sieve.size > group.count:
             raise _too_small(label, group.count, 2 * choice.sieve.size)
+        if choice.determines_dose and not nuisances.treatment_model:
+            raise no_variation(dose.name, label)
         nuisances = replace(nuisances, sieve=choice.sieve)
     learns = is_learner(model.outcome_model) or is_learner(model.treatment_model)
     if learns and len(group.sample) < group.count:
@@ -162,6 +164,13 @@ def column_names(model: "RLearner") -> dict[str, list[str]]:
         for role, source in given.items()
         if source is not None and not is_learner(source)
     }
+
+
+def no_variation(treatment: str, label: str) -> InputError:
+    return InputError(
+        f"The covariates determine the treatment {treatment!r}{label}, so no effect can be told "
+        "from theirs. Leave out those that repeat the treatment."
+    )
 
 
 def _varying(variables: Sequence[Variable]) -> list[Variable]:

@@ -16,7 +16,7 @@ from streamsvd.runtime.memory import Array
 
 Level = str | float
 Block = dict[str, Any]
-Names = str | Iterable[str] | None
+Names = str | int | Iterable[str | int] | None
 
 # Offsets from the seed, which keep the three uses of random numbers independent.
 SAMPLE_STREAM, FOLD_STREAM, BOOTSTRAP_STREAM = 0, 1, 2
@@ -192,7 +192,10 @@ def merged(left: Any, right: Any) -> Any:
 
 
 def as_names(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else [] if names is None else list(names)
+    """A table's names are text, also where an array or a frame numbered its columns."""
+    if names is None:
+        return []
+    return [str(names)] if isinstance(names, str | int) else [str(name) for name in names]
 
 
 def show(level: Level | None) -> str:

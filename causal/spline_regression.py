@@ -65,6 +65,7 @@ class Choice:
     sieve: Sieve
     smaller: Sieve | None = None
     missed: str | None = None
+    determines_dose: bool = False
 
 
 def choose_sieves(
@@ -109,6 +110,8 @@ def choose_sieves(
     screen, refined = Screen(variables, sample), True
     while refined:
         residuals, left = _residuals(_sieve(variables, terms), sample, targets), {}
+        if not residuals[1:].any():
+            return Choice(_sieve(variables, terms), determines_dose=True)
         for patterns in screen.patterns(residuals):
             left |= patterns
             ranked = sorted(patterns, key=lambda term: -patterns[term].max())

@@ -297,6 +297,7 @@ def test_strata_outside_the_data_get_a_reason_and_no_estimate():
         ({"z": 1}, "One arm is empty: 'z' is 1"),
         ({"z": lambda t: t.index < 2}, "'z' = 1 has 2 row"),
         ({"m": 3.5}, r"'m' is constant \(3.5\)"),
+        ({"m": lambda t: t.m > 0}, "'m' is only ever 0 or 1"),
         ({"m": lambda t: t.x1 + t.z}, "determine the intermediate 'm'"),
         ({"z": lambda t: t.x2 > 0}, "'x2' runs from"),
         ({"z": lambda t: t.x1 + t.x3 > 0}, "separate the arms of 'z', chiefly through 'x[13]', 'x"),

@@ -143,6 +143,7 @@ def test_every_kind_of_fit_can_be_shown(treatment, modifiers):
         ({"x1": lambda t: t.index % 51}, {}, "more than 50 values.*stratify=False"),
         ({}, {"n_intervals": 60}, "3,782 coefficients, and the limit is 2,600"),
         ({}, {"n_intervals": 30}, "needs at least 4,960"),
+        ({"t": lambda t: 3 * t.x2}, {}, "covariates determine the treatment 't'"),
         ({"y": np.nan}, {"missing": "drop"}, "No row has values"),
         ({}, {"reference": None}, "give the dose to compare with"),
         ({}, {"method": "thesis", "rho": 0}, "rho is 0"),
@@ -169,9 +170,18 @@ def test_a_basis_beyond_the_memory_limit_is_refused(cramped):
         ADDITIVE.fit(RLearner(0.0, n_intervals=48), table)
 
 
-def test_a_treatment_that_a_covariate_repeats_is_refused(rows):
+def test_a_treatment_that_its_predictions_repeat_is_refused(rows):
     with pytest.raises(ss.InputError, match="covariates determine the treatment 'half'"):
-        RLearner(0).fit(rows.assign(c=rows.half), outcome="y", treatment="half", confounders="c")
+        RLearner(0, treatment_model="c").fit(
+            rows.assign(c=rows.half), outcome="y", treatment="half"
+        )
+
+
+def test_the_columns_of_an_array_go_by_number(rows):
+    array = rows[["y", "t", "x2"]].to_numpy()
+    numbered = RLearner(0).fit(array, outcome=0, treatment=1, modifiers=2)
+    named = RLearner(0).fit(rows, outcome="y", treatment="t", modifiers="x2")
+    assert_allclose(numbered.effect(array).se, named.effect(rows).se)
 
 
 @pytest.mark.parametrize(
