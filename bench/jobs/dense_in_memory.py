@@ -63,7 +63,7 @@ def scikit_learn():
 def propack():
     from scipy.sparse.linalg import svds
 
-    return cases(lambda A: short_side(*svds(A, K, tol=3e-2, solver="propack", rng=0)), repeats=1)
+    return cases(lambda A: short_side(*svds(A, K, tol=1.5e-2, solver="propack", rng=0)), repeats=1)
 
 
 def through_gram():

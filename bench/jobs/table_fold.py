@@ -57,7 +57,7 @@ def duck():
 
     connection = duckdb.connect(config={"memory_limit": "1GB"})
     sums = ", ".join(f"sum({a}::DOUBLE * {b})" for a in NAMES for b in NAMES if a <= b)
-    return cases(lambda path: connection.sql(f"SELECT {sums} FROM '{path}'").fetchone()[0])
+    return cases(lambda path: connection.sql(f"SELECT {sums} FROM '{path}'").fetchall()[0][0])
 
 
 CONTENDERS = {"streamsvd": ours, "DuckDB": duck}

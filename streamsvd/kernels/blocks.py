@@ -15,7 +15,7 @@ Array = NDArray[Any]
 # Terms summed in registers. Across a block's lines, each term is on a page of its own.
 _RUN_ALONG_LINES, _RUN_ACROSS_LINES = 1024, 32
 
-_pread = types.ExternalFunction("pread", types.intp(types.intc, *[types.int64] * 3))  # type: ignore[no-untyped-call]
+_pread = types.ExternalFunction("pread", types.intp(types.intc, *[types.int64] * 3))
 
 
 def thin_width(width: int, dtype: np.dtype[Any]) -> int | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -141,6 +142,30 @@ class SelectedRows(Cells):
 
     def prepare(self, axis: int | None, extra_bytes: int) -> int:
         return self.cells.prepare(None if axis == 0 and not self.rising else axis, extra_bytes)
+
+
+class _SideBySide(Cells):
+    def __init__(self, parts: Sequence[Cells]) -> None:
+        self.parts, self.cuts = parts, np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
+        super().__init__((parts[0].shape[0], self.cuts[-1]), parts[0].dtype)
+
+    def reader(self) -> Reader:
+        readers = [part.reader() for part in self.parts]
+
+        def joined(rows: slice, columns: slice) -> Array:
+            window = pool.empty((length(rows), length(columns)), self.dtype)
+            for read, (low, high) in zip(readers, pairwise(self.cuts), strict=True):
+                span = slice(max(low, columns.start), min(high, columns.stop))
+                if length(span) > 0:
+                    window[:, within(span, columns)] = read(rows, within(span, slice(low, high)))
+            return window
+
+        return joined
+
+
+def side_by_side(parts: Sequence[Cells]) -> Cells:
+    """Join cells that need no preparing."""
+    return parts[0] if len(parts) == 1 else _SideBySide(parts)
 
 
 def length(span: slice) -> int:

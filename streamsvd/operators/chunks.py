@@ -2,6 +2,8 @@
 
 import math
 import os
+import uuid
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import StoreError
+from streamsvd.errors import InputError, StoreError
 from streamsvd.kernels.blocks import read_segments
 from streamsvd.operators.cells import BLOCK_CELLS, Cells, Reader, cut, length, within
 from streamsvd.runtime.cluster import require_visible
@@ -69,14 +71,15 @@ class ChunkGrid(Cells):
     def reader(self) -> Reader:
         if self._copy is not None:
             return self._copy.reader()
-        if self._band == 1:
+        if self._band == 1 and isinstance(self, PlainChunks):
             return self.read
         if self._axis == 0:
-            return _Bands(self.read, self.shape, self._band)
-        bands = _Bands(
-            lambda rows, columns: self.read(columns, rows).T, self.shape[::-1], self._band
-        )
+            return _Bands(self.read_band, self.shape, self._band)
+        bands = _Bands(lambda *spans: self.read_band(*spans[::-1]).T, self.shape[::-1], self._band)
         return lambda rows, columns: bands(columns, rows).T
+
+    def read_band(self, rows: slice, columns: slice) -> Array:
+        return self.read(rows, columns)
 
     def overlaps(self, rows: slice, columns: slice) -> Iterator[tuple[Index, slice, slice]]:
         """The chunks that a window meets, each with the rows and columns that it supplies."""
@@ -117,10 +120,22 @@ class DecodedChunks(ChunkGrid):
 
     def __init__(self, shape: Sequence[int], chunk: Sequence[int], dtype: Any, read: Reader):
         super().__init__(regular_cuts(shape, chunk), dtype)
-        self._read = read
+        self._read, self._token = read, uuid.uuid4().hex
+        weakref.finalize(self, pool.forget, self._token).atexit = False
 
     def read(self, rows: slice, columns: slice) -> Array:
         return self._read(rows, columns)
+
+    def read_band(self, rows: slice, columns: slice) -> Array:
+        """Decoding takes far longer than a product, so bands are kept as far as the plan allows."""
+
+        def decoded() -> Array:
+            band = pool.empty((length(rows), length(columns)), self.dtype)
+            band[...] = self._read(rows, columns)
+            return band
+
+        corners = (rows.start, rows.stop, columns.start, columns.stop)
+        return pool.cached(self._token, sum(at << 64 * n for n, at in enumerate(corners)), decoded)
 
     def band(self, axis: int | None, extra_bytes: int) -> int | None:
         if axis is None:
@@ -128,8 +143,8 @@ class DecodedChunks(ChunkGrid):
         across, size = self.shape[1 - axis], self.dtype.itemsize
         band = self.chunk[axis] * max(BLOCK_CELLS // (self.chunk[axis] * across), 1)
         band = min(band, self.shape[axis])
-        # Decoding takes about two more copies of what is read.
-        fits = band * (3 * across * size + extra_bytes) <= current_plan().task_bytes
+        # Decoding takes about three more copies of what is read.
+        fits = band * (4 * across * size + extra_bytes) <= current_plan().task_bytes
         return band if fits else None
 
 
@@ -184,7 +199,7 @@ class PlainChunks(ChunkGrid):
 
     def read(self, rows: slice, columns: slice) -> Array:
         flip = slice(None, None, -1 if self._major else 1)
-        lines, across = (rows, columns)[flip]
+        lines, across = [rows, columns][flip]
         window = pool.empty((length(lines), length(across)), self.dtype)
         for index, *parts in self.overlaps(rows, columns):
             corner = [int(edges[at]) for edges, at in zip(self.cuts, index, strict=True)]
@@ -205,7 +220,7 @@ class PlainChunks(ChunkGrid):
         start = self.layout.offset + line * width * size
         try:
             if used == width and out.flags.c_contiguous:
-                whole = file.read_into(out.view(np.uint8), start=start) == out.nbytes
+                whole = _read_into(file, out, start) == out.nbytes
             elif (width - used) * size > 1024 and file.is_local and os.name == "posix":
                 with open(file.path, "rb", buffering=0) as stream:
                     place = start + first * size, width * size
@@ -216,7 +231,7 @@ class PlainChunks(ChunkGrid):
                     lines = pool.empty((length(part), width), self.dtype)
                     at = start + part.start * width * size
                     needed = lines.nbytes - (width - first - used) * size
-                    whole &= file.read_into(lines.view(np.uint8), start=at) >= needed
+                    whole &= _read_into(file, lines, at) >= needed
                     out[part] = lines[:, first : first + used]
         except FileNotFoundError:
             raise gone(file) from None
@@ -245,6 +260,16 @@ class ScratchChunks(PlainChunks):
 
     def for_workers(self) -> Cells:
         return self
+
+
+def _read_into(file: Location, out: Array, start: int) -> int:
+    if file.is_local:
+        return file.read_into(out.view(np.uint8), start=start)
+    content = np.frombuffer(file.read(start, start + out.nbytes), np.uint8)
+    if len(content) > out.nbytes:
+        raise InputError(f"The server of {file} does not send parts of files. Download it first.")
+    out.view(np.uint8).reshape(-1)[: len(content)] = content
+    return len(content)
 
 
 def gone(file: Location) -> StoreError:

@@ -9,10 +9,12 @@ import numpy as np
 
 from streamsvd.errors import NotFiniteError
 from streamsvd.kernels.blocks import add_thin_product, thin_width
+from streamsvd.kernels.dense import cross_product
 from streamsvd.kernels.entries import list_cells
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.operators.cells import Cells, EditedCells, converted, cut, within
 from streamsvd.panels.algebra import take_columns, widen
+from streamsvd.panels.arrays import load
 from streamsvd.panels.holding import Held
 from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, skipping_none, sweep_ranges
 from streamsvd.runtime.memory import Array, pool
@@ -77,13 +79,25 @@ class DenseMatrix(Operator):
 
     def gram(self, X: Panel) -> Panel:
         with job("product"):
-            return self._reduce("gram", X, fused=True) if self.has_fused_gram else super().gram(X)
+            if not self.has_fused_gram:
+                return super().gram(X)
+            if self.shape[1] > 3 * X.shape[1]:
+                return self._reduce("gram", X, fused=True)
+            dtype = X.dtype  # with so few columns, forming A'A is the shorter way
+
+            def square(blocks: Blocks) -> Any:
+                operands = (converted(block, dtype) for _, block in blocks)
+                return sum(cross_product(block, block) for block in operands)
+
+            current_plan().require(100 * self.shape[1] ** 2, "A product of this width")
+            return self._summed(self._stripes("gram", square, [], []).total, dtype, load(X))
 
     def _reduce(self, name: str, X: Panel, fused: bool) -> Panel:
         """``A' X``, or ``A' (A X)`` if `fused`, summed over runs of rows in float64."""
         (width, add_product), plan, dtype = self._multiplier(X), current_plan(), X.dtype
         shape, wide = (self.shape[1], width), widen(X, width)
-        plan.require(32 * plan.threads * math.prod(shape), "A product of this width")
+        totals = 7 * plan.threads  # those of finished tasks, and three in each running one
+        plan.require(8 * totals * math.prod(shape), "A product of this width")
         held = Held([wide] if fused else [], range(shape[0]))
 
         def multiply(blocks: Blocks, *operand: Array) -> Array:
@@ -104,10 +118,15 @@ class DenseMatrix(Operator):
             return total + part
 
         total = self._stripes(name, multiply, [] if fused else [wide], []).total
+        return self._summed(total[:, : X.shape[1]], dtype)
+
+    def _summed(self, total: Array, dtype: Any, times: Array | None = None) -> Panel:
         if not np.isfinite(total).all():
             self._find_bad_cell()
-        with np.errstate(over="ignore"):
-            return MemoryArray(np.ascontiguousarray(total[:, : X.shape[1]], dtype))
+        with np.errstate(over="ignore", invalid="ignore"):
+            return MemoryArray(
+                np.ascontiguousarray(total if times is None else total @ times, dtype)
+            )
 
     def _multiplier(self, X: Panel) -> tuple[int, Callable[[Array, Array, Array], None]]:
         """The width to which `X` is padded, and a function that adds ``block @ thin`` to `out`."""
@@ -121,7 +140,7 @@ class DenseMatrix(Operator):
 
         def check(blocks: Blocks, numbers: Array) -> None:
             for rows, block in blocks:
-                refuse(~np.isfinite(block), block, numbers[rows.start])
+                refuse(~np.isfinite(block), block, int(numbers[rows.start]))
 
         self._stripes("check", check, [Positions(self.shape[0])], [])
 
@@ -146,7 +165,7 @@ class DenseMatrix(Operator):
             total = None
             for rows, block in blocks:
                 block = converted(block, dtype)
-                refuse(np.isinf(block), block, numbers[rows.start])
+                refuse(np.isinf(block), block, int(numbers[rows.start]))
                 part = function(block, *(other[rows] for other in others))
                 total = skipping_none(combine)(total, part)
             return total
@@ -209,17 +228,19 @@ class DenseMatrix(Operator):
 
     def row_sums(self, power: int = 1) -> Panel:
         def powers(block: Array) -> Array:
-            seen = ~np.isnan(block)
-            raised = seen if power == 0 else np.where(seen, block, 0).astype(np.float64) ** power
-            return np.asarray(raised)
+            if power == 0:
+                return np.asarray(block == block)
+            raised = block if power == 1 else block.astype(np.float64) ** power
+            missing = np.isnan(block)
+            return np.where(missing, 0, raised) if missing.any() else raised
 
         def across(block: Array, out: Array) -> None:
-            out[:] = powers(block).sum(axis=1)
+            powers(block).sum(axis=1, dtype=np.float64, out=out)
 
         if self.has_fused_gram:
             return self.sweep_rows("sums", across, outputs=[Output(None, np.float64)]).panels[0]
-        total = self.T.sweep_rows("sums", lambda block: powers(block).sum(axis=0)).total
-        return MemoryArray(total.astype(np.float64))
+        total = self.T.sweep_rows("sums", lambda block: powers(block).sum(0, np.float64)).total
+        return MemoryArray(total)
 
     def _stripes(
         self,

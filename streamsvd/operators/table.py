@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from streamsvd.errors import InputError
-from streamsvd.operators.cells import Cells, PanelCells, cut, length
+from streamsvd.operators.cells import Cells, PanelCells, cut, length, side_by_side
 from streamsvd.operators.chunks import DeferredCells, ScratchChunks, write_chunk
 from streamsvd.operators.dense import DenseMatrix
-from streamsvd.operators.table_parts import MatrixPart, Part
+from streamsvd.operators.table_parts import MatrixPart, ParquetPart, Part
 from streamsvd.panels.sweeps import Combine, add_up, block_height, skipping_none
 from streamsvd.runtime.memory import Array, pool, return_freed_memory
 from streamsvd.runtime.scheduler import count_pass, current_plan, job, run
@@ -25,6 +25,8 @@ Block = dict[str, Any]
 # For a cell as it is decoded and converted. Text is a guess.
 _CELL_BYTES = {"number": 32, "text": 128}
 _LEAST_ROWS_A_TASK = 1 << 15
+# A Parquet column's dictionary, and its current page before and after decompression.
+_PAGES_BYTES = 3 << 20
 
 
 class Table(DenseMatrix):
@@ -89,6 +91,7 @@ class Table(DenseMatrix):
         `row_bytes` the function's own memory for each row.
         """
         with job(name):
+            count_pass()
             return self._rows.fold(name, function, list(columns), combine, row_bytes)
 
     def map_rows(
@@ -101,6 +104,7 @@ class Table(DenseMatrix):
     ) -> Panel:
         """The float64 panel whose rows are ``function(block, start)``. See `fold_rows`."""
         with job(name):
+            count_pass()
             cells = self._rows.map(name, function, list(columns), width, row_bytes, np.float64)
         return cells.panel if isinstance(cells, PanelCells) else _CellsPanel(cells)
 
@@ -119,10 +123,11 @@ class Table(DenseMatrix):
         with job("load") as running:
             size = n_rows * sum(_CELL_BYTES[kind] for kind in self.kinds.values())
             running.plan.require_locally(size, "A DataFrame of this table")
-            tables, left = [], n_rows
+            tables: list[Any] = []
+            left = n_rows
             for part in self._rows.parts:
                 if (count := min(left, part.n_rows)) > 0:
-                    part.prepare(self.columns)
+                    part.prepare()
                     blocks = _blocks(part, self.kinds, slice(0, count), min(count, 1 << 16))
                     tables += map(pa.table, blocks)
                     left -= count
@@ -167,12 +172,15 @@ class _Rows:
         combine: Combine,
         row_bytes: int,
     ) -> Any:
+        if not columns:
+            raise InputError("A pass over a table needs at least one column.")
         require_columns(columns, list(self.kinds))
         self._require_certain(columns)
-        count_pass()
         kinds, combine = {column: self.kinds[column] for column in columns}, skipping_none(combine)
         size = row_bytes + sum(_CELL_BYTES[kind] for kind in kinds.values())
         step = block_height(size, min(current_plan().task_bytes // 2, 1 << 26))
+        plan, decoding = current_plan(), len(kinds) * self._column_bytes()
+        plan.require(plan.threads * decoding, f"Reading {len(kinds):,} columns at once")
         parts, starts = self.parts, np.cumsum([0, *(part.n_rows for part in self.parts)])
 
         def on_spans(spans: list[tuple[int, slice]]) -> Any:
@@ -184,7 +192,7 @@ class _Rows:
                     start += len(block[columns[0]])
             return total
 
-        totals = run(name, on_spans, self._shares(columns))
+        totals = run(name, on_spans, self._shares(), task_bytes=decoding + plan.task_bytes // 2)
         if starts[-1] > 1 << 20:
             return_freed_memory()
         return reduce(combine, totals, None)
@@ -222,25 +230,33 @@ class _Rows:
 
     def as_matrix(self, columns: Sequence[str], dtype: Any) -> Cells:
         self._require_certain(self.kinds)
+        count_pass()
 
         def stacked(block: Block, start: int) -> Array:
             return np.array(list(block.values()), dtype).T
 
-        return self.map("gather", stacked, columns, len(columns), 0, dtype)
+        most = max(current_plan().task_bytes // max(self._column_bytes(), 1), 16)
+        groups = [columns[part] for part in cut(slice(0, len(columns)), most)]
+        return side_by_side([self.map("gather", stacked, at, len(at), 0, dtype) for at in groups])
+
+    def _column_bytes(self) -> int:
+        """What decoding holds for each column, however few rows are asked for."""
+        files = (part for part in self.parts if isinstance(part, ParquetPart))
+        return max((min(_PAGES_BYTES, 24 * max(part.sizes)) for part in files), default=0)
 
     def _require_certain(self, columns: Iterable[str]) -> None:
         for column in columns:
             if column in self.doubts:
                 raise InputError(self.doubts[column])
 
-    def _shares(self, columns: Sequence[str]) -> list[list[tuple[int, slice]]]:
+    def _shares(self) -> list[list[tuple[int, slice]]]:
         """For each task, its parts and their rows."""
         workers, n_rows = current_plan().workers, sum(part.n_rows for part in self.parts)
         share = max(math.ceil(n_rows / (4 * workers)), _LEAST_ROWS_A_TASK)
         shares: list[list[tuple[int, slice]]] = []
         taken = share
         for index, part in enumerate(self.parts):
-            grain = part.prepare(columns)
+            grain = part.prepare()
             # A task must decode a row group from its start, so one is split only to fill workers.
             pieces = max(round(grain / max(4 * share, _LEAST_ROWS_A_TASK)), 1)
             step = math.ceil(grain / pieces) if grain > share else share // grain * grain

@@ -21,7 +21,7 @@ class Part(Protocol):
     @property
     def n_rows(self) -> int: ...
 
-    def prepare(self, columns: Sequence[str]) -> int:
+    def prepare(self) -> int:
         """Get ready for a pass. Return how many rows are best left to one task together."""
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
@@ -41,7 +41,7 @@ class ParquetPart:
     def n_rows(self) -> int:
         return sum(self.sizes)
 
-    def prepare(self, columns: Sequence[str]) -> int:
+    def prepare(self) -> int:
         return max(self.sizes)
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
@@ -113,7 +113,7 @@ class ArrowPart:
         self.table, self.n_rows = table, len(table)
         self._copy: ParquetPart | None = None
 
-    def prepare(self, columns: Sequence[str]) -> int:
+    def prepare(self) -> int:
         return 1
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
@@ -136,7 +136,7 @@ class PanelsPart:
     n_rows: int
     grain: int
 
-    def prepare(self, columns: Sequence[str]) -> int:
+    def prepare(self) -> int:
         return self.grain
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
@@ -157,7 +157,7 @@ class MatrixPart:
     def n_rows(self) -> int:
         return self.cells.shape[0]
 
-    def prepare(self, columns: Sequence[str]) -> int:
+    def prepare(self) -> int:
         return self.cells.prepare(0, 0)
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:

@@ -133,7 +133,7 @@ def _is_as_stored(A: SparseMatrix) -> bool:
 
 def _ids(A: Operator) -> dict[str, Panel]:
     named = {"row_ids": A.row_labels, "col_ids": A.col_labels}
-    return {name: ids for name, ids in named.items() if not isinstance(ids, Positions)}
+    return {} if all(isinstance(ids, Positions) for ids in named.values()) else named
 
 
 def _write_dense(A: DenseMatrix, location: Location, overwrite: bool) -> None:
@@ -168,6 +168,9 @@ def _sorted(A: Operator, location: Location | None, overwrite: bool) -> SparseMa
     """Sort the entries of any operator into a store, or into scratch."""
     from streamsvd.readers.ingest import ingest_blocks
 
+    ids = _ids(A)
+    if A.row_labels is A.col_labels:
+        ids.pop("col_ids", None)
     with Scratch("entries") as folder:
 
         def write(entries: Entries, _: Array, rows: Array, columns: Array) -> Sequence[EntryFile]:
@@ -183,7 +186,7 @@ def _sorted(A: Operator, location: Location | None, overwrite: bool) -> SparseMa
             dtype=A.dtype,
             store=location,
             overwrite=overwrite,
-            ids=_ids(A) if location else {},
+            ids=ids if location else {},
         )
 
 

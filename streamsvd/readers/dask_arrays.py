@@ -38,7 +38,9 @@ def from_dask(x: Any) -> Operator:
         from streamsvd.readers.zarr_arrays import from_zarr
 
         return from_zarr(original)
-    if isinstance(x._meta, np.ndarray):
+    # Dask assumes dense chunks wherever it was not told otherwise, so the first is looked at.
+    first = [x.blocks[0, 0].to_delayed().item()]
+    if isinstance(x._meta, np.ndarray) and compute_each("look", _is_dense, first, [None])[0]:
         return DenseMatrix(DeferredCells(x.shape, float_dtype(x.dtype), partial(_dense_cells, x)))
     with job("read"), Scratch("entries") as folder:
         write = partial(_write_entries, folder, float_dtype(x.dtype))
@@ -56,7 +58,6 @@ def compute_each(
 ) -> list[Any]:
     """``function(block, label)`` for the delayed `blocks`, on the job's client or threads."""
     with job(name) as running:
-        count_pass()
         plan, token = running.plan, uuid.uuid4().hex
         call = dask.delayed(function, name=f"{name}-{token}", pure=False)
         tasks = [
@@ -70,6 +71,10 @@ def compute_each(
         results = dask.compute(*tasks, scheduler="threads", num_workers=threads)
         return_freed_memory()
         return list(results)
+
+
+def _is_dense(chunk: Any, _: None) -> bool:
+    return not hasattr(chunk, "todense")
 
 
 def _cuts(x: Any) -> list[Array]:
@@ -93,6 +98,7 @@ def _dense_cells(x: Any) -> Cells:
         else:
             cells = ScratchChunks(_cuts(x), dtype, order)
             keep = partial(_write_cells, cells.layout.folder, order)
+        count_pass()
         write = partial(_keep_dense, keep, dtype)
         compute_each("read", write, x.to_delayed().flat, _places(x), chunk_bytes)
     return cells
@@ -100,7 +106,7 @@ def _dense_cells(x: Any) -> Cells:
 
 def _keep_dense(keep: Callable[[Array, Place], None], dtype: Any, chunk: Any, at: Place) -> None:
     _check_chunk(chunk, at)
-    if hasattr(chunk, "todense"):  # the array's meta said dense, but Dask does not enforce that
+    if hasattr(chunk, "todense"):
         chunk = chunk.todense()
     keep(np.asarray(np.ma.filled(chunk.astype(dtype, copy=False), np.nan)), at)
 

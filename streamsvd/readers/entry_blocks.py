@@ -119,7 +119,7 @@ def _compressed_blocks(
     for band in cut(lines, _BLOCK):
         pointers = indptr.read(band.start, band.stop + 1).astype(np.int64)
         for part in cut(slice(int(pointers[0]), int(pointers[-1])), _BLOCK):
-            counts = np.diff(np.clip(pointers, part.start, part.stop))
+            counts = np.diff(np.clip(pointers, part.start, part.stop)).astype(np.intp)
             major = np.repeat(np.arange(band.start, band.stop, dtype=np.int32), counts)
             minor, values = (panel.read(part.start, part.stop) for panel in (indices, data))
             yield (minor, major, values) if axis else (major, minor, values)

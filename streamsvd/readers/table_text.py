@@ -293,8 +293,8 @@ def _as_numbers(strings: Any, layout: TextLayout, is_text: bool) -> tuple[Any, _
         example = f"{wrong[0].as_py()[:40]!r} in {layout.file}" if len(wrong) else ""
         return None, _Tally(*counted, words, example)
     if pc.any(flags).as_py():
-        for words, number in ((_TRUE, "1"), (_FALSE, "0")):
-            values = pc.if_else(pc.is_in(values, pa.array(words)), number, values)
+        for spellings, number in ((_TRUE, "1"), (_FALSE, "0")):
+            values = pc.if_else(pc.is_in(values, pa.array(spellings)), number, values)
     return pc.replace_substring(values, layout.decimal, ".").cast(pa.float64()), _Tally()
 
 

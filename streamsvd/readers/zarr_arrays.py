@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -40,7 +41,7 @@ def from_zarr(node: Any, location: Location | None = None, key: str | None = Non
         return location / name if location and name else location
 
     def vector(name: str) -> "ZarrVector":
-        # AnnData leaves out chunks of zeros too, and its own checks catch a lost one.
+        # A lost chunk of indptr fails its own check, since it must rise.
         return ZarrVector(node[name], place(name) or name, zeros_expected=name.endswith("indptr"))
 
     def dense(name: str) -> DenseMatrix:
@@ -71,7 +72,8 @@ def _dense(array: Any, location: Location | None) -> DenseMatrix:
     what = location or "The Zarr array"
     require_matrix(array.shape, array.dtype, what)
     absent, plain = _absent_chunks(array, what), _plain_form(array)
-    if location is None or plain is None:
+    # Web servers may not list their files, or send parts of them.
+    if location is None or plain is None or location.url.startswith(("http://", "https://")):
 
         def read(rows: slice, columns: slice) -> Array:
             window = _decoded(array, what, rows, columns)
@@ -103,7 +105,11 @@ def _absent_chunks(array: Any, what: object) -> frozenset[Any]:
         return {key.removeprefix(prefix) async for key in array.store.list_prefix(prefix)}
 
     prefix = f"{array.path}/" if array.path else ""
-    if isinstance(array.store, zarr.storage.MemoryStore) or not (stored := sync(keys())):
+    stored: set[str] = set()
+    if not isinstance(array.store, zarr.storage.MemoryStore):
+        with suppress(FileNotFoundError, PermissionError):
+            stored = sync(keys())
+    if not stored:  # a listing would at least show the metadata
         return frozenset()
     files = array.shards or array.chunks
     grid = [range(math.ceil(size / step)) for size, step in zip(array.shape, files, strict=True)]

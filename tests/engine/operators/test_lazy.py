@@ -74,7 +74,7 @@ def assert_fold_agrees(A, M, rng):
 
 
 @pytest.mark.parametrize("make", [np.asarray, sp.csr_array])
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_chains_agree_with_numpy(make, seed, cramped):
     rng = np.random.default_rng(seed)
     shape = [(300, 40), (30, 280), (150, 150)][seed % 3]

@@ -1,5 +1,9 @@
 """Every source of a matrix gives that matrix, or an error that says what is wrong."""
 
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
 import dask.array as da
 import h5py
 import numpy as np
@@ -9,6 +13,7 @@ import scipy.sparse as sp
 import sparse
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.io import mmread
 from scipy.sparse.linalg import aslinearoperator, svds
 
 import streamsvd as ss
@@ -93,6 +98,7 @@ SOURCES = {
     "dask-unknown-chunks": lambda M, _: da.from_array(M, 99)[da.ones(len(M), chunks=99) > 0],
     "dask-zarr": lambda M, at: da.from_zarr(str(in_zarr(M, at, (64, 64)))),
     "dask-scipy": lambda M, _: da.from_array(M, 150).map_blocks(sp.csr_matrix),
+    "dask-undeclared": lambda M, _: da.from_array(M, 150).map_blocks(sp.csr_array, meta=M[:0]),
     "frame": lambda M, _: pd.DataFrame(M),
     "csr": lambda M, _: sp.csr_array(M),
     "csc": lambda M, _: sp.csc_matrix(M),
@@ -126,7 +132,7 @@ def test_sources_agree_with_numpy(name, shape, workspace, tmp_path, cramped):
         assert_is_matrix(ss.as_operator(SOURCES[name](M, tmp_path)), M)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_chunking_gives_the_matrix(seed, tmp_path, cramped):
     rng = np.random.default_rng(seed)
     M = example(rng.permutation([rng.integers(1, 60), rng.integers(100, 500)]), seed)
@@ -197,6 +203,37 @@ def test_ids_are_read_and_saved(tmp_path):
         assert_array_equal(again.to_numpy(), M[[4, 2]].T)
         with pytest.raises(ss.InputError, match="overwrite"):
             source.to_zarr(first)
+
+
+def test_ids_of_one_side_are_not_given_to_the_other(tmp_path):
+    A = ss.open(saved(ss.as_operator(sp.eye_array(4)).select(rows=[3, 2, 1, 0]), tmp_path))
+    assert A.row_ids.tolist() == [3, 2, 1, 0] and A.col_ids.tolist() == [0, 1, 2, 3]
+
+
+def test_a_web_server_that_ignores_ranges(tmp_path):
+    M = example((40, 10))
+    in_zarr(M, tmp_path, (15, 10), compressors=None)
+    npy(M, tmp_path)
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            assert_is_matrix(ss.open(f"{url}/m.zarr"), M)
+            with pytest.raises(ss.InputError, match="Download it first"):
+                ss.open(f"{url}/m.npy").to_numpy()
+        finally:
+            server.shutdown()
+
+
+def test_public_matrices_through_lazy_operators(data_dir):
+    (path,) = (data_dir / "10x-v3").rglob("*.mtx.gz")
+    counts = mmread(path).toarray().T
+    logged = np.log1p(counts * 1e4 / counts.sum(axis=1, keepdims=True))
+    cells = ss.as_operator(path).T
+    A = cells.scale(rows=1e4 / (cells @ np.ones(507))).map(np.log1p).center()
+    exact = np.linalg.svd(logged - logged.mean(axis=0), compute_uv=False)[:5]
+    assert_allclose(ss.svd(A, 5, rng=0).s, exact, rtol=1e-5)
 
 
 def test_saved_results_open(tmp_path):

@@ -94,6 +94,14 @@ def test_one_row_group_is_shared_out(tmp_path):
     assert sum(map(len, rows)) == 400_001 and all(part[0] == 0 for part in rows)
 
 
+def test_wide_parquet_is_gathered_in_groups_of_columns(tmp_path, cramped):
+    M = np.random.default_rng(0).random((400, 150), np.float32)
+    with cramped():
+        table = ss.read_table(parquet(pd.DataFrame(M).add_prefix("c"), tmp_path))
+        assert table.dtype == np.float32
+        assert_array_equal(table.select(columns=slice(60, 140)).to_numpy(), M[:, 60:140])
+
+
 def test_arrays_and_zarr_groups(tmp_path):
     M = np.arange(12.0).reshape(4, 3)
     assert_array_equal(ss.read_table(M, columns=[2, 0]).to_frame(), M[:, [2, 0]])
