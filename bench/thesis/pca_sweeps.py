@@ -102,6 +102,6 @@ if __name__ == "__main__":
     parser.add_argument("--replicates", type=int, default=10)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # at the lowest rates some features are never observed
-    print_hard_cases(arguments.replicates, np.random.default_rng(1))
+    print_hard_cases(4 * arguments.replicates, np.random.default_rng(1))
     print()
     run_sweeps(arguments.figure, arguments.replicates, np.random.default_rng(0))

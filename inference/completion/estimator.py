@@ -9,6 +9,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from streamsvd.errors import InputError
+from streamsvd.operators.base import Operator
+from streamsvd.operators.dense import DenseMatrix
+from streamsvd.operators.table import Table
 from streamsvd.panels.algebra import draw_seed
 from streamsvd.panels.arrays import load, take_rows, to_array
 from streamsvd.panels.sweeps import lazy
@@ -113,7 +116,7 @@ class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
         options = self.get_params(deep=False)
         settings = Settings(seed=draw_seed(options.pop("random_state")), **options)
         with job("complete"):
-            return self._adopt(fit(as_operator(X), settings))
+            return self._adopt(fit(_as_matrix(X), settings))
 
     def predict(self, row_ids: Any, col_ids: Any) -> Any:
         """The estimate for each pair of ids. The two broadcast, as NumPy arrays do.
@@ -293,6 +296,15 @@ class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
             held = {name: MemoryArray(load(panel)) for name, panel in panels.items()}
             state["_fitted"] = saving.unflatten(facts, held)
         return state
+
+
+def _as_matrix(X: Any) -> Operator:
+    A, names = as_operator(X), getattr(X, "columns", None)
+    whole = getattr(getattr(names, "dtype", None), "kind", None) == "i"
+    if isinstance(A, Table) and whole and A.shape == X.shape:
+        # A table's names are text, but a pivoted frame's are ids, and stay integers.
+        return DenseMatrix(A.cells, A.row_labels, MemoryArray(np.asarray(names, np.int64)))
+    return A
 
 
 def _as_ids(ids: Any) -> Array:

@@ -9,11 +9,14 @@ import numpy as np
 from streamsvd.errors import InputError
 from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.operators.dense import DenseMatrix
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
 from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
 
 from ..observed import Observed
+
+_LIST_COLUMNS = 5
 
 
 class Counts(NamedTuple):
@@ -78,7 +81,7 @@ def survey(A: Operator) -> Survey:
 
     fold = Fold("survey", visit, Output(1, np.float64), combine=_pooled)
     (row_counts,), values = Observed(A).fold(fold)
-    _check(values)
+    _check(A, values)
     deviation = math.sqrt(values.squares / values.number)
     rows = _counts(lazy(np.ravel, row_counts))
     # Shifted so that no observed entry is zero, which makes the pattern count too.
@@ -94,9 +97,16 @@ def survey(A: Operator) -> Survey:
     return Survey(values.number, float(values.mean), deviation, bounds, symmetric, rows, columns)
 
 
-def _check(values: _Values | None) -> None:
+def _check(A: Operator, values: _Values | None) -> None:
     if values is None:
         raise InputError("The matrix has no observed entries, so there is nothing to complete.")
+    n_rows, n_cols = A.shape
+    narrow = isinstance(A, DenseMatrix) and n_cols <= _LIST_COLUMNS < n_rows / 2
+    if narrow and values.number == n_rows * n_cols:
+        raise InputError(
+            f"This {n_rows:,} x {n_cols} matrix has no gaps. If each of its rows is one entry, "
+            "such as (user, item, rating), read it with read_edgelist(..., bipartite=True)."
+        )
     if values.low == values.high:
         raise InputError(
             f"Every observed entry is {values.low:g}: the matrix is unweighted, so there are no "

@@ -105,15 +105,14 @@ class Variational:
         """Sweep until the noise variance has twice in a row changed by less than `tol`."""
         calm = 0
         while state.sweeps < self.max_iter and calm < 2:
-            before, state = state, state.swept(data)
-            change = abs(state.noise - before.noise) - LEAST_NOISE
+            noise, variances = state.noise, state.axes()[0]
+            state = state.swept(data)
             # While the misfit of strong factors passes for noise, weak ones fade, and they come
             # back once it is gone.
-            reviving = state.sweeps > 1 and _is_reviving(before, state)
-            calm = calm + 1 if change < self.tol * before.noise and not reviving else 0
-            falling = (
-                state.sweeps < 2 or reviving or (state.noise < 0.8 * before.noise and not calm)
-            )
+            reviving = state.sweeps > 1 and _is_reviving(variances, state)
+            steady = abs(state.noise - noise) - LEAST_NOISE < self.tol * noise
+            calm = calm + 1 if steady and not reviving else 0
+            falling = state.sweeps < 2 or reviving or (state.noise < 0.8 * noise and not calm)
             if self.rank is None and not falling:
                 state = state.pruned(max(self._faded * state.noise, _EXACT))
         return replace(state, converged=calm >= 2)
@@ -207,10 +206,10 @@ def _sampling_weights(counts: Counts, n_observed: int) -> Panel:
     return lazy(lambda entries: (entries + typical) ** -0.5, counts.panel)
 
 
-def _is_reviving(before: State, after: State) -> bool:
+def _is_reviving(variances_before: Array, state: State) -> bool:
     """Whether some factor's variance has doubled, by more than rounding could explain."""
-    old, new = before.axes()[0], after.axes()[0]
-    return after.noise > _EXACT and bool(np.any((new > 2 * old) & (new > 1e-24)))
+    least = np.maximum(2 * variances_before, 1e-24)
+    return state.noise > _EXACT and bool(np.any(state.axes()[0] > least))
 
 
 def _root(covariance: Array) -> Array:

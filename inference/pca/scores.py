@@ -13,6 +13,7 @@ from ..regressions import Layout, solve
 from .features import Features, Scaling
 
 _SAMPLED_ENTRIES, _SAMPLED_ROWS = 200_000, 256
+# With nearly as many components as features, EM run to the end would leave no noise and overfit.
 _NOISE_ROUNDS = 6
 
 

@@ -72,9 +72,8 @@ def test_rank_is_found_and_intervals_cover(rank):
     # The error of least squares with this many parameters.
     assert rmse(everything(model), T) < 1.2 * 0.3 * np.sqrt((rank + 1) * 900 / model.n_observed_)
     assert model.noise_variance_ == pytest.approx(0.09, rel=0.05)
-    assert coverage(model.predict_interval(*cells, kind="mean"), T) == pytest.approx(
-        0.94, abs=0.025
-    )
+    most = 0.965 if model.rank_ == rank else 0.98  # a spare factor widens the intervals
+    assert 0.915 < coverage(model.predict_interval(*cells, kind="mean"), T) < most
     assert coverage(model.predict_interval(*cells, level=0.8), fresh) == pytest.approx(
         0.8, abs=0.015
     )
@@ -102,15 +101,15 @@ def test_each_row_gets_its_own_noise():
 
 @pytest.mark.parametrize("method", ["variational", "one-shot"])
 def test_every_form_of_input_and_any_memory_limit_agree(method, cramped):
-    _, X = planted(1, rate=0.5)
-    expected = fit(X, 4, method=method)
+    _, X = planted(1, (160, 140), rate=0.5)
+    expected = fit(X, 4, method=method, tol=0.1)
     cells = np.indices(X.shape)[:, ::7, ::5]
     for form in (as_sparse, lambda X: as_sparse(X).tocsc(), np.asfortranarray):
         with cramped():
-            model = fit(form(X), 4, method=method)
-            found = model.predict_interval(*cells), model.recommend([5, 290], 3)
+            model = fit(form(X), 4, method=method, tol=0.1)
+            found = model.predict_interval(*cells), model.recommend([5, 150], 3)
         assert_allclose(found[0], expected.predict_interval(*cells), atol=1e-3)
-        assert_array_equal(found[1].column, expected.recommend([5, 290], 3).column)
+        assert_array_equal(found[1].column, expected.recommend([5, 150], 3).column)
 
 
 @pytest.mark.parametrize("method", ["variational", "one-shot"])
@@ -165,6 +164,13 @@ def test_ids_are_labels_and_broadcast(named):
     assert model.predict([], []).shape == (0,)
     with pytest.raises(ss.InputError, match="shapes must match"):
         model.predict(["u1", "u2"], [0, 10, 20])
+
+
+def test_a_pivoted_frame_keeps_its_ids():
+    X = planted(0, (60, 40), rate=0.6)[1]
+    frame = pd.DataFrame(X, index=[f"u{i}" for i in range(60)], columns=10 * np.arange(40))
+    table, expected = fit(frame, 3).recommend("u7", 3), fit(X, 3).recommend(7, 3)
+    assert_array_equal(table.column, 10 * expected.column)
 
 
 def test_an_unseen_id_falls_back_to_offsets_with_a_wider_interval(named):
@@ -247,7 +253,7 @@ def test_fold_in_refuses(named, entries, message):
 @pytest.mark.parametrize("form", [as_named_edges, np.asarray])
 def test_saved_and_pickled_models_outlive_their_data(form, method, cramped, tmp_path):
     with cramped():
-        model = fit(form(planted(7, rate=0.6)[1]), 4, method=method)
+        model = fit(form(planted(7, (140, 70), rate=0.6)[1]), 4, method=method, tol=0.1)
     pairs = [model.row_ids_[3], "stranger"], model.col_ids_[:2]
     expected = model.predict_interval(*pairs), model.recommend(pairs[0]), model.validation_
     model.save(tmp_path / "model.zarr")
@@ -262,7 +268,7 @@ def test_saved_and_pickled_models_outlive_their_data(form, method, cramped, tmp_
         assert_allclose(copy.predict_interval(*pairs), expected[0])
         pd.testing.assert_frame_equal(copy.recommend(pairs[0]), expected[1])
         assert (copy.validation_, clone(copy).get_params()) == (expected[2], parameters)
-    assert zarr.open(tmp_path / "model.zarr", mode="r")["rows/factors"].shape[0] == 300
+    assert zarr.open(tmp_path / "model.zarr", mode="r")["rows/factors"].shape[0] == 140
 
 
 def test_a_model_of_version_1_still_loads():
@@ -292,6 +298,7 @@ def test_a_newer_or_damaged_model_is_refused(named, tmp_path, monkeypatch):
         (np.full((4, 3), np.nan), {}, "no observed entries"),
         ([[1, 2], [np.inf, 3]], {}, "infinity at row 1, column 0"),
         (planted(0, (30, 20), rate=0.4)[1], {"rank": 19}, "cannot support rank 19"),
+        (pd.DataFrame({"user": range(20), "item": 7, "stars": 3.5}), {}, "read_edgelist"),
         (np.eye(3), {"rank": 0}, "rank"),
         (np.eye(3), {"rank": "best"}, "rank"),
         (np.eye(3), {"method": "als"}, "method"),

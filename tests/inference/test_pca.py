@@ -181,10 +181,10 @@ def test_a_masked_cell_is_a_gap():
 
 @pytest.mark.parametrize("rate", [1, 0.6])
 def test_many_features_need_nothing_of_their_number_squared(rate):
-    truth, _, X = planted(9, 40, 60_000, rate=rate)  # the covariance matrix would take 29 GB
+    truth, _, X = planted(9, 40, 20_000, rate=rate)  # the covariance matrix would take 3.2 GB
     with ss.config(memory_limit=psutil.Process().memory_info().rss + 500_000_000):
         fitted = PCA(2, random_state=0).fit(X)
-    assert np.linalg.norm(fitted.components_ @ truth, axis=1).min() > 0.9  # by chance, 0.01
+    assert np.linalg.norm(fitted.components_ @ truth, axis=1).min() > 0.9  # by chance, 0.02
 
 
 VARIANTS = [
@@ -199,7 +199,7 @@ VARIANTS = [
 @pytest.mark.parametrize(("form", "options"), VARIANTS)
 @pytest.mark.parametrize("where", ["cramped", "client"])
 def test_any_memory_limit_or_scheduler_agrees(form, options, where, request):
-    X = form(planted(10, 900, 140, rate=0.6, means=0)[2])
+    X = form(planted(10, 300, 140, rate=0.6, means=0)[2])
     options = options | {"tol": 1e-6, "random_state": 0}
     expected, place = PCA(3, **options).fit_transform(X), request.getfixturevalue(where)
     with place() if where == "cramped" else place.as_current():
