@@ -10,7 +10,7 @@ from streamsvd.runtime.memory import Array
 
 from .features import pseudo_inverse
 from .rows import Folds, Rows
-from .screening import Screen, Term
+from .screening import Patterns, Screen, Term
 from .sieves import Sieve
 from .sparse_rows import SparseRows, symmetric
 from .variables import Variable
@@ -109,8 +109,9 @@ def choose_sieves(
 
     screen, refined = Screen(variables, sample), True
     while refined:
-        residuals, left = _residuals(_sieve(variables, terms), sample, targets), {}
-        if not residuals[1:].any():
+        residuals = _residuals(_sieve(variables, terms), sample, targets)
+        left: Patterns = {}
+        if not residuals[1:].any() and np.ptp(targets[1:], axis=1).any():
             return Choice(_sieve(variables, terms), determines_dose=True)
         for patterns in screen.patterns(residuals):
             left |= patterns
