@@ -81,12 +81,14 @@ def ours(wide=False):
 def dask_compressed():
     import dask
     import dask.array as da
+    from threadpoolctl import threadpool_limits
 
     def solve():
         options = {"iterator": "QR", "n_power_iter": 14, "compute": True, "seed": 0}
         return dask.compute(*da.linalg.svd_compressed(da.from_zarr(str(d1())), K, **options))[2].T
 
-    return figures(*best_of(1, solve))
+    with threadpool_limits(1, "blas"):  # Dask supplies the threads
+        return figures(*best_of(1, solve))
 
 
 CONTENDERS = {
