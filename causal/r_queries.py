@@ -179,7 +179,7 @@ def _tall_frame(
     frame: Callable[[Array, int], Any],
 ) -> Any:
     """A pandas frame if it fits the memory limit, and otherwise a Dask frame over scratch."""
-    panel = table.map_rows("effect", visit, query.columns, width, row_bytes=16 * width + 200)
+    panel = table.map_rows("effect", visit, query.columns, width, 48 * query.n_doses + 200)
     if 48 * width * table.shape[0] > current_plan().result_bytes:
         import dask.dataframe as dd
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.runtime.memory import Array
+from streamsvd.runtime.scheduler import current_plan
 
 from .features import Feature, features_of
 from .laws import Predictor, law_predictor
@@ -273,6 +274,12 @@ def _with_models(
 ) -> Nuisances:
     """With the learners, laws and columns that stand in for the built-in regression."""
     dose, named = nuisances.dose, column_names(model)
+    models = (model.outcome_model, model.treatment_model)
+    if any(map(is_learner, models)) or isinstance(model.treatment_law, str):
+        current_plan().require_locally(
+            32 * len(sample) * (len(features) + dose.size),
+            f"Fitting models to {len(sample):,} rows (sample_size) of {len(features)} features",
+        )
     outcome = treatment = None
     if "outcome_model" in named:
         outcome = precomputed(named["outcome_model"])

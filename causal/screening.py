@@ -17,6 +17,7 @@ Patterns = dict[Term, Array]
 
 _FREQUENCIES = 6
 _MOST_BINS = 128
+_TILE = 4000
 _MOST_VARIABLES_FOR_TRIPLES = 12
 
 
@@ -25,20 +26,20 @@ class Screen:
 
     def __init__(self, variables: Sequence[Variable], sample: Rows) -> None:
         n_bins = int(np.clip(len(sample) // 30, 2, _MOST_BINS))
-        self._bins, probes = {}, []
+        self._bins = {}
+        self._probes = np.empty((len(variables), _FREQUENCIES, len(sample)), np.float32)
         steps = np.arange(_FREQUENCIES, dtype=np.float32)[:, None]
-        for position, variable in enumerate(variables):
+        for position, (variable, probes) in enumerate(zip(variables, self._probes, strict=True)):
             if variable.fixed is not None and variable.fixed.degree == 0:  # the commonest levels
-                probes.append(sample.codes(variable.name, variable.typical) == steps)
-                continue
-            ranks = variable.ranks(sample[variable.name])
-            probes.append(np.cos((steps + 1) * (np.pi * ranks).astype(np.float32)))
-            if variable.is_continuous:
-                self._bins[position] = np.minimum(ranks * n_bins, n_bins - 1).astype(np.intp)
-        self._probes = np.array(probes, np.float32)
-        self._probes -= self._probes.mean(axis=2, keepdims=True)
-        # The floor keeps one row of a rare level from passing for a pattern.
-        self._probes /= np.maximum(self._probes.std(axis=2, keepdims=True), 0.1)
+                probes[:] = sample.codes(variable.name, variable.typical) == steps
+            else:
+                ranks = variable.ranks(sample[variable.name])
+                np.cos((steps + 1) * (np.pi * ranks).astype(np.float32), out=probes)
+                if variable.is_continuous:
+                    self._bins[position] = np.minimum(ranks * n_bins, n_bins - 1).astype(np.uint8)
+            probes -= probes.mean(axis=1, keepdims=True)
+            # The floor keeps one row of a rare level from passing for a pattern.
+            probes /= np.maximum(probes.std(axis=1, keepdims=True), 0.1)
 
     def patterns(self, residuals: Array) -> Iterator[Patterns]:
         """Those in single variables, then pairs, then triples; each is sought only if asked for.
@@ -78,7 +79,11 @@ class Screen:
 def _largest_scores(probes: Array, residuals: Array) -> Array:
     """For each target and two variables, the largest squared z-score of a product of probes."""
     flat = probes.reshape(-1, probes.shape[-1])
-    scores = np.array([((flat * row) @ flat.T) ** 2 for row in residuals])
+    scores = np.zeros((len(residuals), len(flat), len(flat)))
+    for start in range(0, flat.shape[1], _TILE):
+        part = flat[:, start : start + _TILE]
+        scores += [(part * row) @ part.T for row in residuals[:, start : start + _TILE]]
+    scores **= 2
     return np.asarray(scores.reshape(len(scores), *probes.shape[:2] * 2).max(axis=(2, 4)))
 
 

@@ -156,11 +156,14 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
 
 def _residuals(sieve: Sieve, sample: Rows, targets: Array) -> Array:
     """Each of length 1. The outcome's also leaves out what the dose explains."""
-    design = sieve(sample)
+    tiles = list(Rows(np.arange(len(sample)), sample.columns).tiles(1_000_000 // sieve.entries | 1))
     gram, cross = np.zeros((sieve.size, sieve.size)), np.zeros((sieve.size, len(targets)))
-    design.add_cross(design, gram)
-    design.add_cross(SparseRows.of(targets), cross)
-    residuals = targets - design.times(_ridge_solve(sieve, symmetric(gram), cross)).T
+    for tile in tiles:
+        design = sieve(tile)
+        design.add_cross(design, gram)
+        design.add_cross(SparseRows.of(targets[:, tile.index]), cross)
+    coefficients = _ridge_solve(sieve, symmetric(gram), cross)
+    residuals = targets - np.concatenate([sieve(tile).times(coefficients) for tile in tiles]).T
     products = residuals @ residuals.T
     residuals[0] -= products[0, 1:] @ pseudo_inverse(products[1:, 1:]) @ residuals[1:]
     # What is left of an exact fit is rounding error, whose patterns mean nothing.
