@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from streamsvd.errors import ResourceError
@@ -16,6 +17,7 @@ from streamsvd.runtime.scratch import Scratch, scratch_place
 from streamsvd.runtime.shipping import pack
 
 _LARGEST_IN_GRAPH = 1 << 20
+_PATIENCE = 2.0
 _seen_by_workers: weakref.WeakKeyDictionary[Any, set[Location]] = weakref.WeakKeyDictionary()
 _on_this_machine: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -78,7 +80,7 @@ def run_on_workers(
     items: Sequence[Any],
     advance: Callable[[], None],
 ) -> list[Any]:
-    from distributed import as_completed, span
+    from distributed import span
 
     with ExitStack() as cleanup:
         if scratch_place().is_local:
@@ -90,30 +92,48 @@ def run_on_workers(
             file.write(payload)
             payload = pack(_Stored(file))
         sealed, token = _Sealed(payload, name), uuid.uuid4().hex
-        addresses = sorted(client.nthreads())
-        futures = []
-        with span(name):
-            for index, item in enumerate(items):
-                # The same share of the rows goes to the same worker, whose cache has its tiles.
-                home = [addresses[index * len(addresses) // len(items)]] if addresses else None
-                futures.append(
-                    client.submit(
-                        sealed,
-                        _Sealed(pack(item), "item"),
-                        key=f"{name}-{token}-{index}",
-                        workers=home,
-                        allow_other_workers=home is not None,
-                    )
-                )
-        try:
-            for future in as_completed(futures, loop=client.loop):
-                if future.status != "finished":
-                    future.result()
+        futures: dict[int, Any] = {}
+        cleanup.callback(lambda: futures and client.cancel(list(futures.values())))
+
+        def submit(index: int, home: str | None) -> None:
+            where = {"workers": [home], "allow_other_workers": True} if home else {}
+            key = f"{name}-{token}-{index}" + ("" if home else "-0")
+            with span(name):
+                item = _Sealed(pack(items[index]), "item")
+                futures[index] = client.submit(sealed, item, key=key, **where)
+            futures[index].add_done_callback(lambda done: finished.put((index, done)))
+
+        # The same share of the rows goes to the same worker, whose cache has its tiles.
+        addresses, finished = sorted(client.nthreads()) or [None], SimpleQueue[tuple[int, Any]]()
+        homes = {i: addresses[i * len(addresses) // len(items)] for i in range(len(items))}
+        for index, home in homes.items():
+            submit(index, home)
+        results: list[Any] = [None] * len(items)
+        while homes:
+            try:
+                index, future = finished.get(timeout=_PATIENCE)
+            except Empty:
+                for index in _stranded(client, homes, futures):
+                    homes[index] = None
+                    futures[index].cancel()
+                    submit(index, None)
+                continue
+            if future is futures.get(index):
+                results[index] = future.result()
+                del homes[index], futures[index]
                 advance()
-            results: list[Any] = client.gather(futures)
-            return results
-        finally:
-            client.cancel(futures)
+        return results
+
+
+def _stranded(client: Any, homes: dict[int, Any], futures: dict[int, Any]) -> list[int]:
+    """Once no worker at all was there, Dask keeps a task waiting for its own, even if dead."""
+    running = client.processing()
+    keys = {key for held in running.values() for key in held}
+    return [
+        index
+        for index, home in homes.items()
+        if home and home not in running and futures[index].key not in keys
+    ]
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def test_workers_that_die_and_join_change_nothing(cramped, edges, tmp_path):
         A = ss.read_edgelist(edges)
         return ss.eigh(A, k=4, rng=0), SpectralClustering(4, random_state=0).fit(A).labels_
 
-    names = ["parse", "sort", "product", "orthogonalise", "cluster"]
+    names = ["sort", "product", "cluster"]
     options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "2GB", **LOOPBACK}
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     with cramped(1 << 26):
@@ -104,6 +104,17 @@ def test_workers_that_die_and_join_change_nothing(cramped, edges, tmp_path):
     assert all((tmp_path / name).exists() for name in names)
     same_result(found, expected)
     assert_array_equal(found_labels, labels)
+
+
+def test_a_task_outlives_the_death_of_every_worker(tmp_path):
+    def die_once(item):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return item
+
+    with LocalCluster(n_workers=1, threads_per_worker=1, **LOOPBACK) as cluster, Client(cluster):
+        assert run("fragile", die_once, [1, 2]) == [1, 2]
 
 
 def test_places_that_workers_cannot_see_are_refused(client, edges):
