@@ -27,11 +27,20 @@ class IdTable:
     """
 
     def __init__(self) -> None:
+        self._seed = secrets.randbits(63)  # so that no file can be made to collide
+        self._clear()
+
+    def drain(self) -> tuple[Array, Array]:
+        """Return the offsets and the text of the strings seen, and forget them."""
+        strings = self.offsets[: self.count + 1], self.text[: self.text_bytes]
+        self._clear()
+        return strings
+
+    def _clear(self) -> None:
         self.count = 0
         self.offsets, self.text = np.zeros(1, np.int64), np.zeros(0, np.uint8)
         # A slot holds 32 bits of the hash and the number plus one, then the start and length.
         self._slots = np.zeros((1, 2), np.uint64)
-        self._seed = secrets.randbits(63)  # so that no file can be made to collide
 
     @property
     def text_bytes(self) -> int:

@@ -112,29 +112,27 @@ class _Steps:
         for name, cost in files:
             stop_if_cancelled()
             if names and _cost(table.count, table.text_bytes) + cost > self.budget:
-                ids, table = self._ids(table), IdTable()
-                dictionaries.append(self._save(ids, names))
-                ids, names = None, []
+                dictionaries.append(self._save(table, names))
+                names = []
                 return_freed_memory()
             blocks = (table.number(*self._buffers(ids)) for ids in read_blocks(self.parsed / name))
             _write_column(self.folder / f"codes-{name}", blocks)
             names.append(name)
-        ids, table = self._ids(table), IdTable()
-        return [*dictionaries, self._save(ids, names)]
+        return [*dictionaries, self._save(table, names)]
 
     def merge(
         self, item: tuple[int, Any, Any, list[tuple[str, int, int]]]
     ) -> tuple[int, int, Array]:
         """Save one shard of the ids, and the rank within it of each dictionary's ids in turn."""
         shard, low, high, spans = item
+        return_freed_memory()
         table = IdTable()
         numbers = [table.number(*self._buffers(self._between(span, low, high))) for span in spans]
-        ids, table = self._ids(table), IdTable()
-        order = pc.sort_indices(ids).to_numpy()
+        ids, order = self._sorted(table)
         ranks = np.empty(len(order), np.uint32)
         ranks[order] = np.arange(len(order))
         (self.folder / f"ranks-{shard}").write(*map(ranks.take, numbers))
-        offsets, content = self._buffers(ids.take(order))
+        offsets, content = self._buffers(ids)
         (self.folder / f"ids-{shard}").write(content)
         if self.id_type != pa.int64():
             (self.folder / f"starts-{shard}").write(offsets[:-1])
@@ -151,7 +149,7 @@ class _Steps:
             positions[order[used : used + len(ranks)]] = ranks + bases[shard]
             used += len(ranks)
         for name in names:
-            blocks = map(positions.take, read_blocks(self.folder / f"codes-{name}"))
+            blocks = (positions[codes] for codes in read_blocks(self.folder / f"codes-{name}"))
             _write_column(self.folder / name, blocks)
 
     def _buffers(self, ids: Any) -> tuple[Array, Array]:
@@ -162,15 +160,21 @@ class _Steps:
             pa.array(ids).cast(self.id_type) if isinstance(ids, np.ndarray) else ids
         )
 
-    def _ids(self, table: IdTable) -> Any:
-        if self.id_type == pa.int64():
-            return pa.array(table.text[: table.text_bytes].view(np.int64))
-        return arrow_text(table.offsets[: table.count + 1], table.text)
-
-    def _save(self, ids: Any, names: list[str]) -> _Local:
+    def _sorted(self, table: IdTable) -> tuple[Any, Array]:
+        """Empty `table`. Return its ids in ascending order, and the numbers that they had."""
+        offsets, text = table.drain()
+        return_freed_memory()  # Arrow's allocator cannot use what NumPy's keeps, nor the reverse
+        ids = (
+            pa.array(text.view(np.int64))
+            if self.id_type == pa.int64()
+            else arrow_text(offsets, text)
+        )
         order = pc.sort_indices(ids).to_numpy().astype(np.uint32)
+        return ids.take(order), order
+
+    def _save(self, table: IdTable, names: list[str]) -> _Local:
+        ids, order = self._sorted(table)
         (self.folder / f"order-{names[0]}").write(order)
-        ids = ids.take(order)
         ends = _cost(np.arange(len(ids) + 1), self._buffers(ids)[0])
         cuts = np.unique([*ends.searchsorted(np.arange(0, ends[-1], self.block_cost)), len(ids)])
         saved = [

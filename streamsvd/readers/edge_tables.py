@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamsvd.errors import InputError
+from streamsvd.operators.table_parts import open_parquet
 from streamsvd.readers.edge_options import Column, EdgeOptions, select_columns, unnamed_numbers
 from streamsvd.readers.files import InputFile
 from streamsvd.readers.parts import Edges, kept_ids, part_bytes, write_parts
@@ -47,12 +48,16 @@ class TableLayout:
 
 
 def parquet_layout(file: InputFile, options: EdgeOptions) -> TableLayout:
-    with file.open_parquet() as parquet:
+    with open_parquet(file.location) as parquet:
         schema, metadata = parquet.schema_arrow, parquet.metadata
     # pandas puts its index last, where it cannot be taken for the first two columns.
     columns = [(field.name, str(field.type)) for field in schema]
     layout = _layout(file, columns, options)
-    rows = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    rows, plan = [group.num_rows for group in groups], current_plan()
+    # Data pages are small, but Arrow holds a dictionary page as read, unpacked and decoded.
+    pages = max((_dictionary_bytes(group, layout.names) for group in groups), default=0)
+    plan.require(3 * pages * min(plan.threads, len(groups)), f"Reading a row group of {file}")
     text_columns = sum("string" in columns[position][1] for position in layout.positions[:2])
     return replace(layout, row_groups=rows, text_bytes=8 * text_columns * sum(rows))
 
@@ -116,7 +121,7 @@ def _layout(
     try:
         chosen = select_columns(names, len(names), options)
         for position, (name, kind) in enumerate(columns):
-            unnamed = name in chosen.ignored and name == str(position) and chosen.weight is None
+            unnamed = name == str(position) and position not in chosen.ids and chosen.weight is None
             numeric = kind.startswith(("int", "uint", "float", "double"))
             if unnamed and numeric and (problem := unnamed_numbers(position, options)):
                 raise InputError(problem)
@@ -132,6 +137,16 @@ def _layout(
     selected = [names[position] for position in positions]
     skip_bad = options.on_bad_lines == "skip"
     return TableLayout(file, selected, positions, chosen.ignored, single, skip_bad)
+
+
+def _dictionary_bytes(group: Any, names: Sequence[str]) -> float:
+    chunks = [group.column(index) for index in range(group.num_columns)]
+    return sum(
+        (chunk.data_page_offset - chunk.dictionary_page_offset)
+        * (chunk.total_uncompressed_size / max(chunk.total_compressed_size, 1))
+        for chunk in chunks
+        if chunk.path_in_schema in names and chunk.dictionary_page_offset
+    )
 
 
 def _combined(results: Iterable[Any]) -> dict[str, Any]:
@@ -151,7 +166,7 @@ def _parse_groups(folder: Location, size: int, item: tuple[int, tuple[TableLayou
 
     def blocks() -> Iterator[list[Any]]:
         assert layout.file is not None
-        with layout.file.open_parquet() as parquet:
+        with open_parquet(layout.file.location) as parquet:
             for batch in parquet.iter_batches(
                 _batch_rows(size), list(groups), layout.names, use_threads=False
             ):
@@ -203,7 +218,7 @@ def _parse(
                 convert = _weights if index == 2 else _ids
                 column, bad[index] = convert(array, f"{place}: column {name!r}")
                 columns.append(column)
-            good = ~bad.any(axis=0)
+            good = np.asarray(~bad.any(axis=0))
             if not good.all():
                 row = int(good.argmin())
                 if not layout.skip_bad:

@@ -155,8 +155,9 @@ class _Input:
 
 
 def _options(given: dict[str, Any]) -> EdgeOptions:
-    dtype = given.get("dtype")
-    return EdgeOptions(**given | {"dtype": None if dtype is None else checked_dtype(dtype).name})
+    if given.get("dtype") is not None:
+        given["dtype"] = checked_dtype(given["dtype"]).name
+    return EdgeOptions(**given)
 
 
 def _is_frame(edges: Any) -> bool:

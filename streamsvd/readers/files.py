@@ -8,7 +8,6 @@ import lzma
 import os
 import re
 import stat
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -58,14 +57,13 @@ class InputFile:
     def is_seekable(self) -> bool:
         """Whether tasks can share the text out by byte ranges."""
         # Many web servers ignore range requests.
-        served = self.location.url.startswith(("http://", "https://"))
-        return self.format == "plain" and self.encoding is None and not served
+        return self.format == "plain" and self.encoding is None and not _is_web(self.location)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
         """A stream of the text as UTF-8. A damaged file raises `InputError` as it is read.
 
-        Do nothing but read inside the block, because any `OSError` is put down to this file.
+        Do nothing but read inside the block, because any error is put down to this file.
         """
         with _reading(self.location, self.format), ExitStack() as stack:
             stream = stack.enter_context(_open_stream(self.location))
@@ -74,25 +72,6 @@ class InputFile:
             if self.encoding is not None:
                 stream = io.BufferedReader(_Recoded(stream, self.encoding))
             yield stream
-
-    @contextmanager
-    def open_parquet(self) -> Iterator[Any]:
-        """A ``ParquetFile`` that reads a page at a time, so that a row group may be of any size."""
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        with _reading(self.location, "Parquet"), ExitStack() as stack:
-            local = self.location.is_local
-            stream = pa.OSFile(self.location.path) if local else _open_stream(self.location, None)
-            try:
-                yield pq.ParquetFile(
-                    stack.enter_context(stream),
-                    buffer_size=1 << 20,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-            except pa.ArrowException as error:
-                raise OSError(str(error)) from None
 
 
 def find_files(
@@ -118,8 +97,12 @@ def find_files(
     return [_describe(match, encoding) for location in locations for match in _expand(location)]
 
 
+def _is_web(location: Location) -> bool:
+    return location.url.startswith(("http://", "https://"))
+
+
 def _expand(location: Location) -> list[Location]:
-    if os.path.isfile(location.url) or location.url.startswith(("http://", "https://")):
+    if os.path.isfile(location.url) or _is_web(location):
         return [location]
     with _reading(location):
         filesystem, path = location.filesystem, location.path
@@ -137,6 +120,8 @@ def _expand(location: Location) -> list[Location]:
     if not paths:
         problem = "holds no files" if matches else "does not exist"
         raise InputError(f"{location} {'matches no file' if glob.has_magic(path) else problem}.")
+    if paths == [path]:
+        return [location]
     if location.is_local:
         return [Location(name) for name in paths]
     # What stands before the path (scheme, host, password) is the same for every match.
@@ -166,13 +151,10 @@ def _describe(location: Location, encoding: str | None) -> InputFile:
     return InputFile(location, size, found, version, encoding)
 
 
-def _open_stream(location: Location, block_size: int | None = 1 << 22) -> Any:
-    """With no `block_size`, the stream is for reading here and there."""
+def _open_stream(location: Location, block_size: int = 1 << 22) -> Any:
     if location.is_local:
         return location.open()
-    if block_size is None:
-        return location.filesystem.open(location.path, "rb", cache_type="none")
-    streamed = location.url.startswith(("http://", "https://"))
+    streamed = _is_web(location)
     # fsspec's own block size for S3 is 50 MB, which each task would hold.
     return location.filesystem.open(location.path, "rb", block_size=0 if streamed else block_size)
 
@@ -195,8 +177,10 @@ def _reading(location: Location, compression: str = "plain") -> Iterator[None]:
         raise InputError(f"{location} does not exist.") from None
     except UnicodeError as error:
         raise InputError(f"{location} is not in the encoding given: {error}.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = str(error).replace(location.url, str(location)).rstrip(".")
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor and each remote filesystem has its own kinds
+        cause = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]+", "", str(error)).rstrip(".")
         damaged = compression != "plain" and getattr(error, "errno", None) is None
         problem = f"is a damaged or truncated {compression} file" if damaged else "cannot be read"
         raise InputError(f"{location} {problem}: {cause}.") from None

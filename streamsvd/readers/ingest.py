@@ -41,10 +41,18 @@ class Estimate:
     store_bytes: int
 
     @classmethod
-    def of(cls, records: float, weighted: bool, dtype: DTypeLike, text: float = 0) -> "Estimate":
-        """`text` is the bytes of ids that are not integers."""
+    def of(
+        cls,
+        records: float,
+        weighted: bool,
+        dtype: DTypeLike,
+        text: float = 0,
+        shape: tuple[int, int] = (0, 0),
+    ) -> "Estimate":
+        """`text` is the bytes of ids that are not integers. `shape` is given if it is known."""
         scratch = records * (36 if weighted else 12) + 2 * text
         store = 2 * records * (4 + weighted * np.dtype(dtype).itemsize)
+        store += 16 * max(shape) + 8 * (shape[0] >> 16) * (shape[1] >> 16)
         return cls(int(records), int(scratch), int(store))
 
 
@@ -94,7 +102,7 @@ def ingest_blocks(
     checked = [partial(_checked_blocks, loader, shape) for loader in loaders]
     counts = [n_entries / max(len(loaders), 1)] * len(loaders)
     prepared = Prepared(shape, checked, counts, ids=ids or {})
-    estimate = Estimate.of(n_entries, True, dtype)
+    estimate = Estimate.of(n_entries, True, dtype, shape=shape)
     recipe = Recipe(lambda _: prepared, Merging(weighted=True), checked_dtype(dtype), estimate)
     return ingest(lambda: recipe, None, store, overwrite)
 

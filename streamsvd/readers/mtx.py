@@ -136,7 +136,7 @@ def _recipe(file: InputFile, dtype: DTypeLike | None) -> Recipe:
     stored = checked_dtype(dtype or (np.float64 if has_values else np.float32))
     # A count that the file is too small for should be reported as wrong, not as too large.
     records = min(header.declared, estimate_lines(file, 2 * header.layout.width))
-    estimate = Estimate.of(records * (1 + skew), merging.weighted, stored)
+    estimate = Estimate.of(records * (1 + skew), merging.weighted, stored, shape=header.shape)
     return Recipe(partial(_prepare, header), merging, stored, estimate)
 
 

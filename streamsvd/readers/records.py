@@ -144,16 +144,12 @@ class _Reader:
         self.layout, self.block_bytes = layout, min(max(part_size // 8, 64), 1 << 20)
         self.counts: Counter[str] = Counter()
         self.examples: dict[str, tuple[int, str]] = {}
-        columns = [*layout.id_columns, layout.weight_column][: None if self._weighted else -1]
+        columns = [at for at in (*layout.id_columns, layout.weight_column) if at is not None]
         self._slots = np.full(layout.width, -1)
         self._slots[columns] = range(len(columns))
         self._as_text = np.zeros(len(columns), bool)
         self._classes = _character_classes(layout)
         self._buffer, self._starts = bytearray(), np.empty(0, np.int32)
-
-    @property
-    def _weighted(self) -> bool:
-        return self.layout.weight_column is not None
 
     def blocks(self, piece: Piece) -> Iterator[Edges]:
         tallies = np.zeros(6, np.int64)
@@ -208,7 +204,7 @@ class _Reader:
         """The block's edges and their number, less those that are to be skipped."""
         layout, faults = self.layout, {}
         ids, weights = columns[: len(layout.id_columns)], None
-        if self._weighted:
+        if layout.weight_column is not None:
             weights = self._numbers(columns[-1])
             faults[_BAD_WEIGHT] = ~np.isfinite(weights)
         for side, column in enumerate(ids):
@@ -231,7 +227,9 @@ class _Reader:
         if not layout.skip_bad:
             if problem == _BAD_WEIGHT and layout.shape is None:
                 mark = {".": ",", ",": "."}.get(layout.decimal)
-                if mark and mark in str(columns[-1][record]):
+                if mark and mark in self._line_at(self._starts[record])[1].replace(
+                    layout.separator, ""
+                ):
                     problem += f" If {mark!r} is the decimal mark, pass decimal={mark!r}."
             raise self._bad_line(self._starts[record], f"{problem} {layout.advice}")
         self._note("bad line", self._starts[record])

@@ -70,7 +70,7 @@ def test_bad_tables(tmp_path):
         ss.read_edgelist(pd.DataFrame({"a": [1], "b": [1], "weight": pd.to_datetime([0])}))
     path = tmp_path / "edges.parquet"
     path.write_bytes(pd.DataFrame({"a": [1], "b": [2]}).to_parquet()[:-9])
-    with pytest.raises(InputError, match="damaged or truncated Parquet"):
+    with pytest.raises(InputError, match=r"edges\.parquet.*Parquet"):
         ss.read_edgelist(path)
 
 

@@ -150,6 +150,7 @@ def test_undirected_weights(read, content, options, expected):
         ("1 2 1\n1 3 nan\n4\n", {"weight": 2}, "line 2.*finite"),
         ("1 2 1\n1 3 1e999\n", {"weight": 2}, "line 2.*finite"),
         ("1 2 1,5\n", {"weight": 2}, "decimal=','"),
+        (b"1 2 4.\xff\n", {"weight": 2}, "line 1.*finite"),
         ("1;2;1,5\n1;3;1.234\n", {"weight": 2}, "thousands"),
         ("1 2 1e300\n", {"weight": 2, "dtype": "float32"}, "too large for float32"),
         ("a 1\n2 3\n4 5\n", {}, "line 1: 'a 1'.*header="),

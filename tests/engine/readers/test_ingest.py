@@ -24,6 +24,7 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.errors import InputError, ResourceError, StoreError
 from streamsvd.readers.edgelist import estimate_ingest
 from streamsvd.readers.sorting import Merging, sort_sizes
+from streamsvd.runtime import scheduler
 from streamsvd.runtime.location import Location
 
 STAGES = ["parse", "ids-nodes", "relabel", "sort", "write"]
@@ -102,6 +103,7 @@ def test_a_failure_keeps_the_old_store_and_leaves_nothing(
 KILLED = """
 import os, signal, sys
 import dask, streamsvd as ss
+from streamsvd.runtime import scheduler
 from streamsvd.runtime.location import Location
 
 edges, folder, *stages = sys.argv[1:]
@@ -165,6 +167,16 @@ def test_work_that_cannot_fit_is_refused_at_once(edges, monkeypatch):
         sort_sizes(10**13, Merging(weighted=False))
 
 
+def test_every_task_can_be_run_again(edges, monkeypatch, cramped):
+    expected, run_task = ss.read_edgelist(edges), scheduler._run_task
+    monkeypatch.setattr(scheduler, "_run_task", lambda *task: [run_task(*task), run_task(*task)][1])
+    with cramped():
+        A = ss.read_edgelist(edges)
+    monkeypatch.undo()
+    assert same(A, expected)
+    assert A.report["records"] == 3000
+
+
 def test_workers_give_the_same_matrix(edges, client, cramped):
     expected, frame = ss.read_edgelist(edges), pd.read_csv(edges)
     with client.as_current():
@@ -194,7 +206,7 @@ def test_input_scratch_and_store_on_s3(edges, s3):
     assert same(A, expected)
     filesystem.invalidate_cache()
     assert not filesystem.find(f"{url}/scratch")
-    assert b"hunter2" not in b"".join(filesystem.cat(f"{url}/store", recursive=True).values())
+    assert b"hunter2" not in b"".join(filesystem.cat(filesystem.find(f"{url}/store")).values())
 
 
 def test_a_token_in_a_url_is_neither_saved_nor_shown(edges, tmp_path):
