@@ -118,7 +118,7 @@ def run_on_workers(
                     futures[index].cancel()
                     submit(index, None)
                 continue
-            if future is futures.get(index):
+            if index in futures and future is futures[index]:
                 results[index] = future.result()
                 del homes[index], futures[index]
                 advance()
