@@ -63,7 +63,11 @@ def scikit_learn():
 def propack():
     from scipy.sparse.linalg import svds
 
-    return cases(lambda A: short_side(*svds(A, K, tol=1.5e-2, solver="propack", rng=0)), repeats=1)
+    def solve(A):
+        tall = A if A.shape[0] > A.shape[1] else A.T  # the other way round it is less accurate
+        return short_side(*svds(tall, K, tol=3e-2, solver="propack", rng=0))
+
+    return cases(solve, repeats=1)
 
 
 def through_gram():

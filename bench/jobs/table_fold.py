@@ -55,9 +55,9 @@ def ours():
 def duck():
     import duckdb
 
-    connection = duckdb.connect(config={"memory_limit": "1GB"})
+    connection = duckdb.connect()  # under a 1 GB limit it cannot read this row group
     sums = ", ".join(f"sum({a}::DOUBLE * {b})" for a in NAMES for b in NAMES if a <= b)
     return cases(lambda path: connection.sql(f"SELECT {sums} FROM '{path}'").fetchall()[0][0])
 
 
-CONTENDERS = {"streamsvd": ours, "DuckDB": duck}
+CONTENDERS = {"streamsvd": ours, "DuckDB, no limit": duck}
