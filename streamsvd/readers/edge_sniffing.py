@@ -28,6 +28,11 @@ _SAMPLE_LINES, _SAMPLE_BYTES, _MOST_TITLES, _MOST_COMMENTS = 200, 1 << 21, 10, 1
 _KONECT = re.compile(r"%\s*(sym|asym|bip)\s+([a-z]+)\s*")
 _STRUCTURES = {"sym": "undirected", "asym": "directed", "bip": "bipartite"}
 _NUMBERED_NAMES = re.compile(r"([^\W\d]+[ .-]?)(?:1\t\1[2]|a\t\1b|0\t\1[1]|i\t\1j)", re.IGNORECASE)
+_COLUMN_WORD = re.compile(
+    r"(\w+[ ._-])?(actor|author|character|customer|employee|friend|gene|id|item|name|node|person"
+    r"|product|protein|user|vertex)",
+    re.IGNORECASE,
+)
 _HEADER_ADVICE = "It may be a header or an edge. Pass header=True or header=False."
 _LINE_ADVICE = "Correct it, or pass on_bad_lines='skip'."
 
@@ -238,7 +243,9 @@ def _judge(first: Row, below: Sequence[Row]) -> bool | None:
     if _NUMBERED_NAMES.fullmatch("\t".join(first[:2])):
         stem = first[0][:-1]
         return not any(name.startswith(stem) for name in seen) if below else None
-    if any(map(is_usual_name, first)) or max(numeric) > 0.5:
+    if any(map(is_usual_name, first)) or any(map(_COLUMN_WORD.fullmatch, first[:2])):
+        return None
+    if max(numeric) > 0.5:
         return None
     # Among text ids, a header has names that look unlike the rest, or are alone in not recurring.
     looks = {_looks(name) for name in seen}

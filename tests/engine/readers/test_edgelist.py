@@ -154,6 +154,7 @@ def test_undirected_weights(read, content, options, expected):
         ("1;2;1,5\n1;3;1.234\n", {"weight": 2}, "thousands"),
         ("1 2 1e300\n", {"weight": 2, "dtype": "float32"}, "too large for float32"),
         ("a 1\n2 3\n4 5\n", {}, "line 1: 'a 1'.*header="),
+        ("Name,Knows\nann,bob\n", {}, "header="),
         ("source,bob\nann,eve\n", {}, "header="),
         ("boss,aide\n" + "".join(f"u{i},u{i + 1}\n" for i in range(9)), {}, "header="),
         ("Friends\nann,bob\nbob,eve\n", {}, "skip_lines=1"),
