@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from streamsvd.kernels.dense import _eight_rows, _vector_bytes
+from streamsvd.kernels.dense import eight_rows, vector_bytes
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.vectors import Lanes, add_scaled, lanes_of, load, prefetch, store
 
@@ -21,7 +21,7 @@ _pread = types.ExternalFunction("pread", types.intp(types.intc, *[types.int64] *
 def thin_width(width: int, dtype: np.dtype[Any]) -> int | None:
     """The width from `width` up that `add_thin_product` takes, or None if BLAS does as well."""
     line = 64 // dtype.itemsize
-    if _vector_bytes() < 64 or not 2 <= width <= 128:
+    if vector_bytes() < 64 or not 2 <= width <= 128:
         return None
     return line // 2 if width <= line // 2 else -(-width // line) * line
 
@@ -60,9 +60,7 @@ def _add_thin_product(
                 for line in range(row // 8 % 2, count, 2):
                     prefetch(corner, first + line * along + 48 * across)
             for lane in range(0, width, len(lanes)):
-                sums = _eight_rows(
-                    corner, first, across, along, B, low * width + lane, count, lanes
-                )
+                sums = eight_rows(corner, first, across, along, B, low * width + lane, count, lanes)
                 for offset in range(8):
                     at = (row + offset) * width + lane
                     store(out, at, add_scaled(load(out, at, lanes), 1, sums[offset]))

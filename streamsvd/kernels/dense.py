@@ -78,17 +78,17 @@ def _lanes(vectors: Array, scalars: Array) -> Lanes:
         and vectors.flags.c_contiguous
         and scalars.flags.c_contiguous
     )
-    return lanes_of(min(width & -width, _vector_bytes() // vectors.itemsize) if suitable else 0)
+    return lanes_of(min(width & -width, vector_bytes() // vectors.itemsize) if suitable else 0)
 
 
 @cache
-def _vector_bytes() -> int:
+def vector_bytes() -> int:
     """Eight accumulators of this size fit in the registers."""
     return 64 if binding.get_host_cpu_features().get("avx512f") else 32
 
 
 @kernel(inline="always")
-def _eight_rows(
+def eight_rows(
     A: Array, a: int, across: int, along: int, B: Array, b: int, count: int, lanes: Lanes
 ) -> Any:
     """For t in 0..7, the sum over i of ``A.flat[a + t across + i along] * B[i, lanes]``."""
@@ -118,7 +118,7 @@ def _cross_product(left: Array, right: Array, total: Array, lanes: Lanes) -> Non
         for row in range(0, height, 8):
             for lane in range(0, width, len(lanes)):
                 a, b = low * height + row, low * width + lane
-                sums = _eight_rows(left, a, 1, height, right, b, count, lanes)
+                sums = eight_rows(left, a, 1, height, right, b, count, lanes)
                 for offset in range(8):
                     store(part, (row + offset) * width + lane, sums[offset])
         for index in range(len(flat)):
@@ -132,7 +132,7 @@ def _add_product(
     depth, width = weights.shape
     for row in range(0, n_rows, 8):
         for lane in range(0, width, len(lanes)):
-            sums = _eight_rows(block, row * depth, depth, 1, weights, lane, depth, lanes)
+            sums = eight_rows(block, row * depth, depth, 1, weights, lane, depth, lanes)
             for offset in range(8):
                 at = (row + offset) * width + lane
                 if fresh:

@@ -40,7 +40,7 @@ def test_a_hub_is_summed_accurately_in_float32():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("left", "right"), [(16, 16), (8, 32), (5, 8), (16, 10)])
 def test_thin_products_match_blas(monkeypatch, left, right, dtype, vector_bytes):
-    monkeypatch.setattr(dense, "_vector_bytes", lambda: vector_bytes)
+    monkeypatch.setattr(dense, "vector_bytes", lambda: vector_bytes)
     rng = np.random.default_rng(0)
     A, B = (rng.normal(size=(2500 + 3, width)).astype(dtype) for width in (left, right))
     W, eps = rng.normal(size=(left, right)), np.finfo(dtype).eps

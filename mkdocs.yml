@@ -1,0 +1,29 @@
+site_name: streamsvd
+theme:
+  name: readthedocs
+  highlightjs: false # it would be fetched from another site
+nav:
+  - index.md
+  - Data: [edge-lists.md, matrices.md, tables.md]
+  - Engine: [solvers.md, memory.md, clusters.md]
+  - Estimators: [clustering.md, embedding.md, completion.md, pca.md, local-pce.md, r-learner.md]
+  - Background: [performance.md, thesis.md, design.md, store-format.md]
+  - api.md
+markdown_extensions: [tables, fenced_code]
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: numpy
+            docstring_options: { warnings: false }
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            filters: ["!^_"]
