@@ -60,8 +60,9 @@ class Observed(Operator):
 
     def fold(self, fold: Fold) -> Swept:
         split, mirrored = self.split, bool(self.symmetric)
-        draw = split.seed, float(split.low), float(split.high), mirrored, self._transposed
-        standard = float(self.shift), 1 / self.unit
+        rules: dict[str, Any] = {"seed": split.seed, "low": float(split.low)}
+        rules |= {"high": float(split.high), "mirrored": mirrored, "transposed": self._transposed}
+        rules |= {"shift": float(self.shift), "factor": 1 / self.unit}
 
         def visit(entries: Entries, sums: Array, *blocks: Array) -> Any:
             corner = int(blocks[0][0]), int(blocks[-1][0])
@@ -70,7 +71,7 @@ class Observed(Operator):
                 piece = Entries(*(array[at : at + _PIECE] for array in entries))
                 rows, columns = pool.empty((2, _PIECE), np.int32)
                 values = pool.empty((_PIECE,), np.float64)
-                count = _select(*piece, *corner, *draw, *standard, rows, columns, values)
+                count = _select(*piece, rows, columns, values, *corner, **rules)
                 kept = Entries(rows[:count], columns[:count], values[:count])
                 return fold.visit(kept, sums, *blocks[1:-1]) if count else None
 
@@ -133,6 +134,9 @@ def _select(
     rows: Array,
     columns: Array,
     values: Array,
+    kept_rows: Array,
+    kept_columns: Array,
+    kept_values: Array,
     first_row: int,
     first_column: int,
     seed: int,
@@ -142,9 +146,6 @@ def _select(
     transposed: bool,
     shift: float,
     factor: float,
-    kept_rows: Array,
-    kept_columns: Array,
-    kept_values: Array,
 ) -> int:
     count, everything = np.uint64(0), low <= 0 and high >= 1
     for entry in range(len(rows)):

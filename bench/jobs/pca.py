@@ -1,8 +1,8 @@
 """PCA of complete data in memory, against scikit-learn's fastest solver for each case.
 
-Both sides are held to a subspace error of 1e-3. scikit-learn's settings were the fastest that met
+We are held to a subspace error of 1e-3. scikit-learn's settings were the fastest that came near
 it, among ``covariance_eigh``, ``arpack`` with looser tolerances and ``randomized`` with more
-iterations. The exception is float32 ``covariance_eigh``, which is fastest and misses it.
+iterations. In two float32 cases it misses that error a little, and keeps the faster setting.
 """
 
 import numpy as np
