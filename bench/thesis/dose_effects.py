@@ -54,8 +54,8 @@ def default(share):
     """The default estimator."""
     coverage_header("design", "rows", extra=["warned"])
     report(["uniform, not undersmoothed"], UNIFORM, 2000, share * 300, undersmooth=False)
-    for n, count in ((2000, 500), (20_000, 300)):
-        for name, design in DESIGNS.items():
+    for n, counts in ((2000, (500, 500, 500, 500)), (20_000, (1000, 1000, 300, 300))):
+        for (name, design), count in zip(DESIGNS.items(), counts, strict=True):
             report([name], design, n, share * count)
 
 
