@@ -2,7 +2,6 @@
 
 import bz2
 import glob
-import gzip
 import io
 import lzma
 import os
@@ -12,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+from isal import igzip  # twice as fast as zlib, and a gzip file is read by one task
 
 from streamsvd.errors import InputError
 from streamsvd.runtime.location import Location
@@ -164,7 +165,7 @@ def _decompressed(stream: Any, compression: str) -> Any:
         import pyarrow as pa
 
         return pa.CompressedInputStream(stream, compression)
-    modules: dict[str, Any] = {"gzip": gzip, "bz2": bz2, "xz": lzma}
+    modules: dict[str, Any] = {"gzip": igzip, "bz2": bz2, "xz": lzma}
     return modules[compression].open(stream)
 
 

@@ -15,6 +15,8 @@ import streamsvd as ss
 from streamsvd.errors import InputError
 from streamsvd.kernels.sorting import sort_entries
 from streamsvd.kernels.sorting_bits import pack, unpack
+from streamsvd.readers.runs import Runs, write_run
+from streamsvd.runtime.location import Location
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=30)
 RULES = {"sum": sum, "count": len, "mean": fmean, "max": max, "last": lambda values: values[-1]}
@@ -85,6 +87,23 @@ def test_spilled_ingest_matches_plain_python(tmp_path, cramped, seed):
     entries = expected(edges, structure, duplicates, symmetrize)
     check(A, entries)
     check(plain, dict.fromkeys(entries, 1))
+
+
+def test_no_skew_makes_a_task_outgrow_its_share(tmp_path):
+    """Half of each run is the same crowded keys, and the runs' other halves do not overlap."""
+    folder, runs, everything = Location.of(tmp_path), [], []
+    for run in range(12):
+        keys = np.append(np.arange(2000), 2**60 + 2**40 * run + np.arange(2000) ** 3).astype(
+            np.uint64
+        )
+        write_run(folder / str(run), keys, np.empty((len(keys), 0)), 16)
+        runs.append((str(run), len(keys)))
+        everything.append(keys)
+    saved = Runs(folder, runs, 16, 0)
+    windows = saved.even_windows(3000)
+    assert max(np.diff(window.spans[:, :2]).sum() for window in windows) <= 3000 + 3 * 12 * 16
+    merged = np.concatenate([saved.read(window)[0] for window in windows])
+    assert_array_equal(merged, np.sort(np.concatenate(everything)))
 
 
 def test_a_vast_shape_with_few_entries(tmp_path):
