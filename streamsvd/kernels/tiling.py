@@ -66,6 +66,32 @@ def expand_tiles(
 
 
 @kernel
+def cut_band(
+    entries: Array,
+    values: Array | None,
+    starts: Array,
+    stops: Array,
+    swapped: int,
+    low_row: int,
+    high_row: int,
+    band_entries: Array,
+    band_values: Array | None,
+) -> Array:
+    """Copy each tile's entries in rows ``low_row:high_row``. Return the bounds of the copies."""
+    bounds, count = np.zeros(len(starts) + 1, np.int64), np.uint64(0)
+    for tile in range(len(starts)):
+        for entry in range(np.uint64(starts[tile]), np.uint64(stops[tile])):
+            if low_row <= entries[entry, swapped] < high_row:
+                band_entries[count, swapped] = entries[entry, swapped] - low_row
+                band_entries[count, 1 - swapped] = entries[entry, 1 - swapped]
+                if values is not None and band_values is not None:
+                    band_values[count] = values[entry]
+                count += np.uint64(1)
+        bounds[tile + 1] = count
+    return bounds
+
+
+@kernel
 def add_row_powers(rows: Array, values: Array, power: int, out: Array) -> None:
     """Add each ``value ** power`` to its row of the one-column `out`."""
     for entry in range(len(rows)):

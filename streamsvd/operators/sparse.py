@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamsvd.kernels.products import add_tiles_product, vector_width
-from streamsvd.kernels.tiling import expand_tiles, tile_csr_stripe
+from streamsvd.kernels.tiling import cut_band, expand_tiles, tile_csr_stripe
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.panels.algebra import take_columns, widen
 from streamsvd.panels.holding import Held, windows
@@ -113,14 +113,15 @@ class SparseMatrix(Operator):
     def apply(self, X: Panel) -> Panel:
         width, swapped = X.shape[1], self.tiles.swapped
         padded = vector_width(width, X.dtype)
+        with job("product"):
+            height = self._band_height(2 * padded * X.dtype.itemsize)
+            whole_stripes = height == self.tiles.tile_shape[0]
 
-        def multiply(run: Run, band: range, sums: Array, operand: Array) -> None:
-            add_tiles_product(run, swapped, operand, sums)
+            def multiply(run: Run, band: range, sums: Array, operand: Array) -> None:
+                for part in [run] if whole_stripes else _within(run, band, int(swapped)):
+                    add_tiles_product(part, swapped, operand, sums)
 
-        with job("product") as running:
-            sums, height = Output(padded, X.dtype), self.tiles.tile_shape[0]
-            running.plan.require(4 * running.plan.threads * height * sums.row_bytes, "This product")
-            fold = Fold("product", multiply, sums, columns=[widen(X, padded)])
+            fold = Fold("product", multiply, Output(padded, X.dtype), columns=[widen(X, padded)])
             return take_columns(_traverse(self.tiles, fold, height).panels[0], slice(0, width))
 
     def fold(self, fold: Fold) -> Swept:
@@ -133,10 +134,11 @@ class SparseMatrix(Operator):
         with job(fold.name):
             size = 2 * fold.sums.row_bytes + sum(map(row_bytes, fold.rows))
             size += sum(out.row_bytes for out in fold.outputs)
-            # Each band of a stripe scans the whole stripe, so bands are as tall as can be.
-            tallest = block_height(size, current_plan().task_bytes)
-            height = min(self.tiles.tile_shape[0], tallest)
-            return _traverse(self.tiles, fold._replace(visit=visit), height)
+            return _traverse(self.tiles, fold._replace(visit=visit), self._band_height(size))
+
+    def _band_height(self, bytes_a_row: int) -> int:
+        """Each band of a stripe scans the whole stripe, so bands are as tall as can be."""
+        return min(self.tiles.tile_shape[0], block_height(bytes_a_row, current_plan().task_bytes))
 
     def row_sums(self, power: int = 1) -> Panel:
         if self.store is not None and (power in (0, 1) or not self.weighted):
@@ -199,16 +201,31 @@ class _Band:
         return combine(total, self.finish(sums, *rows, *outputs)) if self.finish else total
 
 
-def run_entries(run: Run, band: range, swapped: int, dtype: np.dtype[Any]) -> Iterator[Entries]:
-    """A run's entries within `band`, in pieces small enough to stay in cache."""
+def _pieces(run: Run) -> Iterator[tuple[Run, int]]:
+    """A run in pieces small enough to stay in cache, with the number of entries in each."""
     ends = np.cumsum(run.stops - run.starts)
     begins = ends - (run.stops - run.starts)
     for low in range(0, int(ends[-1]), _ENTRIES_A_VISIT):
         high = min(low + _ENTRIES_A_VISIT, int(ends[-1]))
         starts, stops = (run.starts + np.clip(at, begins, ends) - begins for at in (low, high))
-        rows, columns = pool.empty((2, high - low), np.int32)
-        values = pool.empty((high - low,), dtype)
-        piece = run._replace(starts=starts, stops=stops)
+        yield run._replace(starts=starts, stops=stops), high - low
+
+
+def _within(run: Run, band: range, swapped: int) -> Iterator[Run]:
+    """A run's entries within `band`, as runs whose rows count from the band's first."""
+    for (entries, values, starts, stops, first_columns), size in _pieces(run):
+        copied = pool.empty((size, 2), np.uint16)
+        weights = None if values is None else pool.empty((size,), values.dtype)
+        rows = band.start, band.stop
+        bounds = cut_band(entries, values, starts, stops, swapped, *rows, copied, weights)
+        yield Run(copied, weights, bounds[:-1], bounds[1:], first_columns)
+
+
+def run_entries(run: Run, band: range, swapped: int, dtype: np.dtype[Any]) -> Iterator[Entries]:
+    """A run's entries within `band`, a piece at a time."""
+    for piece, size in _pieces(run):
+        rows, columns = pool.empty((2, size), np.int32)
+        values = pool.empty((size,), dtype)
         count = expand_tiles(*piece, swapped, band.start, band.stop, rows, columns, values)
         if count:
             yield Entries(rows[:count], columns[:count], values[:count])

@@ -72,7 +72,9 @@ def sweep(
         return function(*(panel.read(start, stop) for panel in inputs), *blocks)
 
     with job(name):
-        size = work_bytes + sum(map(row_bytes, inputs)) + sum(out.row_bytes for out in outputs)
+        size = (
+            work_bytes + sum(map(_lazy_row_bytes, inputs)) + sum(out.row_bytes for out in outputs)
+        )
         n_rows = inputs[0].shape[0]
         assert all(panel.shape[0] == n_rows for panel in inputs)
         return sweep_ranges(name, on_rows, n_rows, block_height(size), outputs, combine=combine)
@@ -141,7 +143,7 @@ def materialise(name: str, panel: Panel) -> Panel:
     if isinstance(panel, WritableArray):
         return panel
     output = Output(panel.shape[1] if len(panel.shape) > 1 else None, panel.dtype)
-    work_bytes = 2 * _lazy_row_bytes(panel)
+    work_bytes = _lazy_row_bytes(panel)
     return sweep(name, _copy, [panel], [output], work_bytes=work_bytes).panels[0]
 
 

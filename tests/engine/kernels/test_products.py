@@ -30,6 +30,18 @@ def test_sparse_product_matches_scipy(cramped, width, weighted, dtype):
     assert (A @ X[:, 0]).shape == (700,)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_product_too_wide_for_a_whole_stripe(cramped, weighted):
+    matrix = sp.random_array((300, 200), density=0.1, rng=0)
+    matrix = matrix if weighted else (matrix != 0).astype(float)
+    X = np.random.default_rng(0).normal(size=(300, 40))
+    with cramped(1 << 30):
+        A = ss.as_operator(matrix)
+    with cramped(100_000):
+        assert_allclose(A @ X[:200], matrix @ X[:200], atol=1e-12)
+        assert_allclose(A.T @ X, matrix.T @ X, atol=1e-12)
+
+
 def test_a_hub_is_summed_accurately_in_float32():
     hub = ss.as_operator(sp.csr_array(np.ones((1, 2_000_000), np.float32)))
     # One running float32 sum would be out by nearly 4%.
