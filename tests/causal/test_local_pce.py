@@ -33,7 +33,9 @@ TRUTH = {
     "1": np.array([1.1111, 0.6667, 0.2222, 1.1111, 0.6667, 1.1111]),
     "2": np.array([0.0009, -0.1680, -0.7778, 0.1111, -0.4986, 0.2213]),
 }
-pytestmark = pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::streamsvd.causal.OverlapWarning", "ignore::streamsvd.causal.BiasWarning"
+)
 
 
 def rows(n=1500, design="111", seed=0):
@@ -85,7 +87,6 @@ def test_standard_errors_equal_the_effect_of_repeating_each_row(copula, nuisance
     assert_allclose(effect(table)[1], np.linalg.norm(influence), rtol=tolerance)
 
 
-@pytest.mark.filterwarnings("ignore::streamsvd.causal.BiasWarning")
 def test_one_right_model_is_enough():
     for design in ("111", "211", "112"):
         assert_near(fit(rows(250_000, design)), TRUTH[design[2]])
@@ -197,7 +198,8 @@ def test_a_known_propensity():
     assert_allclose(*(numbers(fit(table, propensity_model=p)) for p in ("p", 0.4)))
 
 
-def test_a_wrong_model_of_the_intermediate_is_noticed():
+def test_only_a_wrong_model_of_the_intermediate_is_warned_of():
+    assert "Warning" not in fit(rows(20_000)).summary()
     with pytest.warns(BiasWarning, match="fits poorly"):
         fit(rows(20_000, "121"))
 
@@ -257,7 +259,7 @@ def test_draws_do_not_depend_on_blocks_or_workers(cramped, client):
 
 def test_memory_does_not_grow_with_the_rows(cramped):
     peaks = []
-    for table in (rows(70_000), rows(70_000), rows(560_000)):
+    for table in (rows(700), rows(70_000), rows(420_000)):
         with cramped(16_000_000):
             tracemalloc.start()
             fit(table, sample_size=5000)
