@@ -1,9 +1,9 @@
-"""``python -m bench [JOB ...]``: time jobs beside their peers; all of them by default."""
+"""``python -m bench [JOB ...]``: time jobs beside their peers; by default all, and update the docs."""
 
 import argparse
 import pkgutil
 
-from bench import jobs
+from bench import jobs, report
 from bench.harness import run_job
 from bench.tables import markdown
 
@@ -15,3 +15,5 @@ arguments = parser.parse_args()
 for job in arguments.jobs or names:
     result = run_job(job, arguments.only)
     print(f"\n{result['title']}\n\n{markdown(result)}", flush=True)
+if not (arguments.jobs or arguments.only):
+    report.main()

@@ -19,7 +19,7 @@ def by_case(result):
 
 def markdown(result):
     lines = [
-        "| run | seconds | its time / first row's | peak MB | measured too |",
+        "| run | seconds | times the first | peak MB | measured too |",
         "|---|--:|--:|--:|---|",
     ]
     for case, rows in by_case(result).items():

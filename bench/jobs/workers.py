@@ -32,10 +32,6 @@ def threads():
     return solve("G2")
 
 
-def written_bytes(process):
-    return process.io_counters().write_chars
-
-
 def processes():
     from distributed import Client, LocalCluster
 

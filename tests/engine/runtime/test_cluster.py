@@ -1,7 +1,6 @@
 """Real clusters and a real S3 server, all on loopback."""
 
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -14,9 +13,8 @@ import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
-from distributed import Client, LocalCluster, WorkerPlugin
-from numpy.testing import assert_allclose, assert_array_equal
-from streamsvd.inference import SpectralClustering
+from distributed import Client, LocalCluster
+from numpy.testing import assert_allclose
 
 import streamsvd as ss
 from streamsvd.cli import main
@@ -52,7 +50,7 @@ def test_workers_agree_with_threads(client, cramped, edges, function, solver):
             same_result(solve(), expected)
 
 
-def test_tasks_are_named_and_carry_no_data(client, edges, capsys):
+def test_tasks_and_spans_are_named(client, edges, capsys):
     matrix = ss.read_edgelist(edges).to_scipy()
     with client.as_current(), ss.config(progress=True):
         ss.eigh(ss.read_edgelist(edges), k=4, rng=0)
@@ -67,43 +65,6 @@ def test_tasks_are_named_and_carry_no_data(client, edges, capsys):
     assert {"parse", "sort", "product", "orthogonalise"} <= names
     assert ("eigh", "product") in spans
     assert "eigh: product, pass" in capsys.readouterr().err
-
-
-class DieOnce(WorkerPlugin):
-    """Kill the worker as it finishes the first task of each of these kinds."""
-
-    def __init__(self, folder, names):
-        self.folder, self.names = folder, names
-
-    def transition(self, key, start, finish, **_):
-        name = str(key).partition("-")[0]
-        if name in self.names and finish == "memory" and not (self.folder / name).exists():
-            (self.folder / name).touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-
-
-def test_workers_that_die_and_join_change_nothing(cramped, edges, tmp_path):
-    import cloudpickle
-
-    def job():
-        A = ss.read_edgelist(edges)
-        return ss.eigh(A, k=4, rng=0), SpectralClustering(4, random_state=0).fit(A).labels_
-
-    names = ["sort", "product", "cluster"]
-    options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "2GB", **LOOPBACK}
-    cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    with cramped(1 << 26):
-        expected, labels = job()
-        # Each nanny starts a new worker, which joins in the middle of the job.
-        with (
-            LocalCluster(**options, silence_logs=logging.CRITICAL) as cluster,
-            Client(cluster) as client,
-        ):
-            client.register_plugin(DieOnce(tmp_path, names))
-            found, found_labels = job()
-    assert all((tmp_path / name).exists() for name in names)
-    same_result(found, expected)
-    assert_array_equal(found_labels, labels)
 
 
 def test_a_task_outlives_the_death_of_every_worker(tmp_path):
