@@ -1,5 +1,6 @@
 """The leading eigenvectors of the covariance matrix, or of what estimates it despite gaps."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,15 +9,15 @@ import numpy as np
 
 from streamsvd.errors import ConvergenceWarning, InputError
 from streamsvd.operators.base import Operator
-from streamsvd.operators.cells import converted
+from streamsvd.operators.cells import converted, cut
 from streamsvd.operators.dense import DenseMatrix
 from streamsvd.panels.algebra import column_norms, combine_columns, cross, gaussian, scale_rows
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
-from streamsvd.panels.sweeps import map_rows, materialise
+from streamsvd.panels.sweeps import map_rows, materialise, sweep_ranges
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.memory import Array, pool
-from streamsvd.runtime.scheduler import current_plan
+from streamsvd.runtime.scheduler import count_pass, current_plan
 from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import MemoryArray, Panel
@@ -140,25 +141,31 @@ class Decomposition:
     def _gram(self, Y: Operator) -> Array:
         """``Y'Y`` in one pass, the first time."""
         assert isinstance(Y, DenseMatrix)
-        dtype, shape = self._product_dtype, (Y.shape[1], Y.shape[1])
-
-        def product(block: Array) -> Array:
-            block = converted(block, dtype)
-            with np.errstate(all="ignore"):
-                return np.asarray(np.matmul(block.T, block, out=pool.empty(shape, dtype)))
-
+        dtype = self._product_dtype
         if self._formed is None:
-            total = Y.sweep_rows("covariance", product, combine=_add_in_float64).total
-            self._formed = np.asarray(total, np.float64)
+            self._formed = _gram_matrix(Y, dtype)
             if not np.isfinite(self._formed).all():
                 raise InputError(f"The values are too large to square in {dtype}. Rescale them.")
         return self._formed
 
 
-def _add_in_float64(total: Array, part: Array) -> Array:
-    total = np.asarray(total, np.float64)
-    total += part
-    return total
+def _gram_matrix(Y: DenseMatrix, dtype: np.dtype[Any]) -> Array:
+    """In blocks far taller than `sweep_rows` gives, since each costs ``features ** 2`` to add."""
+    cells, (n_rows, size), plan = Y.cells, Y.shape, current_plan()
+    step = max(min(max(4 * size, 1024), plan.task_bytes // (32 * cells.extent[1])), 1)
+    grain = cells.prepare(0, 0)
+    height = math.ceil(np.clip(n_rows / plan.workers, step, 64 * step) / grain) * grain
+
+    def on_stripe(start: int, stop: int) -> Array:
+        read, total, part = cells.reader(), np.zeros((size, size)), pool.empty((size, size), dtype)
+        for rows in cut(slice(start, stop), step):
+            block = converted(read(rows, slice(0, size)), dtype)
+            with np.errstate(all="ignore"):
+                total += np.matmul(block.T, block, out=part)
+        return total
+
+    count_pass()
+    return np.asarray(sweep_ranges("covariance", on_stripe, n_rows, height).total)
 
 
 def _leading(matrix: Array, k: int) -> Spectrum:

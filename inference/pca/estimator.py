@@ -241,6 +241,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         elif in_memory or (hasattr(X, "__array__") and not hasattr(X, "shape")):
             options = {"ensure_all_finite": False, "ensure_min_samples": 1 + reset}
             X = validate_data(self, X, reset=reset, accept_sparse=True, **options)
+        elif reset and isinstance(X, Table):
+            self.feature_names_in_ = np.asarray(X.col_ids, object)
         elif reset:
             self.__dict__.pop("feature_names_in_", None)
         A = as_operator(X)

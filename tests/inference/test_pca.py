@@ -245,6 +245,7 @@ def test_bad_input_is_refused(X, options, message):
 def test_features_in_another_order_are_refused():
     table = ss.read_table(pd.DataFrame(planted(0, d=3)[2], columns=list("abc")))
     fitted = PCA(2).fit(table)
+    assert fitted.feature_names_in_.tolist() == list("abc")
     with pytest.raises(ss.InputError, match="'c' where the fit had 'b'"):
         fitted.transform(table[["a", "c", "b"]])
     with pytest.raises(ss.InputError, match="2 features"):
