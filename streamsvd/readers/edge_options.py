@@ -50,6 +50,8 @@ _ENDS = [
     ("row", "col"),
     ("row", "column"),
 ]
+_PEOPLE = ("customer", "user")
+_THINGS = ("artist", "book", "business", "film", "item", "movie", "product", "song", "track")
 _INDEX_NAMES = ("edge", "id", "index", "rownames", "unnamed0")
 
 
@@ -178,6 +180,13 @@ def select_columns(names: Sequence[str] | None, width: int, options: EdgeOptions
         ids = free[0], free[1]
     if len({*ids, weight}) < 3:
         raise InputError("source=, target= and weight= must be different columns.")
+    if names and options.bipartite is None and options.directed is None:
+        first, second = (names[at] for at in ids)
+        if plain_name(first) in _PEOPLE and plain_name(second) in _THINGS:
+            raise InputError(
+                f"{first!r} and {second!r} look like two kinds of thing, but in one graph {first} 7 "
+                f"would be {second} 7. Pass bipartite=True, or directed=False if they share ids."
+            )
     if options.duplicates == "count":
         weight = None
     others = [column for column in range(width) if column not in (*ids, weight)]

@@ -66,7 +66,8 @@ def read_edgelist(
     ----------
     edges
         A path, URL, folder or glob, or a list of them, of Parquet files or of text files (plain,
-        gzip, bz2, xz or zstd); or a pandas or Dask frame.
+        gzip, bz2, xz or zstd); a pandas or Dask frame; or a list of tuples, or an array, with a
+        row for each edge.
     store
         Where to keep the matrix. One made from the same inputs and options is reused. Without a
         store, the matrix is in scratch for as long as anything uses it.
@@ -112,7 +113,7 @@ def read_edgelist(
         With the ids, in ascending order, as `row_ids` and `col_ids`, and counts in `report`.
     """
     given = {name: value for name, value in locals().items() if name in EdgeOptions.__annotations__}
-    options = _options(given)
+    options, edges = _options(given), _pairs_as_frame(edges)
     files = None if _is_frame(edges) else find_files(edges, storage_options, encoding)
     identity = None
     if files is not None:
@@ -158,6 +159,16 @@ def _options(given: dict[str, Any]) -> EdgeOptions:
     if given.get("dtype") is not None:
         given["dtype"] = checked_dtype(given["dtype"]).name
     return EdgeOptions(**given)
+
+
+def _pairs_as_frame(edges: Any) -> Any:
+    """Edges listed in memory, as tuples or the rows of an array, become a frame."""
+    listed = isinstance(edges, list) and edges and isinstance(edges[0], tuple | list)
+    if not (listed or (isinstance(edges, np.ndarray) and edges.ndim == 2)):
+        return edges
+    import pandas as pd
+
+    return pd.DataFrame(edges)
 
 
 def _is_frame(edges: Any) -> bool:

@@ -95,6 +95,9 @@ def find_files(
             raise InputError(f"encoding={encoding!r} is not a known text encoding.") from None
         encoding = None if is_utf8 else encoding
     locations = [Location.of(one, storage_options) for one in sources]
+    for location in locations:
+        if location.url.lower().endswith(".zarr"):
+            raise InputError(f"{location} is a Zarr store. Use streamsvd.open on it.")
     return [_describe(match, encoding) for location in locations for match in _expand(location)]
 
 

@@ -52,10 +52,12 @@ def config(
     for name in ("scratch", "checkpoint"):
         if given.get(name) is not None:
             given[name] = os.fspath(given[name])
-    changes: AbstractContextManager[Any] = dask.config.set(
-        {f"streamsvd.{name}": value for name, value in given.items()}
-    )
-    return changes
+    return _Changes({f"streamsvd.{name}": value for name, value in given.items()})
+
+
+class _Changes(dask.config.set):  # type: ignore[misc]
+    def __repr__(self) -> str:
+        return "<streamsvd settings changed>"
 
 
 def setting(name: str, default: Any = None) -> Any:
@@ -73,7 +75,7 @@ def _as_bytes(limit: int | str) -> int:
         size = int(parse_bytes(limit))
     except (ValueError, AttributeError):
         size = 0
-    if size <= 0:
+    if size < 10**6:  # surely meant as megabytes or gigabytes
         raise InputError(f"memory_limit must be a size such as '2GB', not {limit!r}.")
     return size
 

@@ -248,3 +248,20 @@ def test_published_counts(data_dir, name, options, shape, edges):
     A = ss.read_edgelist(data_dir / name, **options)
     assert (A.shape, A.report["edges"]) == (tuple(np.broadcast_to(shape, 2)), edges)
     assert A.weighted == name.startswith(("konect", "asoiaf"))
+
+
+@pytest.mark.parametrize("header", ["userId,movieId", "USER_ID,item_id", "customer,product"])
+def test_users_and_items_are_not_merged_unasked(tmp_path, header):
+    (tmp_path / "ratings.csv").write_text(f"{header}\n1,2\n2,1\n1,1\n")
+    with pytest.raises(ss.InputError, match="bipartite=True"):
+        ss.read_edgelist(tmp_path / "ratings.csv")
+    assert ss.read_edgelist(tmp_path / "ratings.csv", directed=False).nnz == 3
+    assert ss.read_edgelist(tmp_path / "ratings.csv", bipartite=True).report["edges"] == 3
+
+
+def test_edges_listed_in_memory():
+    A = ss.read_edgelist([("a", "b", 2.0), ("b", "c", 3.0)], weight=2, directed=True)
+    assert A.to_scipy().toarray().tolist() == [[0, 2, 0], [0, 0, 3], [0, 0, 0]]
+    assert list(ss.read_edgelist(np.array([[5, 9], [9, 7]])).row_ids) == [5, 7, 9]
+    with pytest.raises(ss.InputError, match=r"streamsvd\.open"):
+        ss.read_edgelist("graph.zarr")
