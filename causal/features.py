@@ -136,8 +136,9 @@ def fit_logistic(
         score = design @ (weights * (response - fitted)) - penalty * coefficients
         step = pseudo_inverse(weighted @ weighted.T + np.diag(penalty)) @ score
         moved = step @ design
-        # Under separation the likelihood flattens, but the logits go on moving.
-        if np.abs(moved).max() < 1e-5:
+        # The error left is about the square of the step. Under separation the likelihood
+        # flattens, but the logits go on moving.
+        if np.abs(moved).max() < 1e-3:
             return coefficients + step, True
         coefficients += step / max(1.0, float(np.sqrt(np.average(moved**2, weights=weights))) / 3)
     return coefficients, False

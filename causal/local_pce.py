@@ -268,7 +268,7 @@ class LocalPCE(BaseEstimator):  # type: ignore[misc]
         self.overlap_ = pd.DataFrame({"propensity": (np.arange(100) + 0.5) / 100} | counts)
         self.bandwidth_ = float(bandwidth * unit)
         self.estimand_ = "pointwise" if self.bandwidth == "pointwise" else "localized"
-        self._concerns = concerns(self.diagnostics_, int(sums["extreme"][0]), arms.count)
+        self._concerns = concerns(labels | diagnostics, int(sums["extreme"][0]), arms.count)
         self._compare_with_smaller_sample(found, supported)
 
     def _compare_with_smaller_sample(self, found: list[Estimates], supported: Array) -> None:
@@ -337,14 +337,6 @@ def _sum_until_settled(
     table: Table, columns: Columns, arms: Arms, windows: list[Windows], fits: list[Nuisances]
 ) -> tuple[Sums, list[Estimates]]:
     """The last pass, repeated only if the sample's propensity was too far off to correct."""
-    standardized = arms.layout.standardized
-    ends = np.array(
-        [
-            [g.ranges[name] if level is None else (0, 1) for name, level in standardized.features]
-            for g in arms.groups
-        ]
-    )
-    reach = (np.abs(ends - standardized.centre[:, None]).max(axis=(0, 2)) / standardized.scale)[:-2]
     for _ in range(_MOST_NEWTON_PASSES):
         sums = table.fold_rows(
             "effects",
@@ -354,7 +346,7 @@ def _sum_until_settled(
         )
         found = [estimate(*pair, arms.grams) for pair in zip(sums, fits, strict=True)]
         step = found[0].alpha_step
-        largest = np.abs(step * np.append(1, reach)).max()  # the change in one row's logit
+        largest = np.abs(step * arms.reach).max()  # the change in one row's logit
         if largest < 0.5:
             return sums[0], found
         fits[:] = [replace(fit, alpha=fit.alpha + step / max(1, largest / 4)) for fit in fits]

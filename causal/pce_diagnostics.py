@@ -52,22 +52,20 @@ def diagnose(arms: Arms, found: Estimates, strata: Array, spread: float) -> dict
     return columns | {"reason": [reason(case) for case in np.ndindex(found.density.shape)]}
 
 
-def concerns(diagnostics: Any, extreme: int, n_rows: int) -> list[Concern]:
-    """What to warn about, given the frame of diagnostics."""
+def concerns(columns: dict[str, Any], extreme: int, n_rows: int) -> list[Concern]:
+    """What to warn about, given the columns of the diagnostics."""
 
-    def first(frame: Any) -> str:
-        row = frame.iloc[0]
-        return f"{len(frame)} of {len(diagnostics)} strata, such as ({row.m1:g}, {row.m0:g})"
+    def first(chosen: Array) -> str:
+        m1, m0 = (columns[name][chosen.argmax()] for name in ("m1", "m0"))
+        return f"{chosen.sum()} of {len(chosen)} strata, such as ({m1:g}, {m0:g})"
 
     found: list[Concern] = []
-    refused = diagnostics[diagnostics.reason != ""]
-    kept = diagnostics[diagnostics.reason == ""]
-    effective = kept[["effective_rows_1", "effective_rows_0"]].to_numpy()
-    if len(refused):
-        found.append(
-            (f"No estimate for {first(refused)}: {refused.reason.iloc[0]}.", OverlapWarning)
-        )
-    if len(thin := kept[effective.min(axis=1) < _FEW_EFFECTIVE_ROWS]):
+    kept = np.array(columns["reason"]) == ""
+    effective = np.array([columns["effective_rows_1"], columns["effective_rows_0"]])
+    if not kept.all():
+        reason = columns["reason"][kept.argmin()]
+        found.append((f"No estimate for {first(~kept)}: {reason}.", OverlapWarning))
+    if (thin := kept & (effective.min(axis=0) < _FEW_EFFECTIVE_ROWS)).any():
         message = (
             f"An arm has fewer than {_FEW_EFFECTIVE_ROWS} effective rows in {first(thin)}, so "
             "their intervals are rough. A larger bandwidth uses more rows."
@@ -80,9 +78,9 @@ def concerns(diagnostics: Any, extreme: int, n_rows: int) -> list[Concern]:
         )
         found.append((message, OverlapWarning))
     # Under the models each balance has mean 1, and a relative error near 1 / sqrt(effective rows).
-    balance = kept[["balance_1", "balance_0"]].to_numpy()
+    balance = np.array([columns["balance_1"], columns["balance_0"]])
     misfit = np.abs(balance - 1) > np.maximum(5 / np.sqrt(np.maximum(effective, 1)), 0.1)
-    if len(off := kept[misfit.any(axis=1)]):
+    if (off := kept & misfit.any(axis=0)).any():
         message = (
             f"The rows found near {first(off)}, differ from what the models expect (see the "
             "balance columns of diagnostics_). The normal model of the intermediate or the "

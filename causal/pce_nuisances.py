@@ -35,10 +35,6 @@ class Tile:
     def variables(self) -> Array:
         return np.vstack([self.design, self.intermediate, self.outcome])
 
-    def part(self, span: slice) -> "Tile":
-        vectors = (self.intermediate[span], self.outcome[span], self.arm[span])
-        return Tile(self.rows.take(span), self.design[:, span], *vectors)
-
 
 @dataclass(frozen=True)
 class Layout:

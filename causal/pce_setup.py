@@ -11,9 +11,9 @@ from streamsvd.errors import InputError
 from streamsvd.runtime.memory import Array
 
 from .copulas import GAUSSIAN
-from .features import Moments, Standardized, describe, features_of, fit_logistic
+from .features import Moments, Standardized, describe, expit, features_of, fit_logistic
 from .learners import cross_fit, is_learner, lowest_keys
-from .pce_nuisances import Layout, Nuisances
+from .pce_nuisances import Layout, Nuisances, Tile
 from .pce_windows import CENTRE, DENSITY, WEIGHT, Windows
 from .rows import Folds, Level, Rows, show
 from .survey import Group, Key
@@ -69,6 +69,17 @@ class Arms:
     def sampled(self) -> bool:
         return any(len(group.sample) < group.count for group in self.groups)
 
+    @property
+    def reach(self) -> Array:
+        """The largest size that each row of the design takes."""
+        scaling = self.layout.standardized
+        ends = [
+            [(0, 1) if level is not None else g.ranges[name] for name, level in scaling.features]
+            for g in self.groups
+        ]
+        farthest = np.abs(np.array(ends) - scaling.centre[:, None]).max(axis=(0, 2))
+        return np.append(1, (farthest / scaling.scale)[:-2])
+
     def built_in(self, pooled: bool, folds: Folds, propensity: Any) -> Nuisances:
         """The least-squares models, and the logistic one unless `propensity` replaces it."""
         empty = np.zeros(self.layout.width)
@@ -89,7 +100,7 @@ class Arms:
                         f"The propensity column {propensity!r} holds {show(value)}; its values "
                         "must lie strictly between 0 and 1."
                     )
-        return replace(fitted, alpha=self._logistic()) if propensity is None else fitted
+        return replace(fitted, alpha=self._logistic(folds.seed)) if propensity is None else fitted
 
     def with_learners(
         self, fitted: Nuisances, propensity: Any, outcome: Any, share: float
@@ -162,17 +173,32 @@ class Arms:
                 "the rows where the arms overlap, merge rare categories, or leave it out."
             )
 
-    def _logistic(self) -> Array:
-        tile = self.layout(Rows.join([group.sample for group in self.groups]))
-        rates = np.array([len(group.sample) / group.count for group in self.groups])
+    def _logistic(self, seed: int) -> Array:
+        """Near enough to the fit on all rows for the last pass's Newton step to close the gap."""
+        rate = max(15_000, 50 * self.count**0.5) / self.count
+        few = [lowest_keys(g.sample, seed, max(round(rate * g.count), 2000)) for g in self.groups]
+        if 2 * sum(map(len, few)) < sum(len(group.sample) for group in self.groups):
+            tile, weights = self._weighted(few)
+            alpha, converged = fit_logistic(tile.design, tile.arm, weights)
+            share = expit(alpha @ tile.design)
+            information = (tile.design * (weights * share * (1 - share))) @ tile.design.T
+            # These rows will do unless some coefficient, as of a rare level, is still uncertain.
+            variances = np.diag(np.linalg.inv(information + 1e-9 * np.eye(len(alpha))))
+            if converged and (variances * self.reach**2).max() < 0.12**2:
+                return alpha
+        tile, weights = self._weighted([group.sample for group in self.groups])
         # A sample can separate by chance where the table does not; the last pass undoes the ridge.
         ridge = np.append(0, np.full(self.layout.width - 1, 1.0)) if self.sampled else None
-        alpha, converged = fit_logistic(
-            tile.design, tile.arm, (rates.min() / rates)[tile.arm], ridge
-        )
+        alpha, converged = fit_logistic(tile.design, tile.arm, weights, ridge)
         if not converged:
             raise self.layout.separation(alpha)
         return alpha
+
+    def _weighted(self, samples: list[Rows]) -> tuple[Tile, Array]:
+        """The arms' samples together, with weights that undo unequal sampling rates."""
+        tile = self.layout(Rows.join(samples))
+        rates = np.array([len(s) / g.count for s, g in zip(samples, self.groups, strict=True)])
+        return tile, (rates.min() / rates)[tile.arm]
 
 
 def _arm_labels(found: list[Level], treatment: str, treated: Level | None) -> tuple[Level, Level]:

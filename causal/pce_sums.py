@@ -46,16 +46,21 @@ def in_tiles(windows: Windows) -> list[tuple[slice, Windows]]:
 
 
 def row_terms(
-    tile: Tile, windows: Windows, nuisances: Nuisances, share: Array, outcome: tuple[Array, Array]
+    tile: Tile,
+    windows: Windows,
+    nuisances: Nuisances,
+    share: Array,
+    outcome: tuple[Array, Array],
+    span: slice = slice(None),
 ) -> tuple[Array, Array]:
-    """Terms of shape (_ROW_TERMS, strata, rows), and totals of shape (strata, _TOTALS)."""
-    window = windows(nuisances.beta @ tile.design, nuisances.sds, tile.arm, tile.intermediate)
+    """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, _TOTALS)."""
+    seen = tile.arm[span], tile.intermediate[span]
+    window = windows(nuisances.beta @ tile.design[:, span], nuisances.sds, *seen)
     terms = np.empty((_ROW_TERMS, *window.shape[:2]))
     totals = np.zeros((len(window), _TOTALS))
+    fitted = share[span], outcome[0][span], np.ascontiguousarray(outcome[1][:, span])
     reach = NEARBY_BANDWIDTHS * windows.bandwidth
-    _terms(
-        window, windows.strata, reach, tile.arm, tile.intermediate, share, *outcome, terms, totals
-    )
+    _terms(window, windows.strata, reach, *seen, *fitted, terms, totals)
     return terms, totals
 
 
@@ -79,27 +84,26 @@ def block_sums(
         "by_score": np.zeros((*cases, 2, size)),
         "totals": np.zeros((*cases, _TOTALS)),
     }
-    pieces = [in_tiles(windows) for windows in copulas]
+    pieces = [(index, *run) for index, whole in enumerate(copulas) for run in in_tiles(whole)]
     height = min(tile_height(windows, nuisances) for windows in copulas)
-    for rows in columns.complete_rows(block, start).tiles(max(height, 200_000 // size)):
-        whole = nuisances.layout(rows)
-        shares = nuisances.treated_share(whole)
-        _add_overlap(whole, shares, sums)
-        for low in range(0, len(rows), height):
-            span = slice(low, low + height)
-            tile, share, outcome, scores = whole.part(span), shares[span], None, np.empty(0)
-            for copula, runs in enumerate(pieces):
-                for strata, windows in runs:
-                    if outcome is None or nuisances.outcome is not None:
-                        outcome = nuisances.outcome_lines(tile, windows)
-                    if not scores.size:
-                        scores = _scores(tile, nuisances, share, outcome[0])
-                    terms, totals = row_terms(tile, windows, nuisances, share, outcome)
-                    sums["totals"][copula, strata] += totals
-                    sums["by_design"][copula, strata] += _products(terms, tile.design)
-                    sums["by_score"][copula, strata] += _products(terms[:2], scores)
-            sums["score"] += scores.sum(axis=1)
-            sums["score_products"] += scores @ scores.T
+    # What no stratum affects is done on long runs: every NumPy call passes the GIL between threads.
+    long_run = height if nuisances.outcome else max(height, 400_000 // size)
+    for rows in columns.complete_rows(block, start).tiles(long_run):
+        tile = nuisances.layout(rows)
+        share, outcome = nuisances.treated_share(tile), nuisances.outcome_lines(tile, pieces[0][2])
+        scores = _scores(tile, nuisances, share, outcome[0])
+        _add_overlap(tile, share, sums)
+        sums["score"] += scores.sum(axis=1)
+        sums["score_products"] += scores @ scores.T
+        for position, (copula, strata, windows) in enumerate(pieces):
+            if position and nuisances.outcome:
+                outcome = nuisances.outcome_lines(tile, windows)
+            for low in range(0, len(rows), height):
+                span = slice(low, low + height)
+                terms, totals = row_terms(tile, windows, nuisances, share, outcome, span)
+                sums["totals"][copula, strata] += totals
+                sums["by_design"][copula, strata] += _products(terms, tile.design[:, span])
+                sums["by_score"][copula, strata] += _products(terms[:2], scores[:, span])
     return sums
 
 
@@ -154,17 +158,18 @@ def _products(terms: Array, columns: Array) -> Array:
 
 
 def _scores(tile: Tile, nuisances: Nuisances, share: Array, residual: Array) -> Array:
+    width = len(tile.design)
     in_arm = np.stack([1.0 - tile.arm, tile.arm])
-    misses = (tile.intermediate - nuisances.beta @ tile.design) * in_arm
-    errors = residual * in_arm
-    return np.vstack(
-        [
-            tile.design * (tile.arm - share),
-            *(tile.design * miss for miss in misses),
-            (misses / nuisances.sds[:, None]) ** 2 - in_arm,
-            *(part * error for error in errors for part in (tile.design, tile.intermediate)),
-        ]
-    )
+    misses, errors = (tile.intermediate - nuisances.beta @ tile.design) * in_arm, residual * in_arm
+    scores = np.empty((5 * width + 4, len(share)))
+    alpha, beta, spread, gamma = np.split(scores, [width, 3 * width, 3 * width + 2])
+    gamma = gamma.reshape(2, width + 1, -1)
+    np.multiply(tile.design, tile.arm - share, out=alpha)
+    np.multiply(tile.design, misses[:, None], out=beta.reshape(2, width, -1))
+    np.subtract((misses / nuisances.sds[:, None]) ** 2, in_arm, out=spread)
+    np.multiply(tile.design, errors[:, None], out=gamma[:, :-1])
+    np.multiply(tile.intermediate, errors, out=gamma[:, -1])
+    return scores
 
 
 def _add_overlap(tile: Tile, share: Array, sums: Sums) -> None:

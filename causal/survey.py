@@ -70,7 +70,8 @@ class Survey:
         if not groups:
             raise InputError(f"No row has values in all of {', '.join(self.columns.names)}.")
         for group in groups.values():
-            group.pieces[:] = [self._thinned(Rows.join(group.pieces), rate)]
+            sample = Rows.join(group.pieces)
+            group.pieces[:] = [sample if rate >= 1 else self._thinned(sample, rate)]
         return dict(sorted(groups.items()))
 
     def _visit(self, rate: float, block: Block, start: int) -> dict[Key, Group]:

@@ -150,6 +150,8 @@ def test_a_small_sample_is_corrected_by_the_last_pass():
     table = rows(100_000, "112")
     sampled, whole = numbers(fit(table, sample_size=7000)), numbers(fit(table))
     assert (np.abs(sampled[:, 0] - whole[:, 0]) < 0.3 * whole[:, 1]).all()
+    pooled = fit(table, nuisances="pooled").effects_
+    assert (np.abs(pooled.estimate - by_quadrature(table)) < 0.1 * pooled.se).all()
 
 
 def test_a_level_that_the_sample_misjudges_gets_more_passes():
