@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
-from streamsvd.runtime.memory import Array
+from streamsvd.runtime.memory import Array, pool
 
 from .pce_nuisances import LEARNED_CLIP, Nuisances, Tile
 from .pce_windows import CENTRE, D_CENTRE, D_DENSITY, D_WEIGHT, DENSITY, WEIGHT, Windows
@@ -56,7 +56,7 @@ def row_terms(
     """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, _TOTALS)."""
     seen = tile.arm[span], tile.intermediate[span]
     window = windows(nuisances.beta @ tile.design[:, span], nuisances.sds, *seen)
-    terms = np.empty((_ROW_TERMS, *window.shape[:2]))
+    terms = pool.empty((_ROW_TERMS, *window.shape[:2]), float)
     totals = np.zeros((len(window), _TOTALS))
     fitted = share[span], outcome[0][span], np.ascontiguousarray(outcome[1][:, span])
     reach = NEARBY_BANDWIDTHS * windows.bandwidth
@@ -161,7 +161,7 @@ def _scores(tile: Tile, nuisances: Nuisances, share: Array, residual: Array) -> 
     width = len(tile.design)
     in_arm = np.stack([1.0 - tile.arm, tile.arm])
     misses, errors = (tile.intermediate - nuisances.beta @ tile.design) * in_arm, residual * in_arm
-    scores = np.empty((5 * width + 4, len(share)))
+    scores = pool.empty((5 * width + 4, len(share)), float)
     alpha, beta, spread, gamma = np.split(scores, [width, 3 * width, 3 * width + 2])
     gamma = gamma.reshape(2, width + 1, -1)
     np.multiply(tile.design, tile.arm - share, out=alpha)

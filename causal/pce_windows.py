@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
-from streamsvd.runtime.memory import Array
+from streamsvd.runtime.memory import Array, pool
 
 from .copulas import CLAYTON, FGM, FRANK, GAUSSIAN, Copula
 
@@ -58,7 +58,7 @@ class Windows:
     def _evaluate(
         self, means: Array, sds: Array, arm: Array, observed: Array, with_masses: bool
     ) -> tuple[Array, Array]:
-        window = np.empty((len(self.strata), len(arm), CHANNELS))
+        window = pool.empty((len(self.strata), len(arm), CHANNELS), float)
         given = (self.strata, self.bandwidth, self.copula.parameter, means, sds, arm, observed)
         if self.copula.family == GAUSSIAN:
             _closed_form(*given, window)
