@@ -151,6 +151,7 @@ def complete(
 @click.option("--color", metavar="COLUMN", help="A table's column that colours the plot.")
 @click.option("--drop", metavar="A,B,...", default="", help="A table's columns to leave out.")
 @click.option("--missing", metavar="TEXT", multiple=True, help="One more spelling of a gap.")
+@click.option("--recode", metavar="WORD=N,...", help="Numbers for the words in text columns.")
 @click.option("--transpose", is_flag=True, help="Samples are the columns.")
 @click.option(
     "--row-sum", type=click.FloatRange(0, min_open=True), help="Scale samples to this sum."
@@ -191,6 +192,7 @@ def pca(
     color: str | None,
     drop: str,
     missing: tuple[str, ...],
+    recode: str | None,
     transpose: bool,
     row_sum: float | None,
     log1p: bool,
@@ -213,7 +215,7 @@ def pca(
     with job("pca"):
         named = [name for name in (id_column, color) if name]
         A, labels, facts = _open_samples(
-            inputs, named, list(filter(None, drop.split(","))), missing
+            inputs, named, list(filter(None, drop.split(","))), missing, recode
         )
         A = A.T if transpose else A
         if row_sum:
@@ -290,20 +292,26 @@ def _ids(text: Any) -> Any:
 
 
 def _open_samples(
-    inputs: tuple[str, ...], named: list[str], dropped: list[str], missing: tuple[str, ...]
+    inputs: tuple[str, ...],
+    named: list[str],
+    dropped: list[str],
+    missing: tuple[str, ...],
+    recode: str | None,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
     """The data; the table's columns `named`, which are no features; and what to say of them."""
     first = Input([inputs[0]], {})
     if first.matrix_market or (first.in_place and not isinstance(first.load(), Table)):
-        if named or dropped or missing or len(inputs) > 1:
+        if named or dropped or missing or recode or len(inputs) > 1:
             raise click.UsageError(
-                "--id, --color, --drop, --missing and several INPUTs need tables."
+                "--id, --color, --drop, --missing, --recode and several INPUTs need tables."
             )
         return load_input(inputs), {}, {}
     table = read_table(
         inputs[0] if len(inputs) == 1 else list(inputs), text=named + dropped, missing=missing
     )
     A = table[[name for name in table.columns if name not in named + dropped]]
+    if recode:
+        A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode.split(",")))
     _end_if_dry_run(A.facts())
     frame = table[list(dict.fromkeys(named))].to_frame() if named else {}
     facts = {"features": _some(A.col_ids)}

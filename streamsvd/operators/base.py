@@ -13,7 +13,7 @@ from streamsvd.errors import InputError, NotFiniteError
 from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.panels.algebra import cross, gaussian
 from streamsvd.panels.arrays import load, to_array
-from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, lazy
+from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, lazy, reduce_rows
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
@@ -128,6 +128,28 @@ class Operator(ABC):
 
         sums = self.fold(Fold("degrees", visit, Output(1, np.float64))).panels[0]
         return lazy(np.ravel, sums)
+
+    def sum(self, axis: int | None = None) -> Any:
+        """The sum of each row (``axis=1``), each column (0) or everything, skipping NaN cells.
+
+        At most one pass. It is float64, and a Dask array beyond the memory limit.
+        """
+        if axis not in (None, 0, 1):
+            raise InputError(f"axis must be 0, 1 or None, not {axis!r}.")
+        with job("sums"):
+            sums = (self.T if axis == 0 else self).row_sums()
+            return float(reduce_rows("sums", np.sum, sums)) if axis is None else to_array(sums)
+
+    @cached_property
+    def nnz(self) -> int:
+        """The number of stored entries, which for dense data is of cells that are not NaN."""
+        with job("count"):
+            return int(reduce_rows("count", np.sum, self.row_sums(0)))
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """What the reader of an edge list or a Matrix Market file found; otherwise empty."""
+        return {}
 
     def scale(self, rows: Any = None, columns: Any = None) -> "Operator":
         """The lazy matrix ``diag(rows) A diag(columns)``.

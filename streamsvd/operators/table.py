@@ -13,7 +13,7 @@ from streamsvd.errors import InputError
 from streamsvd.operators.cells import Cells, PanelCells, cut, length, side_by_side
 from streamsvd.operators.chunks import DeferredCells, ScratchChunks, write_chunk
 from streamsvd.operators.dense import DenseMatrix
-from streamsvd.operators.table_parts import MatrixPart, ParquetPart, Part
+from streamsvd.operators.table_parts import MatrixPart, ParquetPart, Part, RecodedPart
 from streamsvd.panels.sweeps import Combine, add_up, block_height, skipping_none
 from streamsvd.runtime.memory import Array, pool, return_freed_memory
 from streamsvd.runtime.scheduler import count_pass, current_plan, job, run
@@ -75,6 +75,22 @@ class Table(DenseMatrix):
         doubts = {name: doubt for name, doubt in self._rows.doubts.items() if name not in names}
         kinds = self.kinds | dict.fromkeys(names, "text")
         return Table(self._rows.parts, kinds, self.dtype, self.row_labels, doubts)
+
+    def recode(self, codes: Mapping[str, Any], columns: Iterable[str] | None = None) -> "Table":
+        """The same table with words as numbers, lazily: ``recode({"y": 1, "n": 0})``.
+
+        `columns` are by default all those of text. Gaps stay gaps; any other word is an error.
+        """
+        text = [name for name in self.columns if self.kinds[name] == "text"]
+        names = text if columns is None else [columns] if isinstance(columns, str) else [*columns]
+        require_columns(names, text, "The table's text")
+        try:
+            numbers = {str(word): float(code) for word, code in codes.items()}
+        except (TypeError, ValueError):
+            raise InputError(f"Each code must be a number, unlike one of {codes!r}.") from None
+        parts = [RecodedPart(part, frozenset(names), numbers) for part in self._rows.parts]
+        kinds = self.kinds | dict.fromkeys(names, "number")
+        return Table(parts, kinds, self.dtype, self.row_labels, self._rows.doubts)
 
     def fold_rows(
         self,
@@ -241,7 +257,8 @@ class _Rows:
 
     def _column_bytes(self) -> int:
         """What decoding holds for each column, however few rows are asked for."""
-        files = (part for part in self.parts if isinstance(part, ParquetPart))
+        sources = (part.part if isinstance(part, RecodedPart) else part for part in self.parts)
+        files = (part for part in sources if isinstance(part, ParquetPart))
         return max((min(_PAGES_BYTES, 24 * max(part.sizes)) for part in files), default=0)
 
     def _require_certain(self, columns: Iterable[str]) -> None:

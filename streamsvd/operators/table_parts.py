@@ -165,3 +165,41 @@ class MatrixPart:
         for part in cut(rows, min(step, max(BLOCK_CELLS // self.cells.extent[1], 1))):
             window = read(part, slice(0, width))
             yield [window[:, self.positions[name]] for name in columns]
+
+
+@dataclass(frozen=True)
+class RecodedPart:
+    """Another part, in whose `columns` each word stands for its number in `codes`."""
+
+    part: Part
+    columns: frozenset[str]
+    codes: Mapping[str, float]
+
+    @property
+    def n_rows(self) -> int:
+        return self.part.n_rows
+
+    def prepare(self) -> int:
+        return self.part.prepare()
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        for arrays in self.part.batches(columns, rows, step):
+            yield [
+                self._numbers(name, array) if name in self.columns else array
+                for name, array in zip(columns, arrays, strict=True)
+            ]
+
+    def _numbers(self, name: str, array: Any) -> Any:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        words = pa.array(array, from_pandas=True) if isinstance(array, np.ndarray) else array
+        words = words.cast(pa.string())
+        places = pc.index_in(words, pa.array(list(self.codes), pa.string()))
+        if places.null_count > words.null_count:
+            unknown = words.filter(pc.is_null(places)).drop_null()[0].as_py()
+            raise InputError(
+                f"Column {name!r} holds {unknown!r}, which has no code among {list(self.codes)}. "
+                "Give it one (NaN for missing), or leave the column out."
+            )
+        return pa.array(list(self.codes.values()), pa.float64()).take(places)

@@ -19,6 +19,11 @@ def as_labels(names: Any) -> Panel:
     return MemoryArray(ids if ids.dtype.kind in "iu" else np.asarray(names, object))
 
 
+def is_counted(index: Any) -> bool:
+    """Whether this is the index that pandas gives by default, which holds no ids."""
+    return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
+
+
 def labelled(A: Matrix, row_ids: Any, col_ids: Any) -> Matrix:
     """Give ids to a new operator. None leaves its positions."""
     A.row_labels = A.row_labels if row_ids is None else as_labels(row_ids)

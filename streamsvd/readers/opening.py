@@ -75,13 +75,16 @@ def as_operator(x: Any) -> Operator:
     ----------
     x
         A NumPy array or memmap; a SciPy or `sparse` matrix; a Dask array of dense or sparse
-        chunks; a Zarr array or group; an h5py dataset or group; an AnnData; a frame; a SciPy
-        `LinearOperator`; or a path that `open` takes. Dense arrays are used in place. Sparse ones
-        are copied once, and Dask arrays computed once, into memory or scratch.
+        chunks; a Zarr array or group; an h5py dataset or group; an AnnData; a frame; a NetworkX
+        graph; a SciPy `LinearOperator`; or a path that `open` takes. Dense arrays are used in
+        place. Sparse ones are copied once, and Dask arrays computed once, into memory or scratch.
     """
     A = x if isinstance(x, Operator) else _operator(x)
     if not A.shape[1]:
-        raise InputError(f"A matrix needs numbers, but this has only text: {A!r}")
+        raise InputError(
+            f"A matrix needs numbers, but this has only text: {A!r}. If its rows are edges, use "
+            "read_edgelist. To give words numbers, use the table's recode (--recode y=1,n=0)."
+        )
     return A
 
 
@@ -105,6 +108,10 @@ def _operator(x: Any) -> Operator:
 
         if len(x.shape) == 2:
             return read_table(x)
+    if library == "networkx":
+        from streamsvd.readers.scipy_sparse import from_networkx
+
+        return from_networkx(x)
     if library == "xarray":
         return as_operator(x.data)
     if hasattr(x, "dask") and hasattr(x, "chunks"):

@@ -57,6 +57,17 @@ def from_sparse(x: Any, what: object = _WHAT) -> SparseMatrix:
     return tiled.T if axis else tiled
 
 
+def from_networkx(graph: Any) -> SparseMatrix:
+    """The adjacency matrix, by the edges' ``weight``, with the nodes as ids in their own order."""
+    import networkx
+
+    if not len(graph):
+        raise InputError("The graph has no nodes.")
+    integers = all(isinstance(node, int | np.integer) for node in graph)
+    ids = np.array(list(graph)) if integers else np.array(list(map(str, graph)), object)
+    return labelled(from_sparse(networkx.to_scipy_sparse_array(graph, dtype=float)), ids, ids)
+
+
 def to_scipy(x: Any) -> Any:
     """A matrix of the `sparse` package as SciPy's; one of SciPy's as it is."""
     if not hasattr(x, "fill_value"):

@@ -25,7 +25,7 @@ from streamsvd.operators.table_parts import (
     write_part,
 )
 from streamsvd.panels.sweeps import lazy
-from streamsvd.readers.checking import as_labels
+from streamsvd.readers.checking import as_labels, is_counted
 from streamsvd.readers.dialect import is_number
 from streamsvd.readers.files import InputFile, find_files
 from streamsvd.readers.opening import as_operator, is_array_file, is_zarr
@@ -178,8 +178,8 @@ def _from_object(x: Any) -> Table:
 
         x = pd.DataFrame(x, copy=False)
     if hasattr(x, "iloc") and hasattr(x, "columns"):
-        counted = type(x.index).__name__ == "RangeIndex" and (x.index.start, x.index.step) == (0, 1)
-        return _from_arrow(_pandas_to_arrow(x), None if counted else as_labels(x.index))
+        ids = None if is_counted(x.index) else as_labels(x.index)
+        return _from_arrow(_pandas_to_arrow(x), ids)
     if hasattr(x, "__arrow_c_stream__") and not hasattr(x, "iloc"):
         import pyarrow as pa
 

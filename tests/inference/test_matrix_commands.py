@@ -84,3 +84,12 @@ def test_a_dry_run_writes_nothing(run, line, tmp_path):
 )
 def test_mistakes_get_a_message(run, line, code, message):
     assert message in run(line, code)
+
+
+def test_pca_of_words(run):
+    votes = np.random.default_rng(0).choice([0, 1, np.nan], (60, 5), p=[0.45, 0.45, 0.1])
+    words = pd.DataFrame(votes).add_prefix("v").replace({0: "n", 1: "y"}).assign(party="a")
+    words.to_csv("votes.csv", index=False)
+    run("pca votes.csv --recode y=1,n=0 --drop party -o scores.csv")
+    scores = pd.read_csv("scores.csv", index_col="id")
+    assert_allclose(scores, PCA(2).fit_transform(votes), atol=1e-8)

@@ -150,3 +150,12 @@ def test_dense_gram_reads_once_and_nan_is_not_an_entry():
 def test_bad_arguments_are_refused(step, message):
     with pytest.raises(ss.InputError, match=message):
         step(ss.as_operator(sp.csr_array(np.ones((4, 3)))))
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_sums_and_counts(form):
+    M = np.random.default_rng(0).poisson(0.5, (40, 7)).astype(float)
+    A = ss.as_operator(form(M)).map(np.log1p)
+    for axis in (None, 0, 1):
+        assert_allclose(A.sum(axis), np.log1p(M).sum(axis))
+    assert (A.nnz, A.report) == (form(M).size, {})

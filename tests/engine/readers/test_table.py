@@ -202,3 +202,16 @@ def test_public_tables(data_dir):
     assert votes.isna().sum().sum() == 392
     nhefs = data_dir / "nhefs/nhefs.csv"
     assert_allclose(ss.read_table(nhefs).to_numpy(), pd.read_csv(nhefs), rtol=1e-12)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_words_are_recoded_as_numbers(saved, tmp_path, client):
+    votes = pd.DataFrame({"party": list("abab"), "v": ["y", "n", None, "y"], "age": [1, 2, 3, 4]})
+    T = ss.read_table(written(votes, tmp_path / "t.csv") if saved else votes)
+    codes, expected = {"y": 1, "n": 0}, [[1, 1], [0, 2], [np.nan, 3], [1, 4]]
+    assert_array_equal(T.recode(codes, "v").to_numpy(), expected)
+    with client.as_current():
+        total = T.recode(codes, ["v"]).fold_rows("v", lambda block, _: np.nansum(block["v"]), ["v"])
+    assert total == 2
+    with pytest.raises(ss.InputError, match="'party' holds 'a'"):
+        T.recode(codes).to_numpy()
