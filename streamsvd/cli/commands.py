@@ -70,6 +70,7 @@ def info(path: str, verify: bool) -> None:
 @click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
 @_overwrite
 @click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
+@click.option("--table", is_flag=True, help="INPUT's rows are the matrix's, and not edges.")
 @click.option("--max-passes", type=click.IntRange(1), help="[1000]")
 @reading_options
 @solver_options
@@ -80,6 +81,7 @@ def svd(
     output: str | None,
     overwrite: bool,
     tol: float | None,
+    table: bool,
     max_passes: int | None,
     solver: Solver | None,
     seed: int,
@@ -87,7 +89,8 @@ def svd(
 ) -> None:
     """Find the largest singular values of a matrix, with their vectors.
 
-    INPUT is a store, edge lists, a Matrix Market file, a Zarr array, a .npy or an .h5ad file.
+    INPUT is a store, edge lists, a Matrix Market file, a Zarr array, a .npy or an .h5ad file;
+    or with --table, CSV or Parquet files whose numeric columns are the matrix.
     """
     as_zarr = output is not None and output.lower().rstrip("/").endswith(".zarr")
     if output is not None:
@@ -100,7 +103,7 @@ def svd(
             SVDResult.parquet_files(target, overwrite)
         else:
             raise InputError(f"The name {target} must end in .zarr or .parquet.")
-    A = load_input(inputs, **reading)
+    A = load_input(inputs, table=table, **reading)
     result = api.svd(A, k, tol=tol, solver=solver, max_passes=max_passes, rng=seed)
     if output is not None:
         (result.to_zarr if as_zarr else result.to_parquet)(output, overwrite=overwrite)

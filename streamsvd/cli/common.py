@@ -57,6 +57,8 @@ def runtime_options(command: Command) -> Command:
                 client = stack.enter_context(cluster.connect(scheduler, configured_memory_limit()))
                 if dashboard:
                     click.echo(f"Dashboard: {client.dashboard_link}", err=True)
+                if not scheduler:
+                    client.run(_leave_interrupts_to_the_command)
             return command(**options)
 
     return with_options(
@@ -115,13 +117,14 @@ class Rank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return text if text in self.words else int(text)
 
 
-def load_input(sources: str | tuple[str, ...], **reading: Any) -> Operator:
+def load_input(sources: str | tuple[str, ...], table: bool = False, **reading: Any) -> Operator:
     """Open INPUT: a store, an array, a Matrix Market file, or edge lists read with `reading`.
 
+    With `table`, it is rows of numbers.
     Under ``--dry-run`` this prints the plan, and the command ends.
     """
     context = click.get_current_context()
-    found = Input([sources] if isinstance(sources, str) else list(sources), reading)
+    found = Input([sources] if isinstance(sources, str) else list(sources), reading, table)
     if context.meta.get("dry run"):
         asked = (context.params[name] for name in _RANK_NAMES if name in context.params)
         click.echo(aligned(found.plan(next(asked, None), context.meta.get("solver"))))
@@ -146,6 +149,11 @@ def say(text: str) -> None:
 def aligned(facts: dict[str, Any]) -> str:
     width = max(map(len, facts), default=0)
     return "\n".join(f"{name:{width}}  {value}" for name, value in facts.items())
+
+
+def _leave_interrupts_to_the_command() -> None:
+    """Ctrl-C reaches local workers too, and each would print a traceback."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _json_object(text: str) -> dict[str, Any]:

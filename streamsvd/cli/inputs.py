@@ -20,16 +20,21 @@ from streamsvd.storage.group import is_store
 _ARRAY = re.compile(r"\.(zarr(/.*)?|npy|npz|h5ad)$", re.IGNORECASE)
 _MATRIX_MARKET = re.compile(r"\.(mtx|mm)(\.\w+)?$", re.IGNORECASE)
 _VALUES_FOR_AUTO = 20
+_TABLE_OPTIONS = ("sep", "header", "decimal", "encoding")
 
 
 class Input:
-    def __init__(self, paths: list[str], reading: dict[str, Any]) -> None:
+    def __init__(self, paths: list[str], reading: dict[str, Any], table: bool = False) -> None:
         only = Location.of(paths[0]) if len(paths) == 1 else None
         self.source: Any = paths if only is None else paths[0]
         self.in_place = only is not None and bool(_ARRAY.search(only.url) or is_store(only))
         self.matrix_market = only is not None and bool(_MATRIX_MARKET.search(only.url))
         self.reading = reading
-        if self.in_place or self.matrix_market:
+        self.table = table and not (self.in_place or self.matrix_market)
+        if self.table:
+            if unused := sorted(set(reading) - set(_TABLE_OPTIONS)):
+                raise InputError(f"--{unused[0].replace('_', '-')} does not apply to a table.")
+        elif self.in_place or self.matrix_market:
             taken = () if self.in_place else ("store", "overwrite", "dtype")
             self.reading = {name: reading[name] for name in taken if name in reading}
             # Whether rows and columns are different things is a question for any matrix.
@@ -38,13 +43,17 @@ class Input:
                 raise InputError(f"{only} is a matrix already, so {option} does not apply to it.")
 
     def load(self) -> Operator:
+        if self.table:
+            from streamsvd.readers.table import read_table
+
+            return as_operator(read_table(self.source, **self.reading))
         if self.in_place:
             return as_operator(self.source)
         return (read_mtx if self.matrix_market else read_edgelist)(self.source, **self.reading)
 
     def plan(self, k: int | str | None, solver: Solver | None) -> dict[str, str]:
         """What reading this and solving for `k` values would take. Refuses what cannot fit."""
-        if self.in_place:
+        if self.in_place or self.table:
             A = self.load()
             count = min(k if isinstance(k, int) else _VALUES_FOR_AUTO, *A.shape)
             planned = estimate(A, count, solver or BlockKrylov())

@@ -1,7 +1,9 @@
 import gzip
 import os
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -78,3 +80,27 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, line, message):
 def test_the_demo_runs_as_a_program():
     arguments = [sys.executable, "-m", "streamsvd", "demo", "--nodes", "3000"]
     assert "agreement" in subprocess.check_output(arguments, text=True)
+
+
+def test_svd_of_a_table():
+    M = np.random.default_rng(0).normal(size=(50, 6))
+    np.savetxt("rows.csv", M, delimiter=",")
+    run("svd rows.csv --table -k 2 -o out.zarr")
+    np.testing.assert_allclose(ss.read_result("out.zarr").s, np.linalg.svd(M)[1][:2])
+    assert "passes" in run("svd rows.csv --table -k 2 --dry-run")
+    assert "--directed" in run("svd rows.csv --table -k 2 --directed", code=1)
+
+
+def test_ctrl_c_on_a_local_cluster_is_quiet_and_leaves_no_scratch():
+    os.mkdir("scratch")
+    line = "svd edges.txt -k 3 --solver rs-rsvd --power 100000 --dashboard --scratch scratch"
+    command = [sys.executable, "-m", "streamsvd", *line.split()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        while not os.listdir("scratch") and process.poll() is None:
+            time.sleep(0.05)
+        time.sleep(1)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        printed = process.communicate()[1].decode()
+    assert "Aborted" in printed
+    assert "KeyboardInterrupt" not in printed
+    assert not os.listdir("scratch")
