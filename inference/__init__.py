@@ -26,6 +26,7 @@ _HOMES = {
     "plot_convergence": "graph_plots",
     "plot_spectrum": "graph_plots",
 }
+__all__ = list(_HOMES)
 
 
 def __dir__() -> list[str]:

@@ -64,11 +64,13 @@ class _Round(NamedTuple):
     reached: int
 
 
-def refine(graph: Graph, partition: Partition, max_rounds: int) -> tuple[Partition, int]:
+def refine(
+    graph: Graph, partition: Partition, max_rounds: int, keep_all: bool = True
+) -> tuple[Partition, int]:
     """Variational EM: each node takes the memberships that best explain its neighbours'.
 
-    A round is one product. Unlabelled nodes join once a neighbour has, and no cluster is left
-    empty. Returns the new partition and the number of rounds.
+    A round is one product. Unlabelled nodes join once a neighbour has, and with `keep_all` no
+    cluster is left empty. Returns the new partition and the number of rounds.
 
     All pairs of clusters share one rate of linking: with rates of their own, clusters drift from
     communities to roles, such as the hubs of several communities. They do get their own if one
@@ -85,7 +87,7 @@ def refine(graph: Graph, partition: Partition, max_rounds: int) -> tuple[Partiti
     for rounds in range(1, max_rounds + 1):
         counts = graph.neighbour_sums(members)
         blocks = cross([members], counts)[:k, :k] * _overall_worth(graph) + 0.5
-        step = partial(_step, counts, members, partition, worth)
+        step = partial(_step, counts, members, partition, worth, keep_all)
         if rounds == 1:
             pooled = _pooling_is_sound(blocks)
         found = step(_log_rates(blocks, pooled))
@@ -102,7 +104,12 @@ def refine(graph: Graph, partition: Partition, max_rounds: int) -> tuple[Partiti
 
 
 def _step(
-    counts: Panel, members: Panel, partition: Partition, worth: Panel, log_rates: Array
+    counts: Panel,
+    members: Panel,
+    partition: Partition,
+    worth: Panel,
+    keep_all: bool,
+    log_rates: Array,
 ) -> _Round:
     k, width = len(log_rates), members.shape[1]
     weights = np.zeros((width, width))
@@ -116,7 +123,7 @@ def _step(
             "refine", update, inputs, outputs, work_bytes=16 * width
         )
         emptied = (sizes == 0) & (partition.sizes > 0)
-        if not emptied.any():
+        if not (keep_all and emptied.any()):
             return _Round(Partition(labels, sizes), new_members, moved, reached)
         fixed = fixed | emptied
 

@@ -105,8 +105,12 @@ def find_communities(A: Operator, options: Options) -> Communities:
         rounds = options.max_refinements
         if rounds is None:
             rounds = 0 if options.as_published else 20
-        partition, rounds = blocks.refine(graph, partition, rounds if k > 1 else 0)
+        asked = not isinstance(options.n_clusters, str)
+        partition, rounds = blocks.refine(graph, partition, rounds if k > 1 else 0, keep_all=asked)
         partition = _by_size(partition)
+        if not asked:
+            k = int(np.count_nonzero(partition.sizes))
+            partition = Partition(partition.labels, partition.sizes[:k])
         matrix = blocks.block_matrix(graph, partition)
         quality = np.nan if graph.weights.n_negative else blocks.modularity(matrix)
         passes = running.passes - first_pass
@@ -150,7 +154,13 @@ def _count_clusters(graph: Graph, options: Options) -> tuple[int, dict[str, Any]
         warnings.warn(
             f"At least {choice.k} eigenvalues stand above the noise, and n_clusters='auto' looks "
             "no further. Give a number, or 'elbow' for the coarse structure.",
-            stacklevel=5,
+            stacklevel=4,
+        )
+    if choice.k < 2 and options.n_clusters == "auto":
+        warnings.warn(
+            "No communities stand above the noise, so there is one cluster. A very sparse graph "
+            "may still have some: give a number of clusters, or 'elbow'.",
+            stacklevel=4,
         )
     return max(choice.k, 1), choice.details
 
@@ -170,7 +180,7 @@ def _first_partition(graph: Graph, options: Options, k: int) -> tuple[Partition,
         return eigh(matrix, count, which=order, **arguments)
 
     first = solve(options.n_components or k, which, options.tol)
-    importance = _importance(graph, options, first)
+    importance = _importance(graph, options, first, k)
     best = _cluster_rows(graph, options, first, importance, k)
     first = replace(first, panels=())
     if options.as_published or k == 1 or first.next_value is None:
@@ -183,7 +193,7 @@ def _first_partition(graph: Graph, options: Options, k: int) -> tuple[Partition,
             stands_out = _has_gap(signed, 1.25) and not _has_gap(first)
             if stands_out or lowest > first.values[:2][-1]:
                 rival = _cluster_rows(
-                    graph, options, signed, _importance(graph, options, signed), k
+                    graph, options, signed, _importance(graph, options, signed, k), k
                 )
                 if blocks.log_likelihood(graph, rival) > blocks.log_likelihood(graph, best):
                     return rival, signed
@@ -223,9 +233,9 @@ def _vectors(graph: Graph, solve: Solve) -> Panel:
     return Stacked(*solve.panels) if graph.bipartite else solve.panels[0]
 
 
-def _importance(graph: Graph, options: Options, solve: Solve) -> Panel:
+def _importance(graph: Graph, options: Options, solve: Solve, k: int) -> Panel:
     if not options.as_published:
-        return audible_leverage(graph, _vectors(graph, solve))
+        return audible_leverage(graph, _vectors(graph, solve), whole_components=k == 1)
     return map_rows("leverage", lambda block: (block > 0).astype(np.float32), graph.square_degrees)
 
 

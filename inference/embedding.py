@@ -11,6 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 from streamsvd.errors import InputError, ResourceError
 from streamsvd.panels.arrays import as_panel, take_rows, to_array
 from streamsvd.panels.sweeps import lazy
+from streamsvd.plotting import literal
+from streamsvd.readers.checking import is_counted
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
@@ -173,16 +175,22 @@ class SpectralEmbedding(GraphEstimator):
         dimensions: tuple[int, int] = (0, 1),
         ax: Any = None,
     ) -> Any:
-        """Up to 20,000 nodes drawn at random, coloured by `labels` (one for each node).
+        """Up to 20,000 nodes drawn at random, coloured by `labels`.
 
-        Ellipses are drawn for `ids`; by default, for a dozen of those nodes unless the embedding
-        is a Laplacian's.
+        `labels` has one for each node, in order, or is a pandas Series whose index holds ids.
+        Named ellipses are drawn for `ids`; by default, unnamed ones for a dozen of those nodes
+        unless the embedding is a Laplacian's.
         """
         index, plane = self._side(side), self._plane(dimensions)
         points, rng = self._points(index), np.random.default_rng(0)
         n_nodes = points.shape[0]
         shown = rng.choice(n_nodes, min(n_nodes, _MOST_POINTS), replace=False)
-        if labels is not None:
+        if hasattr(labels, "reindex") and not is_counted(labels.index):
+            labels = labels.reindex(take_rows(self._ids(index), shown))
+            if labels.isna().all():
+                raise InputError("The index of labels holds none of the graph's ids.")
+            labels = labels.to_numpy()
+        elif labels is not None:
             if len(labels) != n_nodes:
                 raise InputError(f"labels has {len(labels)} entries for {n_nodes} nodes.")
             labels = take_rows(as_panel(labels), shown)
@@ -190,7 +198,12 @@ class SpectralEmbedding(GraphEstimator):
         if ids is not None:
             circled = self._positions(ids, index)
         shapes = self._ellipses(circled, level, index, plane) if len(circled) else {}
-        return graph_plots.plot_points(take_rows(points, shown), plane, labels, shapes, level, ax)
+        ax = graph_plots.plot_points(take_rows(points, shown), plane, labels, shapes, level, ax)
+        if ids is not None and 0 < len(circled) <= _MOST_ELLIPSES:
+            names = take_rows(self._ids(index), circled)
+            for name, x, y in zip(names, shapes["x"], shapes["y"], strict=True):
+                ax.annotate(literal(name), (x, y), (3, 3), textcoords="offset points", size=8)
+        return ax
 
     def _side(self, side: str) -> int:
         check_is_fitted(self)

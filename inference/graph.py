@@ -9,10 +9,16 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Entries, Fold, Operator, require_finite
+from streamsvd.operators.dense import DenseMatrix
+from streamsvd.operators.table import Table
 from streamsvd.panels.sweeps import lazy, map_rows, reduce_rows
+from streamsvd.readers.edge_options import known_ends
 from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import Positions
+
+# A few rows of two or three whole numbers may as well be a small bipartite graph.
+_MOST_AMBIGUOUS_ROWS = 50
 
 
 class Weights(NamedTuple):
@@ -32,6 +38,7 @@ class Graph:
 
     def __init__(self, A: Operator, bipartite: bool | None = None) -> None:
         square = A.shape[0] == A.shape[1]
+        _refuse_listed_edges(A)
         if bipartite is None:
             bipartite = not (square and _same_ids(A.row_labels, A.col_labels))
         elif not (bipartite or square):
@@ -152,6 +159,25 @@ def two_sided_laplacian(graph: Graph, regularization: float) -> Operator:
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _refuse_listed_edges(A: Operator) -> None:
+    """A table of edges is also a valid bipartite graph, though not the one that was meant."""
+    n_rows, n_cols = A.shape
+    if not isinstance(A, DenseMatrix) or n_rows == n_cols:
+        return
+    named = isinstance(A, Table) and (known_ends(A.columns) or "text" in A.kinds.values())
+    if not named:
+        if n_cols not in (2, 3) or n_rows <= _MOST_AMBIGUOUS_ROWS:
+            return
+        ends = A.select(slice(0, 1000), slice(0, 2)).to_numpy()
+        if (ends != np.round(ends)).any():
+            return
+    raise InputError(
+        f"These {n_rows:,} rows look like a list of edges, but an adjacency matrix is needed. Pass "
+        "them through read_edgelist. If each row and each column is a node, pass the numbers as a "
+        "sparse matrix."
+    )
 
 
 def _same_ids(rows: Panel, columns: Panel) -> bool:

@@ -84,10 +84,12 @@ def plot_points(
     ax: Any = None,
 ) -> Any:
     ax = axes_or_new(ax)
+    import pandas as pd
     from matplotlib import colormaps
     from matplotlib.patches import Ellipse
 
-    names, groups = np.unique(np.zeros(len(points)) if labels is None else labels, False, True)
+    given = np.zeros(len(points)) if labels is None else labels
+    groups, names = pd.factorize(given, sort=True, use_na_sentinel=False)
     palette = colormaps["tab10" if len(names) <= 10 else "tab20"]
     colours = palette(np.arange(len(names)) % palette.N)
     size = float(np.clip(6000 / len(points), 2, 20))

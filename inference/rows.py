@@ -18,11 +18,11 @@ _FAINT, _SILENT = 1e-2, 1e-4
 _LEAST_LEVERAGE = 0.05
 
 
-def audible_leverage(graph: Graph, vectors: Panel) -> Panel:
+def audible_leverage(graph: Graph, vectors: Panel, whole_components: bool = False) -> Panel:
     """Squared row norms, or 0 for nodes about which the embedding says nothing.
 
     The rows of a component that holds no eigenvector are the solver's error. Components are
-    looked for only if some rows are faint.
+    looked for only if some rows are faint. With `whole_components`, no row of the others is 0.
     """
     leverage = map_rows("leverage", lambda rows: np.einsum("ij,ij->i", rows, rows), vectors)
     mean = vectors.shape[1] / graph.n_nodes
@@ -31,6 +31,8 @@ def audible_leverage(graph: Graph, vectors: Panel) -> Panel:
         return int(((block < _FAINT * mean) & (degrees > 0)).sum())
 
     def audible(block: Array, counted: Array) -> Array:
+        if whole_components:
+            return np.where(counted > 0, np.maximum(block, _SILENT * mean), 0)
         return np.where((block >= _SILENT * mean) & (counted > 0), block, 0)
 
     if not reduce_rows("leverage", count_faint, leverage, graph.degrees):

@@ -200,6 +200,9 @@ def _open_graph(
     for output in outputs:
         check_output(output, overwrite, *inputs)
     A = load_input(inputs, **reading)
+    ignored = A.report.get("ignored_columns")
+    if ignored and "weight" not in reading and not getattr(A, "weighted", True):
+        say(f"Read without weights, ignoring {', '.join(map(str, ignored))}. See --weight.")
     return largest_component(A) if largest else A
 
 

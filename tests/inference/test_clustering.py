@@ -1,14 +1,21 @@
 import pickle
 import warnings
 
+import networkx
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csgraph
 from sklearn.base import clone
 from sklearn.metrics import adjusted_rand_score
-from streamsvd.inference import SpectralClustering, connected_components, largest_component
+from streamsvd.inference import (
+    SpectralClustering,
+    SpectralEmbedding,
+    connected_components,
+    largest_component,
+)
 
 import streamsvd as ss
 
@@ -154,6 +161,7 @@ def test_a_bipartite_graph_is_co_clustered(column_sizes, bipartite):
     assert_array_equal(found.to_frame("columns")["cluster"], np.repeat([0, 1], column_sizes))
 
 
+@pytest.mark.filterwarnings("ignore:No communities")
 @pytest.mark.parametrize("k", [1, 4, 25])
 def test_auto_counts_the_blocks(k):
     matrix, truth = draw([800 // k] * k, planted(k, min(0.04 * k, 0.8), 0.008))
@@ -244,3 +252,46 @@ def test_real_graphs(data_dir, folder, edges, labels, least):
     frame = fit(A, len(set(published.values()))).to_frame()
     truth = frame["id"].astype(str).map(published)
     assert adjusted_rand_score(truth, frame["cluster"]) > least
+
+
+@pytest.mark.parametrize("estimator", [SpectralClustering(2), SpectralEmbedding(2)])
+def test_a_list_of_edges_is_not_taken_for_a_matrix(estimator):
+    pairs = ss.datasets.BlockModel(100, 500, 2).edges()
+    named = pd.DataFrame({"from": [1, 2, 3], "to": [2, 3, 1]})
+    weighted = pd.DataFrame({"a": list("xyz"), "b": list("yzx"), "w": 1.5, "year": 2020})
+    for edges in (pairs, np.c_[pairs, pairs[:, 0] / 7], pd.DataFrame(pairs), named, weighted):
+        with pytest.raises(ss.InputError, match="read_edgelist"):
+            clone(estimator).fit(edges)
+    counts = pd.crosstab(pairs[:, 0], pairs[:, 1] % 7)
+    assert clone(estimator).fit(counts).kind_ == "bipartite"
+
+
+def test_one_cluster_holds_a_whole_component():
+    clique = sp.csr_array(1 - np.eye(20))
+    chain = sp.lil_array(sp.block_diag([clique, sp.eye_array(30, k=1), sp.eye_array(2, k=1)]))
+    chain[19, 20] = 1
+    assert_array_equal(fit(chain + chain.T, 1).labels_, [0] * 50 + [-1] * 2)
+
+
+def test_auto_says_when_it_finds_no_communities():
+    with pytest.warns(UserWarning, match="No communities") as caught:
+        fit(draw([300], [[0.05]])[0], "auto")
+    assert caught[0].filename == __file__
+
+
+def test_auto_drops_the_clusters_that_refinement_empties(data_dir):
+    airports = ss.read_edgelist(data_dir / "konect-opsahl-usairport" / "out.opsahl-usairport")
+    found = fit(airports, "auto")
+    assert_array_equal(np.bincount(found.labels_[found.labels_ >= 0]), found.cluster_sizes_)
+    assert found.cluster_sizes_.min() > 1
+    assert found.block_matrix_.shape == (found.n_clusters_,) * 2
+    assert found.n_clusters_ < len(found.eigenvalues_)
+
+
+def test_a_networkx_graph_keeps_its_nodes():
+    graph = networkx.relabel_nodes(networkx.barbell_graph(6, 0), lambda node: f"n{11 - node}")
+    labels = fit(graph, 2).to_frame().set_index("id")["cluster"]
+    assert {frozenset(group.index) for _, group in labels.groupby(labels)} == {
+        frozenset(f"n{node}" for node in side) for side in (range(6), range(6, 12))
+    }
+    assert_array_equal(ss.as_operator(networkx.DiGraph([(7, 3, {"weight": 2})])).sum(1), [2, 0])

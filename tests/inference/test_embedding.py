@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
@@ -150,3 +151,17 @@ def test_plots_draw_what_was_fitted():
     ax = fit(matrix).plot([0, 1, 2], labels=clusters.labels_)
     assert (len(ax.patches), len(ax.collections[0].get_offsets())) == (3, 300)
     pyplot.close("all")
+
+
+def test_a_plot_matches_a_series_of_labels_by_id():
+    edges = pd.DataFrame(ss.datasets.BlockModel(100, 2000, 2, tail=None).edges() + 1000)
+    A = ss.read_edgelist(edges, source=0, target=1)
+    found = SpectralEmbedding(2, random_state=0).fit(A)
+    labels = pd.Series(np.where(A.row_ids % 3, "a", "b"), A.row_ids).iloc[5:]
+
+    by_id = found.plot([1003], labels=labels.sample(frac=1, random_state=0))
+    in_order = found.plot(labels=labels.reindex(A.row_ids).to_numpy())
+    assert_allclose(*(ax.collections[0].get_facecolors() for ax in (by_id, in_order)))
+    assert [text.get_text() for text in by_id.texts] == ["1003"]
+    with pytest.raises(ss.InputError, match="none of the graph's ids"):
+        found.plot(labels=labels.rename(str))

@@ -70,3 +70,9 @@ def test_demo_reports_its_true_agreement():
     labels = pd.read_csv("labels.csv")
     truth = ss.datasets.BlockModel(1000, 4000, 4).labels[labels["id"]]
     assert f"{adjusted_rand_score(truth, labels['cluster']):.4f} (adjusted" in output
+
+
+def test_a_column_that_may_hold_the_weights_is_mentioned():
+    pd.DataFrame(MODEL.edges(), columns=["from", "to"]).assign(calls=2).to_csv("e.csv", index=False)
+    assert "ignoring calls" in run("cluster e.csv -k 3")
+    assert "ignoring" not in run("cluster e.csv -k 3 --weight calls")
