@@ -26,7 +26,7 @@ from streamsvd.causal import (
 from bench.jobs.local_pce import by_quadrature
 from bench.thesis import actg175
 from bench.thesis.pce_designs import ROLES, STRATA, draw, true_effects
-from streamsvd import InputError
+from streamsvd import InputError, config
 
 COPULA = GaussianCopula(0.5)
 TRUTH = {
@@ -261,8 +261,8 @@ def test_draws_do_not_depend_on_blocks_or_workers(cramped, client):
 
 def test_memory_does_not_grow_with_the_rows(cramped):
     peaks = []
-    for table in (rows(700), rows(70_000), rows(420_000)):
-        with cramped(16_000_000):
+    for table in (rows(700), rows(135_000), rows(540_000)):
+        with cramped(16_000_000), config(threads=1):  # both sizes then make four tasks
             tracemalloc.start()
             fit(table, sample_size=5000)
             peaks.append(tracemalloc.get_traced_memory()[1])

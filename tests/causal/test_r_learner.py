@@ -364,6 +364,7 @@ def test_units_do_not_matter():
     assert_allclose(numbers(found), numbers(expected) * [-20, 20], rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
 def test_blocks_files_and_workers_change_nothing(tmp_path, cramped, client):
     rows = draw(FERTILISER, 70_000)
     for start in range(0, len(rows), 25_000):
