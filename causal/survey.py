@@ -90,7 +90,9 @@ class Survey:
             _check_levels(levels)
             features = features_of(self.moments_of, levels)
             moments = Moments.of(rows, features) if features else None
-            groups[key] = Group(len(rows), ranges, levels, moments, [self._thinned(rows, rate)])
+            # Grouping has copied the rows, so a small table's need no second copy.
+            sample = rows if rate >= 1 and self.by else self._thinned(rows, rate)
+            groups[key] = Group(len(rows), ranges, levels, moments, [sample])
         return groups
 
     def _combine(
