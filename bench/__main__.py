@@ -1,4 +1,4 @@
-"""``python -m bench [JOB ...]``: time jobs beside their peers; by default all, and update the docs."""
+"""``python -m bench [JOB ...]``: time jobs beside their peers; by default, all of them."""
 
 import argparse
 import pkgutil

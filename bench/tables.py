@@ -33,7 +33,6 @@ def markdown(result):
                 if name not in COMMON
             )
             name = f"{case}: {row['contender']}" if case else row["contender"]
-            lines.append(
-                f"| {name} | {number(row['seconds'])} | {ratio} | {row['peak_mb']:,.0f} | {others} |"
-            )
+            cells = name, number(row["seconds"]), ratio, f"{row['peak_mb']:,.0f}", others
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import InputError
 from streamsvd.operators.table import Table
 from streamsvd.panels.algebra import draw_seed
@@ -29,7 +30,7 @@ from .pce_setup import Arms
 from .pce_sums import Estimates, Sums, block_sums, estimate
 from .pce_windows import Windows
 from .reporting import BiasWarning, Summary, intervals, normal_quantile, rows_used, warn
-from .rows import Columns, Folds, Level, Names, as_names, require_choice, require_integer
+from .rows import Columns, Folds, Level, Names, as_names
 from .survey import Survey, copies_of_sums
 
 _MOST_NEWTON_PASSES = 8
@@ -314,9 +315,9 @@ class LocalPCE(BaseEstimator):  # type: ignore[misc]
                 f"bandwidth is {width!r}; give a positive number, 'localized' or 'pointwise'."
             )
         require_choice("nuisances", self.nuisances, ("by_arm", "pooled"))
-        require_integer("n_bootstrap", self.n_bootstrap, 2 if self.n_bootstrap else 0)
-        require_integer("n_folds", self.n_folds, 2)
-        require_integer("sample_size", self.sample_size, 1)
+        require_count("n_bootstrap", self.n_bootstrap, 2 if self.n_bootstrap else 0)
+        require_count("n_folds", self.n_folds, 2)
+        require_count("sample_size", self.sample_size, 1)
         normal_quantile(self.level)
         given = self.propensity_model
         known = isinstance(given, str) or (isinstance(given, float) and 0 < given < 1)

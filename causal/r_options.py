@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import InputError
 from streamsvd.operators.table import Table
 
 from .laws import FITTED_LAWS
 from .learners import is_learner
 from .r_setup import Roles, column_names
-from .rows import Columns, Names, as_names, require_choice, require_integer
+from .rows import Columns, Names, as_names
 from .sieves import checked_knots
 
 if TYPE_CHECKING:
@@ -24,15 +25,15 @@ def check_parameters(model: "RLearner") -> None:
         raise InputError(f"reference is {model.reference!r}; give the dose to compare with.")
     require_choice("method", model.method, ("limit", "thesis"))
     require_choice("sieve", model.sieve, ("auto", "tensor", "additive", "pairwise"))
-    require_integer("n_folds", model.n_folds, 2)
-    require_integer("sample_size", model.sample_size, 1)
+    require_count("n_folds", model.n_folds, 2)
+    require_count("sample_size", model.sample_size, 1)
     if model.nuisance_intervals is not None:
-        require_integer("nuisance_intervals", model.nuisance_intervals, 1)
+        require_count("nuisance_intervals", model.nuisance_intervals, 1)
     if model.n_intervals is not None:
         if np.shape(model.n_intervals) not in ((), (2,)):
             raise InputError("n_intervals is one integer, or two: for the modifiers and the dose.")
         for count in np.ravel(model.n_intervals).tolist():
-            require_integer("n_intervals", count, 1)
+            require_count("n_intervals", count, 1)
             if count > 2600:
                 raise InputError(f"n_intervals is {count:,}; the basis would be too large.")
     if isinstance(model.knots, Mapping):

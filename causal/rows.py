@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.random import random_uniform
@@ -205,16 +206,6 @@ def show(level: Level | None) -> str:
 
 def describe_group(names: Sequence[str], key: Sequence[Level]) -> str:
     return " and ".join(f"{name} = {show(level)}" for name, level in zip(names, key, strict=True))
-
-
-def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} is {value!r}; choose from {', '.join(map(repr, choices))}.")
-
-
-def require_integer(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} is {value!r}; it must be an integer of at least {least}.")
 
 
 @kernel

@@ -6,6 +6,7 @@ from typing import Any, Self
 from sklearn.base import ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
+from streamsvd.checks import require_choice
 from streamsvd.panels.arrays import as_panel, to_array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
@@ -14,7 +15,6 @@ from streamsvd.storage.export import to_frame, write_columns
 
 from . import graph_plots
 from .communities import Options, find_communities
-from .graph import require_choice
 from .graph_estimator import GraphEstimator
 
 

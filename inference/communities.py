@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import InputError, TieWarning
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import draw_seed
@@ -14,14 +15,14 @@ from streamsvd.panels.sweeps import map_rows
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.api import eigh, svd
-from streamsvd.solvers.problem import Solver, require_count
+from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey_spectrum
 from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.arrays import Panel
 
 from . import blocks, kmeans
-from .graph import Graph, Stacked, regularised_laplacian, require_choice, two_sided_laplacian
+from .graph import Graph, Stacked, regularised_laplacian, two_sided_laplacian
 from .kmeans import Partition
 from .rows import audible_leverage, unit_rows
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from streamsvd.checks import require_choice
 from streamsvd.errors import InputError, ResourceError
 from streamsvd.panels.arrays import as_panel, take_rows, to_array
 from streamsvd.panels.sweeps import lazy
@@ -21,7 +22,6 @@ from streamsvd.storage.export import to_frame, write_columns
 from streamsvd.storage.ids import find_ids
 
 from . import graph_plots
-from .graph import require_choice
 from .graph_estimator import GraphEstimator
 from .moments import unpack
 from .positions import PLUGINS, Embedding, embed_graph, require_ellipses

@@ -156,11 +156,6 @@ def two_sided_laplacian(graph: Graph, regularization: float) -> Operator:
     return regularised_laplacian(graph.A, *degrees, regularization)
 
 
-def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
 def _refuse_listed_edges(A: Operator) -> None:
     """A table of edges is also a valid bipartite graph, though not the one that was meant."""
     n_rows, n_cols = A.shape

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import ConvergenceWarning, InputError
 from streamsvd.kernels.jit import kernel
 from streamsvd.operators.base import Operator
@@ -14,11 +15,10 @@ from streamsvd.panels.sweeps import Output, lazy, reduce_rows, sweep
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.api import eigh, svd
-from streamsvd.solvers.problem import require_count
 from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.storage.arrays import Panel
 
-from .graph import Graph, require_choice, two_sided_laplacian
+from .graph import Graph, two_sided_laplacian
 from .moments import cached_slices, outer_rows, residual_moments, squared_fit_weights
 
 METHODS = ("adjacency", "regularized")

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.operators.dense import DenseMatrix
@@ -19,13 +20,12 @@ from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver, require_count
+from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import MemoryArray
 from streamsvd.storage.export import require_output, write_columns
 from streamsvd.storage.ids import find_ids
 
 from .. import matrix_plots
-from ..checks import require_choice
 from ..observed import unobserved_ids
 from . import saving
 from .fitting import Settings, fit
@@ -137,7 +137,7 @@ class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
         """Lower and upper ends for a new ``"rating"`` of each pair, or for its true ``"mean"``."""
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
             raise InputError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
-        require_choice("kind", kind, "rating", "mean")
+        require_choice("kind", kind, ("rating", "mean"))
         if kind == "rating" and self._model.noise is None:
             raise InputError(
                 "The one-shot method learns the noise from held-out entries, and this fit had "

@@ -4,12 +4,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from streamsvd.checks import require_between, require_choice, require_count
 from streamsvd.errors import ConvergenceWarning, InputError
 from streamsvd.operators.base import Operator
 from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver, require_count
+from streamsvd.solvers.problem import Solver
 
-from ..checks import require_between, require_choice
 from ..observed import Observed, Split
 from .model import Model
 from .oneshot import fit_one_shot
@@ -36,7 +36,7 @@ class Settings:
     seed: int
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, "variational", "one-shot")
+        require_choice("method", self.method, ("variational", "one-shot"))
         if self.rank != "auto":
             require_count("rank, unless it is 'auto',", self.rank, 1)
         require_count("max_rank", self.max_rank, 1)

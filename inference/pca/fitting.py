@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.checks import require_between, require_choice
 from streamsvd.errors import InputError, TieWarning
 from streamsvd.kernels.dense import column_extremes
 from streamsvd.operators.base import Operator
@@ -18,7 +19,6 @@ from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.signs import leading_signs
 from streamsvd.storage.arrays import MemoryArray, Panel
 
-from ..checks import require_between, require_choice
 from ..observed import unobserved_ids
 from .components import Decomposition, Spectrum
 from .features import Features, Scaling, describe
@@ -41,9 +41,9 @@ class Settings:
     seed: int
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, "centered", "hollow")
-        require_choice("diagonal", self.diagonal, "observed", "imputed")
-        require_choice("absent", self.absent, "zero", "missing")
+        require_choice("method", self.method, ("centered", "hollow"))
+        require_choice("diagonal", self.diagonal, ("observed", "imputed"))
+        require_choice("absent", self.absent, ("zero", "missing"))
         if self.tol is not None:
             require_between("tol", self.tol, 0, 1)
         k = self.n_components

@@ -32,7 +32,10 @@ def vector_width(width: int, dtype: np.dtype[Any]) -> int:
 
 
 def add_tiles_product(run: Any, swapped: bool, X: Array, out: Array) -> None:
-    """Add a run of tiles times `X` to `out`; both are contiguous and of a `vector_width`."""
+    """Add a run of tiles times `X` to `out`; both are contiguous and of a `vector_width`.
+
+    `out` may be float64 where `X` is float32.
+    """
     width = X.shape[1]
     lanes = min(width, _CACHE_LINE // X.itemsize)
     wide = None if width == lanes else width
@@ -40,6 +43,14 @@ def add_tiles_product(run: Any, swapped: bool, X: Array, out: Array) -> None:
     _add_tiles_product(
         entries, values, starts, stops, first_columns, int(swapped), X, out, lanes_of(lanes), wide
     )
+
+
+@kernel
+def add_rounded(precise: Array, out: Array) -> None:
+    """``out += precise``, without NumPy's buffered casts."""
+    source, target = precise.reshape(-1), out.reshape(-1)
+    for index in range(len(target)):
+        target[index] += source[index]
 
 
 @kernel

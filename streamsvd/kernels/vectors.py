@@ -85,7 +85,7 @@ def zeros(typing: Any, array: Any, lanes: Any) -> Any:
 
 @intrinsic
 def add_scaled(typing: Any, total: Any, factor: Any, vector: Any) -> Any:
-    """``total + factor * vector``, fused where the processor can."""
+    """``total + factor * vector``, fused where the processor can. `total` may be more precise."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         scalar = context.cast(builder, arguments[1], factor, vector.dtype)
@@ -94,9 +94,12 @@ def add_scaled(typing: Any, total: Any, factor: Any, vector: Any) -> Any:
         everywhere = ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None)
         spread = builder.shuffle_vector(first, undefined, everywhere)
         product = builder.fmul(spread, arguments[2], flags=["contract"])
+        if total != vector:
+            product = builder.fpext(product, arguments[0].type)
         return builder.fadd(arguments[0], product, flags=["contract"])
 
-    return (vector(total, factor, vector), generate) if total == vector else None
+    fits = total.count == vector.count and total.dtype.bitwidth >= vector.dtype.bitwidth
+    return (total(total, factor, vector), generate) if fits else None
 
 
 @intrinsic

@@ -259,7 +259,9 @@ class Operator(ABC):
         require_finite(projected)
         rounding = max(100 * float(np.finfo(self.dtype).eps), 1e-10)
         skew = np.abs(projected - projected.T).max()
-        self.symmetric = bool(skew <= rounding * np.abs(projected).max())
+        # The diagonal grows with the trace, and would hide real asymmetry in a Laplacian.
+        sizes = np.abs(projected) / (1 + np.eye(len(projected)) * self.shape[0] ** 0.5)
+        self.symmetric = bool(skew <= rounding * sizes.max())
         return self.symmetric
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.products import add_tiles_product, vector_width
+from streamsvd.kernels.products import add_rounded, add_tiles_product, vector_width
 from streamsvd.kernels.tiling import cut_band, expand_tiles, tile_csr_stripe
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.panels.algebra import take_columns, widen
@@ -29,6 +29,7 @@ from streamsvd.storage.ids import read_ids
 from streamsvd.storage.tiles import Run, Tiles, read_tiles, tile_shape
 
 _ENTRIES_A_VISIT = 1 << 18
+_LONGEST_IN_FLOAT32 = 4096
 
 
 class SparseMatrix(Operator):
@@ -92,8 +93,11 @@ class SparseMatrix(Operator):
                 )
 
             run("tile", fill, range(grid[0]), local=True)
+        counts = MemoryArray(np.diff(matrix.indptr))
         stored = None if values is None else MemoryArray(values)
-        tiles = Tiles(shape, tile, MemoryArray(entries), stored, MemoryArray(offsets))
+        tiles = Tiles(
+            shape, tile, MemoryArray(entries), stored, MemoryArray(offsets), counts=counts
+        )
         return cls(tiles, tiles.T, dtype)
 
     @property
@@ -114,14 +118,24 @@ class SparseMatrix(Operator):
         width, swapped = X.shape[1], self.tiles.swapped
         padded = vector_width(width, X.dtype)
         with job("product"):
-            height = self._band_height(2 * padded * X.dtype.itemsize)
+            height = self._band_height(16 * padded)
             whole_stripes = height == self.tiles.tile_shape[0]
 
-            def multiply(run: Run, band: range, sums: Array, operand: Array) -> None:
+            def multiply(run: Run, band: range, sums: Array, *blocks: Array) -> None:
+                *lengths, operand = blocks
+                # Adding many like terms in float32 drifts: by 1% over three million of them.
+                long = not lengths or lengths[0].max() > _LONGEST_IN_FLOAT32
+                target = sums
+                if long and sums.dtype == np.float32:
+                    target = pool.empty(sums.shape, np.float64)
+                    target[...] = 0
                 for part in [run] if whole_stripes else _within(run, band, int(swapped)):
-                    add_tiles_product(part, swapped, operand, sums)
+                    add_tiles_product(part, swapped, operand, target)
+                if target is not sums:
+                    add_rounded(target, sums)
 
-            fold = Fold("product", multiply, Output(padded, X.dtype), columns=[widen(X, padded)])
+            lengths = [] if self.tiles.counts is None else [self.tiles.counts]
+            fold = Fold("product", multiply, Output(padded, X.dtype), lengths, [widen(X, padded)])
             return take_columns(_traverse(self.tiles, fold, height).panels[0], slice(0, width))
 
     def fold(self, fold: Fold) -> Swept:
@@ -141,11 +155,12 @@ class SparseMatrix(Operator):
         return min(self.tiles.tile_shape[0], block_height(bytes_a_row, current_plan().task_bytes))
 
     def row_sums(self, power: int = 1) -> Panel:
-        if self.store is not None and (power in (0, 1) or not self.weighted):
-            name = "sums" if power == 1 else "counts"
-            stored = self.store[f"{self._orientation}/{name}"]
-            return lazy(np.asarray, stored, out=Output(None, np.float64))
-        return super().row_sums(power)
+        known = self.tiles.counts if power == 0 or not self.weighted else None
+        if known is None and power == 1 and self.store is not None:
+            known = self.store[f"{self._orientation}/sums"]
+        if known is None:
+            return super().row_sums(power)
+        return lazy(np.asarray, known, out=Output(None, np.float64))
 
     def facts(self) -> dict[str, str]:
         facts = super().facts() | {"entries": f"{self.nnz:,}"}

@@ -270,6 +270,7 @@ class _Rows:
         """For each task, its parts and their rows."""
         workers, n_rows = current_plan().workers, sum(part.n_rows for part in self.parts)
         share = max(math.ceil(n_rows / (4 * workers)), _LEAST_ROWS_A_TASK)
+        share = math.ceil(n_rows / math.ceil(n_rows / share)) if n_rows else share  # all alike
         shares: list[list[tuple[int, slice]]] = []
         taken = share
         for index, part in enumerate(self.parts):

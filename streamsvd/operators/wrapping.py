@@ -9,7 +9,7 @@ from streamsvd.errors import InputError
 from streamsvd.kernels.entries import add_entries_product
 from streamsvd.kernels.products import vector_width
 from streamsvd.operators.base import Entries, Fold, Operator
-from streamsvd.panels.algebra import take_columns, widen
+from streamsvd.panels.algebra import widen
 from streamsvd.panels.arrays import as_panel
 from streamsvd.panels.sweeps import Output, Swept, lazy, skipping_none, sweep
 from streamsvd.runtime.memory import Array
@@ -47,8 +47,12 @@ def product_by_fold(A: Operator, X: Panel) -> Panel:
     def multiply(entries: Entries, sums: Array, operand: Array) -> None:
         add_entries_product(*entries, operand, sums)
 
-    fold = Fold("product", multiply, Output(padded, X.dtype), columns=[widen(X, padded)])
-    return take_columns(A.fold(fold).panels[0], slice(0, X.shape[1]))
+    def round_off(sums: Array, out: Array) -> None:
+        out[...] = sums[:, : out.shape[1]]
+
+    # The sums are float64, because a long row's would drift in float32.
+    fold = Fold("product", multiply, Output(padded, np.float64), columns=[widen(X, padded)])
+    return A.fold(fold._replace(finish=round_off, outputs=[Output(X.shape[1], X.dtype)])).panels[0]
 
 
 def finish_fold(fold: Fold, sums: Panel, total: Any) -> Swept:

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from streamsvd.runtime.memory import Array, pool
 from streamsvd.runtime.scheduler import current_plan, shared_in_process
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
@@ -48,7 +50,7 @@ class _Loading:
         self.pending: dict[int, tuple[threading.Lock, Panel, Array, slice]] = {}
         for panel in panels:
             if _in_place(panel) or len(rows) * row_bytes(panel) < 1 << 16:
-                self.arrays.append(panel.read(rows.start, rows.stop))
+                self.arrays.append(np.ascontiguousarray(panel.read(rows.start, rows.stop)))
                 continue
             array = pool.empty((len(rows), *panel.shape[1:]), panel.dtype)
             self.arrays.append(array)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -192,4 +193,4 @@ def _share_out(starts: range, costs: Array | None) -> list[range]:
     done = np.cumsum(np.ones(len(starts)) if costs is None else costs + 1.0)
     middles = done - np.diff(done, prepend=0) / 2
     cuts = np.unique(np.searchsorted(middles, np.linspace(0, done[-1], tasks + 1)))
-    return [starts[low:high] for low, high in zip(cuts[:-1], cuts[1:], strict=True)]
+    return [starts[low:high] for low, high in pairwise(cuts)]

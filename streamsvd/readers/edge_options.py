@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
 from streamsvd.readers.dialect import checked_separator
 from streamsvd.readers.sorting import Merging
@@ -77,11 +78,7 @@ class EdgeOptions:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            value = getattr(self, name)
-            # By type too, because header=0 means in pandas what header=True does here.
-            if not any(type(value) is type(choice) and value == choice for choice in choices):
-                listed = ", ".join(map(repr, choices))
-                raise InputError(f"{name} must be one of {listed}, not {value!r}.")
+            require_choice(name, getattr(self, name), choices)
         for name in ("source", "target", "weight"):
             value = getattr(self, name)
             if isinstance(value, np.integer):
@@ -184,7 +181,7 @@ def select_columns(names: Sequence[str] | None, width: int, options: EdgeOptions
         first, second = (names[at] for at in ids)
         if plain_name(first) in _PEOPLE and plain_name(second) in _THINGS:
             raise InputError(
-                f"{first!r} and {second!r} look like two kinds of thing, but in one graph {first} 7 "
+                f"{first!r} and {second!r} look like two kinds of thing, but here {first} 7 "
                 f"would be {second} 7. Pass bipartite=True, or directed=False if they share ids."
             )
     if options.duplicates == "count":

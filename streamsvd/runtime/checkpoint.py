@@ -70,7 +70,7 @@ def checkpoint(kind: str, identity: dict[str, Any]) -> Iterator[Checkpoint | Non
         return
     with job(kind) as running:
         running.checkpoints[kind] += 1
-        location = Location.of(folder) / f"{kind}-{running.checkpoints[kind]}"
+        location = Location.of(folder).for_writing() / f"{kind}-{running.checkpoints[kind]}"
         with exclusive(location):
             opened = Checkpoint(location, identity)
             try:

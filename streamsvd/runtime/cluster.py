@@ -25,6 +25,8 @@ _on_this_machine: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictiona
 def active_client() -> Any:
     if "distributed" not in sys.modules:
         return None
+    if hasattr(sys.modules["distributed.worker"].thread_state, "execution_state"):
+        return None  # inside someone's task, ours could wait for ever for its thread
     try:
         client = sys.modules["distributed"].Client.current()
     except ValueError:

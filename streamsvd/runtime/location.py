@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any
 
+from streamsvd.errors import InputError
 from streamsvd.runtime.settings import setting
 
 
@@ -68,6 +69,14 @@ class Location:
     def path(self) -> str:
         """The path within `filesystem`."""
         return self.url if self.is_local else self._resolved[1]
+
+    def for_writing(self) -> "Location":
+        """The place itself, behind any link, if it is safe to write and delete there."""
+        if self.is_local:
+            return Location(os.path.realpath(self.url))
+        if re.search(r"[*?\[]", self.path):  # fsspec would delete whatever they match
+            raise InputError(f"Cannot write to {self}: choose a name without *, ? or [.")
+        return self
 
     def exists(self) -> bool:
         return os.path.exists(self.url) if self.is_local else self.filesystem.exists(self.path)

@@ -115,10 +115,10 @@ class Pool:
             elif self._mapped + size > self.capacity:
                 self.keep_spares(1 << 24)
             self._mapped += size
-        if sys.platform != "linux":
+        if sys.platform == "win32":
             return mmap.mmap(-1, size)
         buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):
+        with suppress(OSError, AttributeError):  # only Linux has huge pages
             buffer.madvise(mmap.MADV_HUGEPAGE)
         return buffer
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from os import getpid
 from typing import Any, TypeVar
@@ -61,6 +61,7 @@ _task: ContextVar[_TaskSetting | None] = ContextVar("streamsvd_task", default=No
 _shared: dict[str, Any] = {}
 _shared_lock = threading.Lock()
 _cancelled: set[str] = set()
+_blas_lock = threading.Lock()
 
 
 @contextmanager
@@ -80,8 +81,7 @@ def job(name: str) -> Iterator[Job]:
         stack.callback(_job.reset, _job.set(started))
         stack.callback(started.finish)
         if task is None:
-            # Dask supplies the threads; idle BLAS threads would spin against them.
-            stack.enter_context(_blas(len(sys.modules)).limit(limits=1, user_api="blas"))
+            stack.enter_context(_one_blas_thread())
             pool.capacity = plan.result_bytes if plan.on_cluster else plan.buffer_bytes
             pool.job = started.token
             pool.shrink_to(pool.capacity)
@@ -122,8 +122,8 @@ def run(
     tasks run in this process even under a client.
     """
     with job(name) as running:
-        if _task.get() is not None:
-            return [function(item) for item in items]
+        if (outer := _task.get()) is not None:
+            return _run_nested(replace(outer, stage=uuid.uuid4().hex), function, items)
         plan = running.plan
         reserved = plan.threads * max(task_bytes or 0, plan.task_bytes)
         remote = running.client is not None and not local
@@ -177,6 +177,17 @@ def _run_task(setting: _TaskSetting, function: Callable[[Item], Result], item: I
         _task.reset(token)
 
 
+def _run_nested(
+    setting: _TaskSetting, function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
+    token = _task.set(setting)
+    try:
+        return [function(item) for item in items]
+    finally:
+        _task.reset(token)
+        _shared.pop(setting.stage, None)
+
+
 def _run_on_threads(
     name: str,
     task: Callable[[Item], Result],
@@ -202,6 +213,19 @@ def _run_on_threads(
         _cancelled.add(setting.stage)
         wait(started)
         _cancelled.remove(setting.stage)
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """Dask supplies the threads; idle BLAS threads would spin against them.
+
+    The limit is the whole process's, so of overlapping jobs only the first sets and restores it.
+    """
+    with ExitStack() as stack:
+        if _blas_lock.acquire(blocking=False):
+            stack.callback(_blas_lock.release)
+            stack.enter_context(_blas(len(sys.modules)).limit(limits=1, user_api="blas"))
+        yield
 
 
 @cache

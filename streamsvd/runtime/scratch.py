@@ -2,10 +2,12 @@
 
 import atexit
 import os
+import socket
 import tempfile
 import threading
 import uuid
 import weakref
+import zlib
 from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
@@ -17,7 +19,8 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import LOCK_SUFFIX, exclusive
 from streamsvd.runtime.settings import format_size, setting
 
-_PREFIX = "streamsvd-scratch-"
+# Locks on a shared filesystem may hold only within a machine, so each clears up its own.
+_PREFIX = f"streamsvd-scratch-{zlib.crc32(socket.gethostname().encode()):08x}-"
 _roots: dict[tuple[int, Location], Location] = {}
 _roots_lock = threading.Lock()
 
@@ -44,7 +47,8 @@ class Scratch:
 
 
 def scratch_place() -> Location:
-    return Location.of(setting("scratch") or _temporary_disk_folder(tempfile.gettempdir()))
+    place = Location.of(setting("scratch") or _temporary_disk_folder(tempfile.gettempdir()))
+    return place if place.is_local else place.for_writing()
 
 
 def require_space(needed: float, purpose: str, place: Location | None = None) -> None:
@@ -66,7 +70,7 @@ def process_root() -> Location:
         root = _roots.get((os.getpid(), place))
         if root is None or (root.is_local and not root.exists()):
             root = _roots[os.getpid(), place] = _claim_root(place)
-    return root
+    return Location(root.url, place.options)
 
 
 def _claim_root(place: Location) -> Location:

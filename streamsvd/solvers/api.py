@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import ConvergenceWarning, InputError, TieWarning
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, draw_seed
@@ -14,7 +15,7 @@ from streamsvd.runtime.checkpoint import checkpoint
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.costs import estimate
 from streamsvd.solvers.krylov import BlockKrylov
-from streamsvd.solvers.problem import Problem, Solver, require_count, require_symmetric
+from streamsvd.solvers.problem import Problem, Solver, require_symmetric
 from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.solvers.resume import Recorder
 from streamsvd.solvers.signs import leading_signs
@@ -81,8 +82,7 @@ def eigh(
     EighResult
         Unpacks as ``eigenvalues, eigenvectors``. The largest entry of each vector is positive.
     """
-    if which not in ("magnitude", "largest"):
-        raise InputError(f"which must be 'magnitude' or 'largest', not {which!r}.")
+    require_choice("which", which, ("magnitude", "largest"))
     with job("eigh"):
         operator = as_operator(A)
         require_symmetric(operator)
@@ -113,7 +113,7 @@ def _solve(
     tol = default_tolerance(A.dtype) if tol is None else tol
     solver, max_passes = solver or BlockKrylov(), MAX_PASSES if max_passes is None else max_passes
     _check(A, k, tol, solver, max_passes)
-    identity = {"the problem": [kind.kind, which, int(k), tol, repr(solver)]}
+    identity = {"the problem": [kind.kind, which, int(k), float(tol), repr(solver)]}
     identity["the data"] = [*A.shape, A.dtype.name]
     identity["the seed"] = [int(rng) if isinstance(rng, int | np.integer) else None]
     with job(kind.kind) as running, checkpoint("solve", identity) as saved:

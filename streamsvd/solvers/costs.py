@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from streamsvd.checks import require_count
 from streamsvd.operators.base import Operator, html_table
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.plan import Plan
@@ -11,7 +12,7 @@ from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.scratch import require_space, scratch_place
 from streamsvd.runtime.settings import format_size
 from streamsvd.solvers.krylov import BlockKrylov
-from streamsvd.solvers.problem import Solver, require_count
+from streamsvd.solvers.problem import Solver
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamsvd.checks import require_count
 from streamsvd.errors import NotFiniteError
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, identity
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
 from streamsvd.solvers.lanczos import Blocks, Squared, Symmetric, TooSteepError, TwoSided, iterate
-from streamsvd.solvers.problem import Problem, Solution, require_count
+from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.storage.arrays import MemoryArray, Panel
 
 
@@ -93,6 +94,8 @@ class BlockKrylov:
         following = None if squared.next_value is None else max(squared.next_value, 0) ** 0.5
         assert squared.residuals is not None
         drift = np.linalg.norm(triangle - np.diag(values), axis=0)
+        if squared.converged and np.any(drift > problem.allowed(values, values[0])):
+            return None
         residuals = np.maximum(squared.residuals, drift)
         return Solution(values, basis, squared.left, residuals, squared.converged, following)
 

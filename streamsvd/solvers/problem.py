@@ -111,8 +111,3 @@ def require_symmetric(A: Operator) -> None:
             f"eigh needs a symmetric matrix, and this {A.shape[0]} x {A.shape[1]} one is not. "
             "Use svd, or read the edge list as undirected."
         )
-
-
-def require_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")

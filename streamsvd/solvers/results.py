@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
 from streamsvd.operators.base import html_table
 from streamsvd.panels.algebra import take_columns
@@ -65,8 +66,7 @@ class _Result:
 
     def to_frame(self, side: str = "rows") -> Any:
         """A DataFrame of ids and vectors, for the matrix's ``"rows"`` or ``"columns"``."""
-        if side not in ("rows", "columns"):
-            raise InputError(f"side must be 'rows' or 'columns', not {side!r}.")
+        require_choice("side", side, ("rows", "columns"))
         return to_frame(self._columns(0 if side == "rows" else -1))
 
     def to_zarr(
@@ -99,13 +99,14 @@ class _Result:
         with job("write"):
             for side, file in enumerate(files):
                 write_columns(file, self._columns(side), metadata=json.dumps(facts))
+        for stale in set(_every_parquet_file(folder)) - set(files):
+            stale.remove()
 
     @classmethod
     def parquet_files(cls, folder: Location, overwrite: bool = True) -> list[Location]:
-        files = [folder / f"{name}.parquet" for name in cls.vector_names]
-        if not overwrite and any(file.exists() for file in files):
+        if not overwrite and any(file.exists() for file in _every_parquet_file(folder)):
             raise InputError(f"{folder} exists. Pass overwrite=True (--overwrite) to replace it.")
-        return files
+        return [folder / f"{name}.parquet" for name in cls.vector_names]
 
     def facts(self) -> dict[str, str]:
         return {
@@ -225,6 +226,10 @@ def read_result(
     panels = [source[name] for name in kind.vector_names]
     labels = [read_ids(source, _IDS[side], panel.shape[0]) for side, panel in enumerate(panels)]
     return _restored(kind, source.load(kind.value_name), panels, labels, source.attributes)
+
+
+def _every_parquet_file(folder: Location) -> list[Location]:
+    return SVDResult.parquet_files(folder) + EighResult.parquet_files(folder)
 
 
 def _from_parquet(kind: Any, files: list[Location]) -> SVDResult | EighResult:

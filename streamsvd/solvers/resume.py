@@ -4,12 +4,11 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
 
 from streamsvd.operators.base import Operator
-from streamsvd.panels.algebra import gaussian
-from streamsvd.panels.sweeps import materialise, sweep_ranges
+from streamsvd.panels.algebra import cross, gaussian
+from streamsvd.panels.sweeps import materialise
 from streamsvd.runtime.checkpoint import Checkpoint
 from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import MemoryArray, Panel
@@ -33,7 +32,12 @@ class Recorder:
         self._names: dict[int, tuple[Panel, str]] = {}
         if checkpoint is not None:
             self._data = _fingerprint(A)
-            if checkpoint.state.get("data", self._data) != self._data:
+            # Another plan sums in another order, so the sketches agree only to rounding.
+            rounding = max(10 * float(np.finfo(A.dtype).eps), 1e-11) * np.abs(self._data).max()
+            if (
+                np.abs(np.subtract(checkpoint.state.get("data", self._data), self._data)).max()
+                > rounding
+            ):
                 checkpoint.refuse("the data")
             self.seed = checkpoint.state.get("seed", seed)
 
@@ -77,13 +81,8 @@ class Recorder:
                 (folder / name).remove()
 
 
-def _fingerprint(A: Operator) -> int:
-    """A checksum of one product, which any operator can give, and which any entry changes."""
-    product = A.apply(gaussian(A.shape[1], 2, A.dtype, seed=0))
-
-    def on_rows(start: int, stop: int) -> list[int]:
-        rows = np.ascontiguousarray(product.read(start, stop))
-        return [google_crc32c.value(rows.reshape(-1).view(np.uint8))]
-
-    sums = sweep_ranges("fingerprint", on_rows, A.shape[0], 1 << 16).total
-    return int(google_crc32c.value(np.array(sums, np.uint32).tobytes()))
+def _fingerprint(A: Operator) -> list[float]:
+    """A small two-sided sketch, which any operator can give, and which any entry changes."""
+    left, right = (gaussian(size, 4, np.float64, seed) for seed, size in enumerate(A.shape))
+    sketch: list[float] = cross([left], A.apply(right)).ravel().tolist()
+    return sketch

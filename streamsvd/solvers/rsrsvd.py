@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.checks import require_count
 from streamsvd.errors import InputError, NotFiniteError
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import (
@@ -17,7 +18,7 @@ from streamsvd.panels.algebra import (
 )
 from streamsvd.panels.orthogonal import orthonormalise
 from streamsvd.runtime.memory import Array
-from streamsvd.solvers.problem import Problem, Solution, require_count
+from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.storage.arrays import Panel
 
 

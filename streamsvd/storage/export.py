@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from streamsvd.errors import InputError
+from streamsvd.errors import InputError, StoreError
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
@@ -26,7 +26,7 @@ _FORMULA = r"^[\t\r ]*(=|[-+@].*[^\p{L}\p{M}\p{N}_.\- ])"
 
 def require_output(path: str | os.PathLike[str] | Location, overwrite: bool = True) -> Location:
     """Refuse, before any work, a place that `write_columns` could not write."""
-    location = Location.of(path)
+    location = Location.of(path).for_writing()
     if not location.url.lower().endswith(SUFFIXES):
         raise InputError(f"The name {location} must end in one of {', '.join(SUFFIXES)}.")
     if location.url.lower().endswith(".zarr"):
@@ -93,7 +93,7 @@ class ParquetColumns:
         self._bounds = np.cumsum([0, *groups])
         self.shape = (footer.num_rows,) if self._flat else (footer.num_rows, len(self._names))
         self.dtype = schema.empty_table()[self._names[0]].to_numpy().dtype
-        self.metadata = (schema.metadata or {}).get(b"streamsvd", b"").decode()
+        self.metadata = _own_metadata(schema)
 
     def read(self, start: int, stop: int) -> Array:
         import pyarrow.parquet as pq
@@ -102,11 +102,17 @@ class ParquetColumns:
         groups = range(first, int(np.searchsorted(self._bounds, stop)))
         with self._file.open() as stream:
             reader = pq.ParquetFile(stream, page_checksum_verification=True)
+            if _own_metadata(reader.schema_arrow) != self.metadata:
+                raise StoreError(f"{self._file} was replaced after it was opened. Open it again.")
             table = reader.read_row_groups(groups, self._names, use_threads=False)
         arrays = [
             column.to_numpy() for column in table.slice(start - self._bounds[first], stop - start)
         ]
         return np.asarray(arrays[0] if self._flat else np.column_stack(arrays))
+
+
+def _own_metadata(schema: Any) -> str:
+    return str((schema.metadata or {}).get(b"streamsvd", b"").decode())
 
 
 def _tables(columns: Mapping[str, Panel]) -> Iterator[Any]:

@@ -2,7 +2,9 @@
 
 import errno
 import hashlib
+import json
 import os
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,6 +26,7 @@ FORMAT_VERSION = 1
 _MARKER = "zarr.json"
 _UNFINISHED = ".streamsvd-unfinished"
 _REPLACED = ".streamsvd-replaced"
+_MOVING = "streamsvd-moving"
 
 
 class Store:
@@ -107,7 +110,7 @@ class StoreWriter:
     def add(self, name: str, panel: Panel | Array) -> ChunkedArray:
         """Copy a numeric panel or array in, block by block."""
         source = panel if hasattr(panel, "read") else MemoryArray(panel)
-        array = self.create(name, source.shape, source.dtype)
+        array = self.create(name, source.shape, source.dtype.newbyteorder("="))
         run(
             "write",
             partial(_copy_chunks, source, array),
@@ -141,9 +144,10 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
 
     Whatever was at `location` is untouched until then, and only a store of ours is ever replaced.
     """
+    location = location.for_writing()
     with job("write"), exclusive(location):
         staging, replaced = location.with_suffix(_UNFINISHED), location.with_suffix(_REPLACED)
-        if replaced.exists() and not (location / _MARKER).exists():
+        if is_store(replaced) and not is_store(location) and _is_vacant(location):
             _move(replaced, location)  # a writer died between its two moves
         require_writable(location, overwrite)
         staging.remove()
@@ -167,15 +171,31 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
 def is_store(location: Location) -> bool:
     """Whether `location` is one of our stores, sound or not."""
     marker = location / _MARKER
-    return marker.exists() and b'"streamsvd": {' in marker.read()[:4096]
+    text = marker.read() if marker.exists() else b""
+    try:
+        return isinstance(json.loads(text)["attributes"]["streamsvd"], dict)
+    except (KeyError, TypeError):
+        return False
+    except ValueError:
+        return b'"attributes": {\n  "streamsvd": {' in text[:100]
 
 
 def require_writable(location: Location, overwrite: bool) -> None:
+    location = location.for_writing()
+    if location.is_local and os.path.ismount(location.path):
+        raise InputError(f"{location} is a mount point. Name a new folder inside it.")
     if is_store(location):
         if not overwrite:
             raise InputError(f"{location} exists. Pass overwrite=True (--overwrite) to replace it.")
-    elif location.exists() and (not location.filesystem.isdir(location.path) or location.names()):
+    elif not _is_vacant(location):
         raise InputError(f"{location} exists and is not a streamsvd store, so it is left alone.")
+
+
+def _is_vacant(location: Location) -> bool:
+    """Whether it is absent, empty, or what an interrupted `_move` left."""
+    if not location.exists() or (location / _MOVING).exists():
+        return True
+    return bool(location.filesystem.isdir(location.path)) and not location.names()
 
 
 def _manifest(location: Location) -> dict[str, Any]:
@@ -214,6 +234,9 @@ def _group(attributes: dict[str, Any]) -> dict[str, Any]:
 def _publish(staging: Location, location: Location, replaced: Location) -> None:
     replaced.remove()
     if not is_store(location):
+        if not _is_vacant(location):
+            _move(staging, aside := location.with_suffix(f".{uuid.uuid4().hex[:8]}"))
+            raise InputError(f"Other files appeared in {location}, so the new store is {aside}.")
         _move(staging, location)
         return
     if staging.is_local:  # the old data goes only once the new would survive a power cut
@@ -230,16 +253,20 @@ def _publish(staging: Location, location: Location, replaced: Location) -> None:
 
 
 def _move(source: Location, target: Location) -> None:
-    target.remove()
+    """Move a store to a vacant place."""
     if source.is_local:
         os.rename(source.path, target.path)
         return
-    # Object stores cannot rename. The marker is copied last and deleted first.
+    # Object stores cannot rename. While a place has no marker, a flag says that it is ours.
     filesystem, marker = source.filesystem, source / _MARKER
-    files = [file for file in filesystem.find(source.path) if file != marker.path]
+    target.remove()
+    (target / _MOVING).write(b"unfinished")
+    files = sorted(set(filesystem.find(source.path)) - {marker.path, (source / _MOVING).path})
     if files:
         filesystem.copy(files, [target.path + file.removeprefix(source.path) for file in files])
     (target / _MARKER).write(marker.read())
+    (target / _MOVING).remove()
+    (source / _MOVING).write(b"unfinished")
     marker.remove()
     source.remove()
 

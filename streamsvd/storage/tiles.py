@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,8 @@ class Tiles:
     swapped
         Whether the three arrays describe the transpose. Cheap in memory, but on disk a stripe
         would be spread over every chunk, so a store keeps both orientations.
+    counts
+        The number of entries in each row, if that is known.
     """
 
     shape: tuple[int, int]
@@ -64,6 +66,7 @@ class Tiles:
     values: Panel | None
     offsets: Panel
     swapped: bool = False
+    counts: Panel | None = None
 
     @property
     def nnz(self) -> int:
@@ -71,9 +74,8 @@ class Tiles:
 
     @property
     def T(self) -> "Tiles":
-        return replace(
-            self, shape=self.shape[::-1], tile_shape=self.tile_shape[::-1], swapped=not self.swapped
-        )
+        shapes = self.shape[::-1], self.tile_shape[::-1]
+        return Tiles(*shapes, self.entries, self.values, self.offsets, not self.swapped)
 
     def stripe_sizes(self) -> Array:
         """The number of entries in each tile row."""
@@ -173,4 +175,5 @@ def read_tiles(store: Store, name: str) -> Tiles:
         store[f"{name}/entries"].cache_chunks(),
         store[f"{name}/values"].cache_chunks() if f"{name}/values" in store else None,
         store[f"{name}/offsets"].cache_chunks(),
+        counts=store[f"{name}/counts"].cache_chunks(),
     )

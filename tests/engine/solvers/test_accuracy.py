@@ -157,3 +157,21 @@ def test_a_value_repeated_more_often_than_a_block_is_wide(function, spread):
     values = np.concatenate([repeated, np.linspace(8, 4, 20), np.linspace(0.1, 0, 2000)])
     result = function(sp.diags_array(values.astype(np.float32)), k=30, rng=0)
     assert_allclose(result.values, values[:30], rtol=2e-4)
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "mapped", "store"])
+@pytest.mark.parametrize("leaves", [4_000, 300_000])
+def test_a_star_in_float32(form, leaves):
+    edges = np.column_stack([np.zeros(leaves, int), np.arange(1, leaves + 1)])
+    A = ss.read_edgelist(edges)
+    if form != "store":
+        A = A.map(np.abs) if form == "mapped" else A.to_scipy().asformat(form)
+    for result in (ss.eigh(A, 1, which="largest", rng=0), ss.svd(A, 1, rng=0)):
+        assert_allclose(result.values, leaves**0.5, rtol=1e-5)
+
+
+def test_a_heavy_diagonal_does_not_hide_asymmetry():
+    diagonal = sp.diags_array(np.r_[30, 25, np.full(200_000, 20)].astype(np.float32)).tolil()
+    assert ss.as_operator(diagonal).is_symmetric()
+    diagonal[0, 1] = 8
+    assert not ss.as_operator(diagonal).is_symmetric()

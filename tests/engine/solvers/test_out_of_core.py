@@ -147,3 +147,15 @@ def test_generated_graphs_follow_their_model(tmp_path):
     assert_array_equal(model.edges(500, 600), edges[500:600])
     assert (np.bincount(model.labels) == 100).all()
     assert_allclose(np.mean(np.diff(model.labels[edges]) == 0), 0.73, atol=0.01)
+
+
+def test_a_checkpoint_survives_another_plan(tmp_path, monkeypatch, cramped):
+    matrix = np.random.default_rng(0).normal(size=(20_000, 100)).astype(np.float32)
+    with ss.config(checkpoint=tmp_path):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("streamsvd.solvers.api.leading_signs", lambda _: 1 / 0)
+            ss.svd(matrix, 2, rng=0)
+        with ss.config(threads=1), cramped(1 << 21):
+            resumed = ss.svd(matrix, 2, rng=0)
+    assert resumed.n_passes < 6
+    assert_allclose(resumed.s, np.linalg.svd(matrix, compute_uv=False)[:2], rtol=1e-4)

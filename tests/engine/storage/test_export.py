@@ -68,3 +68,16 @@ def test_notebook_forms_escape_text(tmp_path):
     assert "&lt;b&gt;.zarr" in A._repr_html_()
     assert "<b>" not in A._repr_html_()
     assert "passes" in ss.svd(A, k=2)._repr_html_()
+
+
+def test_parquet_results_are_never_stale_or_mixed(tmp_path):
+    matrix = np.diag([3.0, 2, 1])
+    ss.svd(matrix, 2).to_parquet(tmp_path)
+    opened = ss.read_result(tmp_path)
+    ss.svd(2 * matrix, 2).to_parquet(tmp_path, overwrite=True)
+    with pytest.raises(ss.StoreError, match="replaced"):
+        opened.to_frame()
+    with pytest.raises(ss.InputError, match="overwrite"):
+        ss.eigh(matrix, 1).to_parquet(tmp_path)
+    ss.eigh(matrix, 1).to_parquet(tmp_path, overwrite=True)
+    assert list(ss.read_result(tmp_path).eigenvalues) == [3]

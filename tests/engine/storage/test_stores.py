@@ -28,7 +28,7 @@ def graph(tmp_path, cramped):
 
 
 def use_everything(path):
-    pool.shrink_to(0)  # sound copies of the chunks may be cached
+    pool.shrink_to(-1)  # sound copies of the chunks may be cached
     A = ss.open(path)
     for side in (A, A.T):
         side @ np.ones(A.shape[0])
@@ -157,3 +157,57 @@ def test_version_1_stores_open():
     result = ss.open(FIXTURES / "svd-v1.zarr")
     assert list(result.row_ids) == list(A.row_ids)
     np.testing.assert_allclose(result.U * result.s @ result.Vt, A.to_scipy().toarray(), atol=1e-5)
+
+
+def test_files_that_appear_in_the_target_are_kept_and_so_is_the_work(tmp_path):
+    (tmp_path / "out").mkdir()
+    with (
+        pytest.raises(ss.InputError, match="Other files appeared"),
+        write_store(Location.of(tmp_path / "out"), "numbers") as writer,
+    ):
+        writer.add("x", np.full(10, 1))
+        (tmp_path / "out/notes.txt").write_text("mine")
+    (aside,) = tmp_path.glob("out.*")
+    assert numbers(aside) == 1
+    aside.rename(tmp_path / "out.streamsvd-replaced")
+    with pytest.raises(ss.InputError, match="left alone"):
+        write_numbers(tmp_path / "out", 2, overwrite=True)
+    assert (tmp_path / "out/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_group_that_contains_a_store_is_not_one(tmp_path):
+    zarr.create_group(tmp_path / "project.zarr")
+    write_numbers(tmp_path / "project.zarr/x", 1)
+    zarr.consolidate_metadata(tmp_path / "project.zarr")
+    with pytest.raises(ss.InputError, match="left alone"):
+        write_numbers(tmp_path / "project.zarr", 2, overwrite=True)
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "disk")
+    for value in (1, 2):
+        write_numbers(tmp_path / "link", value, overwrite=True)
+        assert numbers(tmp_path / "disk") == value
+    assert (tmp_path / "link").is_symlink()
+
+
+def test_remote_writes_recover_and_never_expand_wildcards(s3, monkeypatch):
+    bucket, options = s3
+    write = Location.write
+
+    def stop_before_the_marker(self, *buffers):
+        if self.url == f"{bucket}/run1.zarr/zarr.json":
+            raise KeyboardInterrupt
+        write(self, *buffers)
+
+    with ss.config(storage_options=options):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Location, "write", stop_before_the_marker)
+            write_numbers(f"{bucket}/run1.zarr", 1)
+        write_numbers(f"{bucket}/run1.zarr", 2)
+        with pytest.raises(ss.InputError, match="without"):
+            write_numbers(f"{bucket}/run*.zarr", 3, overwrite=True)
+        assert numbers(f"{bucket}/run1.zarr") == 2
+        assert Location.of(f"{bucket}/run1.zarr").names() == ["x", "zarr.json"]

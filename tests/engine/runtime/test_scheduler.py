@@ -1,0 +1,43 @@
+import threading
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_info
+
+import streamsvd as ss
+from streamsvd.runtime.scheduler import job, run
+
+
+def test_products_inside_tasks_keep_their_own_operands():
+    matrix = sp.random_array((50, 40), density=0.2, rng=0)
+    A, operands = ss.as_operator(matrix), np.random.default_rng(0).normal(size=(4, 40, 3))
+    for found, X in zip(run("nested", A.__matmul__, operands), operands, strict=True):
+        assert_allclose(found, matrix @ X)
+
+
+def test_overlapping_jobs_restore_the_blas_threads():
+    before, started, go_on = threadpool_info(), threading.Event(), threading.Event()
+
+    def second():
+        with job("second"):
+            started.set()
+            go_on.wait()
+
+    thread = threading.Thread(target=second)
+    with job("first"):
+        thread.start()
+        started.wait()
+    go_on.set()
+    thread.join()
+    assert threadpool_info() == before
+
+
+def test_a_call_inside_someone_elses_task_runs_there(client):
+    def task(scale):
+        from distributed import get_client
+
+        get_client()
+        return ss.svd(scale * np.diag([3.0, 2, 1]), 1).s[0]
+
+    assert_allclose([future.result(60) for future in client.map(task, [1, 2])], [3, 6])
