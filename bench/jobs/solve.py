@@ -81,7 +81,7 @@ def scikit_learn():
     from sklearn.utils.extmath import randomized_svd
 
     L = laplacian()
-    return timed(lambda: randomized_svd(L, K, n_oversamples=6, n_iter=7, random_state=0)[0])
+    return timed(lambda: randomized_svd(L, K, n_oversamples=6, n_iter=6, random_state=0)[0])
 
 
 def dask_compressed():

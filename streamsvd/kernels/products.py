@@ -22,7 +22,7 @@ Array = NDArray[Any]
 # Cache lines requested ahead of their use: enough to hide the latency of main memory.
 _LOOK_AHEAD = 256
 _CACHE_LINE = 64
-_STRETCH = 16
+_STRETCH = 32
 
 
 def vector_width(width: int, dtype: np.dtype[Any]) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from streamsvd.storage.ids import read_ids
 from streamsvd.storage.tiles import Run, Tiles, read_tiles, tile_shape
 
 _ENTRIES_A_VISIT = 1 << 18
-_LONGEST_IN_FLOAT32 = 4096
+_LONGEST_IN_FLOAT32 = 8192
 
 
 class SparseMatrix(Operator):
@@ -121,7 +122,7 @@ class SparseMatrix(Operator):
             height = self._band_height(16 * padded)
             whole_stripes = height == self.tiles.tile_shape[0]
 
-            def multiply(run: Run, band: range, sums: Array, *blocks: Array) -> None:
+            def multiply(runs: Iterator[Run], band: range, sums: Array, *blocks: Array) -> None:
                 *lengths, operand = blocks
                 # Adding many like terms in float32 drifts: by 1% over three million of them.
                 long = not lengths or lengths[0].max() > _LONGEST_IN_FLOAT32
@@ -129,7 +130,7 @@ class SparseMatrix(Operator):
                 if long and sums.dtype == np.float32:
                     target = pool.empty(sums.shape, np.float64)
                     target[...] = 0
-                for part in [run] if whole_stripes else _within(run, band, int(swapped)):
+                for part in runs if whole_stripes else _within(runs, band, int(swapped)):
                     add_tiles_product(part, swapped, operand, target)
                 if target is not sums:
                     add_rounded(target, sums)
@@ -141,8 +142,9 @@ class SparseMatrix(Operator):
     def fold(self, fold: Fold) -> Swept:
         dtype, swapped = self.dtype, int(self.tiles.swapped)
 
-        def visit(run: Run, band: range, *blocks: Array) -> Any:
-            parts = (fold.visit(part, *blocks) for part in run_entries(run, band, swapped, dtype))
+        def visit(runs: Iterator[Run], band: range, *blocks: Array) -> Any:
+            pieces = (part for run in runs for part in run_entries(run, band, swapped, dtype))
+            parts = (fold.visit(part, *blocks) for part in pieces)
             return reduce(skipping_none(fold.combine), parts, None)
 
         with job(fold.name):
@@ -173,7 +175,7 @@ class SparseMatrix(Operator):
 
 
 def _traverse(tiles: Tiles, fold: Fold, height: int) -> Swept:
-    """One pass, in which `fold.visit` gets runs of tiles for bands of `height` rows.
+    """One pass, in which `fold.visit` gets all the runs of tiles for a band of `height` rows.
 
     The column panels are held a window at a time. Between windows, the sums wait in a panel.
     """
@@ -210,9 +212,8 @@ class _Band:
         sums = pool.empty(shape, fold.sums.dtype) if self.finish else outputs[0]
         sums[...] = 0 if self.partial_sums is None else self.partial_sums.read(start, stop)
         stripe, first = divmod(start, self.tiles.tile_shape[0])
-        band, total = range(first, first + stop - start), None
-        for tile_run in self.tiles.runs(stripe, self.held.rows):
-            total = combine(total, fold.visit(tile_run, band, sums, *rows, *columns))
+        runs, band = self.tiles.runs(stripe, self.held.rows), range(first, first + stop - start)
+        total = fold.visit(runs, band, sums, *rows, *columns)
         return combine(total, self.finish(sums, *rows, *outputs)) if self.finish else total
 
 
@@ -226,9 +227,11 @@ def _pieces(run: Run) -> Iterator[tuple[Run, int]]:
         yield run._replace(starts=starts, stops=stops), high - low
 
 
-def _within(run: Run, band: range, swapped: int) -> Iterator[Run]:
-    """A run's entries within `band`, as runs whose rows count from the band's first."""
-    for (entries, values, starts, stops, first_columns), size in _pieces(run):
+def _within(runs: Iterator[Run], band: range, swapped: int) -> Iterator[Run]:
+    """The entries within `band`, as runs whose rows count from the band's first."""
+    for (entries, values, starts, stops, first_columns), size in chain.from_iterable(
+        map(_pieces, runs)
+    ):
         copied = pool.empty((size, 2), np.uint16)
         weights = None if values is None else pool.empty((size,), values.dtype)
         rows = band.start, band.stop

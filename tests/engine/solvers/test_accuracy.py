@@ -160,7 +160,7 @@ def test_a_value_repeated_more_often_than_a_block_is_wide(function, spread):
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "mapped", "store"])
-@pytest.mark.parametrize("leaves", [4_000, 300_000])
+@pytest.mark.parametrize("leaves", [8_000, 300_000])
 def test_a_star_in_float32(form, leaves):
     edges = np.column_stack([np.zeros(leaves, int), np.arange(1, leaves + 1)])
     A = ss.read_edgelist(edges)
