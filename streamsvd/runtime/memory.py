@@ -106,8 +106,9 @@ class Pool:
     def _take(self, size: int) -> mmap.mmap:
         with self._lock:
             # The latest spare is the likeliest to be in the processor's cache.
+            largest = size * (2 if size > 1 << 24 else 1.125)
             for position in reversed(range(len(self._spares))):
-                if size <= len(self._spares[position]) <= size * 1.125:
+                if size <= len(self._spares[position]) <= largest:
                     return self._spares.pop(position)
             # Block-sized buffers are part of the tasks' own allowance, and evict no chunks.
             if size > 1 << 24:
