@@ -21,6 +21,7 @@ CHARTED = {
     "corners": "solve",
     "dense_in_memory": "dense solve",
     "pca": "PCA",
+    "table_fold": "table pass",
     "completion_10m": "completion",
     "r_learner": "R-learner",
 }

@@ -1,4 +1,4 @@
-"""The main job on 200 million edges. The peer needs about 10 GB of memory."""
+"""The main job on 200 million edges. The peer needs about 7 GB of memory."""
 
 from functools import partial
 
