@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 from sklearn.metrics import adjusted_rand_score
-from streamsvd.inference import SpectralClustering
 
 import streamsvd as ss
 from bench.harness import PUBLIC_DATA
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.inference import SpectralClustering
 
 GRAPHS = {
     "polblogs": ("edges.txt", "labels.txt"),

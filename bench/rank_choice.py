@@ -3,12 +3,12 @@
 import warnings
 
 import numpy as np
-from streamsvd.inference import SpectralClustering
 
 import streamsvd as ss
 from bench import graphs, quality
 from bench.harness import PUBLIC_DATA
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.inference import SpectralClustering
 
 RULES, RUNS = ("auto", "elbow"), 10
 

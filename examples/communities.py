@@ -1,9 +1,9 @@
 """Find the communities of an edge list, letting the spectrum say how many there are."""
 
 from matplotlib import pyplot
-from streamsvd.inference import SpectralClustering
 
 import streamsvd as ss
+from streamsvd.inference import SpectralClustering
 
 ss.datasets.BlockModel(n_nodes=20_000, n_edges=200_000, n_blocks=6).write("edges.txt")
 

@@ -1,8 +1,7 @@
 """Embed a graph, and show how well each node's position is known."""
 
-from streamsvd.inference import SpectralClustering, SpectralEmbedding
-
 import streamsvd as ss
+from streamsvd.inference import SpectralClustering, SpectralEmbedding
 
 ss.datasets.BlockModel(n_nodes=2000, n_edges=100_000, n_blocks=2, tail=6).write("edges.txt")
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+
 from streamsvd.causal import GaussianCopula, LocalPCE
 
 rng, n = np.random.default_rng(0), 20_000

@@ -3,6 +3,7 @@
 import numpy as np
 from matplotlib import pyplot
 from sklearn.datasets import load_digits
+
 from streamsvd.inference import PCA
 
 images, digits = load_digits(return_X_y=True)

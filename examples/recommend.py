@@ -9,9 +9,9 @@ import sys
 
 import numpy as np
 import pandas as pd
-from streamsvd.inference import MatrixCompletion
 
 import streamsvd as ss
+from streamsvd.inference import MatrixCompletion
 
 
 def generated_ratings(n_users=2000, n_films=500):

@@ -12,10 +12,10 @@ import pytest
 import scipy.sparse as sp
 from distributed import Client, LocalCluster, WorkerPlugin
 from numpy.testing import assert_allclose
-from streamsvd.causal import GaussianCopula, LocalPCE, RLearner
-from streamsvd.inference import PCA, MatrixCompletion, SpectralClustering, SpectralEmbedding
 
 import streamsvd as ss
+from streamsvd.causal import GaussianCopula, LocalPCE, RLearner
+from streamsvd.inference import PCA, MatrixCompletion, SpectralClustering, SpectralEmbedding
 
 EDGES = ss.datasets.BlockModel(1000, 20_000, 4, within=0.9, tail=None).edges()
 

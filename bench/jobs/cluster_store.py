@@ -21,9 +21,8 @@ def agreement(ids, labels):
 
 
 def ours():
-    from streamsvd.inference import SpectralClustering
-
     import streamsvd as ss
+    from streamsvd.inference import SpectralClustering
 
     def fit():
         A = ss.open(graphs.store("G1"))  # anew, so that no tile is cached

@@ -19,9 +19,8 @@ def prepare(ratings=HUNDRED_MILLION, store=STORE):
 
 
 def ours(store=STORE, memory_limit="1GB"):
-    from streamsvd.inference import MatrixCompletion
-
     import streamsvd as ss
+    from streamsvd.inference import MatrixCompletion
 
     warnings.filterwarnings("ignore", ".*no observed entry")
     with ss.config(memory_limit=memory_limit):

@@ -12,9 +12,8 @@ prepare = partial(graphs.store, "G1")
 
 
 def measure(plugin):
-    from streamsvd.inference import SpectralEmbedding
-
     import streamsvd as ss
+    from streamsvd.inference import SpectralEmbedding
 
     warnings.simplefilter("ignore")  # G1's hubs are outside the theory, at the same cost
     A, rounds = ss.open(graphs.store("G1")), []

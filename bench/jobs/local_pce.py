@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from dask.system import CPU_COUNT
 from scipy.special import expit
-from streamsvd.causal import GaussianCopula, LocalPCE
 from threadpoolctl import threadpool_limits
 
 from bench.harness import best_of
 from bench.thesis.pce_designs import ROLES, STRATA, draw
+from streamsvd.causal import GaussianCopula, LocalPCE
 
 TITLE = "Loc.PCE with standard errors: 100,000 rows, 6 strata"
 BASELINE = "2-D quadrature a row, 100 bootstrap refits"

@@ -4,11 +4,11 @@ import time
 from functools import partial
 
 import numpy as np
-from streamsvd.causal import GaussianCopula, LocalPCE
 
 import streamsvd as ss
 from bench.causal_tables import FILE_ROWS, parquet_files, write_parquet
 from bench.thesis.pce_designs import ROLES, draw
+from streamsvd.causal import GaussianCopula, LocalPCE
 
 TITLE = "Loc.PCE: 100,000,000 Parquet rows, 25 strata, under a 1 GB limit"
 MILLIONS = 100

@@ -34,9 +34,8 @@ def prepare():
 
 def ours(store=STORE, memory_limit="1GB"):
     """The error is against the complete matrix's singular vectors."""
-    from streamsvd.inference import PCA
-
     import streamsvd as ss
+    from streamsvd.inference import PCA
 
     with ss.config(memory_limit=memory_limit):
         A, start = ss.open(store), time.perf_counter()

@@ -2,11 +2,10 @@
 
 import time
 
-from streamsvd.causal import RLearner
-
 import streamsvd as ss
 from bench.causal_tables import FILE_ROWS, parquet_files, write_parquet
 from bench.thesis.dose_designs import ADDITIVE
+from streamsvd.causal import RLearner
 
 TITLE = "R-learner with intervals and all defaults: Parquet rows under a 1 GB limit"
 MILLIONS = (10, 100)

@@ -4,10 +4,10 @@ import argparse
 
 import numpy as np
 import pandas as pd
-from streamsvd.causal import GaussianCopula, LocalPCE
 
 from bench.harness import PUBLIC_DATA
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.causal import GaussianCopula, LocalPCE
 
 COVARIATES = "age wtkg hemo homo drugs karnof oprior z30 race gender str2 symptom"
 ROLES = {"outcome": "cd496", "treatment": "arms", "intermediate": "cd420"}

@@ -4,10 +4,10 @@ import warnings
 
 import numpy as np
 import scipy.sparse as sp
-from streamsvd.inference import MatrixCompletion
 
 import streamsvd as ss
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.inference import MatrixCompletion
 
 POWERS = (2, 3, 4, 6, "exact")
 PAIRS = 20_000

@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 from scipy import stats
 from sklearn.ensemble import HistGradientBoostingRegressor
-from streamsvd.causal import BiasWarning, RLearner
 
 from bench.thesis.dose_designs import BETA, DISCOUNT, FERTILISER, INTERACTING, UNIFORM
 from bench.thesis.replicates import coverage_header, coverage_row, main, replicate, shares
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.causal import BiasWarning, RLearner
 
 DESIGNS = {"uniform": UNIFORM, "beta": BETA, "fertiliser": FERTILISER, "discount": DISCOUNT}
 THESIS_B = {"method": "thesis", "knots": "uniform", "nuisance_intervals": 4, "n_folds": 6}

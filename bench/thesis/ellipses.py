@@ -7,11 +7,11 @@ import warnings
 import numpy as np
 from scipy.linalg import orthogonal_procrustes
 from scipy.stats import chi2
-from streamsvd.inference import SpectralEmbedding
 
 import streamsvd as ss
 from bench.thesis import two_blocks
 from bench.thesis.two_blocks import DENSITIES, print_header, print_row
+from streamsvd.inference import SpectralEmbedding
 
 POWERS = (1, 2, 3, 4, 5, "exact")
 # Size, density, columns in a sketch, and graphs.

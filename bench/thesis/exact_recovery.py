@@ -4,11 +4,11 @@ import argparse
 
 import numpy as np
 from scipy.stats import fisher_exact
-from streamsvd.inference import SpectralClustering
 
 import streamsvd as ss
 from bench.thesis import two_blocks
 from bench.thesis.two_blocks import DENSITIES, SETTINGS, print_header, print_row
+from streamsvd.inference import SpectralClustering
 
 SIZES = (1000, 2000, 3000, 4000, 5000)
 POWERS = (1, 2, 3, "exact")

@@ -3,9 +3,9 @@
 import argparse
 
 import pandas as pd
-from streamsvd.causal import RLearner
 
 from bench.harness import PUBLIC_DATA
+from streamsvd.causal import RLearner
 
 CATEGORIES = ["sex", "race", "education", "exercise", "active"]
 ROLES = {

@@ -6,10 +6,10 @@ import warnings
 
 import numpy as np
 import scipy.sparse as sp
-from streamsvd.inference import PCA
 
 import streamsvd as ss
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.inference import PCA
 
 BASE = {"features": 3000, "samples": 1000, "rate": 0.02, "noise": 1.0}
 SWEEPS = {

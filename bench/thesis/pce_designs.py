@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtr, ndtri
+
 from streamsvd.causal import ClaytonCopula, FGMCopula, FrankCopula
 
 STRATA = [(0, 0), (0, 0.5), (0, 1), (0.5, 0.5), (0.5, 1), (1, 1)]

@@ -5,10 +5,10 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
-from streamsvd.causal import ClaytonCopula, FGMCopula, FrankCopula, GaussianCopula, LocalPCE
 
 from bench.thesis.pce_designs import ROLES, STRATA, draw, true_effects
 from bench.thesis.replicates import coverage_header, coverage_row, main, replicate
+from streamsvd.causal import ClaytonCopula, FGMCopula, FrankCopula, GaussianCopula, LocalPCE
 
 COPULA = GaussianCopula(0.5)
 TABLE_3_1 = {

@@ -5,10 +5,10 @@ import time
 import warnings
 
 import numpy as np
-from streamsvd.causal import BiasWarning, OverlapWarning
 
 import streamsvd as ss
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.causal import BiasWarning, OverlapWarning
 
 
 def main(description, parts):

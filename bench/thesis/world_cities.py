@@ -6,12 +6,12 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from streamsvd.inference import MatrixCompletion
 
 import streamsvd as ss
 from bench.harness import PUBLIC_DATA
 from bench.thesis.completion_tables import one_shot, symmetric_sample
 from bench.thesis.two_blocks import print_header, print_row
+from streamsvd.inference import MatrixCompletion
 
 POWERS = (1, 2, 5)
 TITLES = [*(f"power {power}" for power in POWERS), "exact", "default method"]

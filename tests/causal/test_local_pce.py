@@ -14,6 +14,11 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 from sklearn.tree import DecisionTreeRegressor
+
+from bench.jobs.local_pce import by_quadrature
+from bench.thesis import actg175
+from bench.thesis.pce_designs import ROLES, STRATA, draw, true_effects
+from streamsvd import InputError, config
 from streamsvd.causal import (
     BiasWarning,
     ClaytonCopula,
@@ -22,11 +27,6 @@ from streamsvd.causal import (
     LocalPCE,
     OverlapWarning,
 )
-
-from bench.jobs.local_pce import by_quadrature
-from bench.thesis import actg175
-from bench.thesis.pce_designs import ROLES, STRATA, draw, true_effects
-from streamsvd import InputError, config
 
 COPULA = GaussianCopula(0.5)
 TRUTH = {

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal, norm
+
+from streamsvd import InputError
 from streamsvd.causal import ClaytonCopula, FGMCopula, FrankCopula, GaussianCopula
 from streamsvd.causal.pce_windows import (
     CENTRE,
@@ -12,8 +14,6 @@ from streamsvd.causal.pce_windows import (
     WEIGHT,
     Windows,
 )
-
-from streamsvd import InputError
 
 # Pairs are (control, treated).
 STRATUM, MEANS, SDS = np.array([[0.0, 0.5]]), np.array([[-0.2], [0.8]]), np.array([0.9, 1.1])

@@ -13,7 +13,6 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import SplineTransformer
-from streamsvd.causal import BiasWarning, OverlapWarning, RLearner, dose_basis
 
 import streamsvd as ss
 from bench.thesis import nhefs
@@ -26,6 +25,7 @@ from bench.thesis.dose_designs import (
     UNIFORM,
     beta_mean,
 )
+from streamsvd.causal import BiasWarning, OverlapWarning, RLearner, dose_basis
 
 COVARIATES = ["x1", "x2", "x3", "x4", "x5"]
 POINTS = pd.DataFrame({"x1": [0.2, 0.5, 0.9], "t": [0.3, 0.75, 0.6]})

@@ -12,10 +12,10 @@ from pandas.testing import assert_frame_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression, Ridge
-from streamsvd.causal import OverlapWarning, RLearner
 
 import streamsvd as ss
 from bench.thesis.dose_designs import ADDITIVE, BETA, DISCOUNT
+from streamsvd.causal import OverlapWarning, RLearner
 from streamsvd.operators.table import Table
 
 

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.interpolate import BSpline
+
 from streamsvd.causal import dose_basis
 from streamsvd.causal.features import Moments, encode, features_of
 from streamsvd.causal.laws import expected_basis

@@ -10,14 +10,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csgraph
 from sklearn.base import clone
 from sklearn.metrics import adjusted_rand_score
+
+import streamsvd as ss
 from streamsvd.inference import (
     SpectralClustering,
     SpectralEmbedding,
     connected_components,
     largest_component,
 )
-
-import streamsvd as ss
 
 
 def draw(sizes, chances, seed=0, directed=False, column_sizes=None):

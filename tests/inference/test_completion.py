@@ -10,10 +10,10 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from streamsvd.inference import MatrixCompletion
-from streamsvd.inference.completion import saving
 
 import streamsvd as ss
+from streamsvd.inference import MatrixCompletion
+from streamsvd.inference.completion import saving
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
+
+import streamsvd as ss
 from streamsvd.inference import MatrixCompletion
 from streamsvd.inference.completion.posterior import Prior, starting, update
 from streamsvd.inference.completion.survey import survey
 from streamsvd.inference.moments import unpack
 from streamsvd.inference.observed import Observed, Split
 from streamsvd.inference.regressions import Equations, pack, solve
-
-import streamsvd as ss
 from streamsvd.panels.arrays import load
 from streamsvd.storage.arrays import MemoryArray
 

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 from scipy.linalg import orthogonal_procrustes
 from scipy.stats import chi2
 from sklearn.utils.estimator_checks import check_estimator
+
+import streamsvd as ss
 from streamsvd.inference import (
     SpectralClustering,
     SpectralEmbedding,
@@ -15,8 +17,6 @@ from streamsvd.inference import (
     plot_convergence,
     plot_spectrum,
 )
-
-import streamsvd as ss
 
 
 def draw(n=300, within=0.8, between=0.3, directed=False, seed=0):

@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from sklearn.metrics import adjusted_rand_score
-from streamsvd.inference import SpectralEmbedding
 
 import streamsvd as ss
 from streamsvd.cli import main
+from streamsvd.inference import SpectralEmbedding
 
 MODEL = ss.datasets.BlockModel(600, 9000, 3, tail=None)
 

@@ -2,8 +2,8 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize
 from sklearn.metrics import adjusted_rand_score
-from streamsvd.inference import kmeans
 
+from streamsvd.inference import kmeans
 from streamsvd.panels.arrays import as_panel, load
 
 

@@ -6,9 +6,9 @@ import scipy.sparse as sp
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA as ReferencePCA
-from streamsvd.inference import PCA, MatrixCompletion
 
 from streamsvd.cli import main
+from streamsvd.inference import PCA, MatrixCompletion
 
 
 @pytest.fixture

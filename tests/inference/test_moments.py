@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from streamsvd.inference.moments import residual_moments, unpack
 
+from streamsvd.inference.moments import residual_moments, unpack
 from streamsvd.operators.sparse import SparseMatrix
 from streamsvd.panels.arrays import as_panel, load
 

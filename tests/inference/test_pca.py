@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, decomposition
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
-from streamsvd.inference import PCA
 
 import streamsvd as ss
+from streamsvd.inference import PCA
 
 ATTRIBUTES = [
     "components_",
