@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
+from scipy import linalg, sparse
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.jit import kernel
@@ -60,7 +60,7 @@ class Axis:
             fine, wanted = (replace(axis, atoms=()).at(points).dense() for axis in (self, coarse))
             solved = np.linalg.lstsq(fine, wanted)[0]
             solved[np.abs(solved) < 1e-14] = 0
-            matrix = sparse.block_diag([solved, np.eye(len(self.atoms))]).toarray()
+            matrix = linalg.block_diag(solved, np.eye(len(self.atoms)))
         return matrix
 
     @cached_property
