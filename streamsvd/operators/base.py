@@ -63,7 +63,20 @@ class Fold(NamedTuple):
     combine: Combine = add_up
 
 
-class Operator(ABC):
+class Described(ABC):
+    """Shows its facts as a line of text, or as a table in a notebook."""
+
+    @abstractmethod
+    def facts(self) -> dict[str, str]: ...
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {', '.join(f'{k} {v}' for k, v in self.facts().items())}>"
+
+    def _repr_html_(self) -> str:
+        return html_table(type(self).__name__, self.facts())
+
+
+class Operator(Described):
     """A matrix that is used through products, and need not fit in memory.
 
     Attributes
@@ -294,12 +307,6 @@ class Operator(ABC):
     def facts(self) -> dict[str, str]:
         """What the text and notebook forms show."""
         return {"shape": f"{self.shape[0]:,} x {self.shape[1]:,}", "dtype": self.dtype.name}
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {', '.join(f'{k} {v}' for k, v in self.facts().items())}>"
-
-    def _repr_html_(self) -> str:
-        return html_table(type(self).__name__, self.facts())
 
 
 def require_finite(summary: Array) -> None:

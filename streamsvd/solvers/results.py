@@ -11,7 +11,7 @@ import numpy as np
 
 from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
-from streamsvd.operators.base import html_table
+from streamsvd.operators.base import Described
 from streamsvd.panels.algebra import take_columns
 from streamsvd.panels.arrays import load, to_array
 from streamsvd.runtime.location import Location
@@ -27,7 +27,7 @@ _DIAGNOSTICS = ("residuals", "n_passes", "converged", "history", "next_value", "
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Result:
+class _Result(Described):
     kind: ClassVar[str]
     value_name: ClassVar[str]
     vector_names: ClassVar[tuple[str, ...]]
@@ -115,12 +115,6 @@ class _Result:
             "passes": str(self.n_passes),
             "converged": "not measured" if self.converged is None else str(self.converged),
         }
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {', '.join(f'{k} {v}' for k, v in self.facts().items())}>"
-
-    def _repr_html_(self) -> str:
-        return html_table(type(self).__name__, self.facts())
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle must outlive the scratch files behind the panels."""
