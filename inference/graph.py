@@ -11,6 +11,7 @@ from streamsvd.errors import InputError
 from streamsvd.operators.base import Entries, Fold, Operator, require_finite
 from streamsvd.operators.dense import DenseMatrix
 from streamsvd.operators.table import Table
+from streamsvd.panels.arrays import first_difference
 from streamsvd.panels.sweeps import lazy, map_rows, reduce_rows
 from streamsvd.readers.edge_options import known_ends
 from streamsvd.runtime.memory import Array
@@ -40,7 +41,7 @@ class Graph:
         square = A.shape[0] == A.shape[1]
         _refuse_listed_edges(A)
         if bipartite is None:
-            bipartite = not (square and _same_ids(A.row_labels, A.col_labels))
+            bipartite = not square or first_difference(A.row_labels, A.col_labels) is not None
         elif not (bipartite or square):
             raise InputError(f"A {A.shape[0]} x {A.shape[1]} matrix can only be a bipartite graph.")
         if 0 in A.shape:
@@ -173,12 +174,6 @@ def _refuse_listed_edges(A: Operator) -> None:
         "them through read_edgelist. If each row and each column is a node, pass the numbers as a "
         "sparse matrix."
     )
-
-
-def _same_ids(rows: Panel, columns: Panel) -> bool:
-    if rows is columns or (isinstance(rows, Positions) and isinstance(columns, Positions)):
-        return True
-    return not reduce_rows("ids", lambda a, b: int((a != b).sum()), rows, columns)
 
 
 class _Symmetrised(Operator):

@@ -11,7 +11,9 @@ from streamsvd.cli.common import (
     Rank,
     aligned,
     check_output,
+    inputs_argument,
     load_input,
+    overwrite_option,
     runtime_options,
     say,
     solver_options,
@@ -32,21 +34,19 @@ from ..components import largest_component
 from ..graph import Graph
 
 _LISTED = 12
-_inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 _output = click.option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr.")
-_overwrite = click.option("--overwrite", is_flag=True, help="Replace outputs that exist.")
 _largest = click.option(
     "--largest-component", "largest", is_flag=True, help="Leave the others out."
 )
 
 
 @click.command()
-@_inputs
+@inputs_argument
 @click.option(
     "-k", "n_clusters", type=Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
 )
 @_output
-@_overwrite
+@overwrite_option
 @click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
 @click.option(
     "--method",
@@ -99,10 +99,10 @@ def cluster(
 
 
 @click.command()
-@_inputs
+@inputs_argument
 @click.option("-k", "n_components", type=Rank("auto", "elbow"), default="2", help="Dimensions [2].")
 @_output
-@_overwrite
+@overwrite_option
 @click.option("--column-output", metavar="FILE", help="The same for receivers, or columns.")
 @click.option(
     "--method", type=click.Choice(positions.METHODS), default="adjacency", show_default=True
@@ -159,7 +159,7 @@ def embed(
 @click.option("--edges", type=click.IntRange(1), help="Lines of text [20 for each node].")
 @click.option("-k", "n_clusters", type=click.IntRange(1), default=10, show_default=True)
 @_output
-@_overwrite
+@overwrite_option
 @solver_options
 @runtime_options
 def demo(

@@ -11,7 +11,9 @@ from streamsvd.cli.common import (
     Rank,
     aligned,
     check_output,
+    inputs_argument,
     load_input,
+    overwrite_option,
     runtime_options,
     say,
     solver_options,
@@ -34,12 +36,10 @@ from streamsvd.storage.group import Store, is_store
 
 _LISTED = 8
 _PICTURES = (".png", ".pdf", ".svg")
-_inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-_overwrite = click.option("--overwrite", is_flag=True, help="Replace outputs that exist.")
 
 
 @click.command()
-@_inputs
+@inputs_argument
 @click.option("-k", "--rank", type=Rank("auto"), default="auto", show_default=True)
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
@@ -66,7 +66,7 @@ _overwrite = click.option("--overwrite", is_flag=True, help="Replace outputs tha
     help="one-shot is Algorithm 3 of the thesis.",
 )
 @click.option("--plot", metavar="PICTURE", help="Draw the intervals' calibration.")
-@_overwrite
+@overwrite_option
 @reading_options
 @solver_options
 @runtime_options
@@ -133,7 +133,7 @@ def complete(
 
 
 @click.command()
-@_inputs
+@inputs_argument
 @click.option(
     "-k",
     "n_components",
@@ -179,7 +179,7 @@ def complete(
     show_default=True,
     help="What an entry that a sparse matrix lacks is.",
 )
-@_overwrite
+@overwrite_option
 @solver_options
 @runtime_options
 def pca(

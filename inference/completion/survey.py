@@ -10,6 +10,7 @@ from streamsvd.errors import InputError
 from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.operators.dense import DenseMatrix
+from streamsvd.panels.arrays import first_difference
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
 from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
@@ -86,7 +87,8 @@ def survey(A: Operator) -> Survey:
     rows = _counts(lazy(np.ravel, row_counts))
     # Shifted so that no observed entry is zero, which makes the pattern count too.
     symmetric = A.symmetric or (
-        _same_ids(A) and Observed(A, values.low - deviation, deviation).is_symmetric()
+        (A.shape[0] == A.shape[1] and not first_difference(A.row_labels, A.col_labels))
+        and Observed(A, values.low - deviation, deviation).is_symmetric()
     )
     columns = rows if symmetric else _counts(Observed(A).T.row_sums(0))
     piled_up = max(values.number / 1000, 5)
@@ -138,12 +140,3 @@ def _counts(panel: Panel) -> Counts:
 
     nonempty, fewest, most = zip(*reduce_rows("survey", summary, panel), strict=True)
     return Counts(panel, sum(nonempty), float(min(fewest)), float(max(most)))
-
-
-def _same_ids(A: Operator) -> bool:
-    def differences(rows: Array, columns: Array) -> int:
-        return int(np.count_nonzero(rows != columns))
-
-    if A.shape[0] != A.shape[1]:
-        return False
-    return not reduce_rows("survey", differences, A.row_labels, A.col_labels)

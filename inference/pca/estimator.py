@@ -15,8 +15,8 @@ from streamsvd.operators.dense import DenseMatrix
 from streamsvd.operators.table import Table
 from streamsvd.operators.wrapping import cast
 from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.arrays import as_panel, load, take_rows, to_array
-from streamsvd.panels.sweeps import Output, lazy, reduce_rows
+from streamsvd.panels.arrays import as_panel, first_difference, load, take_rows, to_array
+from streamsvd.panels.sweeps import Output, lazy
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
@@ -271,13 +271,9 @@ def _is_frame(X: Any) -> bool:
 
 
 def _require_same_ids(fitted: Panel, given: Panel) -> None:
-    def differences(expected: Array, found: Array) -> list[tuple[Any, Any]]:
-        at = np.flatnonzero(expected != found)[:1]
-        return list(zip(expected[at].tolist(), found[at].tolist(), strict=True))
-
-    if wrong := reduce_rows("compare", differences, fitted, given):
+    if wrong := first_difference(fitted, given):
         raise InputError(
-            f"X has the feature {wrong[0][1]!r} where the fit had {wrong[0][0]!r}. Features must "
+            f"X has the feature {wrong[1]!r} where the fit had {wrong[0]!r}. Features must "
             "be the same, in the same order."
         )
 

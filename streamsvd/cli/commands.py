@@ -8,7 +8,9 @@ import numpy as np
 from streamsvd.cli.common import (
     Rank,
     aligned,
+    inputs_argument,
     load_input,
+    overwrite_option,
     runtime_options,
     say,
     solver_options,
@@ -24,14 +26,11 @@ from streamsvd.solvers.results import SVDResult
 from streamsvd.storage.group import Store, is_store, require_writable
 from streamsvd.storage.tiles import KIND
 
-_inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-_overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
-
 
 @click.command()
-@_inputs
+@inputs_argument
 @click.argument("store")
-@_overwrite
+@overwrite_option
 @reading_options
 @runtime_options
 def ingest(inputs: tuple[str, ...], store: str, **reading: Any) -> None:
@@ -65,10 +64,10 @@ def info(path: str, verify: bool) -> None:
 
 
 @click.command()
-@_inputs
+@inputs_argument
 @click.option("-k", type=Rank("auto", "elbow"), required=True, help="How many values.")
 @click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
-@_overwrite
+@overwrite_option
 @click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
 @click.option("--table", is_flag=True, help="INPUT's rows are the matrix's, and not edges.")
 @click.option("--max-passes", type=click.IntRange(1), help="[1000]")

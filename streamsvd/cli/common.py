@@ -26,6 +26,9 @@ Command = Callable[..., Any]
 
 _RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
 
+inputs_argument = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace outputs that exist.")
+
 
 def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
     for option in reversed(options):

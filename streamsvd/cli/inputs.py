@@ -7,7 +7,7 @@ from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.readers.edgelist import estimate_ingest, read_edgelist
 from streamsvd.readers.mtx import estimate_mtx, read_mtx
-from streamsvd.readers.opening import as_operator
+from streamsvd.readers.opening import MATRIX_MARKET, as_operator
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.scratch import require_space, scratch_place
@@ -15,11 +15,10 @@ from streamsvd.runtime.settings import format_size
 from streamsvd.solvers.costs import estimate
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
+from streamsvd.solvers.rank import CANDIDATES
 from streamsvd.storage.group import is_store
 
 _ARRAY = re.compile(r"\.(zarr(/.*)?|npy|npz|h5ad)$", re.IGNORECASE)
-_MATRIX_MARKET = re.compile(r"\.(mtx|mm)(\.\w+)?$", re.IGNORECASE)
-_VALUES_FOR_AUTO = 20
 _TABLE_OPTIONS = ("sep", "header", "decimal", "encoding")
 
 
@@ -28,7 +27,7 @@ class Input:
         only = Location.of(paths[0]) if len(paths) == 1 else None
         self.source: Any = paths if only is None else paths[0]
         self.in_place = only is not None and bool(_ARRAY.search(only.url) or is_store(only))
-        self.matrix_market = only is not None and bool(_MATRIX_MARKET.search(only.url))
+        self.matrix_market = only is not None and bool(MATRIX_MARKET.search(only.url))
         self.reading = reading
         self.table = table and not (self.in_place or self.matrix_market)
         if self.table:
@@ -55,7 +54,7 @@ class Input:
         """What reading this and solving for `k` values would take. Refuses what cannot fit."""
         if self.in_place or self.table:
             A = self.load()
-            count = min(k if isinstance(k, int) else _VALUES_FOR_AUTO, *A.shape)
+            count = min(k if isinstance(k, int) else CANDIDATES, *A.shape)
             planned = estimate(A, count, solver or BlockKrylov())
             planned.require()
             return A.facts() | planned.facts()

@@ -62,7 +62,6 @@ class SparseMatrix(Operator):
         self.tiles, self._transposed_tiles, self.store = tiles, transposed_tiles, store
         self.nnz, self.weighted = tiles.nnz, tiles.values is not None
         self.report: dict[str, Any] = store.attributes.get("report", {}) if store else {}
-        self._orientation = "matrix"
 
     @classmethod
     def from_store(cls, store: Store) -> "SparseMatrix":
@@ -107,7 +106,6 @@ class SparseMatrix(Operator):
             return self
         labels = self.col_labels, self.row_labels
         flipped = SparseMatrix(self._transposed_tiles, self.tiles, self.dtype, *labels, self.store)
-        flipped._orientation = "transpose" if self._orientation == "matrix" else "matrix"
         flipped.symmetric = self.symmetric
         return flipped
 
@@ -158,8 +156,8 @@ class SparseMatrix(Operator):
 
     def row_sums(self, power: int = 1) -> Panel:
         known = self.tiles.counts if power == 0 or not self.weighted else None
-        if known is None and power == 1 and self.store is not None:
-            known = self.store[f"{self._orientation}/sums"]
+        if known is None and power == 1:
+            known = self.tiles.sums
         if known is None:
             return super().row_sums(power)
         return lazy(np.asarray, known, out=Output(None, np.float64))

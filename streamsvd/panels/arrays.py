@@ -89,6 +89,21 @@ def gather_rows(name: str, positions: Array, *panels: Panel) -> list[Array]:
     return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
 
+def first_difference(first: Panel, second: Panel) -> tuple[Any, Any] | None:
+    """The first pair of unequal items of two equally long panels of ids, if there is one."""
+
+    def on_block(left: Array, right: Array) -> tuple[Any, Any] | None:
+        at = np.flatnonzero(left != right)[:1]
+        return next(zip(left[at].tolist(), right[at].tolist(), strict=True), None)
+
+    if first is second or (isinstance(first, Positions) and isinstance(second, Positions)):
+        return None
+    found: tuple[Any, Any] | None = reduce_rows(
+        "compare", on_block, first, second, combine=lambda earlier, _: earlier
+    )
+    return found
+
+
 @dataclass(frozen=True)
 class _Computed:
     """A Dask array as a panel."""

@@ -18,6 +18,7 @@ from streamsvd.readers.checking import require_matrix
 from streamsvd.runtime.location import Location
 from streamsvd.storage.group import Store, is_store
 
+MATRIX_MARKET = re.compile(r"\.(mtx|mm)(\.\w+)?$", re.IGNORECASE)
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _HDF5 = (".h5ad", ".h5", ".hdf5")
 _ROWS = re.compile(r"\.(csv|tsv|txt|edges|parquet|pq)(\.(gz|bz2|xz|zst))?$|[*]")
@@ -61,7 +62,7 @@ def open(
         return array_files.open_npy(location)
     if name.endswith(".npz"):
         return as_operator(array_files.load_npz(location))
-    if re.search(r"\.(mtx|mm)(\.\w+)?$", name) and not is_store(location):
+    if MATRIX_MARKET.search(name) and not is_store(location):
         from streamsvd.readers.mtx import read_mtx
 
         return read_mtx(location)

@@ -56,8 +56,8 @@ class Tiles:
     swapped
         Whether the three arrays describe the transpose. Cheap in memory, but on disk a stripe
         would be spread over every chunk, so a store keeps both orientations.
-    counts
-        The number of entries in each row, if that is known.
+    counts, sums
+        The number of entries in each row, and their sum, if those are known.
     """
 
     shape: tuple[int, int]
@@ -67,6 +67,7 @@ class Tiles:
     offsets: Panel
     swapped: bool = False
     counts: Panel | None = None
+    sums: Panel | None = None
 
     @property
     def nnz(self) -> int:
@@ -176,4 +177,5 @@ def read_tiles(store: Store, name: str) -> Tiles:
         store[f"{name}/values"].cache_chunks() if f"{name}/values" in store else None,
         store[f"{name}/offsets"].cache_chunks(),
         counts=store[f"{name}/counts"].cache_chunks(),
+        sums=store[f"{name}/sums"],
     )
