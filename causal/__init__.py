@@ -1,10 +1,10 @@
 """Localized principal causal effects and the continuous-treatment R-learner."""
 
-from .copulas import ClaytonCopula, Copula, FGMCopula, FrankCopula, GaussianCopula
-from .local_pce import LocalPCE
-from .r_learner import RLearner
+from .pce.copulas import ClaytonCopula, Copula, FGMCopula, FrankCopula, GaussianCopula
+from .pce.estimator import LocalPCE
 from .reporting import BiasWarning, OverlapWarning
-from .sieves import dose_basis
+from .rlearner.estimator import RLearner
+from .splines.bases import dose_basis
 
 __all__ = [
     "BiasWarning",

@@ -1,15 +1,12 @@
 """What both estimators report: intervals, warnings and summaries."""
 
-import inspect
-import os
-import warnings
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from streamsvd.errors import InputError
-from streamsvd.runtime.memory import Array
+from streamsvd.kernels.spans import Array
 
 # A warning of a fit, kept for its summary.
 Concern = tuple[str, type[Warning]]
@@ -43,14 +40,6 @@ def intervals(estimate: Any, se: Any, level: float) -> dict[str, Any]:
 
 def standard_errors(variance: Array) -> Array:
     return np.asarray(np.sqrt(np.maximum(variance, 0)))
-
-
-def warn(message: str, category: type[Warning]) -> None:
-    """Warn at the user's line, however deep the call."""
-    level, frame = 1, inspect.currentframe()
-    while frame and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
 
 
 def rows_used(used: int, total: int) -> str:

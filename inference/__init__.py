@@ -4,27 +4,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .clustering import SpectralClustering as SpectralClustering
     from .completion import MatrixCompletion as MatrixCompletion
-    from .components import connected_components as connected_components
-    from .components import largest_component as largest_component
-    from .embedding import SpectralEmbedding as SpectralEmbedding
-    from .graph_plots import plot_convergence as plot_convergence
-    from .graph_plots import plot_spectrum as plot_spectrum
+    from .graphs.clustering.estimator import SpectralClustering as SpectralClustering
+    from .graphs.components import connected_components as connected_components
+    from .graphs.components import largest_component as largest_component
+    from .graphs.embedding.estimator import SpectralEmbedding as SpectralEmbedding
+    from .graphs.plots import plot_convergence as plot_convergence
+    from .graphs.plots import plot_spectrum as plot_spectrum
+    from .graphs.power import advise_power as advise_power
     from .pca import PCA as PCA
-    from .power import advise_power as advise_power
 
 # Loaded on first use: the estimators import scikit-learn, which the commands do without.
 _HOMES = {
     "MatrixCompletion": "completion",
     "PCA": "pca",
-    "SpectralClustering": "clustering",
-    "SpectralEmbedding": "embedding",
-    "advise_power": "power",
-    "connected_components": "components",
-    "largest_component": "components",
-    "plot_convergence": "graph_plots",
-    "plot_spectrum": "graph_plots",
+    "SpectralClustering": "graphs.clustering.estimator",
+    "SpectralEmbedding": "graphs.embedding.estimator",
+    "advise_power": "graphs.power",
+    "connected_components": "graphs.components",
+    "largest_component": "graphs.components",
+    "plot_convergence": "graphs.plots",
+    "plot_spectrum": "graphs.plots",
 }
 __all__ = list(_HOMES)
 

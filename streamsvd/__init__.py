@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from streamsvd.metrics import d2 as d2
     from streamsvd.metrics import d2inf as d2inf
     from streamsvd.operators.base import Operator as Operator
-    from streamsvd.readers.edgelist import read_edgelist as read_edgelist
-    from streamsvd.readers.mtx import read_mtx as read_mtx
+    from streamsvd.readers.edges.edgelist import read_edgelist as read_edgelist
+    from streamsvd.readers.edges.mtx import read_mtx as read_mtx
     from streamsvd.readers.opening import as_operator as as_operator
     from streamsvd.readers.opening import open as open
-    from streamsvd.readers.table import read_table as read_table
+    from streamsvd.readers.tables.reading import read_table as read_table
     from streamsvd.runtime.settings import config as config
     from streamsvd.solvers.api import eigh as eigh
     from streamsvd.solvers.api import svd as svd
@@ -52,10 +52,10 @@ _HOMES = {
     "eigh": "solvers.api",
     "open": "readers.opening",
     "plan": "solvers.costs",
-    "read_edgelist": "readers.edgelist",
-    "read_mtx": "readers.mtx",
+    "read_edgelist": "readers.edges.edgelist",
+    "read_mtx": "readers.edges.mtx",
     "read_result": "solvers.results",
-    "read_table": "readers.table",
+    "read_table": "readers.tables.reading",
     "svd": "solvers.api",
 }
 

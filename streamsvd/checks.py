@@ -22,3 +22,21 @@ def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     # By type too, because 0 is not False here, and an array cannot be compared.
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def float_dtype(dtype: Any) -> np.dtype[Any]:
+    """The dtype in which stored values are used: float32 if that is all they have."""
+    stored = np.dtype(dtype)
+    return np.dtype(np.float32 if stored.kind in "bf" and stored.itemsize <= 4 else np.float64)
+
+
+def require_matrix(shape: Sequence[int], dtype: Any, what: object) -> None:
+    """Refuse anything but real numbers in two dimensions, neither of them empty."""
+    if len(shape) != 2 or not all(shape):
+        raise InputError(
+            f"{what} has shape {tuple(shape)}, but a matrix needs two dimensions, neither empty."
+        )
+    if np.dtype(dtype).kind == "c":
+        raise InputError(f"{what} holds complex values ({dtype}); only real matrices work.")
+    if np.dtype(dtype).kind not in "biuf":
+        raise InputError(f"{what} holds values of type {dtype}, which are not numbers.")

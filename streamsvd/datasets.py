@@ -8,8 +8,8 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.sampling import draw_edges, format_edges
+from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job, run
 
 _EDGES_A_BLOCK = 1 << 20

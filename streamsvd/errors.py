@@ -1,5 +1,8 @@
 """The errors and warnings that users are meant to read."""
 
+import inspect
+import warnings
+
 
 class StreamSVDError(Exception):
     """Base of the errors that the command line prints without a traceback."""
@@ -35,3 +38,14 @@ class ConvergenceWarning(UserWarning):
 
 class TieWarning(UserWarning):
     """The last value asked for equals the next, so the last vectors are one choice of many."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however deep the call."""
+    level = outermost = 1
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] == "streamsvd":
+            outermost = level
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=outermost + 1)

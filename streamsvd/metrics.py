@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.arrays import as_panel
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import Panel
 

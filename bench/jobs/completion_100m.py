@@ -10,7 +10,7 @@ STORE = DATA / "ratings-100M.zarr"
 
 
 def prepare(ratings=HUNDRED_MILLION, store=STORE):
-    from streamsvd.readers.ingest import ingest_blocks
+    from streamsvd.ingest.pipeline import ingest_blocks
 
     if not store.exists():
         loaders = [lambda index=index: [ratings.block(index)] for index in range(ratings.n_blocks)]

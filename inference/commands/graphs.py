@@ -29,9 +29,10 @@ from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.export import write_columns
 
-from .. import communities, positions
-from ..components import largest_component
-from ..graph import Graph
+from ..graphs.clustering import communities
+from ..graphs.components import largest_component
+from ..graphs.embedding import positions
+from ..graphs.graph import Graph
 
 _LISTED = 12
 _output = click.option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr.")

@@ -22,11 +22,11 @@ from streamsvd.cli.inputs import Input
 from streamsvd.cli.reading import reading_options
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.operators.table import Table
+from streamsvd.operators.table.table import Table
 from streamsvd.panels.arrays import as_panel
 from streamsvd.panels.sweeps import map_rows
 from streamsvd.plotting import axes_or_new
-from streamsvd.readers.table import read_table
+from streamsvd.readers.tables.reading import read_table
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver

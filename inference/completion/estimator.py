@@ -10,23 +10,23 @@ from sklearn.utils.validation import check_is_fitted
 
 from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense import DenseMatrix
-from streamsvd.operators.table import Table
+from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.table.table import Table
 from streamsvd.panels.algebra import draw_seed
 from streamsvd.panels.arrays import load, take_rows, to_array
 from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import MemoryArray
 from streamsvd.storage.export import require_output, write_columns
 from streamsvd.storage.ids import find_ids
 
-from .. import matrix_plots
-from ..observed import unobserved_ids
+from ..lowrank import plots as matrix_plots
+from ..lowrank.observed import unobserved_ids
 from . import saving
 from .fitting import Settings, fit
 from .model import Model

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamsvd.checks import require_between, require_choice, require_count
-from streamsvd.errors import ConvergenceWarning, InputError
+from streamsvd.errors import ConvergenceWarning, InputError, warn
 from streamsvd.operators.base import Operator
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 
-from ..observed import Observed, Split
+from ..lowrank.observed import Observed, Split
 from .model import Model
 from .oneshot import fit_one_shot
 from .posterior import Prior
@@ -60,10 +60,9 @@ def fit(A: Operator, settings: Settings) -> Fitted:
         facts.require_rank(settings.fixed_rank or 1)
         empty = A.shape[0] - facts.rows.nonempty, A.shape[1] - facts.columns.nonempty
         if any(empty):
-            warnings.warn(
+            warn(
                 f"{empty[0]:,} row(s) and {empty[1]:,} column(s) have no observed entry, and are "
                 "predicted like unseen ids. See unobserved_rows_ and unobserved_columns_.",
-                stacklevel=3,
             )
         share = min(settings.validation_fraction, MOST_HELD_OUT / facts.n_observed)
         report = {"n_observed": facts.n_observed, "mean": facts.mean}
@@ -100,11 +99,10 @@ class _Fitting:
             facts, settings.fixed_rank, *limits, settings.solver, settings.seed
         ).fit(data)
         if not state.converged:
-            warnings.warn(
+            warn(
                 f"The noise variance was still changing after {state.sweeps} sweeps. Raise "
                 "max_iter or tol.",
                 ConvergenceWarning,
-                stacklevel=4,
             )
         validation = None
         if held_out:
@@ -122,10 +120,9 @@ class _Fitting:
                 trial = fit_one_shot(self.A, self.facts, self.training, model.rank, *options)
             validation, noise = validate(trial, held_out, self.facts.mean)
             if validation.rmse > validation.baseline_rmse:
-                warnings.warn(
+                warn(
                     f"The one-shot estimate is worse than the mean: {validation}. It needs dense, "
                     "uniform sampling; the default method does not.",
-                    stacklevel=4,
                 )
         return model.with_noise(noise), None, validation
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.arrays import take_rows
 from streamsvd.panels.sweeps import block_height
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import run
 from streamsvd.storage.arrays import Panel, row_bytes
 
-from ..regressions import trace_weights
+from ..lowrank.regressions import trace_weights
 
 
 @dataclass(frozen=True)

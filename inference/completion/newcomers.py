@@ -8,13 +8,13 @@ import numpy as np
 import scipy.sparse as sp
 
 from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.sparse import SparseMatrix
 from streamsvd.panels.sweeps import map_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import MemoryArray
 from streamsvd.storage.ids import find_ids
 
-from ..observed import Observed
+from ..lowrank.observed import Observed
 from .model import Model, Side
 from .posterior import Posterior, Prior, regress, starting
 from .seen import Seen

@@ -1,11 +1,10 @@
 """Algorithm 3 of the thesis: a truncated SVD of the rescaled entries, with the variance (2.27)."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import ConvergenceWarning, InputError
+from streamsvd.errors import ConvergenceWarning, InputError, warn
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import column_norms, combine_columns
 from streamsvd.panels.sweeps import lazy, map_rows, materialise
@@ -13,8 +12,8 @@ from streamsvd.solvers.api import eigh, svd
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import Panel
 
-from ..moments import residual_moments
-from ..observed import Observed, Split
+from ..lowrank.moments import residual_moments
+from ..lowrank.observed import Observed, Split
 from .model import Model, Side
 from .survey import Counts, Survey
 
@@ -79,10 +78,9 @@ def _warn_if_unsettled(data: Observed, found: Any) -> None:
         residuals = column_norms(combine_columns([image, found.left], weights)[0])
     gap = abs(found.values[-1]) - abs(found.next_value or 0)
     if residuals.max() > _UNSETTLED * gap:
-        warnings.warn(
+        warn(
             f"The solver's residual, {residuals.max():.2g}, is not small beside the gap "
             f"after value {found.k}, {gap:.2g}, so the intervals may be too narrow. Raise the "
             "solver's power, or lower the rank.",
             ConvergenceWarning,
-            stacklevel=5,
         )

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Entries, Fold
 from streamsvd.panels.sweeps import Output, add_up, lazy, map_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
 
-from ..moments import unpack
-from ..observed import Observed
-from ..regressions import Layout, pack, solve
+from ..lowrank.moments import unpack
+from ..lowrank.observed import Observed
+from ..lowrank.regressions import Layout, pack, solve
 from .survey import Counts
 
 LEAST_NOISE = 1e-12

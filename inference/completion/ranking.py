@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.arrays import take_rows
 from streamsvd.panels.sweeps import Output, lazy, materialise
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
 

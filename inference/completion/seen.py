@@ -7,17 +7,17 @@ import numpy as np
 import scipy.sparse as sp
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.operators.sparse import SparseMatrix
 from streamsvd.panels.arrays import take_rows
 from streamsvd.panels.sweeps import Output
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import Positions
 from streamsvd.storage.tiles import Tiles
 
-from ..observed import Observed
+from ..lowrank.observed import Observed
 from .validation import collect
 
 _MASK_ROWS = 64

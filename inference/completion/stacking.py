@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.runtime.memory import Array
+from streamsvd.kernels.spans import Array
 from streamsvd.storage.arrays import Panel
 
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.operators.base import Entries, Fold, Operator
-from streamsvd.operators.dense import DenseMatrix
+from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.panels.arrays import first_difference
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
 
-from ..observed import Observed
+from ..lowrank.observed import Observed
 
 _LIST_COLUMNS = 5
 

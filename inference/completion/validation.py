@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Entries, Fold
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.ids import Positions
 
-from ..observed import Observed
+from ..lowrank.observed import Observed
 from .model import Model
 
 MOST_HELD_OUT = 100_000

@@ -7,17 +7,17 @@ from functools import partial
 
 import numpy as np
 
-from streamsvd.errors import ResourceError, TieWarning
+from streamsvd.errors import ResourceError, TieWarning, warn
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.algebra import column_norms, scale_rows
 from streamsvd.panels.sweeps import lazy, map_rows, materialise
-from streamsvd.runtime.memory import Array
 from streamsvd.solvers.api import svd
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.arrays import Panel
 
-from ..observed import Observed, Residuals
-from ..regressions import pack
+from ..lowrank.observed import Observed, Residuals
+from ..lowrank.regressions import pack
 from .model import Model, Side
 from .posterior import LEAST_NOISE, Posterior, starting, update
 from .survey import Counts, Survey
@@ -218,7 +218,6 @@ def _root(covariance: Array) -> Array:
 
 
 def _warn_of_cap(rank: int, remedy: str) -> None:
-    warnings.warn(
+    warn(
         f"All {rank} factors are strong, so the matrix may have more. {remedy} to try.",
-        stacklevel=5,
     )

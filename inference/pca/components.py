@@ -1,22 +1,22 @@
 """The leading eigenvectors of the covariance matrix, or of what estimates it despite gaps."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.errors import ConvergenceWarning, InputError
+from streamsvd.errors import ConvergenceWarning, InputError, warn
+from streamsvd.kernels.spans import Array, cut
 from streamsvd.operators.base import Operator
-from streamsvd.operators.cells import converted, cut
-from streamsvd.operators.dense import DenseMatrix
+from streamsvd.operators.dense.cells import converted
+from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.panels.algebra import column_norms, combine_columns, cross, gaussian, scale_rows
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
 from streamsvd.panels.sweeps import map_rows, materialise, sweep_ranges
 from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import count_pass, current_plan
 from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
 from streamsvd.solvers.problem import Solver
@@ -200,10 +200,9 @@ def _impute_diagonal(hollow: Operator, k: int, tol: float, seed: int) -> Spectru
         allowed = np.maximum(tol * np.abs(values), 100 * np.finfo(dtype).eps * np.abs(values).max())
         if step > 1 and (column_norms(misfit) <= allowed).all():
             return Spectrum(values, vectors)
-    warnings.warn(
+    warn(
         f"The imputed diagonal was still changing after {MAX_PASSES} steps. Ask for fewer "
         "components, or raise tol.",
         ConvergenceWarning,
-        stacklevel=5,
     )
     return Spectrum(values, vectors, converged=False)

@@ -10,22 +10,22 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense import DenseMatrix
-from streamsvd.operators.table import Table
-from streamsvd.operators.wrapping import cast
+from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.lazy.wrapping import cast
+from streamsvd.operators.table.table import Table
 from streamsvd.panels.algebra import draw_seed
 from streamsvd.panels.arrays import as_panel, first_difference, load, take_rows, to_array
 from streamsvd.panels.sweeps import Output, lazy
 from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.ids import Positions
 
-from .. import matrix_plots
 from ..estimators import PanelEstimator
+from ..lowrank import plots as matrix_plots
 from .fitting import Fit, Settings, fit
 from .scores import Latent
 

@@ -7,18 +7,18 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Entries, Fold, Operator
-from streamsvd.operators.cells import empty_like
-from streamsvd.operators.dense import DenseMatrix
-from streamsvd.operators.updates import LowRankUpdate
-from streamsvd.operators.wrapping import checked_panel
+from streamsvd.operators.dense.cells import empty_like
+from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.lazy.updates import LowRankUpdate
+from streamsvd.operators.lazy.wrapping import checked_panel
 from streamsvd.panels.arrays import load
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.storage.arrays import MemoryArray, Panel
 
-from ..observed import Observed, Residuals
+from ..lowrank.observed import Observed, Residuals
 
 _BYTES_A_FEATURE = 96
 # With a mean this many times its feature's spread, a float32 product would lose a digit or more.

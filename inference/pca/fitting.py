@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from streamsvd.checks import require_between, require_choice
-from streamsvd.errors import InputError, TieWarning
+from streamsvd.errors import InputError, TieWarning, warn
 from streamsvd.kernels.dense import column_extremes
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, take_columns
 from streamsvd.panels.sweeps import lazy, reduce_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.signs import leading_signs
 from streamsvd.storage.arrays import MemoryArray, Panel
 
-from ..observed import unobserved_ids
+from ..lowrank.observed import unobserved_ids
 from .components import Decomposition, Spectrum
 from .features import Features, Scaling, describe
 from .scores import Latent
@@ -169,9 +169,8 @@ def _report_unobserved(A: Operator, features: Features) -> tuple[Array, Array]:
     samples = unobserved_ids(A.row_labels, features.row_counts)
     columns = unobserved_ids(A.col_labels, MemoryArray(features.moments.counts))
     if len(samples) or len(columns):
-        warnings.warn(
+        warn(
             f"{len(samples):,} sample(s) and {len(columns):,} feature(s) have no observed entry, "
             "and get zero scores or loadings. See unobserved_samples_ and unobserved_features_.",
-            stacklevel=5,
         )
     return samples, columns

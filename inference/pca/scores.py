@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
 
-from ..regressions import Layout, solve
+from ..lowrank.regressions import Layout, solve
 from .features import Features, Scaling
 
 _SAMPLED_ENTRIES, _SAMPLED_ROWS = 200_000, 256

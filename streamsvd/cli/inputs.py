@@ -5,8 +5,8 @@ from typing import Any
 
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.readers.edgelist import estimate_ingest, read_edgelist
-from streamsvd.readers.mtx import estimate_mtx, read_mtx
+from streamsvd.readers.edges.edgelist import estimate_ingest, read_edgelist
+from streamsvd.readers.edges.mtx import estimate_mtx, read_mtx
 from streamsvd.readers.opening import MATRIX_MARKET, as_operator
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan
@@ -43,7 +43,7 @@ class Input:
 
     def load(self) -> Operator:
         if self.table:
-            from streamsvd.readers.table import read_table
+            from streamsvd.readers.tables.reading import read_table
 
             return as_operator(read_table(self.source, **self.reading))
         if self.in_place:

@@ -4,13 +4,11 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
 
 from streamsvd.kernels.dense import eight_rows, vector_bytes
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.vectors import Lanes, add_scaled, lanes_of, load, prefetch, store
-
-Array = NDArray[Any]
 
 # Terms summed in registers. Across a block's lines, each term is on a page of its own.
 _RUN_ALONG_LINES, _RUN_ACROSS_LINES = 1024, 32

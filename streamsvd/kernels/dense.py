@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.vectors import Lanes, add_scaled, element, lanes_of, load, store, zeros
-
-Array = NDArray[Any]
 
 _WIDEST = 32
 _FEWEST_ROWS = 2048

@@ -1,14 +1,10 @@
 """Loops over lists of entries, and over the layouts that such lists come from."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.vectors import Lanes, add_scaled, element, lanes_of, load, store
-
-Array = NDArray[Any]
 
 
 @kernel

@@ -6,12 +6,10 @@ It yields plain integers or text. Decimal numbers are text here, and Arrow conve
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.parsing_words import load_word, trailing_zeros
-
-Array = NDArray[Any]
+from streamsvd.kernels.spans import Array
 
 # Flags in the table of character classes. A separator that is also a space may be repeated.
 SEPARATOR, LINE_END, SPACE, COMMENT, TERMINATOR = 1, 2, 4, 8, 16

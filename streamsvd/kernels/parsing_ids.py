@@ -7,13 +7,11 @@ import secrets
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.parsing_words import load_word, store_word
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.vectors import prefetch
-
-Array = NDArray[Any]
 
 _U = np.uint64
 _AHEAD, _BATCH = 16, 1 << 14

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.vectors import (
     Lanes,
     add_scaled,
@@ -16,8 +16,6 @@ from streamsvd.kernels.vectors import (
     store,
     zeros,
 )
-
-Array = NDArray[Any]
 
 # Cache lines requested ahead of their use: enough to hide the latency of main memory.
 _LOOK_AHEAD = 256

@@ -1,14 +1,10 @@
 """Drawing and printing the edges of a block model."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.random import random_uniform
-
-Array = NDArray[Any]
+from streamsvd.kernels.spans import Array
 
 
 @kernel

@@ -4,14 +4,11 @@ From the top, a key holds the tile row, the tile column, the row within the tile
 within it. `bits` gives those four widths. Values have a row for each key and 0 to 2 columns.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
 
-Array = NDArray[Any]
 Bits = tuple[int, int, int, int]
 
 ADD, LARGEST, LAST = range(3)

@@ -1,9 +1,6 @@
 """Integers in few bits: packed for scratch files, and ranked through a bitmap."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.parsing_words import (
@@ -13,8 +10,7 @@ from streamsvd.kernels.parsing_words import (
     store_word,
     trailing_zeros,
 )
-
-Array = NDArray[Any]
+from streamsvd.kernels.spans import Array
 
 _U = np.uint64
 

@@ -1,13 +1,9 @@
 """Between tiles and the plain sparse layouts."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from streamsvd.kernels.jit import kernel
-
-Array = NDArray[Any]
+from streamsvd.kernels.spans import Array
 
 
 @kernel

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.panels.algebra import cross, gaussian
 from streamsvd.panels.arrays import load, to_array
 from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, lazy, reduce_rows
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.ids import Positions
@@ -170,7 +170,7 @@ class Operator(Described):
         Each factor is a number, an array or a panel. Passing one object for both keeps a
         symmetric matrix symmetric.
         """
-        from streamsvd.operators.entrywise import scale
+        from streamsvd.operators.lazy.entrywise import scale
 
         return scale(self, rows, columns)
 
@@ -179,7 +179,7 @@ class Operator(Described):
 
         `function` takes and returns an array, and must keep zero at zero, as `numpy.log1p` does.
         """
-        from streamsvd.operators.entrywise import map_entries
+        from streamsvd.operators.lazy.entrywise import map_entries
 
         return map_entries(self, function)
 
@@ -189,7 +189,7 @@ class Operator(Described):
         Each choice is a boolean mask, distinct positions, or a slice. A mask may be larger than
         memory. Passing one object for both keeps a symmetric matrix symmetric.
         """
-        from streamsvd.operators.submatrix import select
+        from streamsvd.operators.lazy.submatrix import select
 
         return select(self, rows, columns)
 
@@ -199,43 +199,43 @@ class Operator(Described):
         Finding the means takes one pass, and skips NaN cells; or pass them as `means`. To centre
         rows, use ``A.T.center().T``.
         """
-        from streamsvd.operators.updates import center
+        from streamsvd.operators.lazy.updates import center
 
         return center(self, means)
 
     def add_diagonal(self, diagonal: Any) -> "Operator":
         """The lazy matrix ``A + diag(diagonal)``, for a square `A` and a number or an array."""
-        from streamsvd.operators.updates import add_diagonal
+        from streamsvd.operators.lazy.updates import add_diagonal
 
         return add_diagonal(self, diagonal)
 
     def add_low_rank(self, left: Any, right: Any) -> "Operator":
         """The lazy matrix ``A + left @ right.T``, for vectors or for factors of a few columns."""
-        from streamsvd.operators.updates import add_low_rank
+        from streamsvd.operators.lazy.updates import add_low_rank
 
         return add_low_rank(self, left, right)
 
     def gram_operator(self) -> "Operator":
         """The lazy symmetric matrix ``A' A``. A product takes one pass over a tall dense `A`."""
-        from streamsvd.operators.implicit import Gram
+        from streamsvd.operators.lazy.implicit import Gram
 
         return Gram(self)
 
     def to_numpy(self) -> Array:
         """The matrix as a new dense array, which must fit in memory."""
-        from streamsvd.readers.conversion import to_numpy
+        from streamsvd.operators.conversion import to_numpy
 
         return to_numpy(self)
 
     def to_scipy(self) -> Any:
         """The matrix as a `scipy.sparse.csr_array`, which must fit in memory."""
-        from streamsvd.readers.conversion import to_scipy
+        from streamsvd.operators.conversion import to_scipy
 
         return to_scipy(self)
 
     def to_dask(self) -> Any:
         """The matrix as a lazy Dask array, of `sparse.COO` chunks unless it is dense."""
-        from streamsvd.readers.conversion import to_dask
+        from streamsvd.operators.conversion import to_dask
 
         return to_dask(self)
 
@@ -247,7 +247,7 @@ class Operator(Described):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         """Write the matrix and its ids, block by block, as a store that `open` reads."""
-        from streamsvd.readers.conversion import to_zarr
+        from streamsvd.operators.conversion import to_zarr
 
         to_zarr(self, Location.of(path, storage_options), overwrite)
 

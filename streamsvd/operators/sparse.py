@@ -10,19 +10,13 @@ from typing import Any
 import numpy as np
 
 from streamsvd.kernels.products import add_rounded, add_tiles_product, vector_width
+from streamsvd.kernels.spans import Array
 from streamsvd.kernels.tiling import cut_band, expand_tiles, tile_csr_stripe
 from streamsvd.operators.base import Entries, Fold, Operator
 from streamsvd.panels.algebra import take_columns, widen
 from streamsvd.panels.holding import Held, windows
-from streamsvd.panels.sweeps import (
-    Output,
-    Swept,
-    block_height,
-    lazy,
-    skipping_none,
-    sweep_ranges,
-)
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.panels.sweeps import Output, Swept, block_height, lazy, skipping_none, sweep_ranges
+from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import count_pass, current_plan, job, run
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
 from streamsvd.storage.group import Store

@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike
 
 from streamsvd.kernels.dense import add_product, cross_product, scale_block
 from streamsvd.kernels.random import fill_normal
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows, sweep
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import Positions
 

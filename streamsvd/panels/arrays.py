@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import block_height, reduce_rows
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes, total_bytes
 from streamsvd.storage.ids import Positions

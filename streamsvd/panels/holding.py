@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.kernels.spans import Array
+from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, shared_in_process
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from streamsvd.errors import NotFiniteError
 from streamsvd.kernels.dense import cross_product
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.algebra import cross, gaussian, set_product
 from streamsvd.panels.sweeps import Output, lazy, sweep
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
 
 # One round loses orthogonality of about eps over the least eigenvalue of the scaled Gram matrix.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamsvd.runtime.memory import Array
+from streamsvd.kernels.spans import Array
 from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
 from streamsvd.storage.arrays import Panel, WritableArray, new_array, row_bytes
 

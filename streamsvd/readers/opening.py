@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.checks import float_dtype, require_matrix
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.operators.cells import cells_in_memory
-from streamsvd.operators.dense import DenseMatrix, float_dtype
-from streamsvd.operators.implicit import ScipyOperator
+from streamsvd.operators.dense.cells import cells_in_memory
+from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.lazy.implicit import ScipyOperator
 from streamsvd.operators.sparse import SparseMatrix
-from streamsvd.readers import array_files
-from streamsvd.readers.checking import require_matrix
+from streamsvd.readers.arrays import files as array_files
 from streamsvd.runtime.location import Location
 from streamsvd.storage.group import Store, is_store
 
@@ -49,11 +49,11 @@ def open(
     location = Location.of(path, storage_options)
     name = str(location).lower()
     if name.endswith(_HDF5):
-        from streamsvd.readers.anndata import open_hdf5
+        from streamsvd.readers.arrays.anndata import open_hdf5
 
         return open_hdf5(location, key)
     if not is_store(location) and is_zarr(location):
-        from streamsvd.readers.zarr_arrays import from_zarr, open_zarr
+        from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
 
         return from_zarr(open_zarr(location), location, key)
     if key is not None:
@@ -63,7 +63,7 @@ def open(
     if name.endswith(".npz"):
         return as_operator(array_files.load_npz(location))
     if MATRIX_MARKET.search(name) and not is_store(location):
-        from streamsvd.readers.mtx import read_mtx
+        from streamsvd.readers.edges.mtx import read_mtx
 
         return read_mtx(location)
     return _open_saved(location)
@@ -105,7 +105,7 @@ def _operator(x: Any) -> Operator:
         require_matrix(x.shape, x.dtype, "The LinearOperator")
         return ScipyOperator(x)
     if hasattr(x, "columns") or hasattr(x, "__arrow_c_stream__"):
-        from streamsvd.readers.table import read_table
+        from streamsvd.readers.tables.reading import read_table
 
         if len(x.shape) == 2:
             return read_table(x)
@@ -116,15 +116,15 @@ def _operator(x: Any) -> Operator:
     if library == "xarray":
         return as_operator(x.data)
     if hasattr(x, "dask") and hasattr(x, "chunks"):
-        from streamsvd.readers.dask_arrays import from_dask
+        from streamsvd.readers.arrays.dask_arrays import from_dask
 
         return from_dask(x)
     if library == "zarr":
-        from streamsvd.readers.zarr_arrays import from_zarr
+        from streamsvd.readers.arrays.zarr_arrays import from_zarr
 
         return from_zarr(x)
     if library == "h5py" or hasattr(x, "obs_names"):
-        from streamsvd.readers.anndata import from_annotated
+        from streamsvd.readers.arrays.anndata import from_annotated
 
         return from_annotated(x)
     if not hasattr(x, "__array__"):
@@ -163,7 +163,7 @@ def _open_saved(location: Location) -> Any:
     if store.kind == "dense":
         return array_files.from_dense_store(store)
     if store.kind == "columns":
-        from streamsvd.readers.table import read_table
+        from streamsvd.readers.tables.reading import read_table
 
         return read_table(location)
     return SparseMatrix.from_store(Store(location, "sparse"))

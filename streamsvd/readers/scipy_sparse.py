@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.checks import float_dtype, require_matrix
 from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.ingest.entry_blocks import require_pointers, sort_compressed, sort_coordinates
 from streamsvd.kernels.entries import first_unsorted_row
-from streamsvd.operators.cells import cut
-from streamsvd.operators.dense import float_dtype
+from streamsvd.kernels.spans import Array, cut
 from streamsvd.operators.sparse import SparseMatrix
-from streamsvd.readers.checking import labelled, require_matrix, require_pointers
-from streamsvd.readers.entry_blocks import sort_compressed, sort_coordinates
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.readers.checking import labelled
+from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job, run
 from streamsvd.storage.arrays import MemoryArray
 
@@ -36,7 +36,7 @@ def from_sparse(x: Any, what: object = _WHAT) -> SparseMatrix:
             _check_coordinates(matrix, what)
             if not fits_in_memory(matrix.nnz, dtype, copies=2):
                 panels = map(MemoryArray, (*matrix.coords, matrix.data))
-                return sort_coordinates(matrix.shape, *panels)
+                return SparseMatrix.from_store(sort_coordinates(matrix.shape, *panels))
             matrix = _widened(matrix, dtype).tocsr()
         if len(matrix.indptr) != matrix.shape[axis] + 1 or len(matrix.indices) != len(matrix.data):
             raise InputError(f"{what} is damaged: its indptr, indices and data differ in length.")
@@ -48,7 +48,7 @@ def from_sparse(x: Any, what: object = _WHAT) -> SparseMatrix:
         if not fits_in_memory(n_entries, dtype, copies=1 if canonical else 2):
             used = slice(0, matrix.indptr[-1])
             panels = map(MemoryArray, (matrix.indptr, matrix.indices[used], matrix.data[used]))
-            return sort_compressed(matrix.shape, axis, *panels, what=what)
+            return SparseMatrix.from_store(sort_compressed(matrix.shape, axis, *panels, what=what))
         rows = _widened(matrix.T if axis else matrix, dtype, copy=not canonical)
         if not canonical:
             rows.has_sorted_indices = rows.has_canonical_format = False

@@ -8,12 +8,11 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-Array = NDArray[Any]
+from streamsvd.kernels.spans import Array
 
 _CACHE_LINE = 64
 _POOLED_FROM = 1 << 18

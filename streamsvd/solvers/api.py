@@ -1,13 +1,12 @@
 """`svd` and `eigh`."""
 
 import math
-import warnings
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import ConvergenceWarning, InputError, TieWarning
+from streamsvd.errors import ConvergenceWarning, InputError, TieWarning, warn
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, draw_seed
 from streamsvd.readers.opening import as_operator
@@ -162,20 +161,18 @@ def _check(A: Operator, k: Any, tol: float, solver: Any, max_passes: int) -> Non
 
 def _warn(problem: Problem, result: SVDResult | EighResult, fixed_power: bool) -> None:
     if result.converged is False and not fixed_power:
-        warnings.warn(
+        warn(
             f"After {result.n_passes} passes the worst relative residual is "
             f"{result.history[-1][1]:.1e}, against tol={problem.tol:g}. Raise max_passes or tol.",
             ConvergenceWarning,
-            stacklevel=4,
         )
     elif result.next_value is not None and result.residuals is not None:
         last, following = float(result.values[-1]), result.next_value
         gap = last - following if problem.which == "largest" else abs(last) - abs(following)
         rounding = 100 * problem.eps * np.abs(result.values).max()
         if gap <= min(result.residuals[-1], 1e-6 * abs(last)) and abs(last) > rounding:
-            warnings.warn(
+            warn(
                 f"Values {problem.k} and {problem.k + 1} are tied at {last:.6g}, so the last "
                 "vectors are one choice among many. A different k avoids this.",
                 TieWarning,
-                stacklevel=4,
             )

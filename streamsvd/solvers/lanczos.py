@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns
 from streamsvd.panels.orthogonal import extend, orthonormalise
-from streamsvd.runtime.memory import Array
 from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.storage.arrays import Panel
 

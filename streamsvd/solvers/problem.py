@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import gaussian
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import Job
 from streamsvd.solvers.resume import Recorder
 from streamsvd.storage.arrays import Panel

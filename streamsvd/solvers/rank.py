@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from streamsvd.errors import TieWarning
+from streamsvd.errors import TieWarning, warn
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.sweeps import sweep
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.storage.arrays import Panel
@@ -44,10 +44,9 @@ def solve_for_rank(
         survey = survey_spectrum(leading, min(CANDIDATES, *A.shape))
         choice = choose_rank(A, survey, rule)
         if is_cut_short(A, choice):
-            warnings.warn(
+            warn(
                 f"At least {choice.k} values stand above the noise, and k='auto' looks no "
                 "further. Give a larger k to see more.",
-                stacklevel=5,
             )
         result = leading(choice.k, None) if choice.k else survey.leading(0)
         details = result.details | choice.details

@@ -11,11 +11,11 @@ import numpy as np
 
 from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Described
 from streamsvd.panels.algebra import take_columns
 from streamsvd.panels.arrays import load, to_array
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.export import ParquetColumns, to_frame, write_columns

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import cross, gaussian
 from streamsvd.panels.sweeps import materialise
 from streamsvd.runtime.checkpoint import Checkpoint
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.group import Store, write_store
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from streamsvd.checks import require_count
 from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import (
     column_norms,
@@ -17,7 +18,6 @@ from streamsvd.panels.algebra import (
     take_columns,
 )
 from streamsvd.panels.orthogonal import orthonormalise
-from streamsvd.runtime.memory import Array
 from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.storage.arrays import Panel
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from streamsvd.kernels.dense import column_extremes
+from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import reduce_rows
-from streamsvd.runtime.memory import Array
 from streamsvd.storage.arrays import Panel
 
 _NEARLY = 0.999

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamsvd.errors import StoreError
+from streamsvd.kernels.spans import Array
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.documents import write_json
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.scratch import Scratch, require_space, scratch_place
 from streamsvd.storage.mapped import MappedArray

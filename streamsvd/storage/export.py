@@ -4,16 +4,15 @@ import csv
 import io
 import os
 import uuid
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 
-from streamsvd.errors import InputError, StoreError
+from streamsvd.errors import InputError, StoreError, warn
+from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import Panel, row_bytes, total_bytes
 from streamsvd.storage.group import require_writable, write_store
@@ -174,10 +173,9 @@ def _write_text(file: IO[bytes], tables: Iterator[Any], delimiter: str) -> None:
                 table, escaped = table.set_column(index, str(index), inert), escaped + count
         pyarrow.csv.write_csv(table, file, options)
     if escaped:
-        warnings.warn(
+        warn(
             f"{escaped} value(s) that a spreadsheet would run as formulas were written with a "
             "leading apostrophe. Parquet and Zarr keep text exactly.",
-            stacklevel=3,
         )
 
 

@@ -13,11 +13,11 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from streamsvd.errors import InputError, ResourceError, StoreError
+from streamsvd.kernels.spans import Array
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import exclusive
-from streamsvd.runtime.memory import Array
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.scratch import require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes

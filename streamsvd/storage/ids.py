@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.runtime.memory import Array
+from streamsvd.kernels.spans import Array
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.group import Store, StoreWriter
 

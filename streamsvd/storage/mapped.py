@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamsvd.runtime.memory import Array, pool
+from streamsvd.kernels.spans import Array
+from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import Job, job
 from streamsvd.runtime.scratch import Scratch, require_space
 

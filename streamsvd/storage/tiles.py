@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamsvd.runtime.memory import Array
+from streamsvd.kernels.spans import Array
 from streamsvd.runtime.settings import setting
 from streamsvd.storage.arrays import CHUNK_BYTES, ChunkedArray, Panel
 from streamsvd.storage.group import Store, StoreWriter

@@ -9,7 +9,7 @@ import zarr
 from numpy.testing import assert_allclose
 
 import streamsvd as ss
-from streamsvd.operators import dense
+from streamsvd.operators.dense import matrix as dense
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("f4", 13), ("f4", 32), ("f8", 13)])

@@ -1,0 +1,1 @@
+"""A table's rows as the causal estimators see them."""

@@ -1,0 +1,142 @@
+"""Where a column's values lie, and the knots that follow from that."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
+
+from ..splines.bases import Axis, checked_knots
+from .rows import Level
+from .survey import Group
+
+# A numeric column with at most this many values gets a free coefficient for each.
+FEW_VALUES = 12
+_ATOM_SHARE = 0.1
+_GRID = np.linspace(0, 1, 961)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A column within one stratum.
+
+    `fixed` is its axis if there is nothing to tune. Otherwise `quantiles` has the quantiles on an
+    even grid, with no tie counted as more than a small share, from `low` to `high`.
+    """
+
+    name: str
+    fixed: Axis | None
+    typical: tuple[Level, ...]
+    low: float = 0.0
+    high: float = 0.0
+    quantiles: Any = None
+    n_values: int = 0
+    atoms: tuple[float, ...] = ()
+    even: bool = False
+
+    @classmethod
+    def of(cls, name: str, group: Group, knots: Any, *, trim: bool, is_dose: bool) -> "Variable":
+        """`knots` is the estimator's parameter. With `trim`, isolated extremes are left out."""
+        if name in group.levels:
+            commonest = sorted(group.levels[name].items(), key=lambda item: (-item[1], item[0]))
+            axis = Axis(name, 0, tuple(sorted(group.levels[name])))
+            return cls(name, axis, tuple(level for level, _ in commonest))
+        low, high = group.ranges[name]
+        values, counts = np.unique(group.sample[name], return_counts=True)
+        shares = np.cumsum(counts) / counts.sum()
+        typical = tuple(dict.fromkeys(values[np.searchsorted(shares, [0.5, 0.1, 0.9])].tolist()))
+        given = None if isinstance(knots, str) else knots.get(name)
+        if len(values) <= FEW_VALUES and given is None:
+            levels = tuple(sorted({low, high, *values.tolist()}))
+            return cls(name, Axis(name, int(low < high), levels), typical, low, high)
+
+        atoms: tuple[float, ...] = ()
+        if is_dose and given is None:
+            atoms = tuple(
+                values[counts >= max(_ATOM_SHARE, 3 / len(values)) * counts.sum()].tolist()
+            )
+        if trim and given is None:
+            tail = min(10, len(values) // 4)
+            reach = 2 * (values[-1 - tail] - values[tail])
+            inside = (values >= values[tail] - reach) & (values <= values[-1 - tail] + reach)
+            low = low if low >= values[tail] - reach else float(values[inside][0])
+            high = high if high <= values[-1 - tail] + reach else float(values[inside][-1])
+            values, counts = values[inside], counts[inside]
+        weights = np.minimum(counts, max(counts[counts < counts.max()].sum() / 24, 1))
+        ranks = np.cumsum(weights) - weights / 2
+        quantiles = np.interp(ranks[0] + _GRID * (ranks[-1] - ranks[0]), ranks, values)
+        quantiles[[0, -1]] = low, high
+        fixed = None
+        if given is not None:
+            fixed = Axis(name, 2, checked_knots(given, repr(name)))
+        elif not (np.diff(quantiles) > 0).all():
+            raise InputError(f"Column {name!r} varies only by rounding errors. Round or drop it.")
+        return cls(
+            name, fixed, typical, low, high, quantiles, len(values), atoms, knots == "uniform"
+        )
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.quantiles is not None
+
+    @property
+    def most_intervals(self) -> int:
+        return max(self.n_values - len(self.atoms) - 2, 1)
+
+    @property
+    def bulk(self) -> tuple[float, float]:
+        """About the 1st and 99th percentiles."""
+        return float(self.quantiles[10]), float(self.quantiles[-11])
+
+    def effect_axis(self, intervals: Iterable[int]) -> Axis:
+        """An axis that contains the splines on each of these numbers of intervals.
+
+        Knots are equally spaced, except that thin tails and gaps count for less than their length.
+        """
+        if self.fixed is not None:
+            return self.fixed
+        edges = self.quantiles[::20]
+        lengths = np.diff(edges)
+        if not self.even:
+            lengths = np.minimum(lengths, 3 * np.median(lengths))
+        measure = np.append(0, np.cumsum(lengths))
+        shares = sorted({step / count for count in intervals for step in range(count + 1)})
+        knots = np.interp(np.array(shares) * measure[-1], measure, edges)
+        return Axis(self.name, 2, tuple(knots.tolist()), self.atoms)
+
+    def nuisance_axis(self, intervals: int) -> Axis:
+        """Knots at quantiles that crowd towards the ends, where regressions bend most."""
+        if self.even or self.fixed is not None:
+            return self.effect_axis([intervals])
+        steps = np.arange(intervals + 1) / intervals
+        shares = steps / 4 + 3 / 8 * (1 - np.cos(np.pi * steps))
+        return Axis(self.name, 2, tuple(np.interp(shares, _GRID, self.quantiles).tolist()))
+
+    def ranks(self, values: Array) -> Array:
+        """Roughly uniform on [0, 1]."""
+        if self.is_continuous:
+            return np.asarray(np.interp(values, self.quantiles[::20], _GRID[::20]))
+        assert self.fixed is not None
+        knots = np.array(self.fixed.knots, float)
+        return np.asarray(np.interp(values, knots, np.linspace(0, 1, len(knots))))
+
+    def bins(self, count: int) -> Axis:
+        """Equal bins for counting rows. The outer ones also take what lies in a long tail."""
+        if not self.is_continuous:
+            assert self.fixed is not None
+            return self.fixed
+        low, high = self.bulk
+        ends = max(self.low, low - (high - low) / 2), min(self.high, high + (high - low) / 2)
+        return Axis(self.name, 2, tuple(np.linspace(*ends, count + 1).tolist()), self.atoms)
+
+    def limits(self, n_rows: int) -> tuple[float, float]:
+        """The range that counts as inside the data: a sample seldom reaches its own bounds."""
+        margin = (0.02 + 5 / n_rows) * (self.bulk[1] - self.bulk[0]) if self.is_continuous else 0
+        return self.low - margin, self.high + margin
+
+    def free(self) -> "Variable":
+        """As a confounder: knots given for the effect do not bind the nuisances."""
+        return replace(self, fixed=None) if self.is_continuous else self

@@ -1,0 +1,1 @@
+"""Localized principal causal effects."""

@@ -1,0 +1,90 @@
+"""How far the data support each stratum's estimate."""
+
+from typing import Any
+
+import numpy as np
+
+from streamsvd.kernels.spans import Array
+
+from ..reporting import BiasWarning, Concern, OverlapWarning
+from .nuisances import LEARNED_CLIP
+from .setup import Arms
+from .sums import CENTRES, NEARBY, NEARBY_BANDWIDTHS, SQUARED_WEIGHTS, WEIGHTS, Estimates
+
+_LEAST_NEARBY = 5
+_FEW_EFFECTIVE_ROWS = 10
+
+
+def diagnose(arms: Arms, found: Estimates, strata: Array, spread: float) -> dict[str, Any]:
+    """Columns with a row for each copula and stratum. `strata` are (m1, m0) in the data's units.
+
+    `spread` is the area, in standardised units, over which one row's stratum is spread.
+    """
+    standardized = arms.layout.standardized
+    name, centre, scale = standardized.features[-2][0], standardized.centre, standardized.scale
+    weights, density = found.by_arm(WEIGHTS), found.density[..., None]
+    with np.errstate(all="ignore"):
+        centres = centre[-2] + scale[-2] * found.by_arm(CENTRES) / density
+        effective = np.nan_to_num(weights**2 / found.by_arm(SQUARED_WEIGHTS))
+        balance = weights / density
+
+    def reason(case: tuple[int, ...]) -> str:
+        for arm, value in zip((1, 0), strata[case[1]], strict=True):
+            low, high = arms.groups[arm].ranges[name]
+            where = f"where {arms.layout.arm_name(arm)}"
+            if not low <= value <= high:
+                return f"m{arm} is outside the range of {name!r} {where}, {low:g} to {high:g}"
+            if found.by_arm(NEARBY)[case][arm] < _LEAST_NEARBY:
+                return (
+                    f"fewer than {_LEAST_NEARBY} rows {where} have {name!r} within "
+                    f"{NEARBY_BANDWIDTHS} bandwidths of m{arm}"
+                )
+        if not found.density[case] * spread >= 0.5:
+            return "under this copula, not one row is expected to have m1 and m0 together"
+        return ""
+
+    by_arm = {"centre_m": centres, "effective_rows_": effective, "balance_": balance}
+    columns: dict[str, Any] = {
+        f"{prefix}{arm}": values[..., arm].ravel()
+        for prefix, values in by_arm.items()
+        for arm in (1, 0)
+    }
+    return columns | {"reason": [reason(case) for case in np.ndindex(found.density.shape)]}
+
+
+def concerns(columns: dict[str, Any], extreme: int, n_rows: int) -> list[Concern]:
+    """What to warn about, given the columns of the diagnostics."""
+
+    def first(chosen: Array) -> str:
+        m1, m0 = (columns[name][chosen.argmax()] for name in ("m1", "m0"))
+        return f"{chosen.sum()} of {len(chosen)} strata, such as ({m1:g}, {m0:g})"
+
+    found: list[Concern] = []
+    kept = np.array(columns["reason"]) == ""
+    effective = np.array([columns["effective_rows_1"], columns["effective_rows_0"]])
+    if not kept.all():
+        reason = columns["reason"][kept.argmin()]
+        found.append((f"No estimate for {first(~kept)}: {reason}.", OverlapWarning))
+    if (thin := kept & (effective.min(axis=0) < _FEW_EFFECTIVE_ROWS)).any():
+        message = (
+            f"An arm has fewer than {_FEW_EFFECTIVE_ROWS} effective rows in {first(thin)}, so "
+            "their intervals are rough. A larger bandwidth uses more rows."
+        )
+        found.append((message, OverlapWarning))
+    if extreme > 0.05 * n_rows:
+        message = (
+            f"{extreme:,} of {n_rows:,} rows have a propensity within {LEARNED_CLIP} of 0 or 1: "
+            "the arms overlap poorly."
+        )
+        found.append((message, OverlapWarning))
+    # Under the models each balance has mean 1, and a relative error near 1 / sqrt(effective rows).
+    balance = np.array([columns["balance_1"], columns["balance_0"]])
+    misfit = np.abs(balance - 1) > np.maximum(5 / np.sqrt(np.maximum(effective, 1)), 0.1)
+    if (off := kept & misfit.any(axis=0)).any():
+        message = (
+            f"The rows found near {first(off)}, differ from what the models expect (see the "
+            "balance columns of diagnostics_). The normal model of the intermediate or the "
+            "propensity fits poorly; transform the intermediate or add terms to the covariates."
+        )
+        found.append((message, BiasWarning))
+    return found

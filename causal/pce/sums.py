@@ -1,0 +1,232 @@
+"""Loc.PCE's last pass: sums over rows, and the estimates and standard errors that they give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
+from streamsvd.runtime.memory import pool
+
+from ..data.rows import Block, Columns
+from ..reporting import standard_errors
+from .nuisances import LEARNED_CLIP, Nuisances, Tile
+from .windows import CENTRE, D_CENTRE, D_DENSITY, D_WEIGHT, DENSITY, WEIGHT, Windows
+
+Sums = dict[str, Array]
+
+# Terms kept for each row, to be multiplied by its covariates or scores. Pairs are by arm.
+A, D, A_BY_NU, D_BY_NU, A_BY_ALPHA, A_BY_GAMMA, _ROW_TERMS = 0, 1, 2, 4, 6, 7, 9
+# Terms that are only added up.
+AA, AD, DD, A_BY_SD, D_BY_SD, A_BY_SLOPE = 0, 1, 2, 3, 5, 7
+CENTRES, WEIGHTS, SQUARED_WEIGHTS, NEARBY, _TOTALS = 9, 11, 13, 15, 17
+
+NEARBY_BANDWIDTHS = 3
+_CELLS_IN_A_TILE = 12_000
+_STRATA_IN_A_TILE = 12
+
+
+def tile_height(windows: Windows, nuisances: Nuisances) -> int:
+    """Rows at a time. Learners want long calls, and the kernels want to stay in cache."""
+    strata = min(len(windows.strata), _STRATA_IN_A_TILE)
+    if nuisances.outcome is not None:
+        return max(2_000_000 // (strata * windows.n_nodes * (nuisances.layout.width + 6)), 16)
+    return min(_CELLS_IN_A_TILE // strata, max(100_000 // nuisances.layout.width, 200))
+
+
+def in_tiles(windows: Windows) -> list[tuple[slice, Windows]]:
+    """Runs of strata, so that memory for a row does not grow with their number."""
+    count = len(windows.strata)
+    edges = np.linspace(0, count, -(-count // _STRATA_IN_A_TILE) + 1).astype(int)
+    return [
+        (slice(low, high), replace(windows, strata=windows.strata[low:high]))
+        for low, high in pairwise(edges)
+    ]
+
+
+def row_terms(
+    tile: Tile,
+    windows: Windows,
+    nuisances: Nuisances,
+    share: Array,
+    outcome: tuple[Array, Array],
+    span: slice = slice(None),
+) -> tuple[Array, Array]:
+    """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, _TOTALS)."""
+    seen = tile.arm[span], tile.intermediate[span]
+    window = windows(nuisances.beta @ tile.design[:, span], nuisances.sds, *seen)
+    terms = pool.empty((_ROW_TERMS, *window.shape[:2]), float)
+    totals = np.zeros((len(window), _TOTALS))
+    fitted = share[span], outcome[0][span], np.ascontiguousarray(outcome[1][:, span])
+    reach = NEARBY_BANDWIDTHS * windows.bandwidth
+    _terms(window, windows.strata, reach, *seen, *fitted, terms, totals)
+    return terms, totals
+
+
+def block_sums(
+    columns: Columns,
+    copulas: Sequence[Windows],
+    nuisances: Nuisances,
+    block: Block,
+    start: int,
+) -> Sums:
+    """One block's sums. Those that depend on the stratum are indexed (copula, stratum, ...)."""
+    width, cases = nuisances.layout.width, (len(copulas), len(copulas[0].strata))
+    size = 5 * width + 4
+    sums = {
+        "score": np.zeros(size),
+        "score_products": np.zeros((size, size)),
+        "logistic": np.zeros((width, width)),
+        "shares": np.zeros((2, 100)),
+        "extreme": np.zeros(1),
+        "by_design": np.zeros((*cases, _ROW_TERMS, width)),
+        "by_score": np.zeros((*cases, 2, size)),
+        "totals": np.zeros((*cases, _TOTALS)),
+    }
+    pieces = [(index, *run) for index, whole in enumerate(copulas) for run in in_tiles(whole)]
+    height = min(tile_height(windows, nuisances) for windows in copulas)
+    # What no stratum affects is done on long runs: every NumPy call passes the GIL between threads.
+    long_run = height if nuisances.outcome else max(height, 400_000 // size)
+    for rows in columns.complete_rows(block, start).tiles(long_run):
+        tile = nuisances.layout(rows)
+        share, outcome = nuisances.treated_share(tile), nuisances.outcome_lines(tile, pieces[0][2])
+        scores = _scores(tile, nuisances, share, outcome[0])
+        _add_overlap(tile, share, sums)
+        sums["score"] += scores.sum(axis=1)
+        sums["score_products"] += scores @ scores.T
+        for position, (copula, strata, windows) in enumerate(pieces):
+            if position and nuisances.outcome:
+                outcome = nuisances.outcome_lines(tile, windows)
+            for low in range(0, len(rows), height):
+                span = slice(low, low + height)
+                terms, totals = row_terms(tile, windows, nuisances, share, outcome, span)
+                sums["totals"][copula, strata] += totals
+                sums["by_design"][copula, strata] += _products(terms, tile.design[:, span])
+                sums["by_score"][copula, strata] += _products(terms[:2], scores[:, span])
+    return sums
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Arrays indexed (copula, stratum), in standardised units, and the Newton step for alpha."""
+
+    effect: Array
+    se: Array
+    density: Array
+    totals: Array
+    alpha_step: Array
+
+    def by_arm(self, term: int) -> Array:
+        return self.totals[..., term : term + 2]
+
+
+def estimate(sums: Sums, nuisances: Nuisances, grams: Array) -> Estimates:
+    """Correct the ratio by one Newton step in theta, and take the sandwich variance."""
+    by_design, totals = sums["by_design"], sums["totals"]
+    cases = totals.shape[:2]
+
+    def jacobian(alpha: Array, by_nu: int, by_sd: int, gamma: Array) -> Array:
+        parts = [alpha, by_design[:, :, by_nu : by_nu + 2], totals[..., by_sd : by_sd + 2], gamma]
+        return np.concatenate([part.reshape(*cases, -1) for part in parts], axis=-1)
+
+    alpha = by_design[:, :, A_BY_ALPHA]
+    slopes = totals[..., A_BY_SLOPE : A_BY_SLOPE + 2, None]
+    gamma = np.concatenate([by_design[:, :, A_BY_GAMMA : A_BY_GAMMA + 2], slopes], axis=-1)
+    of_numerator = jacobian(alpha, A_BY_NU, A_BY_SD, gamma)
+    of_density = jacobian(np.zeros_like(alpha), D_BY_NU, D_BY_SD, np.zeros_like(gamma))
+
+    blocks = nuisances.inverse_information(grams, sums["logistic"])
+    inverse = np.zeros_like(sums["score_products"])
+    for block, end in zip(blocks, np.cumsum([len(block) for block in blocks]), strict=True):
+        inverse[end - len(block) : end, end - len(block) : end] = block
+    step = inverse @ sums["score"]
+    density = by_design[:, :, D, 0]
+    with np.errstate(all="ignore"):  # a stratum far from the data has no density
+        effect = (by_design[:, :, A, 0] + of_numerator @ step) / (density + of_density @ step)
+        loading = (of_numerator - effect[..., None] * of_density) @ inverse
+        crossed = sums["by_score"][:, :, A] - effect[..., None] * sums["by_score"][:, :, D]
+        variance = totals[..., AA] - 2 * effect * totals[..., AD] + effect**2 * totals[..., DD]
+        variance += (loading * (2 * crossed + loading @ sums["score_products"])).sum(axis=-1)
+        se = standard_errors(variance) / density
+    return Estimates(effect, se, density, totals, step[: nuisances.layout.width])
+
+
+def _products(terms: Array, columns: Array) -> Array:
+    flat = terms.reshape(-1, terms.shape[-1]) @ columns.T
+    return flat.reshape(*terms.shape[:2], -1).swapaxes(0, 1)
+
+
+def _scores(tile: Tile, nuisances: Nuisances, share: Array, residual: Array) -> Array:
+    width = len(tile.design)
+    in_arm = np.stack([1.0 - tile.arm, tile.arm])
+    misses, errors = (tile.intermediate - nuisances.beta @ tile.design) * in_arm, residual * in_arm
+    scores = pool.empty((5 * width + 4, len(share)), float)
+    alpha, beta, spread, gamma = np.split(scores, [width, 3 * width, 3 * width + 2])
+    gamma = gamma.reshape(2, width + 1, -1)
+    np.multiply(tile.design, tile.arm - share, out=alpha)
+    np.multiply(tile.design, misses[:, None], out=beta.reshape(2, width, -1))
+    np.subtract((misses / nuisances.sds[:, None]) ** 2, in_arm, out=spread)
+    np.multiply(tile.design, errors[:, None], out=gamma[:, :-1])
+    np.multiply(tile.intermediate, errors, out=gamma[:, -1])
+    return scores
+
+
+def _add_overlap(tile: Tile, share: Array, sums: Sums) -> None:
+    sums["logistic"] += (tile.design * (share * (1 - share))) @ tile.design.T
+    bins = 100 * tile.arm + np.minimum(100 * share, 99).astype(np.intp)
+    sums["shares"] += np.bincount(bins, minlength=200).reshape(2, 100)
+    sums["extreme"] += np.count_nonzero((share <= LEARNED_CLIP) | (share >= 1 - LEARNED_CLIP))
+
+
+@kernel(fastmath={"contract"})
+def _terms(
+    window: Array,
+    strata: Array,
+    reach: float,
+    arm: Array,
+    observed: Array,
+    share: Array,
+    residual: Array,
+    lines: Array,
+    terms: Array,
+    totals: Array,
+) -> None:
+    signed_inverse = 1 / (share + (arm - 1))  # 1 / pi, or -1 / (1 - pi)
+    for stratum in range(len(window)):
+        line, total = lines[min(stratum, len(lines) - 1)], totals[stratum]
+        for row in range(len(arm)):
+            at, own = window[stratum, row], arm[row]
+            density, weight = at[DENSITY], at[WEIGHT] * signed_inverse[row]
+            centre0, centre1 = at[CENTRE], at[CENTRE + 1]
+            slope0, slope1 = line[row, 0, 1], line[row, 1, 1]
+            modelled = density * (
+                line[row, 1, 0] + slope1 * centre1 - line[row, 0, 0] - slope0 * centre0
+            )
+            correction = weight * residual[row]
+            numerator = modelled + correction
+            terms[A, stratum, row], terms[D, stratum, row] = numerator, density
+            for scalar in range(4):
+                moved = slope1 * at[D_CENTRE + 4 + scalar] - slope0 * at[D_CENTRE + scalar]
+                growth = at[D_DENSITY + scalar]
+                change = modelled * growth + density * moved + correction * at[D_WEIGHT + scalar]
+                if scalar < 2:
+                    terms[A_BY_NU + scalar, stratum, row] = change
+                    terms[D_BY_NU + scalar, stratum, row] = density * growth
+                else:
+                    total[A_BY_SD + scalar - 2] += change
+                    total[D_BY_SD + scalar - 2] += density * growth
+            terms[A_BY_ALPHA, stratum, row] = correction * (share[row] - own)
+            terms[A_BY_GAMMA, stratum, row] = -density - weight * (1 - own)
+            terms[A_BY_GAMMA + 1, stratum, row] = density - weight * own
+            total[A_BY_SLOPE] -= density * centre0 + weight * (1 - own) * observed[row]
+            total[A_BY_SLOPE + 1] += density * centre1 - weight * own * observed[row]
+            total[AA] += numerator * numerator
+            total[AD] += numerator * density
+            total[DD] += density * density
+            total[CENTRES] += density * centre0
+            total[CENTRES + 1] += density * centre1
+            total[WEIGHTS + own] += abs(weight)
+            total[SQUARED_WEIGHTS + own] += weight * weight
+            total[NEARBY + own] += abs(observed[row] - strata[stratum, own]) <= reach

@@ -1,0 +1,1 @@
+"""The R-learner for a continuous treatment."""

@@ -1,0 +1,338 @@
+"""The R-learner for a continuous treatment (thesis, chapter 4)."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from streamsvd.errors import InputError, warn
+from streamsvd.panels.algebra import draw_seed
+from streamsvd.readers.tables.reading import as_table
+from streamsvd.runtime.scheduler import job
+
+from ..data.rows import Folds, Level, Names, as_names, describe_group, show
+from ..data.survey import Group, Survey
+from ..reporting import Summary, normal_quantile, rows_used
+from . import plots as r_plots
+from . import queries as r_queries
+from . import saving as r_saving
+from .fit import fit_strata
+from .options import assign_roles, check_parameters
+from .passes import Passes
+from .setup import prepare
+from .surface import Effects
+
+_MOST_STRATA = 50
+
+
+class RLearner(BaseEstimator):  # type: ignore[misc]
+    """The effect of dose t against a reference dose, as a function of covariates x.
+
+    It assumes that the modifiers and confounders hold every common cause of the treatment and the
+    outcome, and that each dose asked about can occur at each x. Intervals are pointwise.
+
+    `fit` takes four passes, or three if no nuisance is the built-in regression. It holds the
+    sample, and sums whose size depends on the bases and not on the number of rows.
+
+    Parameters
+    ----------
+    reference : float or str
+        The dose, or level, with which every other is compared.
+    method : "limit" or "thesis"
+        "limit" is the R-loss with no penalty and a sandwich variance. "thesis" is Algorithm 5 with
+        its Tikhonov penalty, 4 to 6 splines an axis chosen by GCV, and Algorithm 6's variance.
+    sieve : "auto", "tensor", "additive" or "pairwise"
+        How modifiers combine. "auto" is a tensor product for up to two, and additive beyond.
+    n_intervals : int or (int, int), optional
+        Spline intervals for the modifiers and the dose. By default GCV chooses them.
+    knots : "auto", "uniform" or dict
+        "auto" spaces knots equally but discounts thin tails. A dict fixes those of some columns.
+    undersmooth : bool
+        Whether intervals come from a finer basis than the chosen one, as their coverage needs.
+    rho : float, optional
+        The penalty. By default there is none for "limit", and GCV chooses it for "thesis".
+    outcome_model, treatment_model : scikit-learn estimator or column name(s), optional
+        Models of E[Y | x] and of the mean of each function of the dose, or columns of their
+        out-of-fold predictions. The default is a spline regression on all the rows.
+    treatment_law : distribution, callable, "beta" or "normal", optional
+        In place of `treatment_model`: a frozen ``scipy.stats`` distribution, a function from a
+        DataFrame of rows to one, or a family to fit with a linear index.
+    nuisance_intervals : int, optional
+        Intervals a covariate in the built-in regression; by default about ``rows**0.2``.
+    nuisance_interactions : bool
+        Whether that regression adds the products of two or three covariates that the sample shows.
+    stratify : bool
+        Whether each level of a categorical modifier is fitted apart, or gets an indicator.
+    n_folds, sample_size : int
+        Cross-fitting folds, and about how many rows set the knots and train any learners.
+    missing : "raise" or "drop"
+        Whether a row with a gap in a column in use is an error or is left out.
+    random_state : int, Generator or None
+        Seeds the sample and the folds.
+
+    Attributes
+    ----------
+    tuning_ : DataFrame
+        For each stratum: its rows, those set aside as isolated extremes, the bases, the penalty,
+        and ``nuisance_shift``, the standard errors by which poorer nuisances move the effect.
+    n_rows_, n_rows_dropped_, n_passes_ : int
+        Complete rows, rows with missing values, and passes over the table.
+    """
+
+    def __init__(
+        self,
+        reference: Level,
+        *,
+        method: str = "limit",
+        sieve: str = "auto",
+        n_intervals: int | tuple[int, int] | None = None,
+        knots: str | Mapping[str, Sequence[float]] = "auto",
+        undersmooth: bool = True,
+        rho: float | None = None,
+        outcome_model: Any = None,
+        treatment_model: Any = None,
+        treatment_law: Any = None,
+        nuisance_intervals: int | None = None,
+        nuisance_interactions: bool = True,
+        stratify: bool = True,
+        n_folds: int = 5,
+        sample_size: int = 200_000,
+        missing: str = "raise",
+        random_state: Any = 0,
+    ) -> None:
+        self.reference = reference
+        self.method = method
+        self.sieve = sieve
+        self.n_intervals = n_intervals
+        self.knots = knots
+        self.undersmooth = undersmooth
+        self.rho = rho
+        self.outcome_model = outcome_model
+        self.treatment_model = treatment_model
+        self.treatment_law = treatment_law
+        self.nuisance_intervals = nuisance_intervals
+        self.nuisance_interactions = nuisance_interactions
+        self.stratify = stratify
+        self.n_folds = n_folds
+        self.sample_size = sample_size
+        self.missing = missing
+        self.random_state = random_state
+
+    def fit(
+        self,
+        table: Any,
+        *,
+        outcome: str,
+        treatment: str,
+        modifiers: Names = (),
+        confounders: Names = (),
+        categorical: Names = (),
+        fold: str | None = None,
+    ) -> Self:
+        """Estimate the effect surface.
+
+        Parameters
+        ----------
+        table
+            A pandas or Dask frame, Parquet or CSV files, Zarr, or a table from `read_table`.
+        outcome, treatment
+            Column names. The treatment may be continuous, binary or categorical.
+        modifiers
+            Columns that the effect may vary with; none gives a plain dose-response curve.
+        confounders
+            Further columns to adjust for. Modifiers are always adjusted for.
+        categorical
+            Numeric columns that are codes of categories. Text columns always are categories.
+        fold
+            A column that assigns the cross-fitting folds, in place of random ones.
+        """
+        check_parameters(self)
+        outcome, treatment = as_names([outcome, treatment])
+        with job("RLearner") as running:
+            table, passes = as_table(table), running.passes
+            roles, columns = assign_roles(
+                self, table, outcome, treatment, modifiers, confounders, categorical, fold
+            )
+            seed, advice = draw_seed(self.random_state), "Pass stratify=False to fit them together."
+            survey = Survey(columns, roles.strata, _MOST_STRATA, advice, seed, self.sample_size)
+            groups, strata = survey.run(table), {}
+            self.n_rows_ = sum(group.count for group in groups.values())
+            for key in sorted(groups, key=lambda key: groups[key].count):  # refuse the least first
+                label = f" where {describe_group(roles.strata, key)}" if key else ""
+                folds = self._folds(groups[key], fold, seed, label)
+                strata[key] = prepare(self, roles, label, groups.pop(key), folds)
+            fits = fit_strata(
+                self, Passes(table, columns, roles.strata), dict(sorted(strata.items()))
+            )
+            self.n_passes_ = running.passes - passes
+            self.n_rows_dropped_ = table.shape[0] - self.n_rows_
+        kinds = {name: table.kinds[name] for name in (treatment, *roles.strata, *roles.modifiers)}
+        surfaces = {key: fit.surface for key, fit in fits.items()}
+        self._effects = Effects(outcome, treatment, roles.modifiers, roles.strata, kinds, surfaces)
+        names = [{"stratum": describe_group(roles.strata, key)} if key else {} for key in fits]
+        self.tuning_ = pd.DataFrame(
+            [n | f.facts for n, f in zip(names, fits.values(), strict=True)]
+        )
+        concerns = [concern for fit in fits.values() for concern in fit.concerns]
+        self._warnings = [message for message, _ in concerns]
+        for message, category in concerns:
+            warn(message, category)
+        return self
+
+    def effect(self, x: Any = None, t: Any = None, *, grid: Any = None, level: float = 0.95) -> Any:
+        """Effects with intervals, from the undersmoothed fit, in one pass over `x`.
+
+        Parameters
+        ----------
+        x
+            Any table with the modifiers, or a dict of them. Not needed without modifiers.
+        t
+            One dose for all rows, an array with one for each, or a column's name. By default, the
+            treatment's own column.
+        grid
+            Doses to evaluate at every row. The result then has the columns ``row`` and ``t`` too.
+        level
+            Coverage of the intervals.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate, se, lower, upper, outside``; a Dask frame if it is too large for memory.
+            ``outside`` marks values beyond the fitted data, which have no estimate, and doses
+            that hardly any similar row received.
+        """
+        normal_quantile(level)
+        return self._row_effects(x, t, grid, level)
+
+    def predict(self, x: Any = None, t: Any = None, *, grid: Any = None) -> Any:
+        """As `effect`, but only ``estimate, outside``, from the smoother fit that predicts best."""
+        return self._row_effects(x, t, grid, None)
+
+    def average_effect(
+        self, x: Any = None, t: Any = None, *, grid: Any = None, by: Names = (), level: float = 0.95
+    ) -> pd.DataFrame:
+        """The mean of `effect` over the rows of `x`, or over each segment of the columns `by`.
+
+        Standard errors are exact for these rows: they count the fit's error, with its
+        correlations, and treat the rows as fixed. ``rows`` is the number averaged, and
+        ``rows_outside`` the number that `effect` would flag. One pass.
+        """
+        check_is_fitted(self)
+        normal_quantile(level)
+        with job("average"):
+            table, query = r_queries.open_query(self._effects, x, t, grid, as_names(by))
+            return r_queries.average_effects(table, query, as_names(by), level)
+
+    def best_dose(
+        self, x: Any = None, *, grid: Any = None, maximize: bool = True, level: float = 0.95
+    ) -> Any:
+        """For each row, the dose ``t`` with the best predicted outcome, and `effect` there.
+
+        Candidates are `grid`, by default about 100 doses from the 1st to the 99th percentile, less
+        those that hardly any similar row received. The interval ignores that the dose was chosen.
+        """
+        check_is_fitted(self)
+        normal_quantile(level)
+        with job("best_dose"):
+            grid = self._effects.dose_grid if grid is None else grid
+            table, query = r_queries.open_query(self._effects, x, None, grid)
+            return _indexed_like(
+                x, r_queries.best_doses(table, query, 1 if maximize else -1, level)
+            )
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """The data, the bases, effects at typical values and the fit's warnings, as text."""
+        check_is_fitted(self)
+        effects, shown = self._effects, {"index": False, "float_format": "{:.4g}".format}
+        lines = [
+            f"Effect of {effects.treatment} on {effects.outcome}, against "
+            f"{effects.treatment} = {show(self.reference)} (R-learner, method {self.method!r})",
+            f"Modifiers: {', '.join(effects.columns) or 'none'}",
+            f"Rows used: {rows_used(self.n_rows_, self.n_rows_ + self.n_rows_dropped_)}",
+            "",
+            self.tuning_.to_string(**shown),
+            "",
+            f"Effects at typical values, with pointwise {100 * level:g}% intervals:",
+            r_plots.typical_effects(self, effects, level).to_string(**shown, max_rows=60),
+            *(f"Warning: {message}" for message in self._warnings),
+        ]
+        return Summary("\n".join(lines))
+
+    def plot_curves(self, x: Any = None, *, level: float = 0.95, ax: Any = None) -> Any:
+        """Plot a dose curve with its band for each row of `x`; by default, for typical rows."""
+        check_is_fitted(self)
+        return r_plots.curves(self, self._effects, x, level, ax)
+
+    def plot_surface(
+        self, modifier: str | None = None, at: Mapping[str, Level] | None = None, ax: Any = None
+    ) -> Any:
+        """Map the predicted effect over the dose and one modifier, holding the others `at`."""
+        check_is_fitted(self)
+        return r_plots.surface(self, self._effects, modifier, at or {}, ax)
+
+    def plot_overlap(
+        self, modifier: str | None = None, at: Mapping[str, Level] | None = None, ax: Any = None
+    ) -> Any:
+        """Map the rows by dose and one modifier, in the stratum `at` (by default the largest)."""
+        check_is_fitted(self)
+        return r_plots.overlap(self._effects, modifier, at or {}, ax)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the fit to a Zarr folder, without the rows and without any learner or law."""
+        check_is_fitted(self)
+        state = {name: getattr(self, name) for name in _SAVED}
+        state |= {"parameters": self._plain_parameters(), "tuning": self.tuning_.to_dict("list")}
+        r_saving.save(path, state, overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a fit that `save` wrote."""
+        state = r_saving.load(path)
+        model = cls(**state["parameters"])
+        for name in _SAVED:
+            setattr(model, name, state[name])
+        model.tuning_ = pd.DataFrame(state["tuning"])
+        return model
+
+    def _plain_parameters(self) -> dict[str, Any]:
+        """Parameters as JSON. An object becomes its description, so refitting with it fails."""
+
+        def plain(value: Any) -> Any:
+            return value.tolist() if isinstance(value, np.ndarray | np.generic) else repr(value)
+
+        parameters: dict[str, Any] = json.loads(
+            json.dumps(self.get_params(deep=False), default=plain)
+        )
+        return parameters
+
+    def _row_effects(self, x: Any, t: Any, grid: Any, level: float | None) -> Any:
+        check_is_fitted(self)
+        if x is None and np.ndim(t) == 1 and grid is None:
+            t, grid = None, t
+        with job("effect"):
+            table, query = r_queries.open_query(self._effects, x, t, grid)
+            result = r_queries.row_effects(table, query, level, grid is not None)
+        if grid is None:
+            return _indexed_like(x, result)
+        return result.drop(columns="row") if x is None else result
+
+    def _folds(self, group: Group, column: str | None, seed: int, label: str) -> Folds:
+        if column is None:
+            return Folds(self.n_folds, seed)
+        levels = tuple(sorted(group.levels[column]))
+        if len(levels) < 2:
+            raise InputError(f"Column {column!r} names one fold{label}; cross-fitting needs two.")
+        return Folds(len(levels), seed, column, levels)
+
+
+_SAVED = ("_effects", "_warnings", "n_rows_", "n_rows_dropped_", "n_passes_")
+
+
+def _indexed_like(x: Any, result: Any) -> Any:
+    in_memory = isinstance(x, pd.DataFrame) and isinstance(result, pd.DataFrame)
+    return result.set_axis(x.index) if in_memory else result

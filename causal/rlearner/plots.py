@@ -1,0 +1,181 @@
+"""Plots of a fitted `RLearner`, and the typical rows that they and its summary show."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from streamsvd.errors import InputError
+from streamsvd.plotting import axes_or_new, literal
+
+from ..data.rows import Level, describe_group
+from ..pce.plots import draw_surface
+from ..reporting import OverlapWarning
+from .queries import as_frame
+from .support import Extent
+from .surface import Effects, Surface
+
+if TYPE_CHECKING:
+    from .estimator import RLearner
+
+_MOST_CURVES = 10
+
+
+def typical_rows(effects: Effects) -> pd.DataFrame:
+    """Each stratum at its medians; with one stratum, the first modifier low, middling and high."""
+    rows = []
+    for key, fitted in effects.surfaces.items():
+        extents = fitted.support.modifiers
+        row = dict(zip(effects.strata, key, strict=True)) | {x.name: x.typical[0] for x in extents}
+        varied = extents[0].typical[:3] if extents and len(effects.surfaces) == 1 else ()
+        rows += [row | {extents[0].name: value} for value in sorted(varied)] or [row]
+    return pd.DataFrame(rows, index=range(len(rows)))
+
+
+def typical_effects(model: "RLearner", effects: Effects, level: float) -> pd.DataFrame:
+    doses = [dose for dose in effects.dose_grid if dose != model.reference]
+    if len(doses) > 12:
+        doses = sorted(_largest(effects, {}).support.dose.typical[:3])
+        doses = [dose for dose in doses if dose != model.reference] or effects.dose_grid[50:51]
+    rows = typical_rows(effects)
+    found = _quietly(model.effect, rows, doses, level=level).rename(
+        columns={"t": effects.treatment}
+    )
+    shown = rows.iloc[np.repeat(rows.index, len(doses))].reset_index(drop=True)
+    return pd.concat([shown, found.drop(columns="row")], axis=1)
+
+
+def curves(model: "RLearner", effects: Effects, x: Any, level: float, ax: Any) -> Any:
+    rows = typical_rows(effects).head(_MOST_CURVES) if x is None else as_frame(x)
+    if not isinstance(rows, pd.DataFrame) or len(rows) > _MOST_CURVES:
+        raise InputError(f"Give a DataFrame or dict of at most {_MOST_CURVES} rows, one a curve.")
+    grid, bins = effects.dose_grid, _largest(effects, {}).support.dose.bins
+    found, ax = _quietly(model.effect, rows, grid, level=level), axes_or_new(ax)
+    atoms = {atom for fit in effects.surfaces.values() for atom in fit.support.dose.bins.atoms}
+    apart = np.array([bins.degree < 2 or dose in atoms for dose in grid])
+    along = np.arange(len(grid)) if bins.degree == 0 else np.array(grid)
+    ax.axhline(0, color="0.3", linewidth=0.8)
+    for row, curve in found.groupby("row"):
+        values = [rows[name].iloc[row] for name in effects.columns]
+        label = ", ".join(
+            f"{n} = {_short(v)}" for n, v in zip(effects.columns, values, strict=True)
+        )
+        style: dict[str, Any] = {"color": f"C{row}", "label": literal(label)}
+        if not apart.all():
+            smooth, t = curve[~apart], along[~apart]
+            solid = smooth.mask(smooth.outside, axis=0)
+            ax.plot(t, solid.estimate, **style)
+            ax.plot(t, smooth.estimate, color=style["color"], linestyle=":")
+            ax.fill_between(t, solid.lower, solid.upper, color=style["color"], alpha=0.2, lw=0)
+            del style["label"]
+        if apart.any():
+            points, nudge = curve[apart], 0.01 * np.ptp(along) * (row - (len(rows) - 1) / 2)
+            reach = points.upper - points.estimate
+            ax.errorbar(along[apart] + nudge, points.estimate, reach, fmt="o", capsize=2, **style)
+    if bins.degree == 0:
+        ax.set_xticks(along, [literal(_short(dose)) for dose in grid])
+    ax.set_xlabel(literal(effects.treatment))
+    ax.set_ylabel(literal(f"{_label(effects, model.reference)}, {100 * level:g}% interval"))
+    if effects.columns:
+        ax.legend()
+    return ax
+
+
+def surface(
+    model: "RLearner", effects: Effects, modifier: str | None, at: Mapping[str, Level], ax: Any
+) -> Any:
+    fitted = _largest(effects, at)
+    if not fitted.support.modifiers:
+        raise InputError("A surface needs a modifier that is not a stratum. Use plot_curves().")
+    across, along = _extent(fitted, modifier), fitted.support.dose
+    held = {x.name: x.typical[0] for x in fitted.support.modifiers} | _stratum(effects, fitted)
+    held = {name: value for name, value in (held | dict(at)).items() if name != across.name}
+    found = _quietly(model.predict, pd.DataFrame(held | {across.name: across.grid}), along.grid)
+    values = found.estimate.mask(found.outside).to_numpy().reshape(len(across.grid), -1)
+    ax = axes_or_new(ax)
+    x, y = _positions(along, along.grid, ax.xaxis), _positions(across, across.grid, ax.yaxis)
+    draw_surface(ax, x, y, values, _label(effects, model.reference))
+    ax.set_title(literal(", ".join(f"{name} = {_short(value)}" for name, value in held.items())))
+    return ax
+
+
+def overlap(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax: Any) -> Any:
+    fitted, ax = _largest(effects, at), axes_or_new(ax)
+    support = fitted.support
+    x, columns = _bins(support.dose, ax.xaxis)
+    if support.modifiers:
+        across = _extent(fitted, modifier)
+        counts = support.tables()[support.modifiers.index(across)] @ columns
+        ax.set_facecolor("0.8")
+        y = _bins(across, ax.yaxis)[0]
+        mesh = ax.pcolormesh(x, y, np.ma.masked_equal(counts, 0), norm="log", shading="nearest")
+        ax.figure.colorbar(mesh, ax=ax, label="rows (grey: none)")
+    else:
+        ax.bar(x, support.counts[-1] @ columns, width=0.9 * np.diff(x).min())
+        ax.set_ylabel("rows")
+    if support.dose.bins.degree:
+        ax.axvline(fitted.reference, color="C3", linestyle="--", label="reference")
+        ax.legend()
+    stratum = _stratum(effects, fitted)
+    where = f" where {describe_group(list(stratum), tuple(stratum.values()))}" if stratum else ""
+    ax.set_title(literal(f"Overlap{where}"))
+    return ax
+
+
+def _quietly(method: Callable[..., Any], rows: pd.DataFrame, grid: Any, **options: Any) -> Any:
+    with warnings.catch_warnings():  # the flags are shown instead
+        warnings.simplefilter("ignore", OverlapWarning)
+        return method(rows if rows.shape[1] else rows.assign(row=0.0), grid=grid, **options)
+
+
+def _stratum(effects: Effects, fitted: Surface) -> dict[str, Level]:
+    key = next(key for key, other in effects.surfaces.items() if other is fitted)
+    return dict(zip(effects.strata, key, strict=True))
+
+
+def _largest(effects: Effects, at: Mapping[str, Level]) -> Surface:
+    """The stratum with the most rows among those that agree with `at`."""
+    matching = [
+        fitted
+        for fitted in effects.surfaces.values()
+        if all(at.get(name, value) == value for name, value in _stratum(effects, fitted).items())
+    ]
+    if not matching or not set(at) <= set(effects.columns):
+        raise InputError(f"at={dict(at)!r} does not match the fit's modifiers and strata.")
+    return max(matching, key=lambda fitted: fitted.support.counts[-1].sum())
+
+
+def _extent(fitted: Surface, modifier: str | None) -> Extent:
+    for extent in fitted.support.modifiers:
+        if modifier in (None, extent.name):
+            return extent
+    names = ", ".join(extent.name for extent in fitted.support.modifiers)
+    raise InputError(f"modifier is {modifier!r}; choose from {names}.")
+
+
+def _positions(extent: Extent, values: Any, axis: Any) -> Any:
+    """Where `values` go on a Matplotlib axis, which gets its label and any category names."""
+    axis.set_label_text(literal(extent.name))
+    if extent.bins.degree:
+        return np.array(values)
+    axis.set_ticks(range(len(values)), [literal(_short(value)) for value in values])
+    return np.arange(len(values))
+
+
+def _bins(extent: Extent, axis: Any) -> tuple[Any, Any]:
+    """The bins' centres, and the matrix that adds each atom's count to the bin around it."""
+    if extent.bins.degree < 2:
+        return _positions(extent, extent.bins.knots, axis), np.eye(extent.n_bins)
+    edges = np.array(extent.bins.knots)
+    homes = [*range(len(edges) - 1), *np.searchsorted(edges[1:-1], extent.bins.atoms)]
+    return _positions(extent, (edges[1:] + edges[:-1]) / 2, axis), np.eye(len(edges) - 1)[homes]
+
+
+def _short(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _label(effects: Effects, reference: Level) -> str:
+    return f"effect on {effects.outcome} against {_short(reference)}"

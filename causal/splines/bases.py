@@ -1,0 +1,174 @@
+"""B-spline bases in one variable, and sums of their tensor products."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg, sparse
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
+
+from ..data.rows import Level, Rows
+from .sparse_rows import SparseRows
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Functions of one column that add up to 1.
+
+    Degree 2 is quadratic B-splines on `knots`, ends included; degree 1 interpolates between the
+    few values that a column takes; degree 0 is indicators of the levels in `knots`. Each of the
+    `atoms`, values that many rows share, has an indicator of its own, after the splines.
+    """
+
+    name: str
+    degree: int
+    knots: tuple[Level, ...]
+    atoms: tuple[float, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.knots) + (self.degree == 2) + len(self.atoms)
+
+    def __call__(self, rows: Rows) -> SparseRows:
+        if self.degree:
+            return self.at(rows[self.name])
+        codes = rows.codes(self.name, self.knots)[None]
+        return SparseRows(np.maximum(codes, 0).astype(np.uint32), (codes >= 0) * 1.0, self.size)
+
+    def at(self, values: Array) -> SparseRows:
+        """The basis at numbers. Beyond the knots, the end polynomials continue."""
+        shape = (self.degree + 1, len(values))
+        index, value = np.empty(shape, np.uint32), np.empty(shape)
+        _splines(np.array(values, float), self._knot_array, index, value)
+        for slot, atom in enumerate(self.atoms, self.size - len(self.atoms)):
+            hits = values == atom
+            index[:, hits], value[:, hits] = slot, np.eye(shape[0], 1)
+        return SparseRows(index, value, self.size)
+
+    def refinement(self, coarse: "Axis") -> Array:
+        """W such that the coarse basis is this one times W. The knots must be nested."""
+        matrix = np.eye(self.size, coarse.size)
+        if coarse != self:
+            steps = np.arange(4 * len(self.knots) - 3) / 4
+            points = np.interp(steps, np.arange(len(self.knots)), self._knot_array)
+            fine, wanted = (replace(axis, atoms=()).at(points).dense() for axis in (self, coarse))
+            solved = np.linalg.lstsq(fine, wanted)[0]
+            solved[np.abs(solved) < 1e-14] = 0
+            matrix = linalg.block_diag(solved, np.eye(len(self.atoms)))
+        return matrix
+
+    @cached_property
+    def _knot_array(self) -> Array:
+        return np.array(self.knots, float)
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """Terms side by side, each the tensor product of its axes; the empty term is the constant.
+
+    If `reduced`, every axis loses its first function, which makes the terms independent.
+    """
+
+    terms: tuple[tuple[Axis, ...], ...]
+    reduced: bool = False
+
+    @property
+    def term_sizes(self) -> list[int]:
+        return [math.prod(axis.size - self.reduced for axis in term) for term in self.terms]
+
+    @property
+    def size(self) -> int:
+        return sum(self.term_sizes)
+
+    @property
+    def entries(self) -> int:
+        """Stored entries in a row."""
+        return sum(math.prod(axis.degree + 1 for axis in term) for term in self.terms)
+
+    def __call__(self, rows: Rows) -> SparseRows:
+        bases = {axis: axis(rows) for axis in {axis for term in self.terms for axis in term}}
+        if self.reduced:
+            bases = {axis: basis.without_first() for axis, basis in bases.items()}
+        return SparseRows.side_by_side(
+            [
+                reduce(SparseRows.kronecker, [bases[axis] for axis in term])
+                if term
+                else SparseRows.of(np.ones((1, len(rows))))
+                for term in self.terms
+            ]
+        )
+
+    def refinement(self, coarse: "Sieve") -> Array:
+        """As `Axis.refinement`, for a sieve with the same terms on fewer knots."""
+        first = int(self.reduced)
+        matrix, row, column = np.zeros((self.size, coarse.size)), 0, 0
+        for term, other in zip(self.terms, coarse.terms, strict=True):
+            block: Array = np.ones((1, 1))
+            for axis, wanted in zip(term, other, strict=True):
+                block = np.kron(block, axis.refinement(wanted)[first:, first:])
+            matrix[row : row + len(block), column : column + block.shape[1]] = block
+            row, column = row + len(block), column + block.shape[1]
+        return matrix
+
+
+@dataclass(frozen=True)
+class EffectBasis:
+    """b(x) times psi(t). The first function of psi is left out of the coefficients."""
+
+    modifiers: Sieve
+    dose: Axis
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.modifiers.size, self.dose.size - 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def refinement(self, coarse: "EffectBasis", first: int = 1) -> Any:
+        """As `Axis.refinement`, but sparse. With ``first=0``, psi keeps its first function."""
+        dose = self.dose.refinement(coarse.dose)[first:, first:]
+        modifiers = sparse.csr_array(self.modifiers.refinement(coarse.modifiers))
+        return sparse.kron(modifiers, sparse.csr_array(dose), format="csr")
+
+
+def dose_basis(doses: ArrayLike, knots: ArrayLike) -> Array:
+    """The quadratic B-splines on `knots`, ends included, at `doses`: shape (doses, knots + 1).
+
+    These are the targets to predict out of fold for ``RLearner(treatment_model=[columns])``.
+    """
+    return Axis("", 2, checked_knots(knots, "the dose")).at(np.ravel(doses)).dense()
+
+
+def checked_knots(knots: ArrayLike, name: str) -> tuple[float, ...]:
+    values = np.ravel(np.asarray(knots, float))
+    if len(values) < 2 or not (np.isfinite(values).all() and (np.diff(values) > 0).all()):
+        raise InputError(f"The knots of {name} must be two or more increasing numbers: {knots!r}.")
+    return tuple(values.tolist())
+
+
+@kernel(fastmath={"contract"})
+def _splines(x: Array, knots: Array, index: Array, value: Array) -> None:
+    last = len(knots) - 1
+    for row in range(len(x)):
+        # A count, because a binary search mispredicts a branch at every step.
+        cell = 0
+        for knot in range(1, last):
+            cell += x[row] >= knots[knot]
+        low, high = knots[cell], knots[cell + 1]
+        rise = (x[row] - low) / (high - low)
+        index[0, row], index[1, row] = cell, cell + 1
+        if len(value) == 2:
+            value[0, row], value[1, row] = 1 - rise, rise
+        else:
+            before = (1 - rise) * (high - x[row]) / (high - knots[max(cell - 1, 0)])
+            after = rise * (x[row] - low) / (knots[min(cell + 2, last)] - low)
+            value[0, row], value[1, row], value[2, row] = before, 1 - before - after, after
+            index[2, row] = cell + 2

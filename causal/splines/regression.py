@@ -1,0 +1,172 @@
+"""The R-learner's built-in nuisance regression: its terms, and its cross-fitted coefficients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from streamsvd.kernels.spans import Array
+
+from ..data.features import pseudo_inverse
+from ..data.rows import Folds, Rows
+from ..data.variables import Variable
+from .bases import Sieve
+from .screening import Patterns, Screen, Term
+from .sparse_rows import SparseRows, symmetric
+
+# The spline intervals of each term's variables.
+Terms = dict[Term, int]
+
+_MOST_ADDED_COLUMNS = 700
+_MOST_ADDED_ENTRIES = 200
+_MOST_INTERVALS = 128
+# From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
+_CHECKED_FROM = 20_000
+
+
+@dataclass(frozen=True)
+class FoldSums:
+    """For each fold, u'u (above the diagonal) and u'targets."""
+
+    grams: Array
+    crosses: Array
+
+    @classmethod
+    def zeros(cls, folds: Folds, sieve: Sieve, n_targets: int) -> "FoldSums":
+        shape = (folds.count, sieve.size)
+        return cls(np.zeros((*shape, sieve.size)), np.zeros((*shape, n_targets)))
+
+    def add(self, design: SparseRows, targets: SparseRows, folds: Array) -> None:
+        design.add_cross(design, self.grams, folds)
+        design.add_cross(targets, self.crosses, folds)
+
+    def __add__(self, other: "FoldSums") -> "FoldSums":
+        return FoldSums(self.grams + other.grams, self.crosses + other.crosses)
+
+    def coefficients(self, sieve: Sieve, smaller: Sieve | None = None) -> Array:
+        """For each fold, the fit to all the others: on `smaller`, but written in `sieve`."""
+        gram, cross = self.grams.sum(axis=0), self.crosses.sum(axis=0)
+        lift = None if smaller is None else sieve.refinement(smaller)
+        fits = []
+        for own_gram, own_cross in zip(self.grams, self.crosses, strict=True):
+            left, right = symmetric(gram - own_gram), cross - own_cross
+            if smaller is None or lift is None:
+                fits.append(_ridge_solve(sieve, left, right))
+            else:
+                fits.append(lift @ _ridge_solve(smaller, lift.T @ left @ lift, lift.T @ right))
+        return np.array(fits)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The basis, the smaller one that checks it, and the confounding that it is known to miss."""
+
+    sieve: Sieve
+    smaller: Sieve | None = None
+    missed: str | None = None
+    determines_dose: bool = False
+
+
+def choose_sieves(
+    variables: Sequence[Variable],
+    sample: Rows,
+    targets: Array,
+    n_rows: int,
+    intervals: int | None,
+    with_interactions: bool,
+) -> Choice:
+    """For a stratum of `n_rows`. `targets` are the sample's outcome, then functions of its dose.
+
+    Every variable starts with splines on about ``n_rows**0.2`` intervals. These are refined, and
+    products of two or three variables added, for as long as the residuals show a need.
+    """
+    if not variables:
+        return Choice(Sieve(((),)))
+    checked = n_rows >= _CHECKED_FROM
+    count = intervals or (2 * round(n_rows**0.2 / 2) if checked else round(n_rows**0.2))
+    # An interval with few rows, or few distinct values, predicts wildly for the fold left out.
+    limits = [
+        intervals or max(min(variable.n_values // 4, n_rows // 100, _MOST_INTERVALS), 1)
+        for variable in variables
+    ]
+    terms: Terms = {(position,): min(count, most) for position, most in enumerate(limits)}
+    while not intervals and count > 1 and _sieve(variables, terms).size > n_rows / 10:
+        count -= 1
+        terms = {term: min(count, own) for term, own in terms.items()}
+    start, products = _sieve(variables, terms), 8 * with_interactions
+    room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
+    if 2 * start.size > n_rows:  # the caller refuses this
+        return Choice(start)
+
+    def refine(term: Term, most: int) -> bool:
+        finer = 2 * terms.get(term, 0) or 1
+        trial = _sieve(variables, terms | {term: finer})
+        fits = trial.size <= room and trial.entries <= start.entries + _MOST_ADDED_ENTRIES
+        if fits and finer <= most:
+            terms[term] = finer
+        return terms.get(term) == finer
+
+    screen, refined = Screen(variables, sample), True
+    while refined:
+        residuals = _residuals(_sieve(variables, terms), sample, targets)
+        left: Patterns = {}
+        if not residuals[1:].any() and np.ptp(targets[1:], axis=1).any():
+            return Choice(_sieve(variables, terms), determines_dose=True)
+        for patterns in screen.patterns(residuals):
+            left |= patterns
+            ranked = sorted(patterns, key=lambda term: -patterns[term].max())
+            # Correlated variables echo a strong term faintly, so weak ones wait for the next round.
+            least = 0.0
+            for term in ranked:
+                most = products if len(term) > 1 else limits[term[0]]
+                if patterns[term].max() >= least and refine(term, most):
+                    least = least or 0.1 * patterns[term].max()
+            if refined := least > 0:
+                break
+    # A pattern left in both the outcome and the dose biases by about this many standard errors.
+    biases = {t: np.sqrt(z[0] * z[1:].max() * n_rows) / len(sample) for t, z in left.items()}
+    worst = max(biases, key=lambda term: biases[term], default=None)
+    missed = " x ".join(variables[j].name for j in worst) if worst and biases[worst] > 1 else None
+    if not checked:
+        return Choice(_sieve(variables, terms), None, missed)
+    # The table has the power to be biased by what the sample could not detect: go one step finer.
+    for term in [term for term in terms if len(term) > 1]:
+        refine(term, 2 * products)
+    fewer = {term: _largest_divisor(count) for term, count in terms.items()}
+    return Choice(_sieve(variables, terms), _sieve(variables, fewer), missed)
+
+
+def _largest_divisor(count: int) -> int:
+    return max((part for part in range(1, count) if count % part == 0), default=1)
+
+
+def _sieve(variables: Sequence[Variable], terms: Terms) -> Sieve:
+    axes = [tuple(variables[j].nuisance_axis(count) for j in term) for term, count in terms.items()]
+    return Sieve(tuple(axes))
+
+
+def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
+    # Every term spans the constant, so some ridge is needed. Products get more, a twentieth of a
+    # row, because correlated variables leave their corners nearly empty.
+    ridges = [0.05 if len(term) > 1 else 1e-5 for term in sieve.terms]
+    ridge = np.repeat(ridges, sieve.term_sizes) + 1e-11 * np.diag(gram).max()
+    return np.asarray(cho_solve(cho_factor(gram + np.diag(ridge), check_finite=False), cross))
+
+
+def _residuals(sieve: Sieve, sample: Rows, targets: Array) -> Array:
+    """Each of length 1. The outcome's also leaves out what the dose explains."""
+    tiles = list(Rows(np.arange(len(sample)), sample.columns).tiles(1_000_000 // sieve.entries | 1))
+    gram, cross = np.zeros((sieve.size, sieve.size)), np.zeros((sieve.size, len(targets)))
+    for tile in tiles:
+        design = sieve(tile)
+        design.add_cross(design, gram)
+        design.add_cross(SparseRows.of(targets[:, tile.index]), cross)
+    coefficients = _ridge_solve(sieve, symmetric(gram), cross)
+    residuals = targets - np.concatenate([sieve(tile).times(coefficients) for tile in tiles]).T
+    products = residuals @ residuals.T
+    residuals[0] -= products[0, 1:] @ pseudo_inverse(products[1:, 1:]) @ residuals[1:]
+    # What is left of an exact fit is rounding error, whose patterns mean nothing.
+    lengths = np.linalg.norm(residuals, axis=1, keepdims=True)
+    exact = lengths <= 1e-5 * np.linalg.norm(targets, axis=1, keepdims=True)
+    return np.asarray(residuals / np.where(exact, np.inf, lengths))

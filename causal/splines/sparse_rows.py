@@ -1,0 +1,181 @@
+"""Design matrices with a fixed number of entries in each row, as spline bases have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
+from streamsvd.kernels.vectors import add_scaled, load, prefetch, store, zeros
+from streamsvd.runtime.memory import pool
+
+_LANES = 8
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """`index` (uint32) and `value` have shape (entries, rows). Repeated indices add."""
+
+    index: Array
+    value: Array
+    size: int
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.value.shape[1])
+
+    @staticmethod
+    def of(columns: Array) -> "SparseRows":
+        """From a dense array of shape (columns, rows)."""
+        index = np.repeat(np.arange(len(columns), dtype=np.uint32)[:, None], columns.shape[1], 1)
+        return SparseRows(index, np.ascontiguousarray(columns), len(columns))
+
+    @staticmethod
+    def side_by_side(parts: "Sequence[SparseRows]") -> "SparseRows":
+        if len(parts) == 1:
+            return parts[0]
+        value = np.concatenate([part.value for part in parts])
+        index, entry, size = np.empty(value.shape, np.uint32), 0, 0
+        for part in parts:
+            np.add(part.index, size, out=index[entry : entry + len(part.index)])
+            entry, size = entry + len(part.index), size + part.size
+        return SparseRows(index, value, size)
+
+    def kronecker(self, other: "SparseRows") -> "SparseRows":
+        """The Kronecker product of each row with the same row of `other`."""
+        shape = (len(self.index) * len(other.index), self.n_rows)
+        index = (self.index * other.size)[:, None] + other.index
+        value = self.value[:, None] * other.value
+        return SparseRows(index.reshape(shape), value.reshape(shape), self.size * other.size)
+
+    def less(self, other: "SparseRows") -> "SparseRows":
+        """Each row less the single row of `other`."""
+        index, value = (np.repeat(part, self.n_rows, 1) for part in (other.index, -other.value))
+        return SparseRows(np.vstack([self.index, index]), np.vstack([self.value, value]), self.size)
+
+    def without_first(self) -> "SparseRows":
+        return SparseRows(
+            np.maximum(self.index, 1) - 1, self.value * (self.index > 0), self.size - 1
+        )
+
+    def dense(self) -> Array:
+        """Shape (rows, size)."""
+        out = np.zeros((self.n_rows, self.size))
+        self.add_to(out)
+        return out
+
+    def add_to(self, out: Array) -> None:
+        assert out.shape == (self.n_rows, self.size)
+        _add_rows(self.index, self.value, out)
+
+    def times(self, matrices: Array, groups: Array | None = None) -> Array:
+        """Each row times its group's matrix, or times the one matrix if there are no groups."""
+        matrices, groups = self._grouped(matrices, groups)
+        width = matrices.shape[2]
+        padded = pool.empty((*matrices.shape[:2], width + -width % _LANES), float)  # aligned
+        padded[..., :width], padded[..., width:] = matrices, 0
+        out = np.empty(self.n_rows * width + _LANES)
+        _times(self.index, self.value, groups, padded, width, out)
+        return out[:-_LANES].reshape(self.n_rows, width)
+
+    def add_cross(self, other: "SparseRows", out: Array, groups: Array | None = None) -> None:
+        """Add ``self.T @ other``, group by group, to `out`.
+
+        If `other` is `self`, whose indices must then ascend, only the upper triangle is right.
+        """
+        out, groups = self._grouped(out, groups)
+        _add_cross(self.index, self.value, other.index, other.value, other is self, groups, out)
+
+    def quadratic_forms(self, matrix: Array) -> Array:
+        return _quadratic_forms(self.index, self.value, np.ascontiguousarray(matrix))
+
+    def _grouped(self, matrices: Array, groups: Array | None) -> tuple[Array, Array]:
+        assert matrices.shape[-2] == self.size  # the kernels do not check
+        if groups is None:
+            return matrices[None], np.zeros(self.n_rows, np.intp)
+        return matrices, groups
+
+
+def symmetric(upper: Array) -> Array:
+    """The whole of matrices that `add_cross` filled above the diagonal."""
+    return np.asarray(np.triu(upper) + np.triu(upper, 1).swapaxes(-1, -2))
+
+
+@kernel
+def _add_rows(index: Array, value: Array, out: Array) -> None:
+    for row in range(index.shape[1]):
+        for entry in range(len(index)):
+            out[row, index[entry, row]] += value[entry, row]
+
+
+@kernel(inline="always")
+def _read_ahead(index: Array, value: Array, row: int) -> None:
+    """The processor cannot follow one stream for each entry by itself."""
+    for entry in range(row % 8, len(index), 8):
+        prefetch(index, entry * index.shape[1] + row + 32)
+        prefetch(value, entry * index.shape[1] + row + 16)
+
+
+@kernel
+def _times(
+    index: Array, value: Array, groups: Array, matrices: Array, width: int, out: Array
+) -> None:
+    """Sums stay in a register. A row's last store spills over, and the next row overwrites that."""
+    lanes, (_, size, padded) = (0, 0, 0, 0, 0, 0, 0, 0), matrices.shape
+    starts, factors = np.empty(len(index), np.intp), np.empty(len(index))
+    for row in range(len(groups)):
+        _read_ahead(index, value, row)
+        for entry in range(len(index)):
+            starts[entry] = (groups[row] * size + index[entry, row]) * padded
+            factors[entry] = value[entry, row]
+        for column in range(0, padded, _LANES):
+            total = zeros(out, lanes)
+            for entry in range(len(index)):
+                part = load(matrices, starts[entry] + column, lanes)
+                total = add_scaled(total, factors[entry], part)
+            store(out, row * width + column, total)
+
+
+@kernel(fastmath={"contract"})
+def _add_cross(
+    left_index: Array,
+    left: Array,
+    right_index: Array,
+    right: Array,
+    upper: bool,
+    groups: Array,
+    out: Array,
+) -> None:
+    columns, factors = np.empty(len(right), np.uint32), np.empty(len(right))
+    whole = len(left) - len(left) % 3
+    for row in range(len(groups)):
+        _read_ahead(left_index, left, row)
+        for entry in range(len(right)):
+            columns[entry], factors[entry] = right_index[entry, row], right[entry, row]
+        matrix = out[groups[row]]
+        for entry in range(0, whole, 3):  # three rows share each load of a column and a factor
+            a, b, c = left[entry, row], left[entry + 1, row], left[entry + 2, row]
+            first, second = matrix[left_index[entry, row]], matrix[left_index[entry + 1, row]]
+            third = matrix[left_index[entry + 2, row]]
+            for other in range(np.uint64(entry if upper else 0), np.uint64(len(right))):
+                column, factor = columns[other], factors[other]
+                first[column] += a * factor
+                second[column] += b * factor
+                third[column] += c * factor
+        for entry in range(whole, len(left)):
+            first, a = matrix[left_index[entry, row]], left[entry, row]
+            for other in range(np.uint64(entry if upper else 0), np.uint64(len(right))):
+                first[columns[other]] += a * factors[other]
+
+
+@kernel(fastmath={"contract", "reassoc"})
+def _quadratic_forms(index: Array, value: Array, matrix: Array) -> Array:
+    out = np.zeros(index.shape[1])
+    for row in range(len(out)):
+        for entry in range(len(index)):
+            along, total = matrix[index[entry, row]], 0.0
+            for other in range(len(index)):
+                total += along[index[other, row]] * value[other, row]
+            out[row] += total * value[entry, row]
+    return out

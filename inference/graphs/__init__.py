@@ -1,0 +1,1 @@
+"""Matrices seen as graphs."""

@@ -1,0 +1,216 @@
+"""K-means and K-medians: centres from a weighted sample of a panel's rows, then one sweep."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.random import uniforms
+from streamsvd.kernels.spans import Array
+from streamsvd.panels.sweeps import Output, reduce_rows, sweep
+from streamsvd.runtime.scheduler import current_plan
+from streamsvd.storage.arrays import Panel
+from streamsvd.storage.ids import Positions
+
+_MOST_STEPS = 100
+_SETTLED = 1e-4
+_FAILED_SWAPS = 2
+_REPEATS_THAT_CONVINCE = 2
+
+
+class Sample(NamedTuple):
+    """Rows of a panel. Each stands for `weights` rows, and has an `importance`."""
+
+    points: Array
+    weights: Array
+    importance: Array
+
+
+class Partition(NamedTuple):
+    """A label for each node, or -1, and the size of each cluster."""
+
+    labels: Panel
+    sizes: Array
+
+
+def draw_sample(points: Panel, importance: Panel, n_clusters: int, seed: int) -> Sample:
+    """Draw half of the rows evenly and half by importance; none whose importance is 0.
+
+    With leverage as importance, a small cluster is sampled as well as a large one.
+    """
+    size = max(5000, 100 * n_clusters)
+    count, total = reduce_rows(
+        "sample", lambda rows: ((rows > 0).sum(), rows.sum(dtype=float)), importance
+    )
+    needed = 24 * min(size, count) * (points.shape[1] + n_clusters)
+    current_plan().require_locally(needed, f"K-means with {n_clusters} clusters")
+
+    def pick(positions: Array, block: Array) -> list[tuple[Array, ...]]:
+        chance = (block > 0).astype(float)
+        if count > size:
+            chance = np.minimum(size / 2 * (chance / count + block / total), 1)
+        kept = np.flatnonzero(uniforms(seed, positions[0], len(block)) < chance)
+        rows = points.read(int(positions[0]), int(positions[-1]) + 1)
+        return [(rows[kept], 1 / chance[kept], block[kept])]
+
+    inputs, work_bytes = [Positions(points.shape[0]), importance], 40 + 16 * points.shape[1]
+    parts = sweep("sample", pick, inputs, work_bytes=work_bytes).total
+    return Sample(*(np.concatenate(part, dtype=np.float64) for part in zip(*parts, strict=True)))
+
+
+def assign(points: Panel, importance: Panel, centres: Array) -> Partition:
+    """Label each row with its nearest centre, or -1 where its importance is 0. One sweep."""
+    k = len(centres)
+
+    def on_block(rows: Array, counted: Array, labels: Array) -> Array:
+        labels[:] = nearest(rows, centres)
+        labels[counted == 0] = -1
+        return np.bincount(labels + 1, minlength=k + 1)[1:]
+
+    work_bytes = 32 + 8 * (k + points.shape[1])
+    outputs = [Output(None, np.int32)]
+    swept = sweep("cluster", on_block, [points, importance], outputs, work_bytes=work_bytes)
+    return Partition(swept.panels[0], swept.total)
+
+
+def nearest(points: Array, centres: Array) -> Array:
+    centres = centres.astype(points.dtype)
+    return _nearest_two(points @ centres.T, (centres**2).sum(axis=1))[0]
+
+
+def find_centres(
+    points: Array, weights: Array, k: int, rng: np.random.Generator, n_init: int, medians: bool
+) -> Array:
+    """The best of up to `n_init` starts; fewer once the same optimum keeps coming back."""
+    search = _Search(points, weights, (points**2).sum(axis=1), medians, rng)
+    best, repeats = search.from_new_seeds(k), 0
+    for _ in range(n_init - 1):
+        found = search.from_new_seeds(k)
+        if abs(found.cost - best.cost) <= 10 * _SETTLED * best.cost + search.rounding:
+            repeats += 1
+        elif found.cost < best.cost:
+            repeats = 0
+        best = min(best, found, key=lambda fit: fit.cost)
+        if repeats == _REPEATS_THAT_CONVINCE:
+            break
+    return search.with_swaps(best).centres
+
+
+class _Fit(NamedTuple):
+    centres: Array
+    labels: Array
+    losses: Array
+    second_losses: Array
+    cost: float
+
+
+@dataclass(frozen=True)
+class _Search:
+    """A point's loss is its weight times its distance (`medians`) or squared distance."""
+
+    points: Array
+    weights: Array
+    squares: Array
+    medians: bool
+    rng: np.random.Generator
+
+    @property
+    def rounding(self) -> float:
+        return float(self._losses(1e-13 * self.squares).sum())
+
+    def from_new_seeds(self, k: int) -> _Fit:
+        """Greedy k-means++: each seed is the best of several draws."""
+        chosen = [self._draw(self.weights, 1)[0]]
+        losses = self._losses_to(np.array(chosen))[0]
+        for _ in range(k - 1):
+            point, losses = self._best_addition(losses, 2 + int(math.log(k)))
+            chosen.append(point)
+        return self._descend(self.points[chosen])
+
+    def with_swaps(self, best: _Fit) -> _Fit:
+        """Move a centre that is little missed to where one is most wanted, while that helps.
+
+        With many clusters, every start leaves some merged and others split.
+        """
+        k, failures = len(best.centres), 0
+        while failures < min(_FAILED_SWAPS, k - 1):
+            missed = np.bincount(best.labels, best.second_losses - best.losses, k)
+            spare = np.argsort(missed)[failures]
+            losses = np.where(best.labels == spare, best.second_losses, best.losses)
+            centres = best.centres.copy()
+            centres[spare] = self.points[self._best_addition(losses, min(2 * k, 32))[0]]
+            found = self._descend(centres)
+            improved = found.cost < best.cost * (1 - _SETTLED) - self.rounding
+            best, failures = (found, 0) if improved else (best, failures + 1)
+        return best
+
+    def _descend(self, centres: Array) -> _Fit:
+        """Lloyd's steps, or Weiszfeld's, which start from the means: they cannot leave a seed."""
+        fit = self._evaluate(centres)
+        for step in range(_MOST_STEPS):
+            pull = self.weights
+            if self.medians and step:
+                pull = pull / np.maximum(fit.losses / pull, 1e-12)
+            previous = fit.cost if step else math.inf
+            fit = self._evaluate(_weighted_means(self.points, pull, fit.labels, fit.centres))
+            if fit.cost >= previous * (1 - _SETTLED):
+                break
+        return fit
+
+    def _evaluate(self, centres: Array) -> _Fit:
+        labels, *closest = _nearest_two(self.points @ centres.T, (centres**2).sum(axis=1))
+        losses, second_losses = (self._losses(part + self.squares) for part in closest)
+        return _Fit(centres, labels, losses, second_losses, float(losses.sum()))
+
+    def _best_addition(self, losses: Array, trials: int) -> tuple[int, Array]:
+        candidates = self._draw(losses, trials)
+        after = np.minimum(self._losses_to(candidates), losses)
+        best = np.argmin(after.sum(axis=1))
+        return int(candidates[best]), after[best]
+
+    def _draw(self, chances: Array, count: int) -> Array:
+        cumulative = np.cumsum(chances)
+        return np.asarray(np.searchsorted(cumulative, self.rng.random(count) * cumulative[-1]))
+
+    def _losses_to(self, chosen: Array) -> Array:
+        squared = -2 * self.points[chosen] @ self.points.T
+        squared += self.squares
+        squared += self.squares[chosen, None]
+        return self._losses(squared)
+
+    def _losses(self, squared_distances: Array) -> Array:
+        clipped = np.maximum(squared_distances, 0)
+        return np.asarray(self.weights * (np.sqrt(clipped) if self.medians else clipped))
+
+
+@kernel
+def _nearest_two(products: Array, centre_squares: Array) -> tuple[Array, Array, Array]:
+    """The nearest centre, and ``|c|^2 - 2 x'c`` for it and for the next."""
+    labels = np.empty(len(products), np.int32)
+    first, second = np.empty(len(products)), np.empty(len(products))
+    for row in range(len(products)):
+        label, low, next_low = 0, np.inf, np.inf
+        for centre in range(products.shape[1]):
+            value = centre_squares[centre] - 2 * products[row, centre]
+            label = centre if value < low else label
+            next_low = min(next_low, max(value, low))
+            low = min(low, value)
+        labels[row], first[row], second[row] = label, low, next_low
+    return labels, first, second
+
+
+@kernel
+def _weighted_means(points: Array, weights: Array, labels: Array, previous: Array) -> Array:
+    sums, totals = np.zeros(previous.shape), np.zeros(len(previous))
+    for row in range(len(points)):
+        label, weight = np.uint32(labels[row]), weights[row]
+        totals[label] += weight
+        for column in range(points.shape[1]):
+            sums[label, column] += weight * points[row, column]
+    for centre in range(len(sums)):
+        for column in range(points.shape[1]):
+            mean = sums[centre, column] / totals[centre]
+            sums[centre, column] = mean if totals[centre] > 0 else previous[centre, column]
+    return sums

@@ -1,0 +1,113 @@
+"""Connected components, with the edges out of core."""
+
+from typing import Any
+
+import numpy as np
+
+from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.spans import Array
+from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.panels.arrays import to_array
+from streamsvd.panels.sweeps import Output, block_height, lazy
+from streamsvd.readers.opening import as_operator
+from streamsvd.runtime.memory import pool
+from streamsvd.runtime.scheduler import job
+from streamsvd.storage.arrays import Panel, new_array
+
+from .graph import Graph
+
+
+def connected_components(A: Any) -> Any:
+    """The component of each node, named by the position of one of its nodes.
+
+    Direction is ignored, and a stored zero is no edge. For a bipartite graph the result lists the
+    rows and then the columns. It takes about four passes (at most ``log2(n) + 1``), twice as many
+    if `A` is not symmetric, and 4 bytes a node in the calling process.
+    """
+    with job("components"):
+        return to_array(find_components(Graph(as_operator(A)))[0])
+
+
+def largest_component(A: Any) -> Operator:
+    """The subgraph on the component with the most nodes, under the same ids. Nothing is copied.
+
+    The cost is that of `connected_components`.
+    """
+    with job("components"):
+        graph = Graph(as_operator(A))
+        components, largest = find_components(graph)
+        rows, columns = graph.sides(lazy(lambda block: block == largest, components))
+        kept = to_array(rows)
+        return graph.A.select(kept, to_array(columns) if graph.bipartite else kept)
+
+
+def find_components(graph: Graph) -> tuple[Panel, int]:
+    """Each node's component, and the largest.
+
+    As in Boruvka's algorithm, a pass finds for each node one neighbour in another component, so
+    the number of unfinished components at least halves.
+    """
+    with job("components") as running:
+        running.plan.require_locally(4 * graph.n_nodes, "Finding the components")
+        # A root holds its component's size, negated; any other node holds its parent.
+        parents = pool.empty((graph.n_nodes,), np.int32)
+        parents[:] = -1
+        height = block_height(16)
+        spans = [(at, min(at + height, len(parents))) for at in range(0, len(parents), height)]
+        while True:
+            components = new_array(parents.shape, np.int32, height)
+            for start, stop in spans:
+                with components.writing(start, stop) as block:
+                    _fill_roots(parents, start, block)
+            others = graph.over_edges(_other_components, components, np.maximum)
+            if not sum(_join(parents, start, others.read(start, stop)) for start, stop in spans):
+                return components, int(np.argmin(parents))
+
+
+def _other_components(A: Operator, own: Panel, theirs: Panel) -> Panel:
+    """For each row, one more than a neighbouring component, or 0 if there is none."""
+
+    def visit(entries: Entries, found: Array, *components: Array) -> None:
+        _note_others(*entries, found, *components)
+
+    return A.fold(Fold("components", visit, Output(1, np.int32), [own], [theirs])).panels[0]
+
+
+@kernel
+def _note_others(
+    rows: Array, columns: Array, values: Array, found: Array, own: Array, theirs: Array
+) -> None:
+    for entry in range(len(rows)):
+        row, other = np.uint32(rows[entry]), theirs[np.uint32(columns[entry])]
+        if other != own[row] and values[entry] != 0:
+            found[row, 0] = max(found[row, 0], other + 1)
+
+
+@kernel
+def _root(parents: Array, node: int) -> int:
+    while parents[node] >= 0:
+        if parents[parents[node]] >= 0:
+            parents[node] = parents[parents[node]]
+        node = parents[node]
+    return node
+
+
+@kernel
+def _fill_roots(parents: Array, start: int, out: Array) -> None:
+    for row in range(len(out)):
+        out[row] = _root(parents, start + row)
+
+
+@kernel
+def _join(parents: Array, start: int, others: Array) -> int:
+    joined = 0
+    for row in range(len(others)):
+        if others[row, 0]:
+            large, small = _root(parents, start + row), _root(parents, others[row, 0] - 1)
+            if large != small:
+                if parents[large] > parents[small]:
+                    large, small = small, large
+                parents[large] += parents[small]
+                parents[small] = large
+                joined += 1
+    return joined

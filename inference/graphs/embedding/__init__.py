@@ -1,0 +1,1 @@
+"""Positions of nodes, with their covariances."""

@@ -1,0 +1,232 @@
+"""A matrix seen as a graph: undirected, directed or bipartite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
+from streamsvd.operators.base import Entries, Fold, Operator, require_finite
+from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.table.table import Table
+from streamsvd.panels.arrays import first_difference
+from streamsvd.panels.sweeps import lazy, map_rows, reduce_rows
+from streamsvd.readers.edges.options import known_ends
+from streamsvd.storage.arrays import Panel
+from streamsvd.storage.ids import Positions
+
+# A few rows of two or three whole numbers may as well be a small bipartite graph.
+_MOST_AMBIGUOUS_ROWS = 50
+
+
+class Weights(NamedTuple):
+    """Totals over the stored entries."""
+
+    total: float
+    squares: float
+    n_negative: int
+
+
+class Graph:
+    """The nodes of a bipartite graph are the rows, then the columns.
+
+    A matrix is bipartite if it is not square, or its rows and columns have ids of their own.
+    Construction takes a pass for the degrees, and one for symmetry, unless they are stored.
+    """
+
+    def __init__(self, A: Operator, bipartite: bool | None = None) -> None:
+        square = A.shape[0] == A.shape[1]
+        _refuse_listed_edges(A)
+        if bipartite is None:
+            bipartite = not square or first_difference(A.row_labels, A.col_labels) is not None
+        elif not (bipartite or square):
+            raise InputError(f"A {A.shape[0]} x {A.shape[1]} matrix can only be a bipartite graph.")
+        if 0 in A.shape:
+            raise InputError("The graph has no nodes.")
+        self.A, self.bipartite = A, bipartite
+        self.directed = not bipartite and not A.is_symmetric()
+        self.n_nodes = sum(A.shape) if bipartite else A.shape[0]
+        self.positions = Positions(self.n_nodes)
+
+    @property
+    def kind(self) -> str:
+        return "bipartite" if self.bipartite else "directed" if self.directed else "undirected"
+
+    @cached_property
+    def weights(self) -> Weights:
+        """One pass, unless the graph is known to be unweighted."""
+
+        def visit(entries: Entries, _: Array) -> Weights:
+            values = entries.values.astype(np.float64)
+            return Weights(float(values.sum()), float(values @ values), int((values < 0).sum()))
+
+        if getattr(self.A, "weighted", True):
+            found: Weights = self.A.fold(Fold("weights", visit)).total or Weights(0, 0, 0)
+        else:
+            found = Weights(count := getattr(self.A, "nnz", 0), count, 0)
+        require_finite(np.array(found))
+        return found
+
+    @cached_property
+    def degrees(self) -> Panel:
+        """The weight at each node, whichever way its edges point."""
+        return self.over_edges(lambda A, *_: A.row_sums(), self.positions, np.add)
+
+    @cached_property
+    def square_degrees(self) -> Panel:
+        """Each node's sum of squared weights."""
+        if not getattr(self.A, "weighted", True):
+            return self.degrees
+        return self.over_edges(lambda A, *_: A.row_sums(2), self.positions, np.add)
+
+    def require_edges(self) -> None:
+        if self.weights.squares == 0:
+            raise InputError("The graph has no edges.")
+
+    def require_no_negatives(self, instead: str) -> None:
+        if self.weights.n_negative:
+            raise InputError(
+                f"Negative values in data: {self.weights.n_negative:,} entries are below zero, and "
+                f"a Laplacian needs weights of at least 0. For a signed graph, use {instead}."
+            )
+
+    def sides(self, nodes: Panel) -> tuple[Panel, Panel]:
+        """A panel over the nodes, as one for the matrix's rows and one for its columns."""
+        if not self.bipartite:
+            return nodes, nodes
+        n_rows = self.A.shape[0]
+        return _Rows(nodes, 0, n_rows), _Rows(nodes, n_rows, self.n_nodes)
+
+    def over_edges(
+        self,
+        product: Callable[[Operator, Panel, Panel], Panel],
+        nodes: Panel,
+        merge: Callable[[Array, Array], Array],
+    ) -> Panel:
+        """``product(A, *sides(nodes))`` for edges in both directions, which `merge` combines."""
+        rows, columns = self.sides(nodes)
+        forward = product(self.A, rows, columns)
+        if self.kind == "undirected":
+            return forward
+        backward = product(self.A.T, columns, rows)
+        return Stacked(forward, backward) if self.bipartite else lazy(merge, forward, backward)
+
+    def neighbour_sums(self, nodes: Panel) -> Panel:
+        return self.over_edges(lambda A, _, X: A.apply(X), nodes, np.add)
+
+    def without_direction(self) -> Operator:
+        """``A + A'`` for a directed graph, and otherwise `A`."""
+        return _Symmetrised(self) if self.directed else self.A
+
+
+def regularised_laplacian(
+    A: Operator, row_degrees: Panel, column_degrees: Panel, regularization: float, sign: int = 1
+) -> Operator:
+    """``D^(-1/2) A D^(-1/2)``, where D is degree plus `regularization` times the mean degree."""
+
+    if not (isinstance(regularization, int | float | np.number) and 0 <= regularization < np.inf):
+        raise InputError(f"regularization must be a number of at least 0, not {regularization!r}.")
+
+    def factors(degrees: Panel) -> Panel:
+        total, connected = reduce_rows("degrees", lambda d: (d.sum(), (d > 0).sum()), degrees)
+        shift = regularization * total / connected
+
+        def inverse_root(block: Array) -> Array:
+            return (1 / np.sqrt(np.where(block > 0, block + shift, np.inf))).astype(dtype)
+
+        return map_rows("degrees", inverse_root, degrees)
+
+    dtype = A.dtype
+    rows = factors(row_degrees)
+    columns = rows if column_degrees is row_degrees else factors(column_degrees)
+    scaled = A.scale(rows if sign > 0 else lazy(np.negative, rows), columns)
+    if columns is rows:
+        scaled.symmetric = A.symmetric
+    return scaled
+
+
+def two_sided_laplacian(graph: Graph, regularization: float) -> Operator:
+    """The regularised Laplacian that keeps direction: out-degrees on the left, in on the right."""
+    if graph.directed:
+        degrees = graph.A.row_sums(), graph.A.T.row_sums()
+    else:
+        degrees = graph.sides(graph.degrees)
+    return regularised_laplacian(graph.A, *degrees, regularization)
+
+
+def _refuse_listed_edges(A: Operator) -> None:
+    """A table of edges is also a valid bipartite graph, though not the one that was meant."""
+    n_rows, n_cols = A.shape
+    if not isinstance(A, DenseMatrix) or n_rows == n_cols:
+        return
+    named = isinstance(A, Table) and (known_ends(A.columns) or "text" in A.kinds.values())
+    if not named:
+        if n_cols not in (2, 3) or n_rows <= _MOST_AMBIGUOUS_ROWS:
+            return
+        ends = A.select(slice(0, 1000), slice(0, 2)).to_numpy()
+        if (ends != np.round(ends)).any():
+            return
+    raise InputError(
+        f"These {n_rows:,} rows look like a list of edges, but an adjacency matrix is needed. Pass "
+        "them through read_edgelist. If each row and each column is a node, pass the numbers as a "
+        "sparse matrix."
+    )
+
+
+class _Symmetrised(Operator):
+    def __init__(self, graph: Graph) -> None:
+        A = graph.A
+        super().__init__(A.shape, A.dtype, A.row_labels, A.row_labels, symmetric=True)
+        self._graph = graph
+
+    def apply(self, X: Panel) -> Panel:
+        return self._graph.neighbour_sums(X)
+
+    @property
+    def T(self) -> Operator:
+        return self
+
+
+@dataclass(frozen=True)
+class _Rows:
+    panel: Panel
+    start: int
+    stop: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.stop - self.start, *self.panel.shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.panel.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.panel.read(self.start + start, self.start + stop)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """One panel above another."""
+
+    top: Panel
+    bottom: Panel
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.top.shape[0] + self.bottom.shape[0], *self.top.shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.top.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        split = self.top.shape[0]
+        if stop <= split:
+            return self.top.read(start, stop)
+        if start >= split:
+            return self.bottom.read(start - split, stop - split)
+        return np.concatenate([self.top.read(start, split), self.bottom.read(0, stop - split)])

@@ -1,0 +1,107 @@
+"""Plots of solves, embeddings and partitions. None draws more than a sample of the nodes."""
+
+from typing import Any
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array
+from streamsvd.plotting import axes_or_new, literal
+from streamsvd.readers.opening import as_operator
+from streamsvd.runtime.scheduler import job
+from streamsvd.solvers.api import eigh, svd
+from streamsvd.solvers.rank import CANDIDATES, choose_rank, survey_spectrum
+from streamsvd.solvers.results import EighResult, SVDResult
+
+_MOST_IN_LEGEND = 12
+
+
+def plot_spectrum(source: Any, ax: Any = None) -> Any:
+    """Leading values against the noise edge. Returns the axes.
+
+    `source` is a result of `svd` or `eigh`, which has an edge if its k was ``"auto"``, or a
+    matrix, whose first 20 values are then found roughly.
+    """
+    if isinstance(source, SVDResult | EighResult):
+        k, details = source.k, source.details
+        following = [] if source.next_value is None else [source.next_value]
+        spectrum = np.array(details.get("spectrum", [*source.values, *following]))
+        edges = details.get("noise_edges")
+    else:
+        with job("spectrum"):
+            A = as_operator(source)
+            solve: Any = eigh if A.is_symmetric() else svd
+            count = min(CANDIDATES, *A.shape)
+            source = survey_spectrum(lambda k, tol: solve(A, k, tol=tol, rng=0), count)
+            k, spectrum, edges = choose_rank(A, source)
+    ax, places = axes_or_new(ax), np.arange(1, len(spectrum) + 1)
+    for name, colour, part in (("kept", "C0", places <= k), ("left out", "0.6", places > k)):
+        for sign, marker, negative in (("", "o", False), (", negative", "v", True)):
+            if (shown := part & ((spectrum < 0) == negative)).any():
+                ax.plot(places[shown], abs(spectrum[shown]), marker, c=colour, label=name + sign)
+    if edges is not None:
+        ax.plot(places[:-1], edges, "--", c="C3", label="noise edge")
+    name = "singular value" if isinstance(source, SVDResult) else "|eigenvalue|"
+    ax.set(xlabel="rank", ylabel=name, ylim=(0, None))
+    ax.locator_params(axis="x", integer=True)
+    ax.legend()
+    return ax
+
+
+def plot_convergence(result: SVDResult | EighResult, ax: Any = None) -> Any:
+    """The worst relative residual of a result of `svd` or `eigh`, by pass. Returns the axes."""
+    if not result.history:
+        raise InputError("This solve measured no residuals, as svd with a fixed power does not.")
+    ax = axes_or_new(ax)
+    ax.semilogy(*np.transpose(result.history), "o-", markersize=4)
+    ax.set(xlabel="passes over the data", ylabel="worst relative residual")
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def plot_blocks(blocks: Array, ax: Any = None) -> Any:
+    ax = axes_or_new(ax)
+    from matplotlib.colors import LogNorm
+
+    expected = np.outer(np.abs(blocks).sum(1), np.abs(blocks).sum(0)) / np.abs(blocks).sum()
+    ratios = blocks / np.where(expected > 0, expected, 1)
+    reach = max(ratios.max(), 2)
+    image = ax.imshow(np.maximum(ratios, 1 / reach), cmap="RdBu_r", norm=LogNorm(1 / reach, reach))
+    bar = ax.figure.colorbar(image, ax=ax, extend="min", label="weight / expected from degrees")
+    bar.set_ticks([1 / reach, 1, reach], labels=[f"{1 / reach:.2g}", "1", f"{reach:.3g}"])
+    bar.minorticks_off()
+    ax.set(xlabel="to cluster", ylabel="from cluster")
+    ax.locator_params(integer=True)
+    return ax
+
+
+def plot_points(
+    points: Array,
+    plane: list[int],
+    labels: Array | None,
+    ellipses: dict[str, Array],
+    level: float,
+    ax: Any = None,
+) -> Any:
+    ax = axes_or_new(ax)
+    import pandas as pd
+    from matplotlib import colormaps
+    from matplotlib.patches import Ellipse
+
+    given = np.zeros(len(points)) if labels is None else labels
+    groups, names = pd.factorize(given, sort=True, use_na_sentinel=False)
+    palette = colormaps["tab10" if len(names) <= 10 else "tab20"]
+    colours = palette(np.arange(len(names)) % palette.N)
+    size = float(np.clip(6000 / len(points), 2, 20))
+    ax.scatter(*points[:, plane].T, size, colours[groups], alpha=0.6, lw=0, rasterized=True)
+    if labels is not None and len(names) <= _MOST_IN_LEGEND:
+        for name, colour in zip(names, colours, strict=True):
+            ax.plot([], [], "o", c=colour, label=literal(name))
+    for number, (x, y, width, height, angle) in enumerate(zip(*ellipses.values(), strict=True)):
+        label = None if number else f"{100 * level:g}% ellipses"
+        ax.add_patch(Ellipse((x, y), width, height, angle=angle, fill=False, lw=0.8, label=label))
+        ax.plot(x, y, "k.", markersize=3)
+    ax.set(xlabel=f"dimension {plane[0]}", ylabel=f"dimension {plane[1]}")
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return ax

@@ -1,0 +1,1 @@
+"""What completion and PCA share: observed entries and batched regressions."""

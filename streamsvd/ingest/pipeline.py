@@ -1,0 +1,246 @@
+"""What every sparse reader shares: the store and its reuse, the checkpoint, and the sort."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from streamsvd.errors import InputError
+from streamsvd.ingest.runs import Runs
+from streamsvd.ingest.sorting import Block, Loader, Merging, RepeatedEntry, Sorter, sort_sizes
+from streamsvd.ingest.stages import Stages, batches
+from streamsvd.ingest.writing import write_tiles
+from streamsvd.runtime.checkpoint import checkpoint
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.memory import return_freed_memory
+from streamsvd.runtime.scheduler import job
+from streamsvd.runtime.scratch import Scratch, require_space
+from streamsvd.storage.arrays import Panel
+from streamsvd.storage.group import Store, StoreWriter, is_store, require_writable, write_store
+from streamsvd.storage.ids import write_ids
+from streamsvd.storage.tiles import KIND, MAX_NODES, describe_matrix, tile_shape
+
+StorePath = str | os.PathLike[str] | Location | None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The rough size of an ingest, known before it starts. Repeats make the real one smaller."""
+
+    records: int
+    scratch_bytes: int
+    store_bytes: int
+
+    @classmethod
+    def of(
+        cls,
+        records: float,
+        weighted: bool,
+        dtype: DTypeLike,
+        text: float = 0,
+        shape: tuple[int, int] = (0, 0),
+    ) -> "Estimate":
+        """`text` is the bytes of ids that are not integers. `shape` is given if it is known."""
+        scratch = records * (36 if weighted else 12) + 2 * text
+        store = 2 * records * (4 + weighted * np.dtype(dtype).itemsize)
+        store += 16 * max(shape) + 8 * (shape[0] >> 16) * (shape[1] >> 16)
+        return cls(int(records), int(scratch), int(store))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Entries that are ready to be sorted.
+
+    `counts` has the entries of each loader, or a guess. `ids` holds ``row_ids`` and, unless they
+    serve the columns too, ``col_ids``. The stages in `temporary` go once the loaders have run.
+    """
+
+    shape: tuple[int, int]
+    loaders: Sequence[Loader]
+    counts: Sequence[float]
+    report: dict[str, Any] = field(default_factory=dict)
+    ids: dict[str, Panel] = field(default_factory=dict)
+    temporary: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a reader has found out about its input, short of reading it."""
+
+    prepare: Callable[[Stages], Prepared]
+    merging: Merging
+    dtype: np.dtype[Any]
+    estimate: Estimate
+
+
+def ingest_blocks(
+    shape: tuple[int, int],
+    loaders: Sequence[Loader],
+    *,
+    n_entries: int,
+    dtype: DTypeLike,
+    ids: dict[str, Panel] | None = None,
+    store: StorePath = None,
+    overwrite: bool = False,
+) -> Store:
+    """Sort blocks of entries into a store, or into scratch, within the memory limit.
+
+    Each loader can be pickled and run again. It returns an iterable of ``(rows, columns,
+    values)``, with positions from zero and None for values that are all 1. Repeats add.
+    `n_entries` may be a guess, and `ids` is as in `Prepared`.
+    """
+    shape = int(shape[0]), int(shape[1])
+    checked = [partial(_checked_blocks, loader, shape) for loader in loaders]
+    counts = [n_entries / max(len(loaders), 1)] * len(loaders)
+    prepared = Prepared(shape, checked, counts, ids=ids or {})
+    estimate = Estimate.of(n_entries, True, dtype, shape=shape)
+    recipe = Recipe(lambda _: prepared, Merging(weighted=True), checked_dtype(dtype), estimate)
+    return ingest(lambda: recipe, None, store, overwrite)
+
+
+def ingest(
+    inspect: Callable[[], Recipe],
+    identity: dict[str, Any] | None,
+    store: StorePath,
+    overwrite: bool,
+    storage_options: dict[str, Any] | None = None,
+) -> Store:
+    """Build the matrix, or reuse the `store` that was built from the same `identity`.
+
+    Input with no identity cannot be recognised again, so it is neither reused nor resumed.
+    """
+    place = None if store is None else Location.of(store, storage_options)
+    if place is not None and is_store(place) and not overwrite:
+        return _reusable(place, identity)
+    with job("ingest"), ExitStack() as stack, ExitStack() as on_failure:
+        if place is not None:
+            require_writable(place, overwrite)
+        recipe, temporary = inspect(), None
+        sort_sizes(recipe.estimate.records, recipe.merging)  # refuses too low a memory limit
+        saved = stack.enter_context(checkpoint("ingest", identity)) if identity else None
+        if not (saved and saved.state):
+            _require_room(recipe.estimate, place, saved.location if saved else None)
+        if place is None:
+            temporary = Scratch("matrix")
+            on_failure.callback(temporary.remove)
+            place = temporary.location / "store"
+        with write_store(place, KIND, overwrite=overwrite) as writer:
+            folder = saved.location if saved else stack.enter_context(Scratch("ingest"))
+            stages = Stages(folder, saved)
+            _build(writer, recipe, recipe.prepare(stages), stages)
+            writer.attributes["source"] = identity
+        on_failure.pop_all()
+    if recipe.estimate.records > 1 << 20:
+        return_freed_memory()
+    return Store(place, KIND, temporary)
+
+
+def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    for allowed in map(np.dtype, ("float32", "float64")):
+        try:
+            if allowed == dtype:
+                return allowed
+        except TypeError:
+            break
+    raise InputError(f"dtype must be float32 or float64, not {dtype!r}.")
+
+
+def require_supported(n_nodes: int) -> None:
+    if n_nodes > MAX_NODES:
+        raise InputError(f"A matrix can have {MAX_NODES:,} rows or columns, not {n_nodes:,}.")
+
+
+def _reusable(place: Location, identity: dict[str, Any] | None) -> Store:
+    store = Store(place)
+    saved = store.attributes.get("source")
+    if identity is None or saved is None:
+        reason = "whether it was made from this input cannot be told"
+    elif differences := [name for name in identity if saved.get(name) != identity[name]]:
+        reason = f"it differs in {', '.join(differences)}"
+    else:
+        return store
+    raise InputError(
+        f"{place} exists, and {reason}. Pass overwrite=True (--overwrite) to replace it."
+    )
+
+
+def _require_room(estimate: Estimate, store: Location | None, work: Location | None) -> None:
+    # By the time that the store is written, half of the scratch has been given back.
+    together = estimate.scratch_bytes / 2 + estimate.store_bytes
+    require_space(estimate.scratch_bytes, "This ingest", work)
+    if store is not None:
+        require_space(estimate.store_bytes, "The store", store)
+    else:
+        require_space(estimate.store_bytes if work else together, "This ingest")
+
+
+def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stages) -> None:
+    shape, merging, n_entries = prepared.shape, recipe.merging, int(sum(prepared.counts))
+    require_supported(max(shape))
+    tile = tile_shape(*shape, n_entries * (1 + merging.symmetric))
+    sorter = Sorter(shape, tile, merging, *sort_sizes(n_entries, merging))
+    groups = [
+        prepared.loaders[group.start : group.stop]
+        for group in batches(prepared.counts, sorter.capacity)
+    ]
+    try:
+        made = stages.run("relabel", partial(sorter.make_runs, groups), prepared.temporary)
+        sorter = replace(sorter, tile=tuple(made["tile"]))  # that of the run which made the keys
+        runs = Runs(stages.folder / "relabel", made["runs"], made["stride"], merging.value_columns)
+        merged = stages.run("sort", partial(sorter.merge_runs, runs), ["relabel"])
+    except RepeatedEntry as repeat:
+        row_ids = prepared.ids["row_ids"]
+        sides = zip([row_ids, prepared.ids.get("col_ids", row_ids)], repeat.args, strict=True)
+        pair = tuple(ids.read(position, position + 1).tolist()[0] for ids, position in sides)
+        raise InputError(
+            f"The pair {pair} is listed more than once. Say what repeats mean with duplicates="
+            "'last', 'mean', 'max', 'sum' or 'count'."
+        ) from None
+
+    def orientation(*names: str) -> Runs:
+        runs = [run for name in names for run in merged[name]]
+        return Runs(stages.folder / "sort", runs, merged["stride"], int(merging.weighted))
+
+    with stages.timed("write"):
+        write = partial(write_tiles, writer, sorter, dtype=recipe.dtype)
+        mirrored = merging.directions == "auto" and merged["mirror"]
+        if merging.symmetric:
+            both = orientation("matrix", "transpose")
+            write(both, folder=stages.fresh_folder("write"), halve=mirrored)
+        else:
+            write(orientation("matrix"), folder=stages.fresh_folder("write"))
+            write(orientation("transpose"), folder=stages.fresh_folder("write"), transpose=True)
+        for name, ids in prepared.ids.items():
+            write_ids(writer, name, ids)
+
+    distinct = orientation("matrix").total
+    loops = merged["diagonal"] if len(prepared.ids) < 2 and shape[0] == shape[1] else 0
+    report = prepared.report | {"edges": distinct - loops, "loops": loops}
+    report["merged_repeats"] = made["records"] - distinct
+    if merging.directions == "auto":
+        report["directions"] = "mirrored" if mirrored else "added"
+    if stages.resumed:
+        report["resumed_after"] = stages.resumed[-1]
+    report["seconds"] = stages.seconds
+    describe_matrix(writer, shape, recipe.dtype, report=report, shared_ids=len(prepared.ids) == 1)
+
+
+def _checked_blocks(loader: Loader, shape: tuple[int, int]) -> Iterator[Block]:
+    for *positions, values in loader():
+        rows, columns = (np.require(given, np.int64, ["C", "W"]) for given in positions)
+        outside = (rows < 0) | (rows >= shape[0]) | (columns < 0) | (columns >= shape[1])
+        faults = {f"lies outside the shape {shape}": outside}
+        if values is not None:
+            faults["is NaN or infinite"] = ~np.isfinite(values)
+            if np.iscomplexobj(values):
+                raise InputError("Complex matrices are not supported.")
+        for fault, found in faults.items():
+            if found.any():
+                place = f"row {rows[found.argmax()]}, column {columns[found.argmax()]}"
+                raise InputError(f"The entry at {place} {fault}.")
+        yield rows, columns, values

@@ -1,0 +1,1 @@
+"""Operations that wrap other matrices and copy nothing."""

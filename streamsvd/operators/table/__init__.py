@@ -1,0 +1,1 @@
+"""Tables: dense operators with named, typed columns."""

@@ -1,0 +1,206 @@
+"""Where a table's rows are kept: in Parquet, in Arrow memory, in panels or in a matrix."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.spans import cut
+from streamsvd.operators.dense.cells import BLOCK_CELLS, Cells
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.scratch import Scratch, require_space
+from streamsvd.storage.arrays import Panel
+from streamsvd.storage.export import replacing
+
+
+class Part(Protocol):
+    """Consecutive rows of a table."""
+
+    @property
+    def n_rows(self) -> int: ...
+
+    def prepare(self) -> int:
+        """Get ready for a pass. Return how many rows are best left to one task together."""
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        """The `columns` for `rows`, at most `step` rows at a time, as NumPy or Arrow arrays."""
+
+
+@dataclass(frozen=True)
+class ParquetPart:
+    """A Parquet file whose row groups have `sizes` rows. `constants` come from folder names."""
+
+    file: Location
+    sizes: Sequence[int]
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    scratch: Scratch | None = None
+
+    @property
+    def n_rows(self) -> int:
+        return sum(self.sizes)
+
+    def prepare(self) -> int:
+        return max(self.sizes)
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        import pyarrow as pa
+
+        bounds = np.cumsum([0, *self.sizes])
+        first, last = np.searchsorted(bounds, (rows.start, rows.stop - 1), "right") - 1
+        stored, position = [name for name in columns if name not in self.constants], bounds[first]
+        with open_parquet(self.file) as file:
+            # One group at a time: given several, Arrow keeps the buffers of those it has left.
+            for group in range(first, last + 1):
+                for batch in file.iter_batches(step, [group], stored, use_threads=False):
+                    low, position = max(rows.start - position, 0), position + len(batch)
+                    count = len(batch) - low - max(position - rows.stop, 0)
+                    if count > 0:
+                        yield [
+                            pa.repeat(self.constants[name], count)
+                            if name in self.constants
+                            else batch.column(name).slice(low, count)
+                            for name in columns
+                        ]
+                    if position >= rows.stop:
+                        return
+        raise InputError(f"{self.file} has changed since it was opened. Read it again.")
+
+
+@contextmanager
+def open_parquet(file: Location) -> Iterator[Any]:
+    """A `ParquetFile` that streams its pages, so a row group need not fit in memory."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    options = {"pre_buffer": False, "page_checksum_verification": True}
+    try:
+        if file.is_local:
+            stream, buffer_size = pa.OSFile(file.path), 1 << 16
+        else:
+            stream, buffer_size = file.filesystem.open(file.path, cache_type="none"), 1 << 20
+        with stream:
+            yield pq.ParquetFile(stream, buffer_size=buffer_size, **options)
+    except (OSError, pa.ArrowInvalid) as error:
+        cause = str(error).replace(file.url, str(file)).strip().rstrip(".")
+        raise InputError(f"{file} cannot be read as Parquet: {cause}.") from None
+
+
+@contextmanager
+def parquet_writer(file: Location, schema: Any) -> Iterator[Any]:
+    """A writer of a temporary file, which is quick to write and appears whole or not at all."""
+    import pyarrow.parquet as pq
+
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    with replacing(file) as stream, pq.ParquetWriter(stream, schema, **plain) as writer:
+        yield writer
+
+
+def write_part(file: Location, table: Any) -> ParquetPart:
+    """An Arrow table as a temporary file."""
+    groups = cut(slice(0, len(table)), max(BLOCK_CELLS // table.num_columns, 1024))
+    with parquet_writer(file, table.schema) as writer:
+        for rows in groups:
+            writer.write_table(table[rows], row_group_size=len(table))
+    return ParquetPart(file, [rows.stop - rows.start for rows in groups])
+
+
+class ArrowPart:
+    """An Arrow table in memory. Workers get it through a copy in scratch, made once."""
+
+    def __init__(self, table: Any) -> None:
+        self.table, self.n_rows = table, len(table)
+        self._copy: ParquetPart | None = None
+
+    def prepare(self) -> int:
+        return 1
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        chosen = self.table.select(columns)
+        return (chosen[part].columns for part in cut(rows, step))
+
+    def for_workers(self) -> Part:
+        if self._copy is None or not self._copy.file.exists():
+            require_space(self.table.nbytes, "Sharing the table with the workers")
+            scratch = Scratch("table")
+            self._copy = replace(write_part(scratch.location / "rows", self.table), scratch=scratch)
+        return self._copy
+
+
+@dataclass(frozen=True)
+class PanelsPart:
+    """A panel for each column, best read `grain` rows at a time."""
+
+    panels: Mapping[str, Panel]
+    n_rows: int
+    grain: int
+
+    def prepare(self) -> int:
+        return self.grain
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        for band in cut(rows, max(step // self.grain, 1) * self.grain):
+            arrays = [self.panels[name].read(band.start, band.stop) for name in columns]
+            for part in cut(slice(0, band.stop - band.start), step):
+                yield [array[part] for array in arrays]
+
+
+@dataclass(frozen=True)
+class MatrixPart:
+    """A dense matrix, with the position of each named column."""
+
+    cells: Cells
+    positions: Mapping[str, int]
+
+    @property
+    def n_rows(self) -> int:
+        return self.cells.shape[0]
+
+    def prepare(self) -> int:
+        return self.cells.prepare(0, 0)
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        read, width = self.cells.reader(), self.cells.shape[1]
+        for part in cut(rows, min(step, max(BLOCK_CELLS // self.cells.extent[1], 1))):
+            window = read(part, slice(0, width))
+            yield [window[:, self.positions[name]] for name in columns]
+
+
+@dataclass(frozen=True)
+class RecodedPart:
+    """Another part, in whose `columns` each word stands for its number in `codes`."""
+
+    part: Part
+    columns: frozenset[str]
+    codes: Mapping[str, float]
+
+    @property
+    def n_rows(self) -> int:
+        return self.part.n_rows
+
+    def prepare(self) -> int:
+        return self.part.prepare()
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        for arrays in self.part.batches(columns, rows, step):
+            yield [
+                self._numbers(name, array) if name in self.columns else array
+                for name, array in zip(columns, arrays, strict=True)
+            ]
+
+    def _numbers(self, name: str, array: Any) -> Any:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        words = pa.array(array, from_pandas=True) if isinstance(array, np.ndarray) else array
+        words = words.cast(pa.string())
+        places = pc.index_in(words, pa.array(list(self.codes), pa.string()))
+        if places.null_count > words.null_count:
+            unknown = words.filter(pc.is_null(places)).drop_null()[0].as_py()
+            raise InputError(
+                f"Column {name!r} holds {unknown!r}, which has no code among {list(self.codes)}. "
+                "Give it one (NaN for missing), or leave the column out."
+            )
+        return pa.array(list(self.codes.values()), pa.float64()).take(places)

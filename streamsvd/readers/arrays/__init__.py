@@ -1,0 +1,1 @@
+"""Matrices in the files and objects of other libraries."""

@@ -1,0 +1,324 @@
+"""The parse stage for text: lines become blocks of ids and weights, or an error with its place."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from streamsvd.errors import InputError
+from streamsvd.ingest.parts import Edges, arrow_text, kept_ids, part_bytes, write_parts
+from streamsvd.kernels import parsing
+from streamsvd.kernels.spans import Array
+from streamsvd.readers.text.dialect import WHITESPACE
+from streamsvd.readers.text.files import InputFile
+from streamsvd.readers.text.lines import (
+    LONGEST_LINE,
+    Piece,
+    cut_into_pieces,
+    line_blocks,
+    line_error,
+)
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.scheduler import current_plan, run
+
+_DECIMAL = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
+_BAD_WEIGHT = "Its weight is not a finite number."
+_LINE = re.compile(rb"[^\r\n]*")
+
+
+@dataclass(frozen=True)
+class TextLayout:
+    """Where the records of one file begin, and how they are spelled.
+
+    Attributes
+    ----------
+    start, lines_before
+        The bytes and the lines that come before the first record.
+    terminator
+        A character that ends each line without being part of its last field, or nothing.
+    decimal
+        ``"."``, ``","``, or both if the file may use either.
+    id_names
+        What the header calls the ids.
+    shape
+        If given, ids are positions from 1 within it.
+    advice
+        What to say about a line that cannot be read.
+    """
+
+    file: InputFile
+    start: int
+    lines_before: int
+    width: int
+    id_columns: tuple[int, ...]
+    weight_column: int | None
+    separator: str = WHITESPACE
+    terminator: str = ""
+    comments: str = "%"
+    decimal: str = "."
+    id_names: Sequence[str] = ()
+    shape: tuple[int, int] | None = None
+    skip_bad: bool = False
+    advice: str = ""
+
+
+class _BadLine(InputError):
+    """A line that cannot be read, whose number counts from the start of its piece."""
+
+
+def parse_text(layouts: Sequence[TextLayout], folder: Location) -> dict[str, Any]:
+    """Parse files into parts in `folder`.
+
+    Returns the parts, the counts of each kind of line, and examples as (file, number, text).
+    """
+    size, total = part_bytes(), sum(layout.file.size or 0 for layout in layouts)
+    share = min(max(total // (4 * current_plan().workers), min(size, 1 << 21)), 8 * size)
+    items = [
+        (layout, piece)
+        for layout in layouts
+        for piece in cut_into_pieces(layout.file, layout.start, share)
+    ]
+    results = run("parse", partial(_parse, folder, size), list(enumerate(items)))
+
+    counts: Counter[str] = Counter()
+    examples: dict[str, tuple[str, int, str]] = {}
+    before, marks = 0, set[str]()
+    for (layout, piece), (_, reader_counts, found) in zip(items, results, strict=True):
+        if piece.exact:
+            before, marks = layout.lines_before, set()
+            counts["lines"] += before
+        for kind, (number, text) in found.items():
+            examples.setdefault(kind, (str(layout.file), before + number, text))
+            if kind in ".," and (marks := marks | {kind}) == {".", ","}:
+                problem = (
+                    "Some weights have a point and others a comma, so one of the two may group "
+                    "thousands. Remove that one, and pass decimal='.' or decimal=','."
+                )
+                raise line_error(layout.file, before + number, text, problem)
+        before += reader_counts["lines"]
+        counts.update(reader_counts)
+    parts = [part for made, _, _ in results for part in made]
+    return {"parts": parts, "counts": dict(counts), "examples": examples}
+
+
+def decimal_numbers(strings: Any) -> Array:
+    """Arrow strings as float64, with NaN for those that are not numbers."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    try:
+        numbers = strings.cast(pa.float64())
+    except pa.ArrowInvalid:
+        valid = pc.match_substring_regex(strings, _DECIMAL)
+        numbers = pc.if_else(valid, pc.ascii_ltrim(strings, "+"), None).cast(pa.float64())
+    return np.asarray(numbers.to_numpy(zero_copy_only=False))
+
+
+def _parse(folder: Location, size: int, item: tuple[int, tuple[TextLayout, Piece]]) -> Any:
+    index, (layout, piece) = item
+    reader = _Reader(layout, size)
+    try:
+        parts = write_parts(reader.blocks(piece), folder, str(index), size)
+    except _BadLine as bad:
+        _raise_first_error(layout, size, bad if piece.exact else None)
+    return parts, reader.counts, reader.examples
+
+
+def _raise_first_error(layout: TextLayout, size: int, bad: _BadLine | None) -> NoReturn:
+    """Only a reader that starts from the top knows line numbers, and which fault comes first."""
+    if bad is None:
+        try:
+            for _ in _Reader(layout, size).blocks(Piece(layout.file, layout.start)):
+                pass
+        except _BadLine as first:
+            bad = first
+        else:
+            raise InputError(f"{layout.file} changed while it was being read.") from None
+    number, text, problem = bad.args
+    raise line_error(layout.file, layout.lines_before + number, text, problem) from None
+
+
+class _Reader:
+    """Reads one piece. A column is read as integers until it holds something else."""
+
+    def __init__(self, layout: TextLayout, part_size: int) -> None:
+        self.layout, self.block_bytes = layout, min(max(part_size // 8, 64), 1 << 20)
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, tuple[int, str]] = {}
+        columns = [at for at in (*layout.id_columns, layout.weight_column) if at is not None]
+        self._slots = np.full(layout.width, -1)
+        self._slots[columns] = range(len(columns))
+        self._as_text = np.zeros(len(columns), bool)
+        self._classes = _character_classes(layout)
+        self._buffer, self._starts = bytearray(), np.empty(0, np.int32)
+
+    def blocks(self, piece: Piece) -> Iterator[Edges]:
+        tallies = np.zeros(6, np.int64)
+        for buffer, size in line_blocks(piece, self.block_bytes):
+            if buffer is not self._buffer:
+                self._buffer, self._starts = buffer, np.empty(len(buffer) // 2, np.int32)
+                numbers = np.empty((len(self._as_text), len(buffer) // 2), np.int64)
+                strings = np.empty((len(self._as_text), len(buffer)), np.uint8)
+            fault = None
+            while True:
+                status, offset, detail = parsing.tokenize(
+                    np.frombuffer(buffer, np.uint8),
+                    size,
+                    self._classes,
+                    self._slots,
+                    self._as_text,
+                    self.layout.skip_bad,
+                    LONGEST_LINE,
+                    numbers,
+                    strings,
+                    self._starts,
+                    tallies,
+                )
+                if status == parsing.DONE:
+                    break
+                if status == parsing.NEEDS_TEXT:
+                    self._as_text[detail] = True
+                    self._note("text id", offset if detail < len(self.layout.id_columns) else -1)
+                else:  # an earlier line may have a fault that the tokenizer cannot see
+                    fault, size = self._bad_line(offset, self._describe(status, detail)), offset
+
+            records, comments, blanks, bad_lines, first_bad, edgelike = tallies.tolist()
+            columns = [
+                arrow_text(column[: records + 1], text) if is_text else column[1 : records + 1]
+                for column, text, is_text in zip(numbers, strings, self._as_text, strict=True)
+            ]
+            self._note("bad line", first_bad)
+            self._note("edgelike comment", edgelike)
+            edges, kept = self._checked(columns)
+            if fault is not None:
+                raise fault
+            self.counts.update(
+                lines=records + comments + blanks + bad_lines,
+                records=kept,
+                comments=comments,
+                blank_lines=blanks,
+                bad_lines=bad_lines + records - kept,
+            )
+            yield edges
+
+    def _checked(self, columns: list[Any]) -> tuple[Edges, int]:
+        """The block's edges and their number, less those that are to be skipped."""
+        layout, faults = self.layout, {}
+        ids, weights = columns[: len(layout.id_columns)], None
+        if layout.weight_column is not None:
+            weights = self._numbers(columns[-1])
+            faults[_BAD_WEIGHT] = ~np.isfinite(weights)
+        for side, column in enumerate(ids):
+            if layout.shape is not None:
+                numbers, length = self._numbers(column), layout.shape[side]
+                inside = (numbers >= 1) & (numbers <= length) & (numbers == np.round(numbers))
+                name = ("row", "column")[side]
+                faults[f"Its {name} is not a whole number from 1 to {length:,}."] = ~inside
+                ids[side] = np.where(inside, numbers - 1, 0).astype(np.int64, copy=False)
+            elif not isinstance(column, np.ndarray):
+                self._require_utf8(column)
+        if layout.id_names and not any(isinstance(column, np.ndarray) for column in ids):
+            faults["It repeats the header, as when files are joined."] = _equal(
+                ids, layout.id_names
+            )
+        firsts = [(int(bad.argmax()), problem) for problem, bad in faults.items() if bad.any()]
+        if not firsts:
+            return Edges(ids, weights), len(columns[0])
+        record, problem = min(firsts)
+        if not layout.skip_bad:
+            if problem == _BAD_WEIGHT and layout.shape is None:
+                mark = {".": ",", ",": "."}.get(layout.decimal)
+                if mark and mark in self._line_at(self._starts[record])[1].replace(
+                    layout.separator, ""
+                ):
+                    problem += f" If {mark!r} is the decimal mark, pass decimal={mark!r}."
+            raise self._bad_line(self._starts[record], f"{problem} {layout.advice}")
+        self._note("bad line", self._starts[record])
+        good = ~np.any(list(faults.values()), axis=0)
+        # What is skipped must not turn the other ids into text.
+        ids = [_integers_if_plain(kept_ids(column, good)) for column in ids]
+        self._as_text[:] = False
+        return Edges(ids, None if weights is None else weights[good]), int(good.sum())
+
+    def _numbers(self, column: Any) -> Array:
+        if isinstance(column, np.ndarray):
+            return column
+        import pyarrow.compute as pc
+
+        if self.layout.decimal == ".,":
+            for mark in ".,":
+                if mark not in self.examples:
+                    first = pc.index(pc.match_substring(column, mark), True).as_py()
+                    self._note(mark, self._starts[first] if first >= 0 else -1)
+        if self.layout.decimal == ",":
+            column = pc.replace_substring(column, ".", "?")
+        if "," in self.layout.decimal:
+            column = pc.replace_substring(column, ",", ".")
+        return decimal_numbers(column)
+
+    def _require_utf8(self, column: Any) -> None:
+        try:
+            column.validate(full=True)
+        except ValueError:
+            for record, raw in enumerate(column.cast("large_binary").to_pylist()):
+                if raw.decode(errors="ignore").encode() != raw:
+                    problem = "It is not UTF-8. Pass the encoding, such as encoding='cp1252'."
+                    raise self._bad_line(self._starts[record], problem) from None
+
+    def _describe(self, status: int, detail: int) -> str:
+        if status == parsing.TOO_LONG:
+            return f"It is longer than {LONGEST_LINE:,} bytes, which is the limit."
+        if status == parsing.RAGGED:
+            separator = self.layout.separator.replace(WHITESPACE, "whitespace")
+            fields = f"{detail} field{'s' * (detail != 1)}"
+            problem = f"It has {fields}, not {self.layout.width}, with sep={separator!r}."
+        elif status == parsing.BAD_QUOTE:
+            problem = "A quoted field must close just before a separator or the end of its line."
+        else:
+            problem = f"Its {'id' if detail < len(self.layout.id_columns) else 'weight'} is empty."
+        return f"{problem} {self.layout.advice}"
+
+    def _line_at(self, offset: int) -> tuple[int, str]:
+        ends = [self._buffer.count(end, 0, offset) for end in (b"\n", b"\r", b"\r\n")]
+        text = _LINE.match(self._buffer, offset, offset + 1000)[0]  # type: ignore[index]
+        return self.counts["lines"] + ends[0] + ends[1] - ends[2] + 1, text.decode(errors="replace")
+
+    def _bad_line(self, offset: int, problem: str) -> _BadLine:
+        return _BadLine(*self._line_at(int(offset)), problem.strip())
+
+    def _note(self, kind: str, offset: int) -> None:
+        if offset >= 0 and kind not in self.examples:
+            self.examples[kind] = self._line_at(int(offset))
+
+
+def _equal(columns: Sequence[Any], names: Sequence[str]) -> Array:
+    import pyarrow.compute as pc
+
+    return np.asarray(pc.and_(*map(pc.equal, columns, names)))
+
+
+def _integers_if_plain(column: Any) -> Any:
+    if not isinstance(column, np.ndarray):
+        with suppress(ValueError):
+            integers = column.cast("int64")
+            if integers.cast(column.type).equals(column):
+                return integers.to_numpy()
+    return column
+
+
+def _character_classes(layout: TextLayout) -> Array:
+    classes = np.zeros(256, np.uint8)
+    classes[list(b" \t")] = parsing.SPACE
+    classes[list(b"\r\n")] = parsing.LINE_END
+    classes[list(layout.comments.encode())] = parsing.COMMENT
+    classes[list(layout.terminator.encode())] = parsing.TERMINATOR
+    if layout.separator == WHITESPACE:
+        classes[list(b" \t")] |= parsing.SEPARATOR
+    else:
+        classes[ord(layout.separator)] = parsing.SEPARATOR
+    return classes

@@ -1,0 +1,1 @@
+"""Text files: finding them, cutting them into lines, and judging their layout."""

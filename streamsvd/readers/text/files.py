@@ -1,0 +1,215 @@
+"""Finding input files, and reading them through their compression."""
+
+import bz2
+import glob
+import hashlib
+import io
+import json
+import lzma
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from isal import igzip  # twice as fast as zlib, and a gzip file is read by one task
+
+from streamsvd.errors import InputError
+from streamsvd.runtime.location import Location
+
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "parquet": rb"PAR1[\x00-\x08\x0e-\x1f]",
+    "zip": rb"PK\x03\x04",
+}
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """One file to read. It can be pickled, and printing it shows no credentials.
+
+    Attributes
+    ----------
+    size
+        Bytes as stored, or None if the server does not say.
+    format
+        ``"plain"``, ``"gzip"``, ``"bz2"``, ``"xz"``, ``"zstd"`` or ``"parquet"``, going by the
+        first bytes.
+    version
+        Text that changes whenever the file does, or None if the filesystem offers none.
+    encoding
+        Of the text. None means UTF-8.
+    """
+
+    location: Location
+    size: int | None
+    format: str
+    version: str | None
+    encoding: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def is_seekable(self) -> bool:
+        """Whether tasks can share the text out by byte ranges."""
+        # Many web servers ignore range requests.
+        return self.format == "plain" and self.encoding is None and not _is_web(self.location)
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        """A stream of the text as UTF-8. A damaged file raises `InputError` as it is read.
+
+        Do nothing but read inside the block, because any error is put down to this file.
+        """
+        with _reading(self.location, self.format), ExitStack() as stack:
+            stream = stack.enter_context(_open_stream(self.location))
+            if self.format != "plain":
+                stream = stack.enter_context(_decompressed(stream, self.format))
+            if self.encoding is not None:
+                stream = io.BufferedReader(_Recoded(stream, self.encoding))
+            yield stream
+
+
+def find_files(
+    source: Any, storage_options: dict[str, Any] | None = None, encoding: str | None = None
+) -> list[InputFile]:
+    """Expand a path, URL, folder or glob, or a list of them. Matches come sorted by name.
+
+    Within a folder, names that start with ``.`` or ``_`` are left out, as in Spark and Arrow.
+    """
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if not sources or not all(isinstance(one, str | os.PathLike | Location) for one in sources):
+        raise InputError(
+            "Expected a path, URL or glob, or a list of them that is not empty, not this "
+            f"{type(source).__name__}."
+        )
+    if encoding is not None:
+        try:
+            is_utf8 = "é".encode(encoding, "replace").endswith("é".encode())
+        except LookupError:
+            raise InputError(f"encoding={encoding!r} is not a known text encoding.") from None
+        encoding = None if is_utf8 else encoding
+    locations = [Location.of(one, storage_options) for one in sources]
+    for location in locations:
+        if location.url.lower().endswith(".zarr"):
+            raise InputError(f"{location} is a Zarr store. Use streamsvd.open on it.")
+    return [_describe(match, encoding) for location in locations for match in _expand(location)]
+
+
+def _is_web(location: Location) -> bool:
+    return location.url.startswith(("http://", "https://"))
+
+
+def _expand(location: Location) -> list[Location]:
+    if os.path.isfile(location.url) or _is_web(location):
+        return [location]
+    with _reading(location):
+        filesystem, path = location.filesystem, location.path
+        if filesystem.exists(path):
+            matches = [path]
+        else:
+            matches = sorted(filesystem.glob(path)) if glob.has_magic(path) else []
+        paths = []
+        for match in matches:
+            if filesystem.isdir(match):
+                inside = sorted(filesystem.find(match))
+                paths += [name for name in inside if not re.search(r"/[._]", name[len(match) :])]
+            else:
+                paths.append(match)
+    if not paths:
+        problem = "holds no files" if matches else "does not exist"
+        raise InputError(f"{location} {'matches no file' if glob.has_magic(path) else problem}.")
+    if paths == [path]:
+        return [location]
+    if location.is_local:
+        return [Location(name) for name in paths]
+    # What stands before the path (scheme, host, password) is the same for every match.
+    prefix = location.url.removesuffix(path.lstrip("/"))
+    return [Location(prefix + name.lstrip("/"), location.options) for name in paths]
+
+
+def _describe(location: Location, encoding: str | None) -> InputFile:
+    with _reading(location):
+        size: int | None
+        if location.is_local:
+            status = os.stat(location.url)
+            if not stat.S_ISREG(status.st_mode):
+                raise InputError(f"{location} is a pipe or a device. Save it to a file first.")
+            size, version = status.st_size, f"{status.st_mtime_ns}" or None
+        else:
+            info = location.filesystem.info(location.path)
+            versions = [str(info[name]) for name in _VERSION_FIELDS if info.get(name)]
+            size, version = info.get("size"), versions[0] if versions else None
+        with _open_stream(location, block_size=1 << 10) as stream:
+            start = stream.read(16)
+    found = next((name for name, sign in _SIGNATURES.items() if re.match(sign, start)), "plain")
+    if found == "zip":
+        raise InputError(
+            f"{location} is a zip archive or a workbook. Unpack it, or save it as CSV."
+        )
+    return InputFile(location, size, found, version, encoding)
+
+
+def _open_stream(location: Location, block_size: int = 1 << 22) -> Any:
+    if location.is_local:
+        return location.open()
+    streamed = _is_web(location)
+    # fsspec's own block size for S3 is 50 MB, which each task would hold.
+    return location.filesystem.open(location.path, "rb", block_size=0 if streamed else block_size)
+
+
+def _decompressed(stream: Any, compression: str) -> Any:
+    if compression == "zstd":  # not in the standard library before Python 3.14
+        import pyarrow as pa
+
+        return pa.CompressedInputStream(stream, compression)
+    modules: dict[str, Any] = {"gzip": igzip, "bz2": bz2, "xz": lzma}
+    return modules[compression].open(stream)
+
+
+@contextmanager
+def _reading(location: Location, compression: str = "plain") -> Iterator[None]:
+    """Turn failures into errors that name the file, without the URL that may hold a token."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{location} does not exist.") from None
+    except UnicodeError as error:
+        raise InputError(f"{location} is not in the encoding given: {error}.") from None
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor and each remote filesystem has its own kinds
+        cause = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]+", "", str(error)).rstrip(".")
+        damaged = compression != "plain" and getattr(error, "errno", None) is None
+        problem = f"is a damaged or truncated {compression} file" if damaged else "cannot be read"
+        raise InputError(f"{location} {problem}: {cause}.") from None
+
+
+class _Recoded(io.RawIOBase):
+    """Text in another encoding, read as UTF-8."""
+
+    def __init__(self, stream: Any, encoding: str) -> None:
+        self._text = io.TextIOWrapper(stream, encoding, newline="")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._text.read(max(len(buffer) // 4, 1)).encode()
+        buffer[: len(content)] = content
+        return len(content)
+
+
+def identity_of(files: Sequence[InputFile], options: dict[str, Any]) -> dict[str, Any] | None:
+    """What tells these inputs and options from others, or None if a change would go unseen."""
+    if any(file.version is None for file in files):
+        return None
+    described = json.dumps([(str(file), file.size, file.version) for file in files])
+    return {"inputs": hashlib.sha256(described.encode()).hexdigest()} | options
