@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from streamsvd.errors import TieWarning as TieWarning
     from streamsvd.metrics import d2 as d2
     from streamsvd.metrics import d2inf as d2inf
+    from streamsvd.opening import open as open
     from streamsvd.operators.base import Operator as Operator
     from streamsvd.readers.edges.edgelist import read_edgelist as read_edgelist
     from streamsvd.readers.edges.mtx import read_mtx as read_mtx
     from streamsvd.readers.opening import as_operator as as_operator
-    from streamsvd.readers.opening import open as open
     from streamsvd.readers.tables.reading import read_table as read_table
     from streamsvd.runtime.settings import config as config
     from streamsvd.solvers.api import eigh as eigh
@@ -50,7 +50,7 @@ _HOMES = {
     "d2": "metrics",
     "d2inf": "metrics",
     "eigh": "solvers.api",
-    "open": "readers.opening",
+    "open": "opening",
     "plan": "solvers.costs",
     "read_edgelist": "readers.edges.edgelist",
     "read_mtx": "readers.edges.mtx",

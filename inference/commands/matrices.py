@@ -18,7 +18,7 @@ from streamsvd.cli.common import (
     say,
     solver_options,
 )
-from streamsvd.cli.inputs import Input
+from streamsvd.cli.inputs import CommandInput
 from streamsvd.cli.reading import reading_options
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
@@ -299,8 +299,8 @@ def _open_samples(
     recode: str | None,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
     """The data; the table's columns `named`, which are no features; and what to say of them."""
-    first = Input([inputs[0]], {})
-    if first.matrix_market or (first.in_place and not isinstance(first.load(), Table)):
+    first = CommandInput([inputs[0]], {})
+    if first.format == "mtx" or (first.in_place and not isinstance(first.load(), Table)):
         if named or dropped or missing or recode or len(inputs) > 1:
             raise click.UsageError(
                 "--id, --color, --drop, --missing, --recode and several INPUTs need tables."

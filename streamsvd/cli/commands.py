@@ -17,7 +17,7 @@ from streamsvd.cli.common import (
 )
 from streamsvd.cli.reading import reading_options
 from streamsvd.errors import InputError
-from streamsvd.readers.opening import open as open_path
+from streamsvd.opening import open as open_path
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.settings import format_size
 from streamsvd.solvers import api

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from streamsvd.cli.inputs import Input
+from streamsvd.cli.inputs import CommandInput
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.runtime import cluster
@@ -127,7 +127,7 @@ def load_input(sources: str | tuple[str, ...], table: bool = False, **reading: A
     Under ``--dry-run`` this prints the plan, and the command ends.
     """
     context = click.get_current_context()
-    found = Input([sources] if isinstance(sources, str) else list(sources), reading, table)
+    found = CommandInput([sources] if isinstance(sources, str) else list(sources), reading, table)
     if context.meta.get("dry run"):
         asked = (context.params[name] for name in _RANK_NAMES if name in context.params)
         click.echo(aligned(found.plan(next(asked, None), context.meta.get("solver"))))

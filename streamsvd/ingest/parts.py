@@ -1,8 +1,9 @@
 """Parsed edges in scratch: parts of a bounded size, with a compact file for each column."""
 
 import struct
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -32,6 +33,24 @@ class Part(NamedTuple):
     text_bytes: list[int]
     lowest: list[int]
     highest: list[int]
+
+
+class Parsed(TypedDict):
+    """What a parser made and saw: lines counted by kind, and examples as (file, number, text)."""
+
+    parts: list[Part]
+    counts: dict[str, int]
+    examples: dict[str, Any]
+
+
+def combined(results: Iterable[Parsed]) -> Parsed:
+    """The results of tasks, in the order of the input, as one."""
+    parts, counts, examples = list[Part](), Counter[str](), dict[str, Any]()
+    for result in results:
+        parts += result["parts"]
+        counts.update(result["counts"])
+        examples = result["examples"] | examples
+    return Parsed(parts=parts, counts=counts, examples=examples)
 
 
 def part_bytes() -> int:

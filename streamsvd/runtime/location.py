@@ -52,6 +52,10 @@ class Location:
     def is_local(self) -> bool:
         return "://" not in self.url
 
+    @property
+    def is_web(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
+
     @cached_property
     def _resolved(self) -> tuple[Any, str]:
         import fsspec

@@ -3,6 +3,7 @@
 import sys
 import threading
 import uuid
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
@@ -13,13 +14,14 @@ from functools import cache, lru_cache, partial
 from os import getpid
 from typing import Any, TypeVar
 
+import dask
 import numpy as np
 from dask.local import get_async
 from dask.task_spec import Task
 from threadpoolctl import ThreadpoolController
 
 from streamsvd.runtime import cluster
-from streamsvd.runtime.memory import pool
+from streamsvd.runtime.memory import pool, return_freed_memory
 from streamsvd.runtime.plan import Plan, local_plan
 from streamsvd.runtime.progress import Progress
 from streamsvd.runtime.scratch import Scratch, scratch_place
@@ -124,11 +126,8 @@ def run(
     with job(name) as running:
         if (outer := _task.get()) is not None:
             return _run_nested(replace(outer, stage=uuid.uuid4().hex), function, items)
-        plan = running.plan
-        reserved = plan.threads * max(task_bytes or 0, plan.task_bytes)
         remote = running.client is not None and not local
-        workspace = plan.workspace if remote else plan.result_bytes
-        setting = _TaskSetting(plan, running.token, uuid.uuid4().hex, workspace - reserved)
+        setting = _stage_setting(running, task_bytes, remote)
         task = partial(_run_task, setting, function)
         progress = running.progress
         progress.start(name, len(items), running.passes)
@@ -140,6 +139,39 @@ def run(
             return _run_on_threads(name, task, items, setting, progress.advance)
         finally:
             _shared.pop(setting.stage, None)
+
+
+def run_on_chunks(
+    name: str,
+    function: Callable[[Any, int], Result],
+    collection: Any,
+    *,
+    chunk_bytes: int = 0,
+    first_only: bool = False,
+) -> list[Result]:
+    """`run` for a Dask array or frame: ``function(chunk, number)``, in order. Counts one pass.
+
+    Dask computes the collection's own graph, which may hold shuffles or persisted chunks. With
+    `first_only` there is one call, which is no pass.
+    """
+    with job(name) as running, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Dask annotations")  # the job's span may be lost
+        plan, setting = running.plan, _stage_setting(running, None, running.client is not None)
+        delayed = collection.to_delayed()
+        chunks = list(getattr(delayed, "flat", delayed))[: 1 if first_only else None]
+        label = f"{name}-{setting.stage}"
+        call = dask.delayed(partial(_run_task, setting, function), name=label, pure=False)
+        tasks = [call(chunk, at, dask_key_name=(label, at)) for at, chunk in enumerate(chunks)]
+        running.passes += not first_only
+        if running.client is not None:
+            return list(dask.compute(*tasks, scheduler=running.client))
+        plan.require(2 * chunk_bytes, "A chunk of this Dask array (rechunk it)")
+        threads = min(max(plan.free_bytes // max(4 * chunk_bytes, 1), 1), plan.threads)
+        # Threads of their own, because a task of the user's graph may itself start a job.
+        with ThreadPoolExecutor(threads, thread_name_prefix="streamsvd") as executor:
+            results = dask.compute(*tasks, scheduler="threads", pool=executor)
+        return_freed_memory()
+        return list(results)
 
 
 def stop_if_cancelled() -> None:
@@ -159,7 +191,14 @@ def shared_in_process(make: Callable[[], Result]) -> Result:
         return value
 
 
-def _run_task(setting: _TaskSetting, function: Callable[[Item], Result], item: Item) -> Result:
+def _stage_setting(running: Job, task_bytes: int | None, remote: bool) -> _TaskSetting:
+    plan = running.plan
+    reserved = plan.threads * max(task_bytes or 0, plan.task_bytes)
+    workspace = plan.workspace if remote else plan.result_bytes
+    return _TaskSetting(plan, running.token, uuid.uuid4().hex, workspace - reserved)
+
+
+def _run_task(setting: _TaskSetting, function: Callable[..., Result], *arguments: Any) -> Result:
     if setting.plan.on_cluster:  # a worker is not told when a stage ends
         with _shared_lock:
             for stage in set(_shared) - {setting.stage}:
@@ -172,7 +211,7 @@ def _run_task(setting: _TaskSetting, function: Callable[[Item], Result], item: I
     try:
         # Callers check their totals and raise; a warning from each block would only be noise.
         with np.errstate(over="ignore", invalid="ignore"):
-            return function(item)
+            return function(*arguments)
     finally:
         _task.reset(token)
 

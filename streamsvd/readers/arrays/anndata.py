@@ -35,19 +35,13 @@ _AXES = {
 }
 
 
-def from_annotated(x: Any) -> Operator:
-    """An h5py dataset, group or file, or an AnnData object."""
-    from streamsvd.readers.opening import as_operator
-
-    if not hasattr(x, "obs_names"):
-        x.file.flush()
-        return open_hdf5(Location.of(x.file.filename), x.name.strip("/") or None)
-    if x.isbacked and not x.is_view:
-        return open_hdf5(Location.of(x.filename), None)
-    return labelled(as_operator(x.X), x.obs_names, x.var_names)
+def from_h5py(node: Any) -> Operator:
+    """An h5py dataset, group or file."""
+    node.file.flush()
+    return open_hdf5(Location.of(node.file.filename), node.name.strip("/") or None)
 
 
-def open_hdf5(location: Location, key: str | None) -> Operator:
+def open_hdf5(location: Location, key: str | None = None) -> Operator:
     if not location.exists():
         raise FileNotFoundError(errno.ENOENT, "No such file", str(location))
     require_visible(location, "the HDF5 file")

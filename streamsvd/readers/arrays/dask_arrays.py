@@ -5,12 +5,10 @@ A solve reads its matrix several times, and a graph may be slow, random or held 
 
 import math
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from itertools import product
 from typing import Any
 
-import dask
 import numpy as np
 
 from streamsvd.checks import float_dtype, require_matrix
@@ -22,10 +20,11 @@ from streamsvd.operators.dense.cells import Cells, cells_in_memory
 from streamsvd.operators.dense.chunks import DeferredCells, Index, ScratchChunks, write_chunk
 from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.readers.arrays.zarr_arrays import from_zarr
 from streamsvd.readers.scipy_sparse import to_scipy
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.memory import pool, return_freed_memory
-from streamsvd.runtime.scheduler import count_pass, job
+from streamsvd.runtime.memory import pool
+from streamsvd.runtime.scheduler import job, run_on_chunks
 from streamsvd.runtime.scratch import Scratch
 
 Place = tuple[slice, slice]
@@ -37,57 +36,28 @@ def from_dask(x: Any) -> Operator:
     require_matrix(x.shape, x.dtype, "The Dask array")
     original = x.dask.get(f"original-{x.name}")
     if x.name.startswith("from-zarr") and getattr(original, "shape", None) == x.shape:
-        from streamsvd.readers.arrays.zarr_arrays import from_zarr
-
         return from_zarr(original)
     # Dask assumes dense chunks wherever it was not told otherwise, so the first is looked at.
-    first = [x.blocks[0, 0].to_delayed().item()]
-    if isinstance(x._meta, np.ndarray) and compute_each("look", _is_dense, first, [None])[0]:
+    if isinstance(x._meta, np.ndarray) and _starts_dense(x):
         return DenseMatrix(DeferredCells(x.shape, float_dtype(x.dtype), partial(_dense_cells, x)))
     with job("read"), Scratch("entries") as folder:
-        write = partial(_write_entries, folder, float_dtype(x.dtype))
-        files = compute_each("read", write, x.to_delayed().flat, _places(x))
+        write = partial(_write_entries, folder, float_dtype(x.dtype), _cuts(x))
+        files = run_on_chunks("read", write, x)
         n_entries = sum(file.size for file in files)
         return SparseMatrix.from_store(
             sort_loaders(x.shape, file_loaders(files), n_entries, x.dtype)
         )
 
 
-def compute_each(
-    name: str,
-    function: Callable[[Any, Any], Any],
-    blocks: Iterable[Any],
-    labels: Iterable[Any],
-    block_bytes: int = 0,
-) -> list[Any]:
-    """``function(block, label)`` for the delayed `blocks`, on the job's client or threads."""
-    with job(name) as running:
-        plan, token = running.plan, uuid.uuid4().hex
-        call = dask.delayed(function, name=f"{name}-{token}", pure=False)
-        tasks = [
-            call(block, dask.delayed(label, traverse=False), dask_key_name=(f"{name}-{token}", at))
-            for at, (block, label) in enumerate(zip(blocks, labels, strict=True))
-        ]
-        if running.client is not None:
-            return list(dask.compute(*tasks, scheduler=running.client))
-        plan.require(2 * block_bytes, "A chunk of this Dask array (rechunk it)")
-        threads = min(max(plan.free_bytes // max(4 * block_bytes, 1), 1), plan.threads)
-        results = dask.compute(*tasks, scheduler="threads", num_workers=threads)
-        return_freed_memory()
-        return list(results)
+def _starts_dense(x: Any) -> bool:
+    def is_dense(chunk: Any, _: int) -> bool:
+        return not hasattr(chunk, "todense")
 
-
-def _is_dense(chunk: Any, _: None) -> bool:
-    return not hasattr(chunk, "todense")
+    return run_on_chunks("look", is_dense, x.blocks[0, 0], first_only=True)[0]
 
 
 def _cuts(x: Any) -> list[Array]:
     return [np.cumsum([0, *sizes]) for sizes in x.chunks]
-
-
-def _places(x: Any) -> list[Place]:
-    rows, columns = (map(slice, edges[:-1].tolist(), edges[1:].tolist()) for edges in _cuts(x))
-    return list(product(rows, columns))
 
 
 def _dense_cells(x: Any) -> Cells:
@@ -102,14 +72,15 @@ def _dense_cells(x: Any) -> Cells:
         else:
             cells = ScratchChunks(_cuts(x), dtype, order)
             keep = partial(_write_cells, cells.layout.folder, order)
-        count_pass()
-        write = partial(_keep_dense, keep, dtype)
-        compute_each("read", write, x.to_delayed().flat, _places(x), chunk_bytes)
+        write = partial(_keep_dense, keep, dtype, _cuts(x))
+        run_on_chunks("read", write, x, chunk_bytes=chunk_bytes)
     return cells
 
 
-def _keep_dense(keep: Callable[[Array, Place], None], dtype: Any, chunk: Any, at: Place) -> None:
-    _check_chunk(chunk, at)
+def _keep_dense(
+    keep: Callable[[Array, Place], None], dtype: Any, cuts: list[Array], chunk: Any, number: int
+) -> None:
+    at = _place_of(chunk, number, cuts)
     if hasattr(chunk, "todense"):
         chunk = chunk.todense()
     keep(np.asarray(np.ma.filled(chunk.astype(dtype, copy=False), np.nan)), at)
@@ -119,10 +90,12 @@ def _write_cells(folder: Location, order: str, chunk: Array, at: Place) -> None:
     write_chunk(folder, _corner(at), chunk, order)
 
 
-def _write_entries(folder: Location, dtype: Any, chunk: Any, at: Place) -> EntryFile:
+def _write_entries(
+    folder: Location, dtype: Any, cuts: list[Array], chunk: Any, number: int
+) -> EntryFile:
     import scipy.sparse
 
-    _check_chunk(chunk, at)
+    at = _place_of(chunk, number, cuts)
     entries, (row, column) = scipy.sparse.coo_array(to_scipy(chunk)), _corner(at)
     rows, columns = (indices.astype(np.int64) for indices in entries.coords)
     file = folder / uuid.uuid4().hex
@@ -133,10 +106,14 @@ def _corner(at: Place) -> Index:
     return at[0].start, at[1].start
 
 
-def _check_chunk(chunk: Any, at: Place) -> None:
+def _place_of(chunk: Any, number: int, cuts: list[Array]) -> Place:
+    """Where chunk `number` lies. Refuses one that is not as the array declares it."""
+    row, column = divmod(number, len(cuts[1]) - 1)
+    at = slice(*cuts[0][row : row + 2].tolist()), slice(*cuts[1][column : column + 2].tolist())
     declared = tuple(span.stop - span.start for span in at)
     if chunk.shape != declared or chunk.dtype.kind not in "biuf":
         raise InputError(
             f"The Dask array's chunk at {_corner(at)} is declared as real with shape {declared}, "
             f"but has dtype {chunk.dtype} and shape {chunk.shape}."
         )
+    return at

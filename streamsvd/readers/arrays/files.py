@@ -1,4 +1,4 @@
-"""Dense matrices in NumPy's files and in our own stores."""
+"""Matrices in NumPy's arrays and files, and dense ones in our own stores."""
 
 import mmap
 import os
@@ -7,16 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.checks import require_matrix
+from streamsvd.checks import float_dtype, require_matrix
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.dense.cells import Cells
+from streamsvd.operators.dense.cells import Cells, cells_in_memory
 from streamsvd.operators.dense.chunks import DecodedChunks, Layout, PlainChunks, regular_cuts
 from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.storage.group import Store
 from streamsvd.storage.ids import read_ids
+
+
+def from_array(x: Any) -> DenseMatrix:
+    try:
+        array = np.asarray(x)
+        if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
+            array = array.astype(np.float64)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"This is not a matrix of numbers: {error}") from None
+    require_matrix(array.shape, array.dtype, "The array")
+    if np.ma.is_masked(x):
+        array = x.astype(float_dtype(array.dtype), copy=False).filled(np.nan)
+    return DenseMatrix(_mapped_cells(array) or cells_in_memory(array))
 
 
 def open_npy(location: Location) -> DenseMatrix:
@@ -52,7 +65,7 @@ def load_npz(location: Location) -> Any:
             ) from None
 
 
-def mapped_cells(array: Array) -> Cells | None:
+def _mapped_cells(array: Array) -> Cells | None:
     """A memmap's cells, read from its file, because mapped pages would count as resident."""
     root: Any = array
     while isinstance(root.base, np.ndarray):

@@ -6,8 +6,6 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import zarr
-from zarr.core.sync import sync
 
 from streamsvd.checks import require_matrix
 from streamsvd.errors import InputError, StoreError, warn
@@ -21,6 +19,8 @@ from streamsvd.runtime.location import Location
 
 
 def open_zarr(location: Location) -> Any:
+    import zarr
+
     options = None if location.is_local else location.options or None
     try:
         return zarr.open(location.url, mode="r", storage_options=options)
@@ -31,7 +31,9 @@ def open_zarr(location: Location) -> Any:
 
 def from_zarr(node: Any, location: Location | None = None, key: str | None = None) -> Operator:
     """An array, or the matrix `key` of a group. `location` is where `node` is, if known."""
-    if location is None and isinstance(node.store, zarr.storage.LocalStore):
+    from zarr.storage import LocalStore
+
+    if location is None and isinstance(node.store, LocalStore):
         location = Location.of(node.store.root / node.path)
     if location is not None:
         require_visible(location, "the Zarr store")
@@ -72,7 +74,7 @@ def _dense(array: Any, location: Location | None) -> DenseMatrix:
     require_matrix(array.shape, array.dtype, what)
     absent, plain = _absent_chunks(array, what), _plain_form(array)
     # Web servers may not list their files, or send parts of them.
-    if location is None or plain is None or location.url.startswith(("http://", "https://")):
+    if location is None or plain is None or location.is_web:
 
         def read(rows: slice, columns: slice) -> Array:
             window = _decoded(array, what, rows, columns)
@@ -99,13 +101,15 @@ def _plain_form(array: Any) -> tuple[np.dtype[Any], str] | None:
 
 def _absent_chunks(array: Any, what: object) -> frozenset[Any]:
     """Zarr does not write a chunk that is all fill value, so a lost one looks the same."""
+    from zarr.core.sync import sync
+    from zarr.storage import MemoryStore
 
     async def keys() -> set[str]:
         return {key.removeprefix(prefix) async for key in array.store.list_prefix(prefix)}
 
     prefix = f"{array.path}/" if array.path else ""
     stored: set[str] = set()
-    if not isinstance(array.store, zarr.storage.MemoryStore):
+    if not isinstance(array.store, MemoryStore):
         with suppress(FileNotFoundError, PermissionError):
             stored = sync(keys())
     if not stored:  # a listing would at least show the metadata

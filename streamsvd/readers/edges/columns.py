@@ -1,9 +1,6 @@
 """The parse stage for edges that are in columns already: Parquet, pandas and Dask."""
 
 import hashlib
-import json
-import sys
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,128 +12,104 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamsvd.errors import InputError
-from streamsvd.ingest.parts import Edges, kept_ids, part_bytes, write_parts
+from streamsvd.ingest.parts import Edges, Parsed, combined, kept_ids, part_bytes, write_parts
 from streamsvd.ingest.stages import batches
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.table.parts import open_parquet
-from streamsvd.readers.edges.options import Column, EdgeOptions, select_columns, unnamed_numbers
+from streamsvd.kernels.spans import Array, cut
+from streamsvd.readers.edges.options import (
+    EdgeOptions,
+    EdgeSource,
+    refuse_unnamed_numbers,
+    select_columns,
+)
 from streamsvd.readers.edges.records import decimal_numbers
+from streamsvd.readers.frames import arrow_columns, is_pandas, read_footer
 from streamsvd.readers.text.files import InputFile
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import current_plan, run
+from streamsvd.runtime.scheduler import current_plan, run, run_on_chunks
+
+_NUMBERS = ("int", "uint", "float", "double")
+_SINGLE_PRECISION = ("float", "float32", "halffloat", "float16")
 
 
 @dataclass(frozen=True)
-class TableLayout:
-    """The columns to read from a file or a frame: source, target and perhaps weight.
+class ColumnLayout:
+    """The columns to read from `data`, a `ParquetPart` or a frame: source, target and weight."""
 
-    `row_groups` has the rows of each, and `text_bytes` is a guess at the size of text ids.
-    """
-
-    file: InputFile | None
+    data: Any
     names: list[str]
-    positions: list[int]
-    ignored: list[Column]
-    single_precision: bool
     skip_bad: bool
-    row_groups: Sequence[int] = ()
-    text_bytes: int = 0
-
-    @property
-    def weighted(self) -> bool:
-        return len(self.names) == 3
 
 
-def parquet_layout(file: InputFile, options: EdgeOptions) -> TableLayout:
-    with open_parquet(file.location) as parquet:
-        schema, metadata = parquet.schema_arrow, parquet.metadata
+def inspect_parquet(file: InputFile, options: EdgeOptions) -> EdgeSource:
+    part, schema, groups = read_footer(file.location)
     # pandas puts its index last, where it cannot be taken for the first two columns.
-    columns = [(field.name, str(field.type)) for field in schema]
-    layout = _layout(file, columns, options)
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    rows, plan = [group.num_rows for group in groups], current_plan()
+    source = _inspect(file, part, schema.names, list(map(str, schema.types)), options)
     # Data pages are small, but Arrow holds a dictionary page as read, unpacked and decoded.
-    pages = max((_dictionary_bytes(group, layout.names) for group in groups), default=0)
+    pages = max((_dictionary_bytes(group, source.layout.names) for group in groups), default=0)
+    plan = current_plan()
     plan.require(3 * pages * min(plan.threads, len(groups)), f"Reading a row group of {file}")
-    text_columns = sum("string" in columns[position][1] for position in layout.positions[:2])
-    return replace(layout, row_groups=rows, text_bytes=8 * text_columns * sum(rows))
+    text_columns = sum("string" in str(schema.types[at]) for at in source.columns.ids)
+    return replace(source, records=part.n_rows, text_bytes=8 * text_columns * part.n_rows)
 
 
-def frame_layout(frame: Any, options: EdgeOptions) -> TableLayout:
-    labels = list(frame.columns)
+def inspect_frame(frame: Any, options: EdgeOptions) -> EdgeSource:
+    labels, types = list(frame.columns), [str(dtype).lower() for dtype in frame.dtypes]
     # An integer is a label where the frame has it as one, and otherwise a position.
     given = {name: getattr(options, name) for name in ("source", "target", "weight")}
     by_label = {name: str(at) for name, at in given.items() if isinstance(at, int) and at in labels}
-    columns = [(str(label), str(dtype).lower()) for label, dtype in frame.dtypes.items()]
-    layout = _layout(None, columns, replace(options, **by_label))  # type: ignore[arg-type]
-    return replace(layout, row_groups=[len(frame)] if is_pandas(frame) else [])
+    options = replace(options, **by_label)  # type: ignore[arg-type]
+    source = _inspect("The frame", frame, list(map(str, labels)), types, options)
+    return replace(source, records=len(frame) if is_pandas(frame) else 0)
 
 
-def is_pandas(frame: Any) -> bool:
-    return isinstance(frame, sys.modules["pandas"].DataFrame)
-
-
-def frame_fingerprint(frame: Any, layout: TableLayout) -> str:
+def frame_fingerprint(frame: Any, options: EdgeOptions) -> str:
     """A hash of the columns that are read from a pandas frame."""
     from pandas.util import hash_pandas_object
 
-    digest = hashlib.sha256(str(frame.dtypes.iloc[layout.positions].tolist()).encode())
-    for start in range(0, len(frame), 1 << 18):
-        rows = frame.iloc[start : start + (1 << 18), layout.positions]
-        digest.update(hash_pandas_object(rows, index=False).to_numpy())
+    positions = inspect_frame(frame, options).columns.positions
+    digest = hashlib.sha256(str(frame.dtypes.iloc[positions].tolist()).encode())
+    for rows in cut(slice(0, len(frame)), 1 << 18):
+        digest.update(hash_pandas_object(frame.iloc[rows, positions], index=False).to_numpy())
     return digest.hexdigest()
 
 
-def parse_parquet(layouts: Sequence[TableLayout], folder: Location) -> dict[str, Any]:
-    size = part_bytes()
-    items = [(one, groups) for one in layouts for groups in batches(one.row_groups, size // 8)]
-    return _combined(run("parse", partial(_parse_groups, folder, size), list(enumerate(items))))
+def parse_parquet(layouts: Sequence[ColumnLayout], folder: Location) -> Parsed:
+    size, items = part_bytes(), []
+    for layout in layouts:
+        bounds = np.cumsum([0, *layout.data.sizes]).tolist()
+        for groups in batches(layout.data.sizes, size // 8):
+            if bounds[groups.start] < bounds[groups.stop]:
+                items.append((layout, slice(bounds[groups.start], bounds[groups.stop])))
+    return combined(run("parse", partial(_parse_groups, folder, size), list(enumerate(items))))
 
 
-def parse_frame(frame: Any, layout: TableLayout, folder: Location) -> dict[str, Any]:
-    size = part_bytes()
+def parse_frame(source: EdgeSource, folder: Location) -> Parsed:
+    frame, positions, size = source.layout.data, source.columns.positions, part_bytes()
+    parse = partial(_parse_rows, replace(source.layout, data=None), folder, size)
     if not is_pandas(frame):
-        # Dask computes the frame's own graph, which may hold shuffles or persisted partitions.
-        task = partial(_parse_partition, layout, folder, size)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Dask annotations")  # the dashboard's span
-            columns = frame.iloc[:, layout.positions]
-            results = columns.map_partitions(task, meta=("result", object), token="parse").compute()
-        return _combined(map(json.loads, results))
+        return combined(run_on_chunks("parse", parse, frame.iloc[:, positions]))
     step = max(min(len(frame) // current_plan().threads + 1, size // 2), size // 16, 1)
-    starts = range(0, len(frame), step)
 
-    def parse(start: int) -> Any:
-        blocks = _frame_batches(frame.iloc[start : start + step, layout.positions], size)
-        return _parse(blocks, layout, "The frame", start, folder, str(start), size)
+    def parse_span(rows: slice) -> Parsed:
+        return parse(frame.iloc[rows, positions], None, rows.start)
 
-    return _combined(run("parse", parse, starts, local=True))
+    return combined(run("parse", parse_span, cut(slice(0, len(frame)), step), local=True))
 
 
-def _layout(
-    file: InputFile | None, columns: Sequence[tuple[str, str]], options: EdgeOptions
-) -> TableLayout:
-    """`columns` has each one's name and the name of its type."""
-    names = [name for name, _ in columns]
+def _inspect(
+    place: object, data: Any, names: Sequence[str], types: Sequence[str], options: EdgeOptions
+) -> EdgeSource:
     try:
         chosen = select_columns(names, len(names), options)
-        for position, (name, kind) in enumerate(columns):
-            unnamed = name == str(position) and position not in chosen.ids and chosen.weight is None
-            numeric = kind.startswith(("int", "uint", "float", "double"))
-            if unnamed and numeric and (problem := unnamed_numbers(position, options)):
-                raise InputError(problem)
+        for at, name in enumerate(names):
+            if name == str(at) and at not in chosen.ids and types[at].startswith(_NUMBERS):
+                refuse_unnamed_numbers(at, chosen, options)
     except InputError as error:
-        raise InputError(f"{file or 'The frame'}: {error}") from None
-    positions = [*chosen.ids, *([] if chosen.weight is None else [chosen.weight])]
-    single = columns[positions[-1]][1].partition("[")[0] in (
-        "float",
-        "float32",
-        "halffloat",
-        "float16",
-    )
-    selected = [names[position] for position in positions]
-    skip_bad = options.on_bad_lines == "skip"
-    return TableLayout(file, selected, positions, chosen.ignored, single, skip_bad)
+        raise InputError(f"{place}: {error}") from None
+    selected = [names[at] for at in chosen.positions]
+    single = types[chosen.positions[-1]].partition("[")[0] in _SINGLE_PRECISION
+    layout = ColumnLayout(data, selected, options.on_bad_lines == "skip")
+    return EdgeSource(layout, chosen, 0, single_precision=single)
 
 
 def _dictionary_bytes(group: Any, names: Sequence[str]) -> float:
@@ -149,71 +122,49 @@ def _dictionary_bytes(group: Any, names: Sequence[str]) -> float:
     )
 
 
-def _combined(results: Iterable[Any]) -> dict[str, Any]:
-    parts, counts = [], Counter[str]()
-    for made, counted in results:
-        parts += made
-        counts.update(counted)
-    return {"parts": parts, "counts": dict(counts), "examples": {}}
-
-
 def _batch_rows(part_size: int) -> int:
     return min(max(part_size // 128, 16), 1 << 16)
 
 
-def _parse_groups(folder: Location, size: int, item: tuple[int, tuple[TableLayout, range]]) -> Any:
-    index, (layout, groups) = item
-
-    def blocks() -> Iterator[list[Any]]:
-        assert layout.file is not None
-        with open_parquet(layout.file.location) as parquet:
-            for batch in parquet.iter_batches(
-                _batch_rows(size), list(groups), layout.names, use_threads=False
-            ):
-                yield [batch.column(name) for name in layout.names]
-
-    first = sum(layout.row_groups[: groups.start])
-    return _parse(blocks(), layout, str(layout.file), first, folder, str(index), size)
+def _parse_groups(
+    folder: Location, size: int, item: tuple[int, tuple[ColumnLayout, slice]]
+) -> Parsed:
+    index, (layout, rows) = item
+    blocks = layout.data.batches(layout.names, rows, _batch_rows(size))
+    return _parse(blocks, layout, str(layout.data.file), rows.start, folder, str(index), size)
 
 
-def _parse_partition(
-    layout: TableLayout, folder: Location, size: int, frame: Any, partition_info: Any = None
-) -> Any:
-    number = partition_info["number"]
-    place = f"Partition {number} of the frame"
-    result = _parse(_frame_batches(frame, size), layout, place, 0, folder, str(number), size)
-    return sys.modules["pandas"].Series([json.dumps(result)], name="result", dtype=object)
-
-
-def _frame_batches(frame: Any, size: int) -> Iterator[list[Any]]:
-    for start in range(0, len(frame), _batch_rows(size)):
-        rows = frame.iloc[start : start + _batch_rows(size)]
-        yield [_to_arrow(column) for _, column in rows.items()]
-
-
-def _to_arrow(column: Any) -> Any:
-    try:
-        array = pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # objects of several types, such as 7 and "seven"
-        array = pa.array(column.astype(object).map(str, na_action="ignore"), from_pandas=True)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+def _parse_rows(
+    layout: ColumnLayout,
+    folder: Location,
+    size: int,
+    rows: Any,
+    partition: int | None,
+    first: int = 0,
+) -> Parsed:
+    """A Dask frame's `partition`, or the rows of a pandas frame from number `first`."""
+    place = "The frame" if partition is None else f"Partition {partition} of the frame"
+    spans = cut(slice(0, len(rows)), _batch_rows(size))
+    blocks = (arrow_columns(rows.iloc[span]) for span in spans)
+    return _parse(blocks, layout, place, first, folder, str(partition or first), size)
 
 
 def _parse(
     blocks: Iterable[list[Any]],
-    layout: TableLayout,
+    layout: ColumnLayout,
     place: str,
     first_row: int,
     folder: Location,
     prefix: str,
     size: int,
-) -> Any:
+) -> Parsed:
     counts = Counter[str]()
 
     def edges() -> Iterator[Edges]:
         for block in blocks:
             columns, bad = [], np.zeros((len(block), len(block[0])), bool)
             for index, (name, array) in enumerate(zip(layout.names, block, strict=True)):
+                array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
                 array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
                 convert = _weights if index == 2 else _ids
                 column, bad[index] = convert(array, f"{place}: column {name!r}")
@@ -232,9 +183,9 @@ def _parse(
                 columns = [kept_ids(column, good) for column in columns]
             kept = len(columns[0])
             counts.update(lines=len(good), records=kept, bad_lines=len(good) - kept)
-            yield Edges(columns[:2], columns[2] if layout.weighted else None)
+            yield Edges(columns[:2], columns[2] if len(columns) == 3 else None)
 
-    return write_parts(edges(), folder, prefix, size), counts
+    return Parsed(parts=write_parts(edges(), folder, prefix, size), counts=counts, examples={})
 
 
 def _is_text(array: Any) -> bool:

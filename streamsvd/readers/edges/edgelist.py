@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,22 @@ from numpy.typing import DTypeLike
 
 from streamsvd.errors import InputError
 from streamsvd.ingest.numbering import Lookup, number_ids
-from streamsvd.ingest.parts import Part, with_weights
-from streamsvd.ingest.pipeline import Estimate, Prepared, Recipe, StorePath, checked_dtype, ingest
+from streamsvd.ingest.parts import Parsed, Part, with_weights
+from streamsvd.ingest.pipeline import Estimate, Prepared, Recipe, StorePath, ingest
 from streamsvd.ingest.sorting import Block
 from streamsvd.ingest.stages import Stages
 from streamsvd.operators.sparse import SparseMatrix
-from streamsvd.readers.edges.options import Column, EdgeOptions
+from streamsvd.readers.edges.options import Column, EdgeOptions, EdgeSource
 from streamsvd.readers.edges.records import parse_text
 from streamsvd.readers.edges.sniffing import HASHTAG_ADVICE, sniff_edges
-from streamsvd.readers.text.files import InputFile, find_files, identity_of
-from streamsvd.readers.text.lines import estimate_lines, line_error
+from streamsvd.readers.frames import is_dask_frame, is_pandas
+from streamsvd.readers.text.files import find_files, identity_of, is_parquet
+from streamsvd.readers.text.lines import line_error
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.settings import setting
+
+Parser = Callable[[Location], Parsed]
 
 _COUNTS = ("lines", "records", "comments", "blank_lines", "header_lines", "bad_lines")
 
@@ -105,52 +108,35 @@ def read_edgelist(
         With the ids, in ascending order, as `row_ids` and `col_ids`, and counts in `report`.
     """
     given = {name: value for name, value in locals().items() if name in EdgeOptions.__annotations__}
-    options, edges = _options(given), _pairs_as_frame(edges)
-    files = None if _is_frame(edges) else find_files(edges, storage_options, encoding)
-    identity = None
-    if files is not None:
-        identity = identity_of(files, asdict(options))
-    elif store is not None or setting("checkpoint") is not None:
-        identity = _frame_identity(edges, options)
-    inspect = partial(_recipe, edges if files is None else files, options)
+    options, edges, identity = EdgeOptions(**given), _pairs_as_frame(edges), None
+    if not (is_pandas(edges) or is_dask_frame(edges)):
+        edges = find_files(edges, storage_options, encoding)
+        identity = identity_of(edges, asdict(options))
+    # A Dask frame has no identity, because its name need not change when its files do.
+    elif is_pandas(edges) and (store is not None or setting("checkpoint") is not None):
+        from streamsvd.readers.edges.columns import frame_fingerprint
+
+        identity = {"inputs": frame_fingerprint(edges, options)} | asdict(options)
+    inspect = partial(edge_recipe, edges, options)
     return SparseMatrix.from_store(ingest(inspect, identity, store, overwrite, storage_options))
 
 
-def estimate_ingest(edges: Any, **options: Any) -> dict[str, int]:
-    """The rough size of what `read_edgelist` would do with these arguments, from first lines.
-
-    Returns ``records``, ``input_bytes``, ``scratch_bytes`` and ``store_bytes``.
-    """
-    unused = ("store", "overwrite", "storage_options")
-    checked = _options({name: value for name, value in options.items() if name not in unused})
-    files = (
-        []
-        if _is_frame(edges)
-        else find_files(edges, options.get("storage_options"), checked.encoding)
+def edge_recipe(edges: Any, options: EdgeOptions) -> Recipe:
+    """How to read a frame or a list of `InputFile`, judged from their first rows."""
+    name, sources, parse = _inspect(edges, options)
+    weighted = {source.columns.weight is not None for source in sources}
+    if len(weighted) > 1:
+        raise InputError(f"Only some of {name} have weights. Pass weight=None to ignore them.")
+    structure = _structure(name, sources, options)
+    merging = options.merging(structure, any(weighted))
+    double = any(weighted) and not all(source.single_precision for source in sources)
+    dtype = np.dtype(options.dtype or (np.float64 if double else np.float32))
+    records = sum(source.records for source in sources)
+    text_bytes = sum(source.text_bytes for source in sources)
+    prepare = partial(_prepare, name, sources, parse, structure, options)
+    return Recipe(
+        prepare, merging, dtype, Estimate.of(records, merging.weighted, dtype, text_bytes)
     )
-    estimate = _recipe(files or edges, checked).estimate
-    return asdict(estimate) | {"input_bytes": sum(file.size or 0 for file in files)}
-
-
-@dataclass
-class _Input:
-    """What the inputs' headers say. The sets have a member for each answer that a file gave."""
-
-    name: str
-    parse: Callable[[Location], dict[str, Any]]
-    weighted: set[bool]
-    records: float
-    text_bytes: float
-    ignored: list[Column]
-    single_precision: bool = False
-    structures: set[str] = field(default_factory=set)
-    counts: Counter[str] = field(default_factory=Counter)
-
-
-def _options(given: dict[str, Any]) -> EdgeOptions:
-    if given.get("dtype") is not None:
-        given["dtype"] = checked_dtype(given["dtype"]).name
-    return EdgeOptions(**given)
 
 
 def _pairs_as_frame(edges: Any) -> Any:
@@ -163,99 +149,52 @@ def _pairs_as_frame(edges: Any) -> Any:
     return pd.DataFrame(edges)
 
 
-def _is_frame(edges: Any) -> bool:
-    library = {kind.__module__.partition(".")[0] for kind in type(edges).__mro__}
-    return bool(library & {"pandas", "dask"}) and hasattr(edges, "columns")
+def _inspect(edges: Any, options: EdgeOptions) -> tuple[str, list[EdgeSource], Parser]:
+    """What to call the input, what each of its files says, and what parses them all."""
+    if not isinstance(edges, list):
+        from streamsvd.readers.edges.columns import inspect_frame, parse_frame
 
+        source = inspect_frame(edges, options)
+        return "the frame", [source], partial(parse_frame, source)
+    require_visible(edges[0].location, "the input")
+    parse: Callable[..., Parsed] = parse_text
+    if is_parquet(edges):
+        from streamsvd.readers.edges.columns import inspect_parquet, parse_parquet
 
-def _frame_identity(frame: Any, options: EdgeOptions) -> dict[str, Any] | None:
-    from streamsvd.readers.edges import columns as edge_tables
-
-    if not edge_tables.is_pandas(frame):  # its name need not change when its files do
-        return None
-    layout = edge_tables.frame_layout(frame, options)
-    return {"inputs": edge_tables.frame_fingerprint(frame, layout)} | asdict(options)
-
-
-def _recipe(edges: Any, options: EdgeOptions) -> Recipe:
-    if _is_frame(edges):
-        found = _table_input(edges, [], options)
+        edges, parse = [file for file in edges if file.format == "parquet"], parse_parquet
+        sources = [inspect_parquet(file, options) for file in edges]
     else:
-        require_visible(edges[0].location, "the input")
-        parquet = [file for file in edges if file.format == "parquet"]
-        if text := parquet and [file for file in edges if file.size and file.format != "parquet"]:
-            raise InputError(f"{parquet[0]} is Parquet and {text[0]} is not. Read one kind.")
-        found = _table_input(None, parquet, options) if parquet else _text_input(edges, options)
-    if len(found.weighted) > 1:
-        raise InputError(
-            f"Only some of {found.name} have weights. Pass weight=None to ignore them."
-        )
+        sources = [found for file in edges if (found := sniff_edges(file, options))]
+    name = str(edges[0]) if len(edges) == 1 else f"the {len(edges)} files from {edges[0]}"
+    return name, sources, partial(parse, [source.layout for source in sources])
+
+
+def _structure(name: str, sources: Sequence[EdgeSource], options: EdgeOptions) -> str:
     if options.bipartite or options.directed:
-        structure = "bipartite" if options.bipartite else "directed"
-    else:
-        denied = {name for name in ("directed", "bipartite") if getattr(options, name) is False}
-        structures = found.structures - denied or {"undirected"}
-        if len(structures) > 1:
-            raise InputError(
-                f"{found.name} declare different kinds of graph: {sorted(structures)}."
-            )
-        structure = structures.pop()
-    has_weights = any(found.weighted)
-    merging = options.merging(structure, has_weights)
-    double = has_weights and not found.single_precision
-    dtype = np.dtype(options.dtype or (np.float64 if double else np.float32))
-    estimate = Estimate.of(found.records, merging.weighted, dtype, found.text_bytes)
-    return Recipe(partial(_prepare, found, structure, options), merging, dtype, estimate)
+        return "bipartite" if options.bipartite else "directed"
+    denied = {kind for kind in ("directed", "bipartite") if getattr(options, kind) is False}
+    declared = {source.structure for source in sources if source.structure} - denied
+    if len(declared) > 1:
+        raise InputError(f"{name} declare different kinds of graph: {sorted(declared)}.")
+    return declared.pop() if declared else "undirected"
 
 
-def _name(files: Sequence[InputFile]) -> str:
-    return str(files[0]) if len(files) == 1 else f"the {len(files)} files from {files[0]}"
-
-
-def _text_input(files: Sequence[InputFile], options: EdgeOptions) -> _Input:
-    heads = [head for file in files if (head := sniff_edges(file, options)) is not None]
-    lines = [estimate_lines(head.layout.file, head.line_bytes) for head in heads]
-    return _Input(
-        _name(files),
-        partial(parse_text, [head.layout for head in heads]),
-        {head.layout.weight_column is not None for head in heads},
-        sum(lines),
-        sum(count * head.text_id_bytes for count, head in zip(lines, heads, strict=True)),
-        [column for head in heads for column in head.ignored],
-        structures={head.structure for head in heads if head.structure},
-        counts=sum((head.counts for head in heads), Counter()),
-    )
-
-
-def _table_input(frame: Any, files: Sequence[InputFile], options: EdgeOptions) -> _Input:
-    from streamsvd.readers.edges import columns as edge_tables
-
-    if files:
-        layouts = [edge_tables.parquet_layout(file, options) for file in files]
-        parse = partial(edge_tables.parse_parquet, layouts)
-    else:
-        layouts = [edge_tables.frame_layout(frame, options)]
-        parse = partial(edge_tables.parse_frame, frame, layouts[0])
-    return _Input(
-        _name(files) if files else "the frame",
-        parse,
-        {layout.weighted for layout in layouts},
-        sum(sum(layout.row_groups) for layout in layouts),
-        sum(layout.text_bytes for layout in layouts),
-        [column for layout in layouts for column in layout.ignored],
-        all(layout.single_precision for layout in layouts),
-    )
-
-
-def _prepare(found: _Input, structure: str, options: EdgeOptions, stages: Stages) -> Prepared:
-    parsed = stages.run("parse", found.parse)
+def _prepare(
+    name: str,
+    sources: Sequence[EdgeSource],
+    parse: Parser,
+    structure: str,
+    options: EdgeOptions,
+    stages: Stages,
+) -> Prepared:
+    parsed = stages.run("parse", parse)
     parts, examples = [Part(*part) for part in parsed["parts"]], parsed["examples"]
     has_text = not parts or any(any(part.text_bytes) for part in parts)
     if options.comments == "auto" and has_text and "edgelike comment" in examples:
         problem = f"It looks like an edge. {HASHTAG_ADVICE} If it is a comment, pass comments='#%'."
         raise line_error(*examples["edgelike comment"], problem)  # type: ignore[call-arg]
     if not parts:
-        raise InputError(f"There are no edges in {found.name}.")
+        raise InputError(f"There are no edges in {name}.")
 
     if structure == "bipartite":
         rows = number_ids(stages, "rows", parts, [0])
@@ -264,15 +203,16 @@ def _prepare(found: _Input, structure: str, options: EdgeOptions, stages: Stages
     else:
         rows = columns = number_ids(stages, "nodes", parts, [0, 1])
         ids = {"row_ids": rows.ids}
-    counts = found.counts + Counter(parsed["counts"])
-    report: dict[str, Any] = {"input": found.name, "structure": structure}
-    report |= {name: counts[name] for name in _COUNTS}
-    report["ignored_columns"] = list(dict.fromkeys(found.ignored))
+    counts = sum((source.counts for source in sources), Counter(parsed["counts"]))
+    report: dict[str, Any] = {"input": name, "structure": structure}
+    report |= {kind: counts[kind] for kind in _COUNTS}
+    ignored = (column for source in sources for column in source.columns.ignored)
+    report["ignored_columns"] = list(dict.fromkeys(ignored))
     if "bad line" in examples:
         report["first_bad_line"] = "{}, line {}".format(*examples["bad line"])
     if has_text and "text id" in examples:
         report["text_ids_from"] = "{}, line {}".format(*examples["text id"])
-    weights = stages.folder / "parse" if any(found.weighted) else None
+    weights = None if sources[0].columns.weight is None else stages.folder / "parse"
     loaders = [partial(_load, rows.lookup, columns.lookup, weights, part) for part in parts]
     shape = rows.ids.shape[0], columns.ids.shape[0]
     return Prepared(shape, loaders, [part.size for part in parts], report, ids, ["parse"])

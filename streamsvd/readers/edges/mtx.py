@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -26,7 +26,7 @@ from streamsvd.ingest.sorting import Block, Merging
 from streamsvd.ingest.stages import Stages
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.sparse import SparseMatrix
-from streamsvd.readers.edges.records import TextLayout, parse_text
+from streamsvd.readers.edges.records import RecordLayout, parse_text
 from streamsvd.readers.text.files import InputFile, find_files, identity_of
 from streamsvd.readers.text.lines import estimate_lines, head_lines, line_error
 from streamsvd.runtime.cluster import require_visible
@@ -61,33 +61,22 @@ def read_mtx(
     dtype : {"float32", "float64"}, optional
         By default, float32 for a pattern and otherwise float64.
     """
-    file = _only_file(path, storage_options)
+    file, *others = find_files(path, storage_options)
+    if others:
+        raise InputError(f"read_mtx reads one file, but was given {1 + len(others)}, from {file}.")
     name = None if dtype is None else checked_dtype(dtype).name
     identity = identity_of([file], {"format": "Matrix Market", "dtype": name})
     return SparseMatrix.from_store(
-        ingest(partial(_recipe, file, name), identity, store, overwrite, storage_options)
+        ingest(partial(mtx_recipe, file, name), identity, store, overwrite, storage_options)
     )
-
-
-def estimate_mtx(path: Any, **options: Any) -> dict[str, int]:
-    """As `estimate_ingest`, for `read_mtx`."""
-    file = _only_file(path, options.get("storage_options"))
-    return asdict(_recipe(file, options.get("dtype")).estimate) | {"input_bytes": file.size or 0}
 
 
 @dataclass(frozen=True)
 class _Header:
-    layout: TextLayout
+    layout: RecordLayout
     shape: tuple[int, int]
     declared: int
     symmetry: str
-
-
-def _only_file(path: Any, storage_options: dict[str, Any] | None) -> InputFile:
-    files = find_files(path, storage_options)
-    if len(files) > 1:
-        raise InputError(f"read_mtx reads one file, but was given {len(files)}, from {files[0]}.")
-    return files[0]
 
 
 def _read_header(file: InputFile) -> _Header:
@@ -125,11 +114,12 @@ def _read_header(file: InputFile) -> _Header:
     ids = (0, 1) if form == "coordinate" else ()
     weight = None if kind == "pattern" else len(ids)
     width = len(ids) + (weight is not None)
-    layout = TextLayout(file, line.stop, line.number, width, ids, weight, shape=shape)
+    layout = RecordLayout(file, line.stop, line.number, width, ids, weight, shape=shape)
     return _Header(layout, shape, declared, symmetry)
 
 
-def _recipe(file: InputFile, dtype: DTypeLike | None) -> Recipe:
+def mtx_recipe(file: InputFile, dtype: DTypeLike | None) -> Recipe:
+    """How to read a Matrix Market file, judged from its header."""
     require_visible(file.location, "the input")
     header = _read_header(file)
     has_values, skew = header.layout.weight_column is not None, header.symmetry == "skew-symmetric"

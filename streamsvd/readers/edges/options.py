@@ -1,14 +1,16 @@
 """The options of `read_edgelist`: their checks, and what they mean for columns and repeats."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
+from streamsvd.ingest.pipeline import checked_dtype
 from streamsvd.ingest.sorting import Merging
 from streamsvd.readers.text.dialect import checked_separator
 
@@ -67,7 +69,7 @@ class EdgeOptions:
     weight: Column | None = "auto"
     duplicates: str = "auto"
     symmetrize: str = "auto"
-    dtype: str | None = None
+    dtype: Any = None
     sep: str | None = None
     header: bool | str = "auto"
     skip_lines: int = 0
@@ -91,6 +93,8 @@ class EdgeOptions:
             raise InputError(f"skip_lines must be a number of lines, not {self.skip_lines!r}.")
         if not re.fullmatch(r"auto|None|[!#-/:-@\[-`{-~]*", str(self.comments)):
             raise InputError(f"comments must be punctuation, or None, not {self.comments!r}.")
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", checked_dtype(self.dtype).name)
         if self.sep is not None:
             object.__setattr__(self, "sep", checked_separator(self.sep))
 
@@ -98,6 +102,10 @@ class EdgeOptions:
     def comment_marks(self) -> str:
         marks = "#%" if self.comments == "auto" else self.comments or ""
         return marks.replace(self.sep or "\n", "")
+
+    @property
+    def guesses_weight(self) -> bool:
+        return self.weight == "auto" and self.duplicates != "count"
 
     @property
     def column_names(self) -> list[str]:
@@ -123,12 +131,33 @@ class EdgeOptions:
         return Merging(weighted, repeats, symmetric, directions)
 
 
-class Selection(NamedTuple):
+class EdgeColumns(NamedTuple):
     """The positions of the columns to read, and the names or positions of the others."""
 
     ids: tuple[int, int]
     weight: int | None
     ignored: list[Column]
+
+    @property
+    def positions(self) -> list[int]:
+        return [*self.ids] if self.weight is None else [*self.ids, self.weight]
+
+
+@dataclass(frozen=True)
+class EdgeSource:
+    """What the start of one file or frame says.
+
+    `layout` is for its parser. `records` and `text_bytes`, the size of its text ids, are guesses.
+    `structure` is the kind of graph that it declares, and `counts` has the lines above its edges.
+    """
+
+    layout: Any
+    columns: EdgeColumns
+    records: float
+    text_bytes: float = 0
+    single_precision: bool = False
+    structure: str | None = None
+    counts: Counter[str] = field(default_factory=Counter)
 
 
 def plain_name(name: str) -> str:
@@ -150,7 +179,7 @@ def is_usual_name(name: str) -> bool:
     return plain_name(name) in {"weight", *(end for pair in _ENDS[:8] for end in pair)}
 
 
-def select_columns(names: Sequence[str] | None, width: int, options: EdgeOptions) -> Selection:
+def select_columns(names: Sequence[str] | None, width: int, options: EdgeOptions) -> EdgeColumns:
     """Resolve the options against a header. The caller adds the place to an error."""
     weight, lowered = None, [name.lower() for name in names or []]
     if options.weight not in ("auto", None):
@@ -187,17 +216,17 @@ def select_columns(names: Sequence[str] | None, width: int, options: EdgeOptions
     if options.duplicates == "count":
         weight = None
     others = [column for column in range(width) if column not in (*ids, weight)]
-    return Selection(ids, weight, [names[at] or at if names else at for at in others])
+    return EdgeColumns(ids, weight, [names[at] or at if names else at for at in others])
 
 
-def unnamed_numbers(column: int, options: EdgeOptions) -> str | None:
-    """What to say of an extra column of numbers with no name, unless the options settle it."""
-    if options.weight != "auto" or options.duplicates == "count":
-        return None
-    return (
-        f"Column {column} (counting from 0) holds numbers and has no name. Pass weight={column} "
-        "if they are weights, or weight=None to ignore them, as for timestamps."
-    )
+def refuse_unnamed_numbers(column: int, chosen: EdgeColumns, options: EdgeOptions) -> None:
+    """An extra column of numbers with no name is a question, unless the options settle it."""
+    if chosen.weight is None and options.guesses_weight:
+        raise InputError(
+            f"Column {column} (counting from 0) holds numbers and has no name. Pass "
+            f"weight={column} if they are weights, or weight=None to ignore them, as for "
+            "timestamps."
+        )
 
 
 def _position(column: Column, option: str, names: Sequence[str] | None, width: int) -> int:

@@ -11,7 +11,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from streamsvd.errors import InputError
-from streamsvd.ingest.parts import Edges, arrow_text, kept_ids, part_bytes, write_parts
+from streamsvd.ingest.parts import (
+    Edges,
+    Parsed,
+    arrow_text,
+    combined,
+    kept_ids,
+    part_bytes,
+    write_parts,
+)
 from streamsvd.kernels import parsing
 from streamsvd.kernels.spans import Array
 from streamsvd.readers.text.dialect import WHITESPACE
@@ -32,7 +40,7 @@ _LINE = re.compile(rb"[^\r\n]*")
 
 
 @dataclass(frozen=True)
-class TextLayout:
+class RecordLayout:
     """Where the records of one file begin, and how they are spelled.
 
     Attributes
@@ -71,11 +79,8 @@ class _BadLine(InputError):
     """A line that cannot be read, whose number counts from the start of its piece."""
 
 
-def parse_text(layouts: Sequence[TextLayout], folder: Location) -> dict[str, Any]:
-    """Parse files into parts in `folder`.
-
-    Returns the parts, the counts of each kind of line, and examples as (file, number, text).
-    """
+def parse_text(layouts: Sequence[RecordLayout], folder: Location) -> Parsed:
+    """Parse files into parts in `folder`."""
     size, total = part_bytes(), sum(layout.file.size or 0 for layout in layouts)
     share = min(max(total // (4 * current_plan().workers), min(size, 1 << 21)), 8 * size)
     items = [
@@ -85,25 +90,22 @@ def parse_text(layouts: Sequence[TextLayout], folder: Location) -> dict[str, Any
     ]
     results = run("parse", partial(_parse, folder, size), list(enumerate(items)))
 
-    counts: Counter[str] = Counter()
-    examples: dict[str, tuple[str, int, str]] = {}
     before, marks = 0, set[str]()
-    for (layout, piece), (_, reader_counts, found) in zip(items, results, strict=True):
+    for (layout, piece), result in zip(items, results, strict=True):
         if piece.exact:
             before, marks = layout.lines_before, set()
-            counts["lines"] += before
-        for kind, (number, text) in found.items():
-            examples.setdefault(kind, (str(layout.file), before + number, text))
+        for kind, (number, text) in result["examples"].items():
+            result["examples"][kind] = str(layout.file), before + number, text
             if kind in ".," and (marks := marks | {kind}) == {".", ","}:
                 problem = (
                     "Some weights have a point and others a comma, so one of the two may group "
                     "thousands. Remove that one, and pass decimal='.' or decimal=','."
                 )
                 raise line_error(layout.file, before + number, text, problem)
-        before += reader_counts["lines"]
-        counts.update(reader_counts)
-    parts = [part for made, _, _ in results for part in made]
-    return {"parts": parts, "counts": dict(counts), "examples": examples}
+        before += result["counts"]["lines"]
+    parsed = combined(results)
+    parsed["counts"]["lines"] += sum(layout.lines_before for layout in layouts)
+    return parsed
 
 
 def decimal_numbers(strings: Any) -> Array:
@@ -119,17 +121,17 @@ def decimal_numbers(strings: Any) -> Array:
     return np.asarray(numbers.to_numpy(zero_copy_only=False))
 
 
-def _parse(folder: Location, size: int, item: tuple[int, tuple[TextLayout, Piece]]) -> Any:
+def _parse(folder: Location, size: int, item: tuple[int, tuple[RecordLayout, Piece]]) -> Parsed:
     index, (layout, piece) = item
     reader = _Reader(layout, size)
     try:
         parts = write_parts(reader.blocks(piece), folder, str(index), size)
     except _BadLine as bad:
         _raise_first_error(layout, size, bad if piece.exact else None)
-    return parts, reader.counts, reader.examples
+    return Parsed(parts=parts, counts=reader.counts, examples=reader.examples)
 
 
-def _raise_first_error(layout: TextLayout, size: int, bad: _BadLine | None) -> NoReturn:
+def _raise_first_error(layout: RecordLayout, size: int, bad: _BadLine | None) -> NoReturn:
     """Only a reader that starts from the top knows line numbers, and which fault comes first."""
     if bad is None:
         try:
@@ -146,7 +148,7 @@ def _raise_first_error(layout: TextLayout, size: int, bad: _BadLine | None) -> N
 class _Reader:
     """Reads one piece. A column is read as integers until it holds something else."""
 
-    def __init__(self, layout: TextLayout, part_size: int) -> None:
+    def __init__(self, layout: RecordLayout, part_size: int) -> None:
         self.layout, self.block_bytes = layout, min(max(part_size // 8, 64), 1 << 20)
         self.counts: Counter[str] = Counter()
         self.examples: dict[str, tuple[int, str]] = {}
@@ -311,7 +313,7 @@ def _integers_if_plain(column: Any) -> Any:
     return column
 
 
-def _character_classes(layout: TextLayout) -> Array:
+def _character_classes(layout: RecordLayout) -> Array:
     classes = np.zeros(256, np.uint8)
     classes[list(b" \t")] = parsing.SPACE
     classes[list(b"\r\n")] = parsing.LINE_END

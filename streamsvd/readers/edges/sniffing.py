@@ -5,22 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
-from typing import NamedTuple
 
 from streamsvd.errors import InputError
 from streamsvd.readers.edges.options import (
-    Column,
+    EdgeColumns,
     EdgeOptions,
+    EdgeSource,
     is_usual_name,
     known_ends,
+    refuse_unnamed_numbers,
     select_columns,
-    unnamed_numbers,
 )
-from streamsvd.readers.edges.records import TextLayout
+from streamsvd.readers.edges.records import RecordLayout
 from streamsvd.readers.text import dialect
 from streamsvd.readers.text.dialect import filled_width, is_number, split_fields
 from streamsvd.readers.text.files import InputFile
-from streamsvd.readers.text.lines import Line, head_lines, line_error
+from streamsvd.readers.text.lines import Line, estimate_lines, head_lines, line_error
 
 HASHTAG_ADVICE = "If ids can start with # or %, pass comments=None."
 
@@ -39,17 +39,6 @@ _LINE_ADVICE = "Correct it, or pass on_bad_lines='skip'."
 Row = list[str]
 
 
-class Sniffed(NamedTuple):
-    """One file's layout, the structure that it declares, and what was passed over to find them."""
-
-    layout: TextLayout
-    structure: str | None
-    ignored: list[Column]
-    counts: Counter[str]
-    line_bytes: float
-    text_id_bytes: float
-
-
 @dataclass
 class _Head:
     start: int = 0
@@ -60,7 +49,7 @@ class _Head:
     last_comment: Line | None = None  # above all of `lines`
 
 
-def sniff_edges(file: InputFile, options: EdgeOptions) -> Sniffed | None:
+def sniff_edges(file: InputFile, options: EdgeOptions) -> EdgeSource | None:
     """Judge a file from its first lines. An empty one gives None."""
     head = _read_head(file, options)
     if not head.lines:
@@ -102,19 +91,19 @@ def sniff_edges(file: InputFile, options: EdgeOptions) -> Sniffed | None:
         if options.weight == "auto":
             declared = konect[2] != "unweighted" and width > 2
             options = replace(options, weight=2 if declared else None)
+    regular = [row for row in data if len(row) >= width]
     try:
         chosen = select_columns(names, width, options)
+        if names is None:
+            _refuse_unnamed_weights(regular, chosen, options)
     except InputError as error:
         raise line_error(file, top.number, top.text, str(error)) from None
-    regular = [row for row in data if len(row) >= width]
-    if names is None and chosen.weight is None:
-        _refuse_unnamed_weights(file, top, regular, chosen.ignored, options)
 
     numeric = all(is_number(value) for row in regular for value in row[:width])
     if separator == "\t" and options.sep is None and numeric:
         separator = dialect.WHITESPACE  # among numbers, a space for a tab can mean nothing else
     decimal = options.decimal or (".," if separator == ";" else ".")
-    layout = TextLayout(
+    layout = RecordLayout(
         file,
         start,
         before,
@@ -132,7 +121,8 @@ def sniff_edges(file: InputFile, options: EdgeOptions) -> Sniffed | None:
     ids = [row[column] for row in regular for column in chosen.ids]
     text = 0 if all(map(is_number, ids)) else sum(map(len, ids)) / len(regular)
     line_bytes = sum(line.stop - line.start for line in head.lines) / len(head.lines)
-    return Sniffed(layout, structure, chosen.ignored, counts, line_bytes, text)
+    records = estimate_lines(file, line_bytes)
+    return EdgeSource(layout, chosen, records, records * text, False, structure, counts)
 
 
 def _read_head(file: InputFile, options: EdgeOptions) -> _Head:
@@ -258,17 +248,12 @@ def _looks(name: str) -> tuple[bool, ...]:
     return tuple(re.search(pattern, name) is not None for pattern in (r"\d", "[a-z]", "[@:/]"))
 
 
-def _refuse_unnamed_weights(
-    file: InputFile, top: Line, rows: Sequence[Row], extra: Sequence[Column], options: EdgeOptions
-) -> None:
-    for column in map(int, extra):
-        problem = unnamed_numbers(column, options)
-        if problem and any("'weight':" in row[column] for row in rows):
-            problem = (
+def _refuse_unnamed_weights(rows: Sequence[Row], chosen: EdgeColumns, options: EdgeOptions) -> None:
+    for column in map(int, chosen.ignored):
+        if options.guesses_weight and any("'weight':" in row[column] for row in rows):
+            raise InputError(
                 "Its weights are in Python dictionaries. Write the file with NetworkX's "
                 "write_weighted_edgelist, or pass weight=None to ignore them."
             )
-        elif not any(is_number(row[column]) for row in rows):
-            continue
-        if problem:
-            raise line_error(file, top.number, top.text, problem)
+        if any(is_number(row[column]) for row in rows):
+            refuse_unnamed_numbers(column, chosen, options)

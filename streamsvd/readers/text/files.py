@@ -60,7 +60,7 @@ class InputFile:
     def is_seekable(self) -> bool:
         """Whether tasks can share the text out by byte ranges."""
         # Many web servers ignore range requests.
-        return self.format == "plain" and self.encoding is None and not _is_web(self.location)
+        return self.format == "plain" and self.encoding is None and not self.location.is_web
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -103,12 +103,8 @@ def find_files(
     return [_describe(match, encoding) for location in locations for match in _expand(location)]
 
 
-def _is_web(location: Location) -> bool:
-    return location.url.startswith(("http://", "https://"))
-
-
 def _expand(location: Location) -> list[Location]:
-    if os.path.isfile(location.url) or _is_web(location):
+    if os.path.isfile(location.url) or location.is_web:
         return [location]
     with _reading(location):
         filesystem, path = location.filesystem, location.path
@@ -160,9 +156,10 @@ def _describe(location: Location, encoding: str | None) -> InputFile:
 def _open_stream(location: Location, block_size: int = 1 << 22) -> Any:
     if location.is_local:
         return location.open()
-    streamed = _is_web(location)
     # fsspec's own block size for S3 is 50 MB, which each task would hold.
-    return location.filesystem.open(location.path, "rb", block_size=0 if streamed else block_size)
+    return location.filesystem.open(
+        location.path, "rb", block_size=0 if location.is_web else block_size
+    )
 
 
 def _decompressed(stream: Any, compression: str) -> Any:
@@ -205,6 +202,14 @@ class _Recoded(io.RawIOBase):
         content = self._text.read(max(len(buffer) // 4, 1)).encode()
         buffer[: len(content)] = content
         return len(content)
+
+
+def is_parquet(files: Sequence[InputFile]) -> bool:
+    """Whether the files are Parquet, and not text. A mixture is refused, but for empty files."""
+    parquet = [file for file in files if file.format == "parquet"]
+    if text := parquet and [file for file in files if file.size and file.format != "parquet"]:
+        raise InputError(f"{parquet[0]} is Parquet and {text[0]} is not. Read one kind.")
+    return bool(parquet)
 
 
 def identity_of(files: Sequence[InputFile], options: dict[str, Any]) -> dict[str, Any] | None:

@@ -23,7 +23,9 @@ import streamsvd as ss
 from streamsvd.cli.reading import reading_options
 from streamsvd.errors import InputError, ResourceError, StoreError
 from streamsvd.ingest.sorting import Merging, sort_sizes
-from streamsvd.readers.edges.edgelist import estimate_ingest
+from streamsvd.readers.edges.edgelist import edge_recipe
+from streamsvd.readers.edges.options import EdgeOptions
+from streamsvd.readers.text.files import find_files
 from streamsvd.runtime import scheduler
 from streamsvd.runtime.location import Location
 
@@ -157,10 +159,9 @@ def test_a_damaged_checkpoint_is_refused(edges, tmp_path, monkeypatch):
 
 
 def test_work_that_cannot_fit_is_refused_at_once(edges, monkeypatch):
-    estimate = estimate_ingest(edges, directed=True)
-    assert estimate["input_bytes"] == edges.stat().st_size
-    assert estimate["records"] == pytest.approx(3000, rel=0.05)
-    monkeypatch.setattr(Location, "free_bytes", lambda _: estimate["scratch_bytes"] / 2)
+    estimate = edge_recipe(find_files(edges), EdgeOptions(directed=True)).estimate
+    assert estimate.records == pytest.approx(3000, rel=0.05)
+    monkeypatch.setattr(Location, "free_bytes", lambda _: estimate.scratch_bytes / 2)
     with pytest.raises(ResourceError, match=r"ingest needs about .* of disk"):
         ss.read_edgelist(edges)
     with ss.config(memory_limit="4GB"), pytest.raises(ResourceError, match="Raise memory_limit"):

@@ -47,7 +47,7 @@ def test_types_of_ids(column, ids):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"a": [1, None], "b": [1, 2]}, "row 1.*'a' is None"),
+        ({"a": [1, None], "b": [1, 2]}, "row 1.*'a' is nan"),
         ({"a": ["x", "y"], "b": ["x", ""]}, "row 1.*'b' is ''"),
         ({"a": [1, 1.5], "b": [1, 2]}, "'a' is 1.5"),
         ({"a": [1, 2], "b": [1, 2], "weight": [1, np.inf]}, "'weight' is inf"),

@@ -1,0 +1,172 @@
+"""The one table of formats: how each kind of file or object is told, and what reads it."""
+
+import errno
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamsvd.checks import require_matrix
+from streamsvd.errors import InputError
+from streamsvd.operators.base import Operator
+from streamsvd.operators.lazy.implicit import ScipyOperator
+from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.readers.arrays.anndata import from_h5py, open_hdf5
+from streamsvd.readers.arrays.dask_arrays import from_dask
+from streamsvd.readers.arrays.files import from_array, from_dense_store, load_npz, open_npy
+from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
+from streamsvd.readers.checking import labelled
+from streamsvd.readers.edges.mtx import read_mtx
+from streamsvd.readers.frames import is_arrow, is_dask_frame, is_pandas
+from streamsvd.readers.scipy_sparse import from_networkx, from_sparse
+from streamsvd.readers.tables import sources as tables
+from streamsvd.runtime.location import Location
+from streamsvd.storage.group import Store, is_store
+
+PATH_TYPES = str, os.PathLike, Location
+
+_MATRIX_MARKET = r"\.(mtx|mm)(\.(?!zarr$)\w+)?$"
+_ROWS = r"\.(csv|tsv|txt|edges|parquet|pq)(\.(gz|bz2|xz|zst))?$|[*]"
+
+
+class Format(NamedTuple):
+    """`read` gives an operator for a `Location` or an object that `matches`."""
+
+    name: str
+    matches: Callable[[Any], object]
+    read: Callable[..., Operator]
+
+
+def format_of(x: Any) -> Format:
+    """The format of a `Location` or an object. A file of no other format is ``"rows"``."""
+    for candidate in _FILES if isinstance(x, Location) else _OBJECTS:
+        if candidate.matches(x):
+            return candidate
+    raise InputError(
+        f"A {type(x).__name__} is not a matrix. Pass an array, a sparse matrix, a frame or a "
+        "path; as_operator's documentation lists them all."
+    )
+
+
+def read_any(x: Any) -> Operator:
+    return read_file(Location.of(x)) if isinstance(x, PATH_TYPES) else format_of(x).read(x)
+
+
+def read_file(location: Location, key: str | None = None) -> Operator:
+    found = format_of(location)
+    if key is None:
+        return found.read(location)
+    if found.name not in ("hdf5", "zarr"):
+        raise InputError(f"key= is for Zarr groups and HDF5 files, and {location} is neither.")
+    return found.read(location, key)
+
+
+def holds_result(location: Location) -> bool:
+    """Whether this is a saved result of `svd` or `eigh`, as a store or as a Parquet folder."""
+    if (name := format_of(location).name) == "store":
+        return Store(location).kind in ("svd", "eigh")
+    files = location / "U.parquet", location / "eigenvectors.parquet"
+    return name == "rows" and any(file.exists() for file in files)
+
+
+def _named(pattern: str) -> Callable[[Location], object]:
+    return lambda location: re.search(pattern, str(location), re.IGNORECASE)
+
+
+def _is_store(location: Location) -> bool:
+    with suppress(PermissionError):  # a bucket may serve its files, and refuse other names
+        return (location.is_local or "?" not in location.url) and is_store(location)
+    return False
+
+
+def _is_zarr(location: Location) -> bool:
+    markers = [location / name for name in ("zarr.json", ".zarray", ".zgroup")]
+    if location.is_local:
+        return any(marker.exists() for marker in markers)
+    if "?" in location.url or _named(f"{_ROWS}|{_MATRIX_MARKET}")(location):
+        return False
+    # Some web servers answer any name below a file's with the file, or with a page.
+    return any(marker.exists() and b"zarr_format" in marker.read() for marker in markers)
+
+
+def _read_zarr(location: Location, key: str | None = None) -> Operator:
+    return from_zarr(open_zarr(location), location, key)
+
+
+def _read_store(location: Location) -> Operator:
+    if holds_result(location):
+        raise InputError(f"{location} holds a saved result, not a matrix.")
+    store = Store(location)
+    if store.kind == "dense":
+        return from_dense_store(store)
+    if store.kind == "columns":
+        return tables.from_column_store(store)
+    return SparseMatrix.from_store(Store(location, "sparse"))
+
+
+def _refuse_rows(location: Location) -> Operator:
+    """Only the user knows whether rows are edges or the rows of a matrix."""
+    if holds_result(location) or not (_named(_ROWS)(location) or os.path.isfile(location.url)):
+        return _read_store(location)  # which says what it is, or what is missing
+    if "*" not in location.url and not location.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such file", str(location))
+    raise InputError(
+        f"{location} is not a saved matrix. If each of its rows is an edge or a rating, "
+        "use read_edgelist; if each is a row of the matrix, use read_table."
+    )
+
+
+def _of_library(name: str) -> Callable[[Any], bool]:
+    return lambda x: type(x).__module__.partition(".")[0] == name
+
+
+def _having(*names: str) -> Callable[[Any], bool]:
+    return lambda x: all(hasattr(x, name) for name in names)
+
+
+def _is_sparse(x: Any) -> bool:
+    is_frame = is_pandas(x) and hasattr(getattr(x, "sparse", None), "to_coo")
+    return is_frame or hasattr(x, "tocsr") or _of_library("sparse")(x)
+
+
+def _read_linear_operator(x: Any) -> Operator:
+    require_matrix(x.shape, x.dtype, "The LinearOperator")
+    return ScipyOperator(x)
+
+
+def _read_anndata(x: Any) -> Operator:
+    if x.isbacked and not x.is_view:
+        return open_hdf5(Location.of(x.filename))
+    return labelled(read_any(x.X), x.obs_names, x.var_names)
+
+
+# In each, the first that matches is the format.
+_FILES = (
+    Format("hdf5", _named(r"\.(h5ad|h5|hdf5)$"), open_hdf5),
+    Format("store", _is_store, _read_store),
+    Format("zarr", _is_zarr, _read_zarr),
+    Format("npy", _named(r"\.npy$"), open_npy),
+    Format("npz", _named(r"\.npz$"), lambda location: from_sparse(load_npz(location))),
+    Format("mtx", _named(_MATRIX_MARKET), read_mtx),
+    Format("store", _named(r"\.zarr$"), _read_store),  # one that is unfinished or missing
+    Format("rows", lambda _: True, _refuse_rows),
+)
+_OBJECTS = (
+    Format("operator", lambda x: isinstance(x, Operator), lambda x: x),
+    Format("array", lambda x: isinstance(x, np.ndarray | list | tuple), from_array),
+    Format("sparse", _is_sparse, from_sparse),
+    Format("pandas", is_pandas, tables.from_pandas),
+    Format("dask frame", is_dask_frame, tables.from_dask_frame),
+    Format("arrow", is_arrow, tables.from_arrow),
+    Format("linear operator", _having("matmat", "rmatmat"), _read_linear_operator),
+    Format("networkx", _of_library("networkx"), from_networkx),
+    Format("xarray", _of_library("xarray"), lambda x: read_any(x.data)),
+    Format("dask array", _having("dask", "chunks"), from_dask),
+    Format("zarr", _of_library("zarr"), from_zarr),
+    Format("hdf5", _of_library("h5py"), from_h5py),
+    Format("anndata", _having("obs_names"), _read_anndata),
+    Format("array", _having("__array__"), from_array),
+)
