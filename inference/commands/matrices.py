@@ -107,7 +107,7 @@ def complete(
     with job("complete"):
         wanted = _read_pairs(pairs, reading) if pairs else None
         place = Location.of(inputs[0])
-        if len(inputs) == 1 and is_store(place) and Store(place).kind == saving.KIND:
+        if len(inputs) == 1 and is_store(place) and Store(place).kind == saving.FORMAT.kind:
             _end_if_dry_run({"model": inputs[0], "passes": "none"})
             model = MatrixCompletion.load(inputs[0])
         else:

@@ -15,7 +15,8 @@ from streamsvd.operators.base import Operator
 from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.operators.table.table import Table
 from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.arrays import load, take_rows, to_array
+from streamsvd.panels.arrays import take_rows, to_array
+from streamsvd.panels.pickling import SelfContained
 from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.location import Location
@@ -35,7 +36,7 @@ from .ranking import BYTES_A_LINE, all_recommendations, recommendations
 from .validation import interval
 
 
-class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
+class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     """Estimate the missing entries of a nearly low-rank matrix, with intervals.
 
     An entry is missing if it is absent from a sparse matrix or an edge list, or is NaN. A stored
@@ -287,15 +288,6 @@ class MatrixCompletion(BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle must outlive the scratch files and the store behind the model."""
-        state = dict(super().__getstate__())
-        if "_fitted" in state:
-            facts, panels = saving.flatten(self._fitted)
-            held = {name: MemoryArray(load(panel)) for name, panel in panels.items()}
-            state["_fitted"] = saving.unflatten(facts, held)
-        return state
 
 
 def _as_matrix(X: Any) -> Operator:

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -14,20 +14,21 @@ from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Described
 from streamsvd.panels.algebra import take_columns
-from streamsvd.panels.arrays import load, to_array
+from streamsvd.panels.arrays import to_array
+from streamsvd.panels.pickling import SelfContained
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.export import ParquetColumns, to_frame, write_columns
-from streamsvd.storage.group import FORMAT_VERSION, Store, is_store, write_store
-from streamsvd.storage.ids import read_ids, write_ids
+from streamsvd.storage.group import FORMAT_VERSION, Store, is_store
+from streamsvd.storage.records import Form, Record, RecordFormat, as_json
 
 _IDS = ("row_ids", "col_ids")
 _DIAGNOSTICS = ("residuals", "n_passes", "converged", "history", "next_value", "details")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Result(Described):
+class _Result(SelfContained, Described):
     kind: ClassVar[str]
     value_name: ClassVar[str]
     vector_names: ClassVar[tuple[str, ...]]
@@ -77,12 +78,11 @@ class _Result(Described):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         """Write a store of the values, vectors and ids, block by block. `open` reads it back."""
-        with write_store(Location.of(path, storage_options), self.kind, overwrite=overwrite) as out:
-            out.attributes |= self._diagnostics()
-            out.add(self.value_name, self.values)
-            for side, name in enumerate(self.vector_names):
-                out.add(name, self.panels[side])
-                write_ids(out, _IDS[side], self.labels[side])
+        panels: dict[str, Panel] = {self.value_name: MemoryArray(self.values)}
+        for side, name in enumerate(self.vector_names):
+            panels |= {name: self.panels[side], _IDS[side]: self.labels[side]}
+        record = Record(self._form().split(self), panels)
+        RecordFormat(self.kind).write(Location.of(path, storage_options), record, overwrite)
 
     def to_parquet(
         self,
@@ -94,11 +94,11 @@ class _Result(Described):
         """Write a folder with a file of ids and vectors for each side. See `read_result`."""
         folder = Location.of(path, storage_options)
         files = self.parquet_files(folder, overwrite)
-        facts = self._diagnostics() | {"values": self.values.tolist(), "version": FORMAT_VERSION}
+        facts = self._form().split(self) | {"values": self.values, "version": FORMAT_VERSION}
         folder.make_folder()
         with job("write"):
             for side, file in enumerate(files):
-                write_columns(file, self._columns(side), metadata=json.dumps(facts))
+                write_columns(file, self._columns(side), metadata=as_json(facts))
         for stale in set(_every_parquet_file(folder)) - set(files):
             stale.remove()
 
@@ -116,20 +116,42 @@ class _Result(Described):
             "converged": "not measured" if self.converged is None else str(self.converged),
         }
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle must outlive the scratch files behind the panels."""
-        state = {item.name: getattr(self, item.name) for item in fields(self)}
-        for name in ("panels", "labels"):
-            state[name] = tuple(MemoryArray(load(panel)) for panel in state[name])
-        return state
-
     def _columns(self, side: int) -> dict[str, Panel]:
         return {"id": self.labels[side], self.vector_names[side].lower(): self.panels[side]}
 
-    def _diagnostics(self) -> dict[str, Any]:
-        named = {name: getattr(self, name) for name in _DIAGNOSTICS}
-        plain: dict[str, Any] = json.loads(json.dumps(named, default=lambda item: item.tolist()))
-        return plain
+    @classmethod
+    def _form(cls) -> Form[Self]:
+        return Form(cls.kind, cls, _DIAGNOSTICS)
+
+    @classmethod
+    def _from_store(cls, location: Location) -> Self:
+        record = RecordFormat(cls.kind).read(location)
+        panels = [record.panels[name] for name in cls.vector_names]
+        labels = [record.panels[name] for name in _IDS[: len(panels)]]
+        values = record.panels[cls.value_name]
+        return cls._restored(values.read(0, values.shape[0]), panels, labels, record.facts)
+
+    @classmethod
+    def _from_parquet(cls, files: list[Location]) -> Self:
+        panels = [ParquetColumns(file, slice(1, None)) for file in files]
+        if len({panel.metadata for panel in panels}) > 1 or not panels[0].metadata:
+            raise InputError(f"{files[0]} and the files beside it are not one saved result.")
+        facts, labels = json.loads(panels[0].metadata), [ParquetColumns(file, 0) for file in files]
+        return cls._restored(np.array(facts["values"], panels[0].dtype), panels, labels, facts)
+
+    @classmethod
+    def _restored(
+        cls,
+        values: Array,
+        panels: Sequence[Panel],
+        labels: Sequence[Panel],
+        facts: Mapping[str, Any],
+    ) -> Self:
+        residuals = None if facts["residuals"] is None else np.array(facts["residuals"])
+        typed = {"residuals": residuals, "history": tuple(map(tuple, facts["history"]))}
+        return cls._form().build(
+            {**facts, **typed}, values=values, panels=tuple(panels), labels=tuple(labels)
+        )
 
 
 class SVDResult(_Result):
@@ -204,43 +226,18 @@ class EighResult(_Result):
 
 
 def read_result(
-    source: str | os.PathLike[str] | Store, *, storage_options: dict[str, Any] | None = None
+    source: str | os.PathLike[str] | Location, *, storage_options: dict[str, Any] | None = None
 ) -> SVDResult | EighResult:
     """Open what a result's `to_zarr` or `to_parquet` wrote. Vectors are read when they are used."""
-    if not isinstance(source, Store):
-        location = Location.of(source, storage_options)
-        for kind in (SVDResult, EighResult):
-            files = kind.parquet_files(location)
-            if not is_store(location) and files[0].exists():
-                return _from_parquet(kind, files)
-        source = Store(location)
-    if source.kind not in ("svd", "eigh"):
-        raise InputError(f"{source.location} holds {source.kind!r}, not a result of svd or eigh.")
-    kind = SVDResult if source.kind == "svd" else EighResult
-    panels = [source[name] for name in kind.vector_names]
-    labels = [read_ids(source, _IDS[side], panel.shape[0]) for side, panel in enumerate(panels)]
-    return _restored(kind, source.load(kind.value_name), panels, labels, source.attributes)
+    location = Location.of(source, storage_options)
+    for kind in (SVDResult, EighResult):
+        files = kind.parquet_files(location)
+        if not is_store(location) and files[0].exists():
+            return kind._from_parquet(files)
+    if (held := Store(location).kind) not in ("svd", "eigh"):
+        raise InputError(f"{location} holds {held!r}, not a result of svd or eigh.")
+    return (SVDResult if held == "svd" else EighResult)._from_store(location)
 
 
 def _every_parquet_file(folder: Location) -> list[Location]:
     return SVDResult.parquet_files(folder) + EighResult.parquet_files(folder)
-
-
-def _from_parquet(kind: Any, files: list[Location]) -> SVDResult | EighResult:
-    panels = [ParquetColumns(file, slice(1, None)) for file in files]
-    if len({panel.metadata for panel in panels}) > 1 or not panels[0].metadata:
-        raise InputError(f"{files[0]} and the files beside it are not one saved result.")
-    facts = json.loads(panels[0].metadata)
-    values = np.array(facts["values"], panels[0].dtype)
-    return _restored(kind, values, panels, [ParquetColumns(file, 0) for file in files], facts)
-
-
-def _restored(
-    kind: Any, values: Array, panels: Any, labels: Any, facts: dict[str, Any]
-) -> SVDResult | EighResult:
-    diagnostics = {name: facts[name] for name in _DIAGNOSTICS}
-    diagnostics["history"] = tuple(map(tuple, facts["history"]))
-    if facts["residuals"] is not None:
-        diagnostics["residuals"] = np.array(facts["residuals"])
-    result: SVDResult | EighResult = kind(values, tuple(panels), tuple(labels), **diagnostics)
-    return result

@@ -15,8 +15,9 @@ from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import Panel, row_bytes, total_bytes
-from streamsvd.storage.group import require_writable, write_store
-from streamsvd.storage.ids import TextIds, write_ids
+from streamsvd.storage.group import require_writable
+from streamsvd.storage.ids import TextIds
+from streamsvd.storage.records import Record, RecordFormat
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".zarr")
 # What a spreadsheet would run. Plain names such as @alice or -x-ray are left as they are.
@@ -53,12 +54,7 @@ def write_columns(
     suffix = location.url.lower().rpartition(".")[2]
     with job("write"):
         if suffix == "zarr":
-            with write_store(location, "columns", overwrite=overwrite) as writer:
-                for name, panel in columns.items():
-                    if panel.dtype.kind in "OUT":
-                        write_ids(writer, name, panel)
-                    else:
-                        writer.add(name, panel)
+            RecordFormat("columns").write(location, Record(panels=columns), overwrite)
             return
         with replacing(location) as file:
             if suffix == "parquet":

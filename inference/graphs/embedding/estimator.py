@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -109,7 +110,7 @@ class SpectralEmbedding(GraphEstimator):
             one_sided = found.graph.kind == "undirected"
             self.receiver_embedding_ = self.embedding_ if one_sided else to_array(found.points(-1))
             passes = running.passes - first_pass
-        self._found: Embedding | None = found
+        self._found = found
         self._panels = {"ids 0": A.row_labels} | ({} if one_sided else {"ids -1": A.col_labels})
         self.n_components_ = found.solve.k
         self._record(replace(found.solve, panels=(), labels=()), found.graph.kind, passes)
@@ -205,6 +206,11 @@ class SpectralEmbedding(GraphEstimator):
                 ax.annotate(literal(name), (x, y), (3, 3), textcoords="offset points", size=8)
         return ax
 
+    @cached_property
+    def _found(self) -> Embedding | None:
+        """`fit` sets it. Like any cached property, it is left out of a pickle."""
+        return None
+
     def _side(self, side: str) -> int:
         check_is_fitted(self)
         require_choice("side", side, _SIDES)
@@ -262,9 +268,8 @@ class SpectralEmbedding(GraphEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the covariances in place of the graph."""
-        if getattr(self, "_found", None) is None:
-            return super().__getstate__()
-        with suppress(InputError, ResourceError):
-            for side in ("rows", "columns") if self.n_components_ <= _MOST_PICKLED else ():
-                self._covariances(self._side(side))
-        return super().__getstate__() | {"_found": None}
+        if self._found is not None and self.n_components_ <= _MOST_PICKLED:
+            with suppress(InputError, ResourceError):
+                for side in ("rows", "columns"):
+                    self._covariances(self._side(side))
+        return super().__getstate__()

@@ -1,5 +1,6 @@
 import gc
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -281,7 +282,7 @@ def test_a_model_of_version_1_still_loads():
 
 def test_a_newer_or_damaged_model_is_refused(named, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "MODEL_VERSION", 2)
+        patch.setattr(saving, "FORMAT", replace(saving.FORMAT, version=2))
         named[2].save(tmp_path / "new.zarr")
     with pytest.raises(ss.StoreError, match="Upgrade"):
         MatrixCompletion.load(tmp_path / "new.zarr")
