@@ -1,4 +1,4 @@
-"""What both estimators report: intervals, warnings and summaries."""
+"""What both estimators report: intervals, warnings, summaries and maps of effects."""
 
 from statistics import NormalDist
 from typing import Any
@@ -7,9 +7,7 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-
-# A warning of a fit, kept for its summary.
-Concern = tuple[str, type[Warning]]
+from streamsvd.plotting import literal
 
 
 class OverlapWarning(UserWarning):
@@ -42,6 +40,9 @@ def standard_errors(variance: Array) -> Array:
     return np.asarray(np.sqrt(np.maximum(variance, 0)))
 
 
-def rows_used(used: int, total: int) -> str:
-    dropped = f" of {total:,} ({total - used:,} dropped for missing values)" if used < total else ""
-    return f"{used:,}{dropped}"
+def draw_surface(ax: Any, x: Array, y: Array, effects: Array, label: str) -> None:
+    """A map of `effects`, shaped (y, x), that is white at zero and grey without an estimate."""
+    reach = np.abs(np.nan_to_num(effects)).max() or 1.0
+    ax.set_facecolor("0.8")
+    mesh = ax.pcolormesh(x, y, effects, cmap="RdBu_r", vmin=-reach, vmax=reach, shading="nearest")
+    ax.figure.colorbar(mesh, ax=ax, label=literal(label))

@@ -1,13 +1,14 @@
-"""Columns as a dense design matrix, its streamed moments, and the regressions built on them."""
+"""Columns as a dense design matrix, its streamed scatter, and the regressions built on them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit, logit
 
 from streamsvd.kernels.spans import Array
 
-from .rows import Level, Rows, show
+from .rows import Batch, Level, show
 
 # A numeric column is (name, None); the indicator of one category is (name, level).
 Feature = tuple[str, Level | None]
@@ -29,7 +30,7 @@ def describe(feature: Feature) -> str:
     return repr(name) if level is None else f"{name!r} = {show(level)}"
 
 
-def encode(rows: Rows, features: Sequence[Feature]) -> Array:
+def encode(rows: Batch, features: Sequence[Feature]) -> Array:
     """The matrix of shape (features, rows)."""
     matrix = np.zeros((len(features), len(rows)))
     slots: dict[str, dict[Level, int]] = {}
@@ -46,20 +47,20 @@ def encode(rows: Rows, features: Sequence[Feature]) -> Array:
 
 
 @dataclass(frozen=True)
-class Moments:
+class Scatter:
     """Means and centred cross-products, which add up across blocks that saw different levels."""
 
     features: list[Feature]
     count: int
     mean: Array
-    scatter: Array
+    products: Array
 
     @classmethod
-    def of(cls, rows: Rows, features: list[Feature]) -> "Moments":
+    def of(cls, rows: Batch, features: list[Feature]) -> "Scatter":
         # Sums are taken about the first row: near enough to the mean, and exact for a constant.
         origin = encode(rows.take(slice(1)), features)
         total, products = np.zeros(len(features)), np.zeros((len(features), len(features)))
-        for tile in rows.tiles(max(200_000 // len(features), 500)):
+        for tile in rows.tiles(max(200_000 // max(len(features), 1), 500)):
             shifted = encode(tile, features)
             shifted -= origin
             total += shifted.sum(axis=1)
@@ -67,24 +68,24 @@ class Moments:
         step = total / len(rows)
         return cls(features, len(rows), origin[:, 0] + step, products - np.outer(total, step))
 
-    def over(self, features: list[Feature]) -> "Moments":
-        """The moments of `features`. A level never seen is a column of zeros."""
+    def over(self, features: list[Feature]) -> "Scatter":
+        """The scatter of `features`. A level never seen is a column of zeros."""
         slot = {feature: position for position, feature in enumerate(self.features)}
         source = [slot.get(feature, -1) for feature in features]
-        scatter = np.pad(self.scatter, (0, 1))[np.ix_(source, source)]
-        return Moments(features, self.count, np.append(self.mean, 0.0)[source], scatter)
+        products = np.pad(self.products, (0, 1))[np.ix_(source, source)]
+        return Scatter(features, self.count, np.append(self.mean, 0.0)[source], products)
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: "Scatter") -> "Scatter":
         features = list(dict.fromkeys(self.features + other.features))
         left, right = self.over(features), other.over(features)
         count, step = left.count + right.count, right.mean - left.mean
         between = np.outer(step, step) * (left.count * right.count / count)
         mean = left.mean + step * (right.count / count)
-        return Moments(features, count, mean, left.scatter + right.scatter + between)
+        return Scatter(features, count, mean, left.products + right.products + between)
 
     @property
     def sd(self) -> Array:
-        return np.asarray(np.sqrt(np.abs(np.diag(self.scatter)) / max(self.count - 1, 1)))
+        return np.asarray(np.sqrt(np.abs(np.diag(self.products)) / max(self.count - 1, 1)))
 
 
 @dataclass(frozen=True)
@@ -96,21 +97,21 @@ class Standardized:
     scale: Array
 
     @classmethod
-    def of(cls, moments: Moments) -> "Standardized":
-        return cls(moments.features, moments.mean, np.where(moments.sd > 0, moments.sd, 1.0))
+    def of(cls, scatter: Scatter) -> "Standardized":
+        return cls(scatter.features, scatter.mean, np.where(scatter.sd > 0, scatter.sd, 1.0))
 
-    def __call__(self, rows: Rows) -> Array:
+    def __call__(self, rows: Batch) -> Array:
         matrix = np.ones((1 + len(self.features), len(rows)))
         np.subtract(encode(rows, self.features), self.centre[:, None], out=matrix[1:])
         matrix[1:] /= self.scale[:, None]
         return matrix
 
-    def gram(self, moments: Moments) -> Array:
-        """The cross-products of this matrix over the rows that `moments` describes."""
-        moments = moments.over(self.features)
-        mean = np.append(1.0, (moments.mean - self.centre) / self.scale)
-        scatter = np.pad(moments.scatter / np.outer(self.scale, self.scale), (1, 0))
-        return np.asarray(scatter + moments.count * np.outer(mean, mean))
+    def gram(self, scatter: Scatter) -> Array:
+        """The cross-products of this matrix over the rows that `scatter` describes."""
+        scatter = scatter.over(self.features)
+        mean = np.append(1.0, (scatter.mean - self.centre) / self.scale)
+        centred = np.pad(scatter.products / np.outer(self.scale, self.scale), (1, 0))
+        return np.asarray(centred + scatter.count * np.outer(mean, mean))
 
 
 def pseudo_inverse(gram: Array) -> Array:
@@ -118,8 +119,10 @@ def pseudo_inverse(gram: Array) -> Array:
     return np.linalg.pinv(gram, rtol=_COLLINEAR, hermitian=True)
 
 
-def expit(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(np.minimum(-x, 700))))
+def weighted_gram(design: Array, weights: Array) -> Array:
+    """The cross-products of a `design` of shape (features, rows). No weight may be negative."""
+    scaled = design * np.sqrt(weights)
+    return np.asarray(scaled @ scaled.T)
 
 
 def fit_logistic(
@@ -128,13 +131,12 @@ def fit_logistic(
     """Newton's method for a `design` of shape (features, rows). Says whether it converged."""
     penalty = np.zeros(len(design)) if ridge is None else ridge
     coefficients = np.zeros(len(design))
-    share = np.average(response, weights=weights)
-    coefficients[0] = np.log(share / (1 - share))
+    coefficients[0] = logit(np.average(response, weights=weights))
     for _ in range(25):
         fitted = expit(coefficients @ design)
-        weighted = design * np.sqrt(weights * fitted * (1 - fitted))
+        information = weighted_gram(design, weights * fitted * (1 - fitted))
         score = design @ (weights * (response - fitted)) - penalty * coefficients
-        step = pseudo_inverse(weighted @ weighted.T + np.diag(penalty)) @ score
+        step = pseudo_inverse(information + np.diag(penalty)) @ score
         moved = step @ design
         # The error left is about the square of the step. Under separation the likelihood
         # flattens, but the logits go on moving.

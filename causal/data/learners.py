@@ -5,29 +5,36 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone, is_classifier
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 
-from .rows import SAMPLE_STREAM, Folds, Rows, positions_by_code
+from .features import Feature, encode
+from .rows import Batch, Folds, positions_by_code
+
+# From rows and their folds to predictions of shape (rows or 1, targets).
+Predictor = Callable[[Batch, Array], Array]
 
 
 @dataclass(frozen=True)
 class CrossFitted:
-    """`models[j]` never saw fold j, and predicts for it. It has one model or one per target."""
+    """`models[j]` never saw fold j, and predicts for it. It has one model for each target."""
 
+    features: list[Feature]
     models: list[list[Any]]
     predict: Callable[[Any, Array], Array]
 
-    def __call__(self, matrix: Array, folds: Array) -> Array:
+    def __call__(self, rows: Batch, folds: Array) -> Array:
+        return self.at(encode(rows, self.features).T, folds)
+
+    def at(self, matrix: Array, folds: Array) -> Array:
         """Predictions of shape (rows, targets) for a `matrix` of shape (rows, features)."""
-        predictions = np.empty((len(matrix), 0))
+        predictions = np.empty((len(matrix), len(self.models[0])))
         for fold, positions in positions_by_code(folds):
             part = matrix[positions]
-            found = np.column_stack([self.predict(model, part) for model in self.models[fold]])
-            if not predictions.size:
-                predictions = np.empty((len(matrix), found.shape[1]))
-            predictions[positions] = found
+            for target, model in enumerate(self.models[fold]):
+                predictions[positions, target] = np.ravel(self.predict(model, part))
         if not np.isfinite(predictions).all():
             raise InputError(f"{self.models[0][0]!r} predicted a value that is not finite.")
         return predictions
@@ -38,11 +45,11 @@ def is_learner(model: Any) -> bool:
 
 
 def cross_fit(
-    learner: Any, matrix: Array, targets: Array, sample: Rows, folds: Folds
+    learner: Any, features: list[Feature], targets: Array, sample: Batch, folds: Folds
 ) -> CrossFitted:
-    """Regress each column of `targets` on `matrix`. A classifier takes targets of 0 and 1."""
-    from sklearn.base import clone, is_classifier
-
+    """Regress each column of `targets` on `features`. A classifier takes targets of 0 and 1."""
+    if not features:
+        raise InputError(f"{learner!r} has nothing to learn from: name modifiers or confounders.")
     classifies = is_classifier(learner)
     if classifies and not (hasattr(learner, "predict_proba") and np.isin(targets, (0, 1)).all()):
         raise InputError(
@@ -54,7 +61,7 @@ def cross_fit(
         for name, value in learner.get_params().items()
         if name.endswith("random_state") and value is None
     }
-    fold_of = folds(sample)
+    matrix, fold_of = encode(sample, features).T, folds(sample)
     models = []
     for fold in range(folds.count):
         others = fold_of != fold
@@ -62,15 +69,7 @@ def cross_fit(
         models.append(
             [clone(learner).set_params(**unseeded).fit(training, y) for y in targets[others].T]
         )
-    return CrossFitted(models, _probability if classifies else _prediction)
-
-
-def lowest_keys(sample: Rows, seed: int, count: int) -> Rows:
-    """A uniform sample of at most `count` rows of `sample`."""
-    if count >= len(sample):
-        return sample
-    keys = sample.uniforms(seed + SAMPLE_STREAM)
-    return sample.where(keys < np.partition(keys, count)[count])
+    return CrossFitted(features, models, _probability if classifies else _prediction)
 
 
 def _prediction(model: Any, matrix: Array) -> Array:

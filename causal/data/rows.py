@@ -1,4 +1,4 @@
-"""Rows of a table as the estimators see them: checked, numbered, and with categories encoded."""
+"""Rows of a table as the estimators see them: numbered, with their draws and folds."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamsvd.checks import require_choice
-from streamsvd.errors import InputError
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.random import random_uniform
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.table.table import Table, require_columns
 
 Level = str | float
+# The levels that name a group of rows.
+Key = tuple[Level, ...]
 Block = dict[str, Any]
 Names = str | int | Iterable[str | int] | None
 
@@ -24,7 +23,7 @@ SAMPLE_STREAM, FOLD_STREAM, BOOTSTRAP_STREAM = 0, 1, 2
 
 
 @dataclass(frozen=True)
-class Rows:
+class Batch:
     """Some rows: their numbers in the table, and their columns as float64 or Arrow text."""
 
     index: Array
@@ -36,17 +35,17 @@ class Rows:
     def __getitem__(self, name: str) -> Any:
         return self.columns[name]
 
-    def take(self, positions: Array | slice) -> "Rows":
+    def take(self, positions: Array | slice) -> "Batch":
         def pick(values: Any) -> Any:
             sliced = isinstance(positions, slice) or isinstance(values, np.ndarray)
             return values[positions] if sliced else values.take(positions)
 
-        return Rows(self.index[positions], {name: pick(self[name]) for name in self.columns})
+        return Batch(self.index[positions], {name: pick(self[name]) for name in self.columns})
 
-    def where(self, wanted: Array) -> "Rows":
+    def where(self, wanted: Array) -> "Batch":
         return self if wanted.all() else self.take(np.flatnonzero(wanted))
 
-    def tiles(self, height: int) -> Iterator["Rows"]:
+    def tiles(self, height: int) -> Iterator["Batch"]:
         """Runs of rows short enough for their working arrays to stay in cache."""
         for start in range(0, len(self), height):
             yield self.take(slice(start, start + height))
@@ -54,6 +53,17 @@ class Rows:
     def uniforms(self, seed: int) -> Array:
         """One number in (0, 1) a row, fixed by the seed and the row's number."""
         return _uniforms_at(seed, self.index)
+
+    def thinned(self, seed: int, least: int, rate: float = 0.0) -> "Batch":
+        """A copy of that share of the rows, but of at least `least` if there are that many.
+
+        They are those with the lowest random keys, which no cut into blocks can change.
+        """
+        keys, least = self.uniforms(seed + SAMPLE_STREAM), min(least, len(self))
+        wanted = keys < rate
+        if np.count_nonzero(wanted) < least:
+            wanted = keys <= np.partition(keys, least - 1)[least - 1]
+        return self.take(np.flatnonzero(wanted))
 
     def codes(self, name: str, levels: Sequence[Level]) -> Array:
         """Each row's position in `levels`, or -1."""
@@ -69,7 +79,7 @@ class Rows:
         encoded = pc.dictionary_encode(values, null_encoding="encode")
         return np.array(encoded.indices, np.intp), encoded.dictionary.to_pylist()
 
-    def grouped(self, names: Sequence[str]) -> Iterator[tuple[tuple[Level, ...], "Rows"]]:
+    def grouped(self, names: Sequence[str]) -> Iterator[tuple[Key, "Batch"]]:
         """The rows of each combination of levels that occurs."""
         if not len(self):
             return
@@ -82,80 +92,17 @@ class Rows:
                 yield (levels[code], *key), rows
 
     @staticmethod
-    def join(parts: "Sequence[Rows]") -> "Rows":
+    def join(parts: "Sequence[Batch]") -> "Batch":
         def joined(pieces: list[Any]) -> Any:
             numeric = isinstance(pieces[0], np.ndarray)
             return np.concatenate(pieces) if numeric else pa.concat_arrays(pieces)
 
         columns = {name: joined([part[name] for part in parts]) for name in parts[0].columns}
-        return Rows(np.concatenate([part.index for part in parts]), columns)
+        return Batch(np.concatenate([part.index for part in parts]), columns)
 
     @staticmethod
-    def of(block: Block, start: int) -> "Rows":
-        return Rows(np.arange(start, start + len(next(iter(block.values())))), block)
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The columns that a fit reads, which of them are categories, and what a gap means."""
-
-    names: tuple[str, ...]
-    categories: frozenset[str]
-    drop_missing: bool
-
-    @classmethod
-    def of(
-        cls,
-        table: Table,
-        roles: dict[str, list[str]],
-        *,
-        numeric: Iterable[str],
-        categorical: Names,
-        missing: str,
-    ) -> "Columns":
-        """Check the columns given for each role. The roles in `numeric` take no categories."""
-        require_choice("missing", missing, ("raise", "drop"))
-        role_of: dict[str, str] = {}
-        for role, names in roles.items():
-            require_columns(names, table.columns)
-            for name in names:
-                if name in role_of:
-                    raise InputError(f"Column {name!r} is given as {role_of[name]} and as {role}.")
-                role_of[name] = role
-        coded = as_names(categorical)
-        require_columns(coded, table.columns)
-        categories = {name for name in role_of if name in coded or table.kinds[name] == "text"}
-        for role in numeric:
-            for name in categories.intersection(roles[role]):
-                raise InputError(f"Column {name!r} is categorical, but {role} must be numeric.")
-        return cls(tuple(role_of), frozenset(categories), missing == "drop")
-
-    @property
-    def row_bytes(self) -> int:
-        """Working memory for a few copies of a row."""
-        return 32 * (len(self.names) + 2)
-
-    def complete_rows(self, block: Block, start: int) -> Rows:
-        rows = Rows.of(block, start)
-        complete = np.ones(len(rows), bool)
-        for name in self.names:
-            values = rows[name]
-            if isinstance(values, np.ndarray):
-                present = np.isfinite(values)
-                if not present.all() and (infinite := np.isinf(values)).any():
-                    raise InputError(
-                        f"Column {name!r} is infinite in row {start + infinite.argmax()} (counted "
-                        "from 0). Correct the value, or make it missing and pass missing='drop'."
-                    )
-            else:
-                present = np.asarray(values.is_valid())
-            if not (self.drop_missing or present.all()):
-                raise InputError(
-                    f"Column {name!r} has no value in row {start + present.argmin()} (counted "
-                    "from 0). Fill the gaps, or pass missing='drop' to use the complete rows."
-                )
-            complete &= present
-        return rows.where(complete)
+    def of(block: Block, start: int) -> "Batch":
+        return Batch(np.arange(start, start + len(next(iter(block.values())))), block)
 
 
 @dataclass(frozen=True)
@@ -167,7 +114,7 @@ class Folds:
     column: str | None = None
     levels: tuple[Level, ...] = ()
 
-    def __call__(self, rows: Rows) -> Array:
+    def __call__(self, rows: Batch) -> Array:
         if self.column is not None:
             return rows.codes(self.column, self.levels)
         return (rows.uniforms(self.seed + FOLD_STREAM) * self.count).astype(np.intp)
@@ -181,15 +128,6 @@ def positions_by_code(codes: Array) -> Iterator[tuple[int, Array]]:
     ends = np.cumsum(counts)
     for code in np.flatnonzero(counts):
         yield int(code), order[ends[code] - counts[code] : ends[code]]
-
-
-def merged(left: Any, right: Any) -> Any:
-    """The sum of nested dicts whose keys may differ."""
-    if not isinstance(left, dict):
-        return left + right
-    return left | {
-        key: merged(left[key], part) if key in left else part for key, part in right.items()
-    }
 
 
 def as_names(names: Names) -> list[str]:

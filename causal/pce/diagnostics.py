@@ -1,12 +1,13 @@
 """How far the data support each stratum's estimate."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from streamsvd.kernels.spans import Array
 
-from ..reporting import BiasWarning, Concern, OverlapWarning
+from ..reporting import BiasWarning, OverlapWarning
 from .nuisances import LEARNED_CLIP
 from .setup import Arms
 from .sums import CENTRES, NEARBY, NEARBY_BANDWIDTHS, SQUARED_WEIGHTS, WEIGHTS, Estimates
@@ -21,7 +22,7 @@ def diagnose(arms: Arms, found: Estimates, strata: Array, spread: float) -> dict
     `spread` is the area, in standardised units, over which one row's stratum is spread.
     """
     standardized = arms.layout.standardized
-    name, centre, scale = standardized.features[-2][0], standardized.centre, standardized.scale
+    name, centre, scale = arms.layout.intermediate, standardized.centre, standardized.scale
     weights, density = found.by_arm(WEIGHTS), found.density[..., None]
     with np.errstate(all="ignore"):
         centres = centre[-2] + scale[-2] * found.by_arm(CENTRES) / density
@@ -52,39 +53,41 @@ def diagnose(arms: Arms, found: Estimates, strata: Array, spread: float) -> dict
     return columns | {"reason": [reason(case) for case in np.ndindex(found.density.shape)]}
 
 
-def concerns(columns: dict[str, Any], extreme: int, n_rows: int) -> list[Concern]:
-    """What to warn about, given the columns of the diagnostics."""
+def concerns(
+    columns: dict[str, Any], extreme: int, n_rows: int, shift: float | None
+) -> Iterator[Warning]:
+    """What to warn about, given the columns of the diagnostics and `nuisance_shift_`."""
 
     def first(chosen: Array) -> str:
         m1, m0 = (columns[name][chosen.argmax()] for name in ("m1", "m0"))
         return f"{chosen.sum()} of {len(chosen)} strata, such as ({m1:g}, {m0:g})"
 
-    found: list[Concern] = []
     kept = np.array(columns["reason"]) == ""
     effective = np.array([columns["effective_rows_1"], columns["effective_rows_0"]])
     if not kept.all():
         reason = columns["reason"][kept.argmin()]
-        found.append((f"No estimate for {first(~kept)}: {reason}.", OverlapWarning))
+        yield OverlapWarning(f"No estimate for {first(~kept)}: {reason}.")
     if (thin := kept & (effective.min(axis=0) < _FEW_EFFECTIVE_ROWS)).any():
-        message = (
+        yield OverlapWarning(
             f"An arm has fewer than {_FEW_EFFECTIVE_ROWS} effective rows in {first(thin)}, so "
             "their intervals are rough. A larger bandwidth uses more rows."
         )
-        found.append((message, OverlapWarning))
     if extreme > 0.05 * n_rows:
-        message = (
+        yield OverlapWarning(
             f"{extreme:,} of {n_rows:,} rows have a propensity within {LEARNED_CLIP} of 0 or 1: "
             "the arms overlap poorly."
         )
-        found.append((message, OverlapWarning))
     # Under the models each balance has mean 1, and a relative error near 1 / sqrt(effective rows).
     balance = np.array([columns["balance_1"], columns["balance_0"]])
     misfit = np.abs(balance - 1) > np.maximum(5 / np.sqrt(np.maximum(effective, 1)), 0.1)
     if (off := kept & misfit.any(axis=0)).any():
-        message = (
+        yield BiasWarning(
             f"The rows found near {first(off)}, differ from what the models expect (see the "
             "balance columns of diagnostics_). The normal model of the intermediate or the "
             "propensity fits poorly; transform the intermediate or add terms to the covariates."
         )
-        found.append((message, BiasWarning))
-    return found
+    if shift is not None and shift > 1:
+        yield BiasWarning(
+            f"Estimates move by up to {shift:.1f} standard errors when the learners get a quarter "
+            "of the sample. Raise sample_size, or improve them."
+        )

@@ -5,17 +5,18 @@ gamma_0, gamma_1). The thesis's pooled models are a linear restriction of that l
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag
+from scipy.special import expit
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 
-from ..data.features import Feature, Standardized, describe, encode, expit, pseudo_inverse
+from ..data.features import Feature, Standardized, describe, encode, pseudo_inverse
 from ..data.learners import CrossFitted
-from ..data.rows import Folds, Level, Rows, show
-from .windows import Windows
+from ..data.rows import Batch, Folds, Level
+from .windows import StratumWindows
 
 # A learner's probabilities are kept this far from 0 and 1.
 LEARNED_CLIP = 0.01
@@ -25,19 +26,15 @@ LEARNED_CLIP = 0.01
 class Tile:
     """Rows ready for the kernels. `design` is (1, covariates), of shape (width, rows)."""
 
-    rows: Rows
+    rows: Batch
     design: Array
     intermediate: Array
     outcome: Array
     arm: Array
 
-    @property
-    def variables(self) -> Array:
-        return np.vstack([self.design, self.intermediate, self.outcome])
-
 
 @dataclass(frozen=True)
-class Layout:
+class ArmDesign:
     """How rows become tiles. The last two features are the intermediate and the outcome."""
 
     standardized: Standardized
@@ -49,22 +46,25 @@ class Layout:
         return self.standardized.features[:-2]
 
     @property
+    def intermediate(self) -> str:
+        return self.standardized.features[-2][0]
+
+    @property
+    def outcome(self) -> str:
+        return self.standardized.features[-1][0]
+
+    @property
     def width(self) -> int:
         return 1 + len(self.covariates)
 
-    def __call__(self, rows: Rows) -> Tile:
+    def __call__(self, rows: Batch) -> Tile:
         matrix = self.standardized(rows)
         return Tile(
             rows, matrix[:-2], matrix[-2], matrix[-1], rows.codes(self.treatment, self.arms)
         )
 
-    def learner_input(self, tile: Tile, with_intermediate: bool = False) -> Array:
-        """What a learner sees, in the data's own units: shape (rows, features)."""
-        features = self.standardized.features[: -1 if with_intermediate else -2]
-        return encode(tile.rows, features).T
-
     def arm_name(self, arm: int) -> str:
-        return f"{self.treatment!r} = {show(self.arms[arm])}"
+        return describe((self.treatment, self.arms[arm]))
 
     def separation(self, alpha: Array) -> InputError:
         sizes = np.abs(alpha[1:])
@@ -77,25 +77,25 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Nuisances:
+class ArmModels:
     """Fitted models. `beta` has shape (2, width), and `gamma` adds a column for the intermediate.
 
     `propensity` (a learner, a column's name or a number) and `outcome` (a learner for each arm)
     replace the logistic and the linear model where they are not None.
     """
 
-    layout: Layout
+    layout: ArmDesign
     pooled: bool
     folds: Folds
     alpha: Array
     beta: Array
     sds: Array
     gamma: Array
-    propensity: Any = None
+    propensity: CrossFitted | str | float | None = None
     outcome: tuple[CrossFitted, CrossFitted] | None = None
 
-    def refitted(self, grams: Array) -> "Nuisances":
-        """With the least-squares models of `grams`: each arm's Gram matrix of `Tile.variables`."""
+    def refitted(self, grams: Array) -> "ArmModels":
+        """With the least-squares models of `grams`: each arm's Gram matrix of all features."""
         width = self.layout.width
         beta, gamma = (self._regress(grams, size) for size in (width, width + 1))
         contrast = np.column_stack([-beta, np.ones(2)])
@@ -104,27 +104,28 @@ class Nuisances:
         variances = np.full(2, squares.sum() / counts.sum()) if self.pooled else squares / counts
         return replace(self, beta=beta, gamma=gamma, sds=np.sqrt(np.maximum(variances, 0)))
 
-    def inverse_information(self, grams: Array, logistic: Array) -> list[Array]:
-        """The blocks of H^-1 along theta. A model that is not ours to fit has zeros."""
+    def inverse_information(self, grams: Array, logistic: Array) -> Array:
+        """H^-1, which is block diagonal along theta. A model that is not ours to fit has zeros."""
         width, counts = self.layout.width, grams[:, 0, 0]
         spread = np.full((2, 2), 0.5 / counts.sum()) if self.pooled else np.diag(0.5 / counts)
-        return [
+        blocks = [
             pseudo_inverse(logistic) * (self.propensity is None),
             self._inverse(grams, width),
             spread,
             self._inverse(grams, width + 1) * (self.outcome is None),
         ]
+        return np.asarray(block_diag(*blocks))
 
     def treated_share(self, tile: Tile) -> Array:
         given = self.propensity
         if given is None:
-            return expit(self.alpha @ tile.design)
+            return np.asarray(expit(self.alpha @ tile.design))
         if isinstance(given, CrossFitted):
-            found = given(self.layout.learner_input(tile), self.folds(tile.rows))[:, 0]
+            found = given(tile.rows, self.folds(tile.rows))[:, 0]
             return np.asarray(np.clip(found, LEARNED_CLIP, 1 - LEARNED_CLIP))
         return tile.rows[given] if isinstance(given, str) else np.full(len(tile.arm), given)
 
-    def outcome_lines(self, tile: Tile, windows: Windows) -> tuple[Array, Array]:
+    def outcome_lines(self, tile: Tile, windows: StratumWindows) -> tuple[Array, Array]:
         """Residuals, and each arm's outcome as a line in m: (strata or 1, rows, 2, 2).
 
         A learner's line is its least-squares line over the window, so its height at the window's
@@ -156,10 +157,10 @@ class Nuisances:
         assert self.outcome is not None
         centre, scale = self.layout.standardized.centre, self.layout.standardized.scale
         inputs = np.empty((*points.shape, self.layout.width))
-        inputs[..., :-1] = self.layout.learner_input(tile)[:, None]
+        inputs[..., :-1] = encode(tile.rows, self.layout.covariates).T[:, None]
         inputs[..., -1] = centre[-2] + scale[-2] * points
         folds = np.broadcast_to(self.folds(tile.rows)[:, None], points.shape).ravel()
-        found = self.outcome[arm](inputs.reshape(points.size, -1), folds)
+        found = self.outcome[arm].at(inputs.reshape(points.size, -1), folds)
         return np.asarray((found.reshape(points.shape) - centre[-1]) / scale[-1])
 
     def _regress(self, grams: Array, size: int) -> Array:
@@ -167,8 +168,7 @@ class Nuisances:
         return (self._inverse(grams, size) @ grams[:, :size, size].ravel()).reshape(2, size)
 
     def _inverse(self, grams: Array, size: int) -> Array:
-        gram = np.zeros((2 * size, 2 * size))
-        gram[:size, :size], gram[size:, size:] = grams[:, :size, :size]
+        gram = block_diag(*grams[:, :size, :size])
         if not self.pooled:
             return pseudo_inverse(gram)
         # The arms share every coefficient but the intercept.

@@ -1,22 +1,23 @@
 """Loc.PCE between its passes: check what the survey found, and fit the nuisance models."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 
-from ..data.features import Moments, Standardized, describe, expit, features_of, fit_logistic
-from ..data.learners import cross_fit, is_learner, lowest_keys
-from ..data.rows import Folds, Level, Rows, show
-from ..data.survey import Group, Key
+from ..data.features import Standardized, describe, features_of, fit_logistic, weighted_gram
+from ..data.learners import cross_fit, is_learner
+from ..data.rows import Batch, Folds, Level, show
+from ..data.study import Study
+from ..data.survey import Group, survey
 from .copulas import GAUSSIAN
-from .nuisances import Layout, Nuisances, Tile
-from .windows import CENTRE, DENSITY, WEIGHT, Windows
+from .nuisances import ArmDesign, ArmModels, Tile
+from .settings import PCESettings
+from .windows import CENTRE, DENSITY, WEIGHT, StratumWindows
 
 _MOST_NODES = 256
 
@@ -25,41 +26,46 @@ _MOST_NODES = 256
 class Arms:
     """The survey of the control and the treated arm, with their standardised Gram matrices."""
 
-    layout: Layout
+    settings: PCESettings
+    folds: Folds
+    layout: ArmDesign
     groups: tuple[Group, Group]
     grams: Array
 
     @classmethod
     def of(
-        cls, found: dict[Key, Group], treatment: str, treated: Level | None, names: Sequence[str]
+        cls,
+        study: Study,
+        settings: PCESettings,
+        roles: Mapping[str, list[str]],
+        treated: Level | None,
     ) -> "Arms":
-        """`names` are the covariates, then the intermediate and the outcome."""
+        """Survey the columns that have these roles, in one pass."""
+        (treatment,), (intermediate,) = roles["treatment"], roles["intermediate"]
+        names = [*roles["covariates"], intermediate, *roles["outcome"]]
+        advice = "The treatment must be binary: keep the rows of two arms."
+        found = survey(study, [treatment], 2, advice, scatter_of=names)
         labels = _arm_labels([key[0] for key in found], treatment, treated)
         control, other = (found[(label,)] for label in labels)
-        assert control.moments and other.moments
         levels = {name: counts + other.levels[name] for name, counts in control.levels.items()}
-        moments: Moments = (control.moments + other.moments).over(features_of(names, levels))
-        layout = Layout(Standardized.of(moments), treatment, labels)
-        grams = [layout.standardized.gram(part) for part in (control.moments, other.moments)]
-        arms = cls(layout, (control, other), np.array(grams))
-        for arm, group in enumerate(arms.groups):
-            low, high = group.ranges[names[-2]]
+        scatter = (control.scatter + other.scatter).over(features_of(names, levels))
+        layout = ArmDesign(Standardized.of(scatter), treatment, labels)
+        for arm, group in enumerate((control, other)):
+            low, high = group.ranges[intermediate]
             if group.count <= layout.width + 1:
                 raise InputError(
                     f"The arm {layout.arm_name(arm)} has {group.count} row(s), too few for "
                     f"{layout.width + 1} coefficients. Use fewer covariates or more rows."
                 )
-            if low == high:
+            if np.isin(group.sample[intermediate], (low, high)).all():
+                values = f"only ever {show(low)} or {show(high)}"
                 raise InputError(
-                    f"The intermediate {names[-2]!r} is constant ({show(low)}) where "
-                    f"{layout.arm_name(arm)}. It must be continuous in both arms."
-                )
-            if np.isin(group.sample[names[-2]], (low, high)).all():
-                raise InputError(
-                    f"The intermediate {names[-2]!r} is only ever {show(low)} or {show(high)} "
+                    f"The intermediate {intermediate!r} is "
+                    f"{values if low < high else f'constant ({show(low)})'} "
                     f"where {layout.arm_name(arm)}. It must be continuous in both arms."
                 )
-        return arms
+        grams = np.array([layout.standardized.gram(group.scatter) for group in (control, other)])
+        return cls(settings, study.folds, layout, (control, other), grams)
 
     @property
     def count(self) -> int:
@@ -80,15 +86,24 @@ class Arms:
         farthest = np.abs(np.array(ends) - scaling.centre[:, None]).max(axis=(0, 2))
         return np.append(1, (farthest / scaling.scale)[:-2])
 
-    def built_in(self, pooled: bool, folds: Folds, propensity: Any) -> Nuisances:
-        """The least-squares models, and the logistic one unless `propensity` replaces it."""
+    def average(self, by_arm: Array | list[Array]) -> Array:
+        return np.asarray(np.average(by_arm, 0, [group.count for group in self.groups]))
+
+    def default_strata(self) -> Array:
+        name = self.layout.intermediate
+        low, high = self.average([np.quantile(g.sample[name], [0.1, 0.9]) for g in self.groups])
+        values = np.linspace(low, high, 9)
+        return np.array([(m1, m0) for m1 in values for m0 in values])
+
+    def built_in(self) -> ArmModels:
+        """The least-squares models, and the logistic one unless the settings replace it."""
+        pooled, propensity = self.settings.nuisances == "pooled", self.settings.propensity_model
         empty = np.zeros(self.layout.width)
-        fitted = Nuisances(self.layout, pooled, folds, empty, empty, empty, empty, propensity)
+        fitted = ArmModels(self.layout, pooled, self.folds, empty, empty, empty, empty, propensity)
         fitted = fitted.refitted(self.grams)
-        name = self.layout.standardized.features[-2][0]
         for arm in np.flatnonzero(fitted.sds < 1e-5).tolist():
             raise InputError(
-                f"The covariates determine the intermediate {name!r} "
+                f"The covariates determine the intermediate {self.layout.intermediate!r} "
                 f"exactly where {self.layout.arm_name(arm)}. Leave out those that repeat it."
             )
         if propensity is None or is_learner(propensity):
@@ -100,38 +115,33 @@ class Arms:
                         f"The propensity column {propensity!r} holds {show(value)}; its values "
                         "must lie strictly between 0 and 1."
                     )
-        return replace(fitted, alpha=self._logistic(folds.seed)) if propensity is None else fitted
+        return replace(fitted, alpha=self._logistic()) if propensity is None else fitted
 
-    def with_learners(
-        self, fitted: Nuisances, propensity: Any, outcome: Any, share: float
-    ) -> Nuisances:
+    def with_learners(self, fitted: ArmModels, share: float) -> ArmModels:
         """With learners fitted on that share of the sample."""
-        layout, folds = self.layout, fitted.folds
-        if is_learner(propensity):
+        layout, folds = self.layout, self.folds
+        if is_learner(learner := self.settings.propensity_model):
             # The arms may be sampled at different rates, which would tilt the probabilities.
             rate = share * min(len(group.sample) / group.count for group in self.groups)
-            parts = [lowest_keys(g.sample, folds.seed, round(rate * g.count)) for g in self.groups]
-            tile = layout(Rows.join(parts))
-            learned = cross_fit(
-                propensity, layout.learner_input(tile), tile.arm[:, None], tile.rows, folds
-            )
+            rows = Batch.join(self._samples(0, rate))
+            arm = rows.codes(layout.treatment, layout.arms)[:, None]
+            learned = cross_fit(learner, layout.covariates, arm, rows, folds)
             fitted = replace(fitted, propensity=learned)
-        if outcome is not None:
-            models = []
+        if is_learner(learner := self.settings.outcome_model):
+            inputs, models = layout.standardized.features[:-1], []
             for group in self.groups:
-                rows = lowest_keys(group.sample, folds.seed, round(share * len(group.sample)))
-                inputs = layout.learner_input(layout(rows), with_intermediate=True)
-                targets = rows[layout.standardized.features[-1][0]][:, None]
-                models.append(cross_fit(outcome, inputs, targets, rows, folds))
+                rows = group.sample.thinned(folds.seed, round(share * len(group.sample)))
+                models.append(
+                    cross_fit(learner, inputs, rows[layout.outcome][:, None], rows, folds)
+                )
             fitted = replace(fitted, outcome=(models[0], models[1]))
         return fitted
 
-    def with_enough_nodes(self, windows: Windows, fitted: Nuisances) -> Windows:
+    def with_enough_nodes(self, windows: StratumWindows, fitted: ArmModels) -> StratumWindows:
         """Double the quadrature's nodes until doubling no longer moves sums over sampled rows."""
         if windows.copula.family == GAUSSIAN:
             return windows
-        seed = fitted.folds.seed
-        tile = self.layout(Rows.join([lowest_keys(g.sample, seed, 32) for g in self.groups]))
+        tile = self.layout(Batch.join(self._samples(32)))
         means = fitted.beta @ tile.design
         strata = windows.strata[:: -(-len(windows.strata) // 32)]
 
@@ -156,7 +166,7 @@ class Arms:
         control, treated = self.groups
         for name, level in self.layout.covariates:
             if level is not None:
-                counts: list[Counter[Level]] = [control.levels[name], treated.levels[name]]
+                counts = [control.levels[name], treated.levels[name]]
                 if counts[0][level] and counts[1][level]:
                     continue
                 fact = f"occurs only where {self.layout.arm_name(level in counts[1])}"
@@ -173,15 +183,14 @@ class Arms:
                 "the rows where the arms overlap, merge rare categories, or leave it out."
             )
 
-    def _logistic(self, seed: int) -> Array:
+    def _logistic(self) -> Array:
         """Near enough to the fit on all rows for the last pass's Newton step to close the gap."""
-        rate = max(15_000, 50 * self.count**0.5) / self.count
-        few = [lowest_keys(g.sample, seed, max(round(rate * g.count), 2000)) for g in self.groups]
+        few = self._samples(2000, max(15_000, 50 * self.count**0.5) / self.count)
         if 2 * sum(map(len, few)) < sum(len(group.sample) for group in self.groups):
             tile, weights = self._weighted(few)
             alpha, converged = fit_logistic(tile.design, tile.arm, weights)
             share = expit(alpha @ tile.design)
-            information = (tile.design * (weights * share * (1 - share))) @ tile.design.T
+            information = weighted_gram(tile.design, weights * share * (1 - share))
             # These rows will do unless some coefficient, as of a rare level, is still uncertain.
             variances = np.diag(np.linalg.inv(information + 1e-9 * np.eye(len(alpha))))
             if converged and (variances * self.reach**2).max() < 0.12**2:
@@ -194,9 +203,14 @@ class Arms:
             raise self.layout.separation(alpha)
         return alpha
 
-    def _weighted(self, samples: list[Rows]) -> tuple[Tile, Array]:
+    def _samples(self, least: int, rate: float = 0.0) -> list[Batch]:
+        """From each arm's sample, that share of the arm's rows, or `least` if that is more."""
+        seed = self.folds.seed
+        return [g.sample.thinned(seed, max(round(rate * g.count), least)) for g in self.groups]
+
+    def _weighted(self, samples: list[Batch]) -> tuple[Tile, Array]:
         """The arms' samples together, with weights that undo unequal sampling rates."""
-        tile = self.layout(Rows.join(samples))
+        tile = self.layout(Batch.join(samples))
         rates = np.array([len(s) / g.count for s, g in zip(samples, self.groups, strict=True)])
         return tile, (rates.min() / rates)[tile.arm]
 

@@ -10,10 +10,11 @@ from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.memory import pool
 
-from ..data.rows import Block, Columns
+from ..data.features import weighted_gram
+from ..data.rows import Batch
 from ..reporting import standard_errors
-from .nuisances import LEARNED_CLIP, Nuisances, Tile
-from .windows import CENTRE, D_CENTRE, D_DENSITY, D_WEIGHT, DENSITY, WEIGHT, Windows
+from .nuisances import LEARNED_CLIP, ArmModels, Tile
+from .windows import CENTRE, D_CENTRE, D_DENSITY, D_WEIGHT, DENSITY, WEIGHT, StratumWindows
 
 Sums = dict[str, Array]
 
@@ -28,28 +29,30 @@ _CELLS_IN_A_TILE = 12_000
 _STRATA_IN_A_TILE = 12
 
 
-def tile_height(windows: Windows, nuisances: Nuisances) -> int:
+def tile_height(copulas: Sequence[StratumWindows], nuisances: ArmModels) -> int:
     """Rows at a time. Learners want long calls, and the kernels want to stay in cache."""
-    strata = min(len(windows.strata), _STRATA_IN_A_TILE)
+    strata, width = min(len(copulas[0].strata), _STRATA_IN_A_TILE), nuisances.layout.width
     if nuisances.outcome is not None:
-        return max(2_000_000 // (strata * windows.n_nodes * (nuisances.layout.width + 6)), 16)
-    return min(_CELLS_IN_A_TILE // strata, max(100_000 // nuisances.layout.width, 200))
+        n_nodes = max(windows.n_nodes for windows in copulas)
+        return max(2_000_000 // (strata * n_nodes * (width + 6)), 16)
+    return min(_CELLS_IN_A_TILE // strata, max(100_000 // width, 200))
 
 
-def in_tiles(windows: Windows) -> list[tuple[slice, Windows]]:
-    """Runs of strata, so that memory for a row does not grow with their number."""
-    count = len(windows.strata)
+def in_tiles(copulas: Sequence[StratumWindows]) -> list[tuple[int, slice, StratumWindows]]:
+    """Each copula's runs of strata, so that memory for a row does not grow with their number."""
+    count = len(copulas[0].strata)
     edges = np.linspace(0, count, -(-count // _STRATA_IN_A_TILE) + 1).astype(int)
     return [
-        (slice(low, high), replace(windows, strata=windows.strata[low:high]))
+        (copula, slice(low, high), replace(windows, strata=windows.strata[low:high]))
+        for copula, windows in enumerate(copulas)
         for low, high in pairwise(edges)
     ]
 
 
 def row_terms(
     tile: Tile,
-    windows: Windows,
-    nuisances: Nuisances,
+    windows: StratumWindows,
+    nuisances: ArmModels,
     share: Array,
     outcome: tuple[Array, Array],
     span: slice = slice(None),
@@ -66,13 +69,13 @@ def row_terms(
 
 
 def block_sums(
-    columns: Columns,
-    copulas: Sequence[Windows],
-    nuisances: Nuisances,
-    block: Block,
-    start: int,
-) -> Sums:
-    """One block's sums. Those that depend on the stratum are indexed (copula, stratum, ...)."""
+    copulas: Sequence[StratumWindows], fits: Sequence[ArmModels], block: Batch
+) -> tuple[Sums, ...]:
+    """One block's sums for each fit. Those of a stratum are indexed (copula, stratum, ...)."""
+    return tuple(_sums(copulas, nuisances, block) for nuisances in fits)
+
+
+def _sums(copulas: Sequence[StratumWindows], nuisances: ArmModels, block: Batch) -> Sums:
     width, cases = nuisances.layout.width, (len(copulas), len(copulas[0].strata))
     size = 5 * width + 4
     sums = {
@@ -85,11 +88,10 @@ def block_sums(
         "by_score": np.zeros((*cases, 2, size)),
         "totals": np.zeros((*cases, _TOTALS)),
     }
-    pieces = [(index, *run) for index, whole in enumerate(copulas) for run in in_tiles(whole)]
-    height = min(tile_height(windows, nuisances) for windows in copulas)
+    pieces, height = in_tiles(copulas), tile_height(copulas, nuisances)
     # What no stratum affects is done on long runs: every NumPy call passes the GIL between threads.
     long_run = height if nuisances.outcome else max(height, 400_000 // size)
-    for rows in columns.complete_rows(block, start).tiles(long_run):
+    for rows in block.tiles(long_run):
         tile = nuisances.layout(rows)
         share, outcome = nuisances.treated_share(tile), nuisances.outcome_lines(tile, pieces[0][2])
         scores = _scores(tile, nuisances, share, outcome[0])
@@ -122,7 +124,7 @@ class Estimates:
         return self.totals[..., term : term + 2]
 
 
-def estimate(sums: Sums, nuisances: Nuisances, grams: Array) -> Estimates:
+def estimate(sums: Sums, nuisances: ArmModels, grams: Array) -> Estimates:
     """Correct the ratio by one Newton step in theta, and take the sandwich variance."""
     by_design, totals = sums["by_design"], sums["totals"]
     cases = totals.shape[:2]
@@ -137,10 +139,7 @@ def estimate(sums: Sums, nuisances: Nuisances, grams: Array) -> Estimates:
     of_numerator = jacobian(alpha, A_BY_NU, A_BY_SD, gamma)
     of_density = jacobian(np.zeros_like(alpha), D_BY_NU, D_BY_SD, np.zeros_like(gamma))
 
-    blocks = nuisances.inverse_information(grams, sums["logistic"])
-    inverse = np.zeros_like(sums["score_products"])
-    for block, end in zip(blocks, np.cumsum([len(block) for block in blocks]), strict=True):
-        inverse[end - len(block) : end, end - len(block) : end] = block
+    inverse = nuisances.inverse_information(grams, sums["logistic"])
     step = inverse @ sums["score"]
     density = by_design[:, :, D, 0]
     with np.errstate(all="ignore"):  # a stratum far from the data has no density
@@ -158,7 +157,7 @@ def _products(terms: Array, columns: Array) -> Array:
     return flat.reshape(*terms.shape[:2], -1).swapaxes(0, 1)
 
 
-def _scores(tile: Tile, nuisances: Nuisances, share: Array, residual: Array) -> Array:
+def _scores(tile: Tile, nuisances: ArmModels, share: Array, residual: Array) -> Array:
     width = len(tile.design)
     in_arm = np.stack([1.0 - tile.arm, tile.arm])
     misses, errors = (tile.intermediate - nuisances.beta @ tile.design) * in_arm, residual * in_arm
@@ -174,7 +173,7 @@ def _scores(tile: Tile, nuisances: Nuisances, share: Array, residual: Array) -> 
 
 
 def _add_overlap(tile: Tile, share: Array, sums: Sums) -> None:
-    sums["logistic"] += (tile.design * (share * (1 - share))) @ tile.design.T
+    sums["logistic"] += weighted_gram(tile.design, share * (1 - share))
     bins = 100 * tile.arm + np.minimum(100 * share, 99).astype(np.intp)
     sums["shares"] += np.bincount(bins, minlength=200).reshape(2, 100)
     sums["extreme"] += np.count_nonzero((share <= LEARNED_CLIP) | (share >= 1 - LEARNED_CLIP))

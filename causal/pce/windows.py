@@ -26,7 +26,7 @@ _TINY = 1e-300
 
 
 @dataclass(frozen=True)
-class Windows:
+class StratumWindows:
     """Strata of shape (count, 2), a bandwidth, and a copula with its quadrature's size."""
 
     strata: Array

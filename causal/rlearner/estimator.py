@@ -3,34 +3,29 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.errors import InputError, warn
-from streamsvd.panels.algebra import draw_seed
-from streamsvd.readers.tables.reading import as_table
-from streamsvd.runtime.scheduler import job
-
-from ..data.rows import Folds, Level, Names, as_names, describe_group, show
-from ..data.survey import Group, Survey
-from ..reporting import Summary, normal_quantile, rows_used
-from . import plots as r_plots
-from . import queries as r_queries
+from ..base import CausalEstimator
+from ..data.rows import Level, Names, as_names, describe_group, show
+from ..data.study import Study
+from ..data.survey import survey
+from ..reporting import Summary, normal_quantile
+from . import plots, queries
 from . import saving as r_saving
 from .fit import fit_strata
-from .options import assign_roles, check_parameters
-from .passes import Passes
-from .setup import prepare
+from .settings import RLearnerSettings, Roles
 from .surface import Effects
 
 _MOST_STRATA = 50
 
 
-class RLearner(BaseEstimator):  # type: ignore[misc]
+@dataclass(eq=False, repr=False)
+class RLearner(CausalEstimator):
     """The effect of dose t against a reference dose, as a function of covariates x.
 
     It assumes that the modifiers and confounders hold every common cause of the treatment and the
@@ -84,44 +79,24 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
         Complete rows, rows with missing values, and passes over the table.
     """
 
-    def __init__(
-        self,
-        reference: Level,
-        *,
-        method: str = "limit",
-        sieve: str = "auto",
-        n_intervals: int | tuple[int, int] | None = None,
-        knots: str | Mapping[str, Sequence[float]] = "auto",
-        undersmooth: bool = True,
-        rho: float | None = None,
-        outcome_model: Any = None,
-        treatment_model: Any = None,
-        treatment_law: Any = None,
-        nuisance_intervals: int | None = None,
-        nuisance_interactions: bool = True,
-        stratify: bool = True,
-        n_folds: int = 5,
-        sample_size: int = 200_000,
-        missing: str = "raise",
-        random_state: Any = 0,
-    ) -> None:
-        self.reference = reference
-        self.method = method
-        self.sieve = sieve
-        self.n_intervals = n_intervals
-        self.knots = knots
-        self.undersmooth = undersmooth
-        self.rho = rho
-        self.outcome_model = outcome_model
-        self.treatment_model = treatment_model
-        self.treatment_law = treatment_law
-        self.nuisance_intervals = nuisance_intervals
-        self.nuisance_interactions = nuisance_interactions
-        self.stratify = stratify
-        self.n_folds = n_folds
-        self.sample_size = sample_size
-        self.missing = missing
-        self.random_state = random_state
+    reference: Level
+    _: KW_ONLY
+    method: str = "limit"
+    sieve: str = "auto"
+    n_intervals: int | tuple[int, int] | None = None
+    knots: str | Mapping[str, Sequence[float]] = "auto"
+    undersmooth: bool = True
+    rho: float | None = None
+    outcome_model: Any = None
+    treatment_model: Any = None
+    treatment_law: Any = None
+    nuisance_intervals: int | None = None
+    nuisance_interactions: bool = True
+    stratify: bool = True
+    n_folds: int = 5
+    sample_size: int = 200_000
+    missing: str = "raise"
+    random_state: Any = 0
 
     def fit(
         self,
@@ -151,26 +126,19 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
         fold
             A column that assigns the cross-fitting folds, in place of random ones.
         """
-        check_parameters(self)
+        settings = RLearnerSettings.of(self)
         outcome, treatment = as_names([outcome, treatment])
-        with job("RLearner") as running:
-            table, passes = as_table(table), running.passes
-            roles, columns = assign_roles(
-                self, table, outcome, treatment, modifiers, confounders, categorical, fold
-            )
-            seed, advice = draw_seed(self.random_state), "Pass stratify=False to fit them together."
-            survey = Survey(columns, roles.strata, _MOST_STRATA, advice, seed, self.sample_size)
-            groups, strata = survey.run(table), {}
-            self.n_rows_ = sum(group.count for group in groups.values())
-            for key in sorted(groups, key=lambda key: groups[key].count):  # refuse the least first
-                label = f" where {describe_group(roles.strata, key)}" if key else ""
-                folds = self._folds(groups[key], fold, seed, label)
-                strata[key] = prepare(self, roles, label, groups.pop(key), folds)
-            fits = fit_strata(
-                self, Passes(table, columns, roles.strata), dict(sorted(strata.items()))
-            )
-            self.n_passes_ = running.passes - passes
-            self.n_rows_dropped_ = table.shape[0] - self.n_rows_
+        given = {"outcome": [outcome], "treatment": [treatment], "modifiers": as_names(modifiers)}
+        given["confounders"] = [n for n in as_names(confounders) if n not in given["modifiers"]]
+        given |= {"fold": as_names(fold)} | settings.precomputed
+        numeric, coded = ("outcome", *settings.precomputed), as_names(categorical) + given["fold"]
+        with self._reading(table) as table:
+            study = Study.of(table, given, settings, numeric=numeric, categorical=coded)
+            roles = Roles.of(given, study, settings)
+            advice = "Pass stratify=False to fit them together."
+            groups = survey(study, roles.strata, _MOST_STRATA, advice)
+            n_rows = sum(group.count for group in groups.values())
+            fits = fit_strata(study, settings, roles, groups)
         kinds = {name: table.kinds[name] for name in (treatment, *roles.strata, *roles.modifiers)}
         surfaces = {key: fit.surface for key, fit in fits.items()}
         self._effects = Effects(outcome, treatment, roles.modifiers, roles.strata, kinds, surfaces)
@@ -179,10 +147,7 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
             [n | f.facts for n, f in zip(names, fits.values(), strict=True)]
         )
         concerns = [concern for fit in fits.values() for concern in fit.concerns]
-        self._warnings = [message for message, _ in concerns]
-        for message, category in concerns:
-            warn(message, category)
-        return self
+        return self._conclude(table, n_rows, concerns)
 
     def effect(self, x: Any = None, t: Any = None, *, grid: Any = None, level: float = 0.95) -> Any:
         """Effects with intervals, from the undersmoothed fit, in one pass over `x`.
@@ -206,12 +171,11 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
             ``outside`` marks values beyond the fitted data, which have no estimate, and doses
             that hardly any similar row received.
         """
-        normal_quantile(level)
-        return self._row_effects(x, t, grid, level)
+        return queries.row_effects(self._fitted(level), x, t, grid, level)
 
     def predict(self, x: Any = None, t: Any = None, *, grid: Any = None) -> Any:
         """As `effect`, but only ``estimate, outside``, from the smoother fit that predicts best."""
-        return self._row_effects(x, t, grid, None)
+        return queries.row_effects(self._fitted(), x, t, grid, None)
 
     def average_effect(
         self, x: Any = None, t: Any = None, *, grid: Any = None, by: Names = (), level: float = 0.95
@@ -222,11 +186,7 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
         correlations, and treat the rows as fixed. ``rows`` is the number averaged, and
         ``rows_outside`` the number that `effect` would flag. One pass.
         """
-        check_is_fitted(self)
-        normal_quantile(level)
-        with job("average"):
-            table, query = r_queries.open_query(self._effects, x, t, grid, as_names(by))
-            return r_queries.average_effects(table, query, as_names(by), level)
+        return queries.average_effects(self._fitted(level), x, t, grid, as_names(by), level)
 
     def best_dose(
         self, x: Any = None, *, grid: Any = None, maximize: bool = True, level: float = 0.95
@@ -236,51 +196,39 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
         Candidates are `grid`, by default about 100 doses from the 1st to the 99th percentile, less
         those that hardly any similar row received. The interval ignores that the dose was chosen.
         """
-        check_is_fitted(self)
-        normal_quantile(level)
-        with job("best_dose"):
-            grid = self._effects.dose_grid if grid is None else grid
-            table, query = r_queries.open_query(self._effects, x, None, grid)
-            return _indexed_like(
-                x, r_queries.best_doses(table, query, 1 if maximize else -1, level)
-            )
+        return queries.best_doses(self._fitted(level), x, grid, 1 if maximize else -1, level)
 
     def summary(self, level: float = 0.95) -> Summary:
         """The data, the bases, effects at typical values and the fit's warnings, as text."""
-        check_is_fitted(self)
-        effects, shown = self._effects, {"index": False, "float_format": "{:.4g}".format}
-        lines = [
+        effects = self._fitted(level)
+        parts = [
             f"Effect of {effects.treatment} on {effects.outcome}, against "
             f"{effects.treatment} = {show(self.reference)} (R-learner, method {self.method!r})",
             f"Modifiers: {', '.join(effects.columns) or 'none'}",
-            f"Rows used: {rows_used(self.n_rows_, self.n_rows_ + self.n_rows_dropped_)}",
+            self._rows_used(),
             "",
-            self.tuning_.to_string(**shown),
+            self.tuning_,
             "",
             f"Effects at typical values, with pointwise {100 * level:g}% intervals:",
-            r_plots.typical_effects(self, effects, level).to_string(**shown, max_rows=60),
-            *(f"Warning: {message}" for message in self._warnings),
+            plots.typical_effects(effects, self.reference, level),
         ]
-        return Summary("\n".join(lines))
+        return self._summary(parts, most_rows=60)
 
     def plot_curves(self, x: Any = None, *, level: float = 0.95, ax: Any = None) -> Any:
         """Plot a dose curve with its band for each row of `x`; by default, for typical rows."""
-        check_is_fitted(self)
-        return r_plots.curves(self, self._effects, x, level, ax)
+        return plots.curves(self._fitted(level), self.reference, x, level, ax)
 
     def plot_surface(
         self, modifier: str | None = None, at: Mapping[str, Level] | None = None, ax: Any = None
     ) -> Any:
         """Map the predicted effect over the dose and one modifier, holding the others `at`."""
-        check_is_fitted(self)
-        return r_plots.surface(self, self._effects, modifier, at or {}, ax)
+        return plots.surface(self._fitted(), self.reference, modifier, at or {}, ax)
 
     def plot_overlap(
         self, modifier: str | None = None, at: Mapping[str, Level] | None = None, ax: Any = None
     ) -> Any:
         """Map the rows by dose and one modifier, in the stratum `at` (by default the largest)."""
-        check_is_fitted(self)
-        return r_plots.overlap(self._effects, modifier, at or {}, ax)
+        return plots.overlap(self._fitted(), modifier, at or {}, ax)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the fit to a Zarr folder, without the rows and without any learner or law."""
@@ -310,29 +258,11 @@ class RLearner(BaseEstimator):  # type: ignore[misc]
         )
         return parameters
 
-    def _row_effects(self, x: Any, t: Any, grid: Any, level: float | None) -> Any:
+    def _fitted(self, level: float = 0.95) -> Effects:
+        """The fit, once it is known to exist and `level` to be valid."""
         check_is_fitted(self)
-        if x is None and np.ndim(t) == 1 and grid is None:
-            t, grid = None, t
-        with job("effect"):
-            table, query = r_queries.open_query(self._effects, x, t, grid)
-            result = r_queries.row_effects(table, query, level, grid is not None)
-        if grid is None:
-            return _indexed_like(x, result)
-        return result.drop(columns="row") if x is None else result
-
-    def _folds(self, group: Group, column: str | None, seed: int, label: str) -> Folds:
-        if column is None:
-            return Folds(self.n_folds, seed)
-        levels = tuple(sorted(group.levels[column]))
-        if len(levels) < 2:
-            raise InputError(f"Column {column!r} names one fold{label}; cross-fitting needs two.")
-        return Folds(len(levels), seed, column, levels)
+        normal_quantile(level)
+        return self._effects
 
 
 _SAVED = ("_effects", "_warnings", "n_rows_", "n_rows_dropped_", "n_passes_")
-
-
-def _indexed_like(x: Any, result: Any) -> Any:
-    in_memory = isinstance(x, pd.DataFrame) and isinstance(result, pd.DataFrame)
-    return result.set_axis(x.index) if in_memory else result

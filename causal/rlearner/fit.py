@@ -1,25 +1,27 @@
 """The R-learner after its survey: three passes, from strata to fitted surfaces."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-from streamsvd.runtime.scheduler import current_plan
 
-from ..data.rows import Rows
-from ..data.survey import Key, copies_of_sums
-from ..reporting import BiasWarning, Concern, OverlapWarning
-from .passes import Passes, Sums, assemble, loss_sums, nuisance_sums, variance_sums
-from .setup import Stratum, no_variation
-from .solve import Loss, Solution, Tuning
+from ..data.rows import Batch, Key
+from ..data.study import Study, Total
+from ..data.survey import Group
+from ..reporting import BiasWarning, OverlapWarning
+from .ladder import build_ladder
+from .nuisances import plan_adjustment
+from .passes import Stratum, Sums, assemble, loss_sums, nuisance_sums, variance_sums
+from .sample import StratumSample, no_variation
+from .settings import RLearnerSettings, Roles
+from .solve import Loss, SieveFit, Tuning
+from .support import Support
 from .surface import Surface
-
-if TYPE_CHECKING:
-    from .estimator import RLearner
 
 _THIN_SHARE = 0.02
 
@@ -30,100 +32,104 @@ class StratumFit:
 
     surface: Surface
     facts: dict[str, Any]
-    concerns: list[Concern]
+    concerns: list[Warning]
 
 
 def fit_strata(
-    model: "RLearner", passes: Passes, strata: dict[Key, Stratum]
+    study: Study, settings: RLearnerSettings, roles: Roles, groups: dict[Key, Group]
 ) -> dict[Key, StratumFit]:
-    as_thesis = model.method == "thesis"
-    penalised = as_thesis or bool(model.rho)
-    _require_memory(list(strata.values()), penalised)
-    if any(stratum.nuisances.sieve for stratum in strata.values()):
-        found = passes.run("nuisances", {k: partial(nuisance_sums, s) for k, s in strata.items()})
-        strata = {
-            key: _with_regressions(stratum, found.pop(key)) for key, stratum in strata.items()
-        }
+    """The survey's `groups` are emptied, so that no sample is held during the passes."""
 
-    found = passes.run("loss", {k: partial(loss_sums, s, penalised) for k, s in strata.items()})
-    tunings = {}
-    for key, stratum in strata.items():
-        sums, width = found.pop(key), stratum.fine.dose.size
-        penalty = assemble(stratum.fine, sums["penalty"], width)[:-1, :-1] if penalised else None
-        gram = assemble(stratum.fine, sums["loss"], width - 1)
-        count = int(sums["counts"][-1].sum())
-        _require_variation(stratum, gram, count)
-        loss = Loss(stratum, count, gram, penalty)
-        if as_thesis:
-            tunings[key] = loss.tune_as_thesis(model.rho, model.undersmooth)
-        else:
-            tunings[key] = loss.tune(model.rho or 0.0, model.undersmooth)
-        dose = tunings[key].undersmoothed.basis.dose
-        strata[key] = replace(
-            stratum,
-            support=replace(stratum.support, counts=sums["counts"]),
-            nuisances=stratum.nuisances.on(dose),
-            check=stratum.check and stratum.check.on(dose),
+    def total(name: str, visitors: Mapping[Key, Callable[[Batch], Total]]) -> dict[Key, Total]:
+        return study.total(
+            name, lambda block: {k: visitors[k](rows) for k, rows in block.grouped(roles.strata)}
         )
 
+    strata = {}
+    for key in sorted(groups, key=lambda key: groups[key].count):  # refuse the least first
+        strata[key] = _prepare(
+            settings, roles, StratumSample.of(settings, roles, key, groups.pop(key), study.folds)
+        )
+    strata = dict(sorted(strata.items()))
+    penalised = settings.method == "thesis" or bool(settings.rho)
+    _require_room(study, list(strata.values()), penalised)
+    if any(stratum.adjustment.sieves for stratum in strata.values()):
+        sums = total("nuisances", {key: partial(nuisance_sums, s) for key, s in strata.items()})
+        for key, stratum in strata.items():
+            strata[key] = replace(stratum, adjustment=stratum.adjustment.fitted(sums.pop(key)))
+
+    found = total("loss", {key: partial(loss_sums, s, penalised) for key, s in strata.items()})
+    tunings = {}
+    for key, stratum in strata.items():
+        support = replace(stratum.support, counts=found[key]["counts"])
+        tunings[key] = _tune(settings, stratum, found.pop(key))
+        adjustment = stratum.adjustment.on(tunings[key].undersmoothed.basis.dose)
+        strata[key] = replace(stratum, support=support, adjustment=adjustment)
+
     visitors = {k: partial(variance_sums, s, tunings[k].undersmoothed) for k, s in strata.items()}
-    found = passes.run("variance", visitors)
-    reference = model.reference if isinstance(model.reference, str) else float(model.reference)
-    return {key: _finish(s, tunings[key], found.pop(key), reference) for key, s in strata.items()}
+    found = total("variance", visitors)
+    return {key: _finish(settings, s, tunings[key], found.pop(key)) for key, s in strata.items()}
 
 
-def _require_memory(strata: list[Stratum], penalised: bool) -> None:
-    plan, regressions, cells = current_plan(), 0, 0
+def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) -> Stratum:
+    modifiers = [sample.covariates[name] for name in roles.modifiers]
+    ladder = build_ladder(settings, sample, [variable for variable in modifiers if variable.varies])
+    return Stratum(
+        label=sample.label,
+        count=sample.group.count,
+        kept=sample.kept,
+        folds=sample.folds,
+        ladder=ladder,
+        adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
+        support=Support.of(modifiers, sample.dose, sample.group.count),
+        probe=sample.rows.thinned(sample.folds.seed, 400),
+    )
+
+
+def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
+    regressions, cells = 0, 0
     for stratum in strata:
-        sieves = [sieve for sieve in (stratum.nuisances.sieve, stratum.full_sieve) if sieve]
-        regressions += stratum.folds.count * sum(sieve.size**2 for sieve in sieves)
-        across, width = stratum.fine.modifiers, stratum.fine.dose.size
+        regressions += stratum.folds.count * sum(s.size**2 for s in stratum.adjustment.sieves)
+        across, width = stratum.ladder.fine.modifiers, stratum.ladder.fine.dose.size
         local = across.size**2 if across.reduced else across.size * across.entries**2
         cells += (1 + penalised) * local * width**2
-    largest = max(stratum.fine.size for stratum in strata)
-    copies = copies_of_sums(sum(stratum.count for stratum in strata))
-    plan.require(
-        8 * max(copies * regressions, copies * cells, (5 + 5 * penalised) * largest**2),
+    largest = max(stratum.ladder.fine.size for stratum in strata)
+    study.require_room(
         f"A basis of {largest:,} coefficients, with its nuisances, in {len(strata)} strata "
         "(lower n_intervals or nuisance_intervals to need less)",
+        summed=8 * max(regressions, cells),
+        held=8 * (5 + 5 * penalised) * largest**2,
     )
 
 
-def _with_regressions(stratum: Stratum, sums: Sums) -> Stratum:
-    nuisances, check, sieve = stratum.nuisances, stratum.check, stratum.nuisances.sieve
-    nuisances = replace(nuisances, coefficients=sums["nuisances"].coefficients(sieve))
-    if check is not None:
-        poorer = sums["nuisances"].coefficients(sieve, stratum.choice.smaller)
-        check = replace(check, coefficients=poorer)
-    stratum = replace(stratum, nuisances=nuisances, check=check)
-    if (full := stratum.full_sieve) is None:
-        return stratum
-    coefficients, centre = sums["full_outcome"].coefficients(full), nuisances.centre
-    return replace(
-        stratum, full_outcome=lambda rows, folds: centre + full(rows).times(coefficients, folds)
-    )
-
-
-def _require_variation(stratum: Stratum, gram: Array, count: int) -> None:
+def _tune(settings: RLearnerSettings, stratum: Stratum, sums: Sums) -> Tuning:
+    fine, count = stratum.ladder.fine, int(sums["counts"][-1].sum())
+    gram = assemble(fine, sums["loss"], fine.dose.size - 1)
     if not np.isfinite(gram).all():
         raise InputError(f"The outcome or its predictions overflow{stratum.label}. Rescale them.")
     if np.trace(gram[:-1, :-1]) < 1e-8 * count:
-        raise no_variation(stratum.fine.dose.name, stratum.label)
+        raise no_variation(fine.dose.name, stratum.label)
+    penalty = assemble(fine, sums["penalty"], fine.dose.size)[:-1, :-1] if sums["penalty"] else None
+    loss = Loss(stratum.ladder, count, gram, penalty)
+    if settings.method == "thesis":
+        return loss.tune_as_thesis(settings.rho, settings.undersmooth)
+    return loss.tune(settings.rho or 0.0, settings.undersmooth)
 
 
-def _finish(stratum: Stratum, tuning: Tuning, sums: Sums, reference: Any) -> StratumFit:
-    fit, chosen, label = tuning.undersmoothed, tuning.chosen, stratum.label
-    covariance = fit.covariance(assemble(fit.basis, sums["filling"], fit.basis.shape[1])[:-1, :-1])
+def _finish(settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: Sums) -> StratumFit:
+    fit, chosen, adjustment = tuning.undersmoothed, tuning.chosen, stratum.adjustment
+    filling = assemble(fit.basis, sums["filling"], fit.basis.shape[1])[:-1, :-1]
+    reference = settings.reference
     surface = Surface(
-        reference,
-        stratum.support,
-        fit.basis,
-        fit.coefficients,
-        covariance,
-        chosen.basis,
-        chosen.coefficients,
+        reference=reference if isinstance(reference, str) else float(reference),
+        support=stratum.support,
+        basis=fit.basis,
+        coefficients=fit.coefficients,
+        covariance=fit.covariance(filling),
+        chosen_basis=chosen.basis,
+        chosen_coefficients=chosen.coefficients,
     )
-    shift = _shift(surface, stratum.probe, fit, sums["shift"]) if stratum.check else float("nan")
+    shift = _shift(surface, stratum.probe, fit, sums["shift"]) if adjustment.check else np.nan
     used = int(stratum.support.counts[-1].sum())
     facts = {
         "rows": used,
@@ -132,43 +138,47 @@ def _finish(stratum: Stratum, tuning: Tuning, sums: Sums, reference: Any) -> Str
         "intervals": _intervals(fit),
         "coefficients": fit.basis.size,
         "rho": tuning.rho,
-        "nuisance_columns": stratum.nuisances.sieve.size if stratum.nuisances.sieve else 0,
+        "nuisance_columns": adjustment.choice.sieve.size if adjustment.choice else 0,
         "nuisance_shift": shift,
     }
-    concerns: list[Concern] = []
+    return StratumFit(surface, facts, list(_concerns(stratum, tuning, surface, shift)))
+
+
+def _concerns(
+    stratum: Stratum, tuning: Tuning, surface: Surface, shift: float
+) -> Iterator[Warning]:
+    label, choice, nuisances = (
+        stratum.label,
+        stratum.adjustment.choice,
+        stratum.adjustment.nuisances,
+    )
     if tuning.short:
-        message = (
+        yield BiasWarning(
             f"The effect{label} needs about the finest basis that fits, so it could not be fully "
             "undersmoothed. Use fewer modifiers, or set n_intervals."
         )
-        concerns.append((message, BiasWarning))
     if shift > 1:
-        message = (
+        yield BiasWarning(
             f"Estimates{label} move by {shift:.1f} standard errors under poorer nuisance models, "
             "so the present ones may bias them too. Raise nuisance_intervals, or for learners "
             "sample_size, and see whether the estimates settle."
         )
-        concerns.append((message, BiasWarning))
-    supplied = stratum.nuisances.outcome_model or stratum.nuisances.treatment_model
-    if stratum.choice.missed and not supplied:
-        message = (
-            f"The built-in regression{label} misses a pattern in {stratum.choice.missed} that the "
+    if choice and choice.missed and not (nuisances.outcome_model or nuisances.treatment_model):
+        yield BiasWarning(
+            f"The built-in regression{label} misses a pattern in {choice.missed} that the "
             "outcome and the treatment share, which may bias the effect. Let it grow "
             "(nuisance_intervals, nuisance_interactions), add a column for it, or use learners."
         )
-        concerns.append((message, BiasWarning))
-    at_reference, anywhere = stratum.support.thin_shares(surface.doses([reference]))
+    at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
     if max(at_reference, anywhere) > _THIN_SHARE:
-        message = (
+        yield OverlapWarning(
             f"Overlap is poor{label}: {at_reference:.0%} of rows have hardly any similar row near "
             f"the reference dose, and {anywhere:.0%} near a random dose. Effects there are "
             "extrapolated, and flagged as outside; see plot_overlap()."
         )
-        concerns.append((message, OverlapWarning))
-    return StratumFit(surface, facts, concerns)
 
 
-def _intervals(solution: Solution) -> str:
+def _intervals(solution: SieveFit) -> str:
     """Such as "4 x 6": the spline intervals of the modifiers, and of the dose."""
     splines = [axis for term in solution.basis.modifiers.terms for axis in term if axis.degree == 2]
     counts = [max((len(axis.knots) - 1 for axis in splines), default=0)]
@@ -176,7 +186,7 @@ def _intervals(solution: Solution) -> str:
     return " x ".join(str(count or "-") for count in counts)
 
 
-def _shift(surface: Surface, probe: Rows, fit: Solution, score: Array) -> float:
+def _shift(surface: Surface, probe: Batch, fit: SieveFit, score: Array) -> float:
     """How far the poorer nuisances move the effect, in standard errors.
 
     The larger of the root mean square over sampled rows at their own doses, and the largest move

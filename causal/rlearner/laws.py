@@ -1,20 +1,20 @@
 """E[psi(T) | x] from a known or fitted law of the treatment (thesis, Remark 26, method (i))."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.special import expit
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 
-from ..data.features import Feature, Moments, Standardized, expit, fit_logistic, pseudo_inverse
-from ..data.rows import Folds, Rows
+from ..data.features import Feature, Scatter, Standardized, fit_logistic, pseudo_inverse
+from ..data.learners import Predictor
+from ..data.rows import Batch, Folds
 from ..splines.bases import Axis
-
-# From rows and their folds to predictions of shape (rows or 1, targets).
-Predictor = Callable[[Rows, Array], Array]
 
 FITTED_LAWS = ("beta", "normal")
 
@@ -43,7 +43,7 @@ def expected_basis(dose: Axis, law: Any, n_nodes: int) -> Array:
 
 
 def law_predictor(
-    law: Any, dose: Axis, sample: Rows, features: list[Feature], folds: Folds
+    law: Any, dose: Axis, sample: Batch, features: list[Feature], folds: Folds
 ) -> Predictor:
     """For a frozen distribution, a function from a DataFrame to one, or a name in FITTED_LAWS."""
     n_nodes = max(64, 8 * dose.size)
@@ -55,9 +55,7 @@ def law_predictor(
             raise InputError("treatment_law has array parameters. Pass a function of the rows.")
         return lambda rows, folds: constant
 
-    def predict(rows: Rows, folds: Array) -> Array:
-        import pandas as pd
-
+    def predict(rows: Batch, folds: Array) -> Array:
         parts = []
         for tile in rows.tiles(1000):
             frame = pd.DataFrame({name: np.asarray(tile[name]) for name in tile.columns})
@@ -77,7 +75,7 @@ class _FittedLaw:
     grid: Array
     tables: Array
 
-    def __call__(self, rows: Rows, folds: Array) -> Array:
+    def __call__(self, rows: Batch, folds: Array) -> Array:
         index = (self.coefficients @ self.design(rows))[folds, np.arange(len(rows))]
         position = np.interp(index, self.grid, np.arange(len(self.grid)))
         cell = np.minimum(position.astype(np.intp), len(self.grid) - 2)
@@ -88,17 +86,13 @@ class _FittedLaw:
 
 
 def _fit_law(
-    family: str, dose: Axis, sample: Rows, features: list[Feature], folds: Folds, n_nodes: int
+    family: str, dose: Axis, sample: Batch, features: list[Feature], folds: Folds, n_nodes: int
 ) -> _FittedLaw:
-    from scipy import stats
-
     doses = sample[dose.name]
     if dose.degree < 2 or (family == "beta" and not 0 <= doses.min() <= doses.max() <= 1):
         needs = "a continuous treatment" + (" between 0 and 1" if family == "beta" else "")
         raise InputError(f"treatment_law={family!r} needs {needs}, and {dose.name!r} is not.")
-    design = Standardized([], np.empty(0), np.empty(0))
-    if features:
-        design = Standardized.of(Moments.of(sample, features))
+    design = Standardized.of(Scatter.of(sample, features))
     matrix, fold_of = design(sample), folds(sample)
     coefficients, spreads = [], []
     for fold in range(folds.count):

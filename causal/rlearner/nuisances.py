@@ -1,50 +1,52 @@
 """The R-learner's nuisances within one stratum, and the residuals that they leave."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
+from streamsvd.runtime.scheduler import current_plan
 
-from ..data.features import Feature, encode
-from ..data.learners import cross_fit
-from ..data.rows import Folds, Rows
+from ..data.features import features_of
+from ..data.learners import Predictor, cross_fit, is_learner
+from ..data.rows import Batch
 from ..splines.bases import Axis, Sieve
+from ..splines.regression import Choice, FoldSums, choose_sieves
 from ..splines.sparse_rows import SparseRows
-from .laws import Predictor
+from .ladder import Ladder
+from .laws import law_predictor
+from .sample import StratumSample, no_variation, require_rows
+from .settings import RLearnerSettings
 
 
 @dataclass(frozen=True)
-class Nuisances:
+class DoseModels:
     """m(x) and E[psi(T) | x], without psi's first function, which follows by subtraction.
 
-    What `outcome_model` or `treatment_model` does not supply comes from the built-in regression on
-    `sieve`, whose `coefficients` have shape (folds, size, dose.size): the outcome less `centre`,
-    then psi. `coarsening` maps a `treatment_model`'s predictions to the basis of `dose`.
+    What `outcome_model` or `treatment_model` does not supply comes from the built-in regression,
+    whose `coefficients` have shape (folds, size, dose.size): the outcome less `centre`, then psi.
+    `coarsening` maps a `treatment_model`'s predictions to the basis of `dose`.
     """
 
     outcome: str
     centre: float
     dose: Axis
-    outcome_model: Predictor | None
-    treatment_model: Predictor | None
-    sieve: Sieve | None
-    coefficients: Any = None
-    coarsening: Any = None
+    outcome_model: Predictor | None = None
+    treatment_model: Predictor | None = None
+    coefficients: Array | None = None
+    coarsening: Array | None = None
 
-    def targets(self, rows: Rows) -> SparseRows:
+    def targets(self, rows: Batch) -> SparseRows:
         """What the built-in regression predicts; the outcome takes the first function's place."""
         basis = self.dose(rows)
         index = np.vstack([np.zeros(len(rows), np.uint32), basis.index])
         value = np.vstack([rows[self.outcome] - self.centre, basis.value * (basis.index > 0)])
         return SparseRows(index, value, basis.size)
 
-    def residuals(self, rows: Rows, folds: Array, design: SparseRows | None) -> Array:
-        """Y - m, then psi - g: shape (rows, dose.size). `design` is `sieve` at the rows."""
-        if design is None:
+    def residuals(self, rows: Batch, folds: Array, design: SparseRows | None) -> Array:
+        """Y - m, then psi - g: shape (rows, dose.size). `design` is the regression's."""
+        if design is None or self.coefficients is None:
             out = np.empty((len(rows), self.dose.size))
         else:
             out = design.times(-self.coefficients, folds)
@@ -56,22 +58,143 @@ class Nuisances:
         self.targets(rows).add_to(out)
         return out
 
-    def on(self, dose: Axis) -> "Nuisances":
+    def on(self, dose: Axis) -> "DoseModels":
         """The same nuisances for a coarser basis of the dose."""
         matrix = self.dose.refinement(dose)
         matrix[0], matrix[:, 0], matrix[0, 0] = 0, 0, 1
-        coefficients = None if self.sieve is None else self.coefficients @ matrix
+        coefficients = None if self.coefficients is None else self.coefficients @ matrix
         return replace(self, dose=dose, coefficients=coefficients, coarsening=matrix[1:, 1:])
 
 
-def learned(
-    learner: Any, features: list[Feature], targets: Array, sample: Rows, folds: Folds
-) -> Predictor:
-    if not features:
-        raise InputError(f"{learner!r} has nothing to learn from: name modifiers or confounders.")
-    fitted = cross_fit(learner, encode(sample, features).T, targets, sample, folds)
-    return lambda rows, fold_of: fitted(encode(rows, features).T, fold_of)
+@dataclass(frozen=True)
+class Adjustment:
+    """A stratum's `nuisances`, and the poorer ones that `check` them.
+
+    `choice` has the built-in regression's bases, if that is needed. `full_outcome` is the thesis's
+    regression of Y on (X, T), which pass 2 fits if there is a `full_sieve`.
+    """
+
+    nuisances: DoseModels
+    check: DoseModels | None
+    choice: Choice | None
+    full_sieve: Sieve | None = None
+    full_outcome: Predictor | None = None
+
+    @property
+    def sieves(self) -> list[Sieve]:
+        """The bases of the regressions that pass 2 fits: `choice`'s, and then `full_sieve`."""
+        return [sieve for sieve in (self.choice and self.choice.sieve, self.full_sieve) if sieve]
+
+    def fitted(self, sums: tuple[FoldSums, ...]) -> "Adjustment":
+        """With the coefficients that the sums of each of the `sieves` give."""
+        assert self.choice is not None
+        sieve, smaller, full = self.choice.sieve, self.choice.smaller, self.full_sieve
+        nuisances = replace(self.nuisances, coefficients=sums[0].coefficients(sieve))
+        check = self.check and replace(
+            self.check, coefficients=sums[0].coefficients(sieve, smaller)
+        )
+        if full is None:
+            return replace(self, nuisances=nuisances, check=check)
+        coefficients = sums[1].coefficients(full)
+
+        def full_outcome(rows: Batch, folds: Array) -> Array:
+            return nuisances.centre + full(rows).times(coefficients, folds)
+
+        return replace(self, nuisances=nuisances, check=check, full_outcome=full_outcome)
+
+    def on(self, dose: Axis) -> "Adjustment":
+        return replace(
+            self, nuisances=self.nuisances.on(dose), check=self.check and self.check.on(dose)
+        )
 
 
-def precomputed(names: Sequence[str]) -> Predictor:
+def plan_adjustment(
+    settings: RLearnerSettings, sample: StratumSample, outcome: str, ladder: Ladder
+) -> Adjustment:
+    """Fit any learners and laws to the sample, and choose the built-in regressions' bases."""
+    rows, group, as_thesis = sample.rows, sample.group, settings.method == "thesis"
+    bare = DoseModels(outcome, float(np.median(rows[outcome])), ladder.fine.dose)
+    nuisances, choice, check = _with_models(settings, sample, rows, bare), None, None
+    thesis_regression = as_thesis and not is_learner(settings.outcome_model)
+    if thesis_regression or not (nuisances.outcome_model and nuisances.treatment_model):
+        choice = _choose_regression(settings, sample, nuisances)
+        check = nuisances if choice.smaller else None
+    if settings.learns and len(group.sample) < group.count:
+        quarter = rows.thinned(sample.folds.seed, len(rows) // 4)
+        check = _with_models(settings, sample, quarter, bare)
+    adjustment = Adjustment(nuisances, check, choice)
+    if choice and thesis_regression:
+        richest = ladder.bases[max(ladder.bases)]
+        products = [(*term, replace(richest.dose, atoms=())) for term in richest.modifiers.terms]
+        return replace(adjustment, full_sieve=Sieve((*choice.sieve.terms, *products)))
+    if as_thesis:
+        features = features_of([*sample.covariates, sample.dose.name], group.levels)
+        targets = rows[outcome][:, None]
+        learned = cross_fit(settings.outcome_model, features, targets, rows, sample.folds)
+        return replace(adjustment, full_outcome=learned)
+    return adjustment
+
+
+def _choose_regression(
+    settings: RLearnerSettings, sample: StratumSample, nuisances: DoseModels
+) -> Choice:
+    count = sample.group.count
+    screened = sample.rows.thinned(sample.folds.seed, max(20_000, int(50 * count**0.5)))
+    shape = sample.dose.effect_axis([1])(screened).dense()[:, 1:5].T
+    choice = choose_sieves(
+        [variable.free() for variable in sample.covariates.values() if variable.varies],
+        screened,
+        np.vstack([screened[nuisances.outcome] - nuisances.centre, shape]),
+        count,
+        intervals=settings.nuisance_intervals,
+        with_interactions=settings.nuisance_interactions,
+    )
+    require_rows(sample.label, count, 2 * choice.sieve.size)
+    if choice.determines_dose and not nuisances.treatment_model:
+        raise no_variation(sample.dose.name, sample.label)
+    return choice
+
+
+def _with_models(
+    settings: RLearnerSettings, sample: StratumSample, rows: Batch, nuisances: DoseModels
+) -> DoseModels:
+    """With what stands in for the built-in regression: columns, or models fitted to `rows`."""
+    dose, named, folds = nuisances.dose, settings.precomputed, sample.folds
+    features = features_of(sample.covariates, sample.group.levels)
+    if settings.learns or isinstance(settings.treatment_law, str):
+        current_plan().require_locally(
+            32 * len(rows) * (len(features) + dose.size),
+            f"Fitting models to {len(rows):,} rows (sample_size) of {len(features)} features",
+        )
+    outcome = treatment = None
+    if "outcome_model" in named:
+        outcome = _precomputed(named["outcome_model"])
+    elif settings.outcome_model is not None:
+        targets: Array = rows[nuisances.outcome][:, None]
+        outcome = cross_fit(settings.outcome_model, features, targets, rows, folds)
+    if "treatment_model" in named:
+        treatment = _precomputed(_treatment_columns(settings, named["treatment_model"], dose))
+    elif settings.treatment_model is not None:
+        targets = dose(rows).dense()[:, 1:]
+        treatment = cross_fit(settings.treatment_model, features, targets, rows, folds)
+    elif settings.treatment_law is not None:
+        treatment = law_predictor(settings.treatment_law, dose, rows, features, folds)
+    return replace(nuisances, outcome_model=outcome, treatment_model=treatment)
+
+
+def _precomputed(names: list[str]) -> Predictor:
     return lambda rows, folds: np.column_stack([rows[name] for name in names])
+
+
+def _treatment_columns(settings: RLearnerSettings, names: list[str], dose: Axis) -> list[str]:
+    if dose.degree == 2 and dose.name not in settings.fixed_knots:
+        raise InputError(
+            "Precomputed predictions for a continuous treatment refer to a basis. Fix it with "
+            f"knots={{{dose.name!r}: [...]}}, and predict each column of dose_basis()."
+        )
+    if len(names) not in (dose.size, dose.size - 1):
+        raise InputError(
+            f"treatment_model names {len(names)} column(s), but {dose.name!r} has {dose.size} "
+            "levels or basis functions. Give one for each, in order; the first may be left out."
+        )
+    return names[1 - dose.size :]

@@ -1,72 +1,72 @@
 """The R-learner's long passes. Each visitor adds up one stratum's rows of one block."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.table.table import Table
 
-from ..data.rows import Block, Columns, Rows, merged, positions_by_code
-from ..data.survey import Key
+from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis, Sieve
 from ..splines.regression import FoldSums
 from ..splines.sparse_rows import SparseRows
-from .setup import Stratum, within
+from .ladder import Ladder
+from .nuisances import Adjustment
+from .sample import within
+from .solve import SieveFit
+from .support import Support
 
-if TYPE_CHECKING:
-    from .solve import Solution
-
-Sums = dict[Any, Any]
+Sums = dict[str, Any]
 
 _MOST_LEVERAGE = 0.99
 
 
 @dataclass(frozen=True)
-class Passes:
-    """A table, and how its rows are split into strata."""
+class Stratum:
+    """All that the long passes need for one stratum. `probe` is a few rows of its sample."""
 
-    table: Table
-    columns: Columns
-    strata: list[str]
+    label: str
+    count: int
+    kept: dict[str, tuple[float, float]]
+    folds: Folds
+    ladder: Ladder
+    adjustment: Adjustment
+    support: Support
+    probe: Batch
 
-    def run(self, name: str, visitors: Mapping[Key, Callable[[Rows], Sums]]) -> dict[Key, Sums]:
-        found: dict[Key, Sums] = self.table.fold_rows(
-            name,
-            partial(_visit, self.columns, self.strata, visitors),
-            self.columns.names,
-            combine=merged,
-            row_bytes=self.columns.row_bytes,
-        )
-        return found
+    def tiles(self, rows: Batch) -> Iterator[tuple[Batch, Array, SparseRows | None]]:
+        """Runs of the rows that are kept, with their folds and the built-in regression's design."""
+        choice, fine = self.adjustment.choice, self.ladder.fine
+        width = fine.dose.size + (choice.sieve.entries if choice else 0)
+        width += fine.modifiers.size if fine.modifiers.reduced else fine.modifiers.entries
+        height = max(min(1_000_000 // width, 20_000), 500) | 1  # odd strides spread over the cache
+        for tile in within(rows, self.kept).tiles(height):
+            yield tile, self.folds(tile), choice.sieve(tile) if choice else None
 
 
-def nuisance_sums(stratum: Stratum, rows: Rows) -> Sums:
-    """Pass 2: the built-in regressions' statistics, fold by fold."""
-    nuisances, folds = stratum.nuisances, stratum.folds
-    assert nuisances.sieve is not None
-    sums = {"nuisances": FoldSums.zeros(folds, nuisances.sieve, nuisances.dose.size)}
-    if stratum.full_sieve is not None:
-        sums["full_outcome"] = FoldSums.zeros(folds, stratum.full_sieve, 1)
-    for tile, fold_of in _tiles(stratum, rows):
+def nuisance_sums(stratum: Stratum, rows: Batch) -> tuple[FoldSums, ...]:
+    """Pass 2: the statistics of each built-in regression, fold by fold."""
+    nuisances, (sieve, *full) = stratum.adjustment.nuisances, stratum.adjustment.sieves
+    sums = [FoldSums.zeros(stratum.folds, sieve, nuisances.dose.size)]
+    sums += [FoldSums.zeros(stratum.folds, sieve, 1) for sieve in full]
+    for tile, fold_of, design in stratum.tiles(rows):
+        assert design is not None
         targets = nuisances.targets(tile)
-        sums["nuisances"].add(nuisances.sieve(tile), targets, fold_of)
-        if stratum.full_sieve is not None:
+        sums[0].add(design, targets, fold_of)
+        if full:
             outcome = SparseRows(targets.index[:1], targets.value[:1], 1)
-            sums["full_outcome"].add(stratum.full_sieve(tile), outcome, fold_of)
-    return sums
+            sums[1].add(full[0](tile), outcome, fold_of)
+    return tuple(sums)
 
 
-def loss_sums(stratum: Stratum, with_penalty: bool, rows: Rows) -> Sums:
+def loss_sums(stratum: Stratum, with_penalty: bool, rows: Batch) -> Sums:
     """Pass 3: the cross-products of (d, r) on the fine basis, cell by cell, and the support."""
-    basis, nuisances = stratum.fine, stratum.nuisances
+    basis, nuisances = stratum.ladder.fine, stratum.adjustment.nuisances
     sums: Sums = {"loss": {}, "penalty": {}, "counts": 0}
-    for tile, fold_of in _tiles(stratum, rows):
-        design = nuisances.sieve(tile) if nuisances.sieve else None
+    for tile, fold_of, design in stratum.tiles(rows):
         residuals, modifiers = nuisances.residuals(tile, fold_of, design), basis.modifiers(tile)
         for cell, _, products in _cells(basis.modifiers, modifiers, residuals):
             _add_gram(sums["loss"], cell, products)
@@ -78,12 +78,12 @@ def loss_sums(stratum: Stratum, with_penalty: bool, rows: Rows) -> Sums:
     return sums
 
 
-def variance_sums(stratum: Stratum, solution: "Solution", rows: Rows) -> Sums:
+def variance_sums(stratum: Stratum, solution: SieveFit, rows: Batch) -> Sums:
     """Pass 4: the sandwich's filling, and the score under the poorer nuisances."""
-    basis, nuisances, check = solution.basis, stratum.nuisances, stratum.check
+    basis, full_outcome = solution.basis, stratum.adjustment.full_outcome
+    nuisances, check = stratum.adjustment.nuisances, stratum.adjustment.check
     sums: Sums = {"filling": {}, "shift": np.zeros(basis.shape)}
-    for tile, fold_of in _tiles(stratum, rows):
-        design = nuisances.sieve(tile) if nuisances.sieve else None
+    for tile, fold_of, design in stratum.tiles(rows):
         residuals, modifiers = nuisances.residuals(tile, fold_of, design), basis.modifiers(tile)
         slopes = modifiers.times(solution.coefficients)
         errors = _errors(residuals, slopes)
@@ -91,18 +91,15 @@ def variance_sums(stratum: Stratum, solution: "Solution", rows: Rows) -> Sums:
             other = check.residuals(tile, fold_of, design)
             change = other[:, 1:].T * _errors(other, slopes) - residuals[:, 1:].T * errors
             modifiers.add_cross(SparseRows.of(change), sums["shift"])
-        if stratum.full_outcome is not None:
-            errors = tile[nuisances.outcome] - stratum.full_outcome(tile, fold_of)[:, 0]
+        if full_outcome is not None:
+            errors = tile[nuisances.outcome] - full_outcome(tile, fold_of)[:, 0]
         for cell, positions, products in _cells(basis.modifiers, modifiers, residuals):
             scale = errors[positions]
-            if stratum.full_outcome is None:
-                slots = _slots(basis.modifiers, cell, basis.shape[1])
-                d = products[:, :-1]
-                inverse = (
-                    solution.bread
-                    if basis.modifiers.reduced
-                    else solution.bread[np.ix_(slots, slots)]
-                )
+            if full_outcome is None:
+                d, inverse = products[:, :-1], solution.bread
+                if not basis.modifiers.reduced:
+                    slots = _slots(basis.modifiers, cell, basis.shape[1])
+                    inverse = inverse[np.ix_(slots, slots)]
                 scale /= 1 - np.minimum(np.einsum("ij,ij->i", d @ inverse, d), _MOST_LEVERAGE)
             products *= scale[:, None]
             _add_gram(sums["filling"], cell, products)
@@ -117,22 +114,6 @@ def assemble(basis: EffectBasis, cells: dict[int, Array], width: int) -> Array:
         slots = np.append(_slots(basis.modifiers, cell, width), size)
         gram[np.ix_(slots, slots)] += cells[cell]
     return gram
-
-
-def _visit(
-    columns: Columns,
-    strata: list[str],
-    visitors: Mapping[Key, Callable[[Rows], Sums]],
-    block: Block,
-    start: int,
-) -> dict[Key, Sums]:
-    groups = columns.complete_rows(block, start).grouped(strata)
-    return {key: visitors[key](rows) for key, rows in groups}
-
-
-def _tiles(stratum: Stratum, rows: Rows) -> Iterator[tuple[Rows, Array]]:
-    for tile in within(rows, stratum.kept).tiles(stratum.tile_height):
-        yield tile, stratum.folds(tile)
 
 
 def _errors(residuals: Array, slopes: Array) -> Array:

@@ -1,8 +1,8 @@
 """Plots of a fitted `RLearner`, and the typical rows that they and its summary show."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,14 +11,10 @@ from streamsvd.errors import InputError
 from streamsvd.plotting import axes_or_new, literal
 
 from ..data.rows import Level, describe_group
-from ..pce.plots import draw_surface
-from ..reporting import OverlapWarning
-from .queries import as_frame
+from ..reporting import OverlapWarning, draw_surface
+from .queries import as_frame, row_effects
 from .support import Extent
 from .surface import Effects, Surface
-
-if TYPE_CHECKING:
-    from .estimator import RLearner
 
 _MOST_CURVES = 10
 
@@ -34,35 +30,30 @@ def typical_rows(effects: Effects) -> pd.DataFrame:
     return pd.DataFrame(rows, index=range(len(rows)))
 
 
-def typical_effects(model: "RLearner", effects: Effects, level: float) -> pd.DataFrame:
-    doses = [dose for dose in effects.dose_grid if dose != model.reference]
+def typical_effects(effects: Effects, reference: Level, level: float) -> pd.DataFrame:
+    doses = [dose for dose in effects.dose_grid if dose != reference]
     if len(doses) > 12:
-        doses = sorted(_largest(effects, {}).support.dose.typical[:3])
-        doses = [dose for dose in doses if dose != model.reference] or effects.dose_grid[50:51]
+        doses = sorted(_largest(effects, {})[1].support.dose.typical[:3])
+        doses = [dose for dose in doses if dose != reference] or effects.dose_grid[50:51]
     rows = typical_rows(effects)
-    found = _quietly(model.effect, rows, doses, level=level).rename(
-        columns={"t": effects.treatment}
-    )
+    found = _quietly(effects, rows, doses, level).rename(columns={"t": effects.treatment})
     shown = rows.iloc[np.repeat(rows.index, len(doses))].reset_index(drop=True)
     return pd.concat([shown, found.drop(columns="row")], axis=1)
 
 
-def curves(model: "RLearner", effects: Effects, x: Any, level: float, ax: Any) -> Any:
+def curves(effects: Effects, reference: Level, x: Any, level: float, ax: Any) -> Any:
     rows = typical_rows(effects).head(_MOST_CURVES) if x is None else as_frame(x)
     if not isinstance(rows, pd.DataFrame) or len(rows) > _MOST_CURVES:
         raise InputError(f"Give a DataFrame or dict of at most {_MOST_CURVES} rows, one a curve.")
-    grid, bins = effects.dose_grid, _largest(effects, {}).support.dose.bins
-    found, ax = _quietly(model.effect, rows, grid, level=level), axes_or_new(ax)
+    grid, bins = effects.dose_grid, _largest(effects, {})[1].support.dose.bins
+    found, ax = _quietly(effects, rows, grid, level), axes_or_new(ax)
     atoms = {atom for fit in effects.surfaces.values() for atom in fit.support.dose.bins.atoms}
     apart = np.array([bins.degree < 2 or dose in atoms for dose in grid])
     along = np.arange(len(grid)) if bins.degree == 0 else np.array(grid)
     ax.axhline(0, color="0.3", linewidth=0.8)
     for row, curve in found.groupby("row"):
-        values = [rows[name].iloc[row] for name in effects.columns]
-        label = ", ".join(
-            f"{n} = {_short(v)}" for n, v in zip(effects.columns, values, strict=True)
-        )
-        style: dict[str, Any] = {"color": f"C{row}", "label": literal(label)}
+        label = _listed({name: rows[name].iloc[row] for name in effects.columns})
+        style: dict[str, Any] = {"color": f"C{row}", "label": label}
         if not apart.all():
             smooth, t = curve[~apart], along[~apart]
             solid = smooth.mask(smooth.outside, axis=0)
@@ -77,32 +68,32 @@ def curves(model: "RLearner", effects: Effects, x: Any, level: float, ax: Any) -
     if bins.degree == 0:
         ax.set_xticks(along, [literal(_short(dose)) for dose in grid])
     ax.set_xlabel(literal(effects.treatment))
-    ax.set_ylabel(literal(f"{_label(effects, model.reference)}, {100 * level:g}% interval"))
+    ax.set_ylabel(literal(f"{_label(effects, reference)}, {100 * level:g}% interval"))
     if effects.columns:
         ax.legend()
     return ax
 
 
 def surface(
-    model: "RLearner", effects: Effects, modifier: str | None, at: Mapping[str, Level], ax: Any
+    effects: Effects, reference: Level, modifier: str | None, at: Mapping[str, Level], ax: Any
 ) -> Any:
-    fitted = _largest(effects, at)
+    stratum, fitted = _largest(effects, at)
     if not fitted.support.modifiers:
         raise InputError("A surface needs a modifier that is not a stratum. Use plot_curves().")
     across, along = _extent(fitted, modifier), fitted.support.dose
-    held = {x.name: x.typical[0] for x in fitted.support.modifiers} | _stratum(effects, fitted)
+    held = {x.name: x.typical[0] for x in fitted.support.modifiers} | stratum
     held = {name: value for name, value in (held | dict(at)).items() if name != across.name}
-    found = _quietly(model.predict, pd.DataFrame(held | {across.name: across.grid}), along.grid)
+    found = _quietly(effects, pd.DataFrame(held | {across.name: across.grid}), along.grid, None)
     values = found.estimate.mask(found.outside).to_numpy().reshape(len(across.grid), -1)
     ax = axes_or_new(ax)
     x, y = _positions(along, along.grid, ax.xaxis), _positions(across, across.grid, ax.yaxis)
-    draw_surface(ax, x, y, values, _label(effects, model.reference))
-    ax.set_title(literal(", ".join(f"{name} = {_short(value)}" for name, value in held.items())))
+    draw_surface(ax, x, y, values, _label(effects, reference))
+    ax.set_title(_listed(held))
     return ax
 
 
 def overlap(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax: Any) -> Any:
-    fitted, ax = _largest(effects, at), axes_or_new(ax)
+    (stratum, fitted), ax = _largest(effects, at), axes_or_new(ax)
     support = fitted.support
     x, columns = _bins(support.dose, ax.xaxis)
     if support.modifiers:
@@ -118,33 +109,29 @@ def overlap(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax:
     if support.dose.bins.degree:
         ax.axvline(fitted.reference, color="C3", linestyle="--", label="reference")
         ax.legend()
-    stratum = _stratum(effects, fitted)
     where = f" where {describe_group(list(stratum), tuple(stratum.values()))}" if stratum else ""
     ax.set_title(literal(f"Overlap{where}"))
     return ax
 
 
-def _quietly(method: Callable[..., Any], rows: pd.DataFrame, grid: Any, **options: Any) -> Any:
+def _quietly(effects: Effects, rows: pd.DataFrame, grid: Any, level: float | None) -> Any:
     with warnings.catch_warnings():  # the flags are shown instead
         warnings.simplefilter("ignore", OverlapWarning)
-        return method(rows if rows.shape[1] else rows.assign(row=0.0), grid=grid, **options)
+        return row_effects(
+            effects, rows if rows.shape[1] else rows.assign(row=0.0), None, grid, level
+        )
 
 
-def _stratum(effects: Effects, fitted: Surface) -> dict[str, Level]:
-    key = next(key for key, other in effects.surfaces.items() if other is fitted)
-    return dict(zip(effects.strata, key, strict=True))
-
-
-def _largest(effects: Effects, at: Mapping[str, Level]) -> Surface:
-    """The stratum with the most rows among those that agree with `at`."""
+def _largest(effects: Effects, at: Mapping[str, Level]) -> tuple[dict[str, Level], Surface]:
+    """The levels and the fit of the stratum with the most rows among those that agree with `at`."""
     matching = [
-        fitted
-        for fitted in effects.surfaces.values()
-        if all(at.get(name, value) == value for name, value in _stratum(effects, fitted).items())
+        (dict(zip(effects.strata, key, strict=True)), fitted)
+        for key, fitted in effects.surfaces.items()
+        if key == tuple(map(at.get, effects.strata, key))
     ]
     if not matching or not set(at) <= set(effects.columns):
         raise InputError(f"at={dict(at)!r} does not match the fit's modifiers and strata.")
-    return max(matching, key=lambda fitted: fitted.support.counts[-1].sum())
+    return max(matching, key=lambda pair: pair[1].support.counts[-1].sum())
 
 
 def _extent(fitted: Surface, modifier: str | None) -> Extent:
@@ -175,6 +162,10 @@ def _bins(extent: Extent, axis: Any) -> tuple[Any, Any]:
 
 def _short(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _listed(values: Mapping[str, Any]) -> str:
+    return literal(", ".join(f"{name} = {_short(value)}" for name, value in values.items()))
 
 
 def _label(effects: Effects, reference: Level) -> str:

@@ -11,14 +11,14 @@ import pandas as pd
 from streamsvd.errors import InputError, warn
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.table.table import Table, require_columns
-from streamsvd.panels.arrays import to_array
+from streamsvd.panels.sweeps import add_up
 from streamsvd.readers.tables.reading import as_table
-from streamsvd.runtime.scheduler import current_plan
+from streamsvd.runtime.scheduler import current_plan, job
 
-from ..data.rows import Block, Level, Rows, merged
+from ..data.rows import Batch, Block, Key
 from ..reporting import OverlapWarning, intervals, standard_errors
 from ..splines.sparse_rows import SparseRows
-from .surface import Effects, as_column
+from .surface import NO_ESTIMATE, Effects, Surface, as_column
 
 _MOST_SEGMENTS = 10_000
 
@@ -37,17 +37,17 @@ class Query:
     def n_doses(self) -> int:
         return 1 if self.grid is None else len(self.grid)
 
-    def doses(self, rows: Rows, position: int) -> Rows:
+    def doses(self, rows: Batch, position: int) -> Batch:
         if self.column is not None:
             values = rows[self.column]
         elif self.each is not None:
             values = self.each.take(rows.index)
         else:
             values = self.grid.take(np.full(len(rows), position))
-        return Rows(rows.index, {self.effects.treatment: values})
+        return Batch(rows.index, {self.effects.treatment: values})
 
 
-def open_query(
+def _open_query(
     effects: Effects, x: Any, t: Any, grid: Any, extra: Sequence[str] = ()
 ) -> tuple[Table, Query]:
     """Check a table of modifiers, and doses given as for `RLearner.effect`."""
@@ -92,40 +92,61 @@ def open_query(
     return table, Query(effects, columns, each=as_column(given))
 
 
-def row_effects(table: Table, query: Query, level: float | None, with_doses: bool) -> Any:
+@job("effect")
+def row_effects(effects: Effects, x: Any, t: Any, grid: Any, level: float | None) -> Any:
     """Intervals at `level`, or with None the predicting fit's estimates alone."""
-    count = query.n_doses
+    if x is None and np.ndim(t) == 1 and grid is None:
+        t, grid = None, t
+    table, query = _open_query(effects, x, t, grid)
+    count, with_doses, with_rows = query.n_doses, grid is not None, x is not None
 
-    def frame(values: Array, start: int) -> Any:
+    def answer(surface: Surface, rows: Batch) -> Array:
+        doses = (query.doses(rows, position) for position in range(count))
+        return np.hstack([surface.evaluate(rows, dose, level is None) for dose in doses])
+
+    def frame(values: Array, start: int) -> pd.DataFrame:
         estimate, se, outside = values.reshape(-1, 3).T
         columns: dict[str, Any] = {}
-        if with_doses:
+        if with_doses and with_rows:
             columns["row"] = np.repeat(np.arange(start, start + len(values)), count)
+        if with_doses:
             columns["t"] = np.tile(np.asarray(query.grid), len(values))
         columns |= {"estimate": estimate} if level is None else intervals(estimate, se, level)
         index = pd.RangeIndex(start * count, (start + len(values)) * count)
         return pd.DataFrame(columns | {"outside": outside > 0}, index=index)
 
-    visit = partial(_row_effects, query, level is None)
-    return _tall_frame(table, query, visit, 3 * count, frame)
+    result = _tall_frame(table, query, answer, NO_ESTIMATE * count, frame)
+    return result if with_doses else _indexed_like(x, result)
 
 
-def best_doses(table: Table, query: Query, sign: float, level: float) -> Any:
-    candidates = pd.Series(np.asarray(query.grid))
+@job("best_dose")
+def best_doses(effects: Effects, x: Any, grid: Any, sign: float, level: float) -> Any:
+    table, query = _open_query(effects, x, None, effects.dose_grid if grid is None else grid)
+    candidates, no_dose = pd.Series(np.asarray(query.grid)), (*NO_ESTIMATE, -1.0)
 
-    def frame(values: Array, start: int) -> Any:
+    def answer(surface: Surface, rows: Batch) -> Array:
+        best = surface.best_doses(rows, query.grid, sign)
+        found = surface.evaluate(rows, surface.doses(query.grid.take(np.maximum(best, 0))))
+        return np.where(best[:, None] >= 0, np.column_stack([found, best]), no_dose)
+
+    def frame(values: Array, start: int) -> pd.DataFrame:
         columns = {"t": candidates.reindex(values[:, 3].astype(int)).to_numpy()}
         columns |= intervals(values[:, 0], values[:, 1], level) | {"outside": values[:, 2] > 0}
         return pd.DataFrame(columns, index=pd.RangeIndex(start, start + len(values)))
 
-    return _tall_frame(table, query, partial(_best_doses, query, sign), 4, frame)
+    return _indexed_like(x, _tall_frame(table, query, answer, no_dose, frame))
 
 
-def average_effects(table: Table, query: Query, by: list[str], level: float) -> Any:
+@job("average")
+def average_effects(
+    effects: Effects, x: Any, t: Any, grid: Any, by: list[str], level: float
+) -> pd.DataFrame:
     """The average is linear in the coefficients, so its variance is one quadratic form."""
-    effects = query.effects
+    table, query = _open_query(effects, x, t, grid, by)
     visit = partial(_segment_sums, query, by)
-    segments = table.fold_rows("average", visit, query.columns, _merged_segments, row_bytes=200)
+    segments = table.fold_rows(
+        "average", visit, query.columns, lambda a, b: _check_segments(add_up(a, b)), row_bytes=200
+    )
     records = []
     for segment in sorted(segments, key=lambda key: [(part is None, part) for part in key]):
         sums = segments[segment]
@@ -137,7 +158,7 @@ def average_effects(table: Table, query: Query, by: list[str], level: float) -> 
             if query.grid is None:
                 weights = part["basis"].reshape(1, -1)
             else:
-                doses = Rows(np.arange(query.n_doses), {effects.treatment: query.grid})
+                doses = surface.doses(query.grid)
                 covered = surface.support.dose.contains(doses)
                 contrasts = np.zeros((query.n_doses, surface.basis.shape[1]))
                 contrasts[covered] = surface.contrasts(doses.where(covered), surface.basis).dense()
@@ -174,11 +195,23 @@ def as_frame(x: Any) -> Any:
 def _tall_frame(
     table: Table,
     query: Query,
-    visit: Callable[[Block, int], Array],
-    width: int,
-    frame: Callable[[Array, int], Any],
+    answer: Callable[[Surface, Batch], Array],
+    blank: Sequence[float],
+    frame: Callable[[Array, int], pd.DataFrame],
 ) -> Any:
-    """A pandas frame if it fits the memory limit, and otherwise a Dask frame over scratch."""
+    """The `answer` for each row, or `blank` outside the fitted strata.
+
+    A pandas frame if it fits the memory limit, and otherwise a Dask frame over scratch.
+    """
+
+    def visit(block: Block, start: int) -> Array:
+        rows = Batch.of(block, start)
+        out = np.tile(blank, (len(rows), 1))
+        for _, surface, tile in query.effects.split(rows):
+            out[tile.index - start] = answer(surface, tile)
+        return out
+
+    width = len(blank)
     panel = table.map_rows("effect", visit, query.columns, width, 48 * query.n_doses + 200)
     if 48 * width * table.shape[0] > current_plan().result_bytes:
         import dask.dataframe as dd
@@ -189,7 +222,7 @@ def _tall_frame(
             range(0, panel.shape[0], step),
             meta=frame(panel.read(0, 1), 0).iloc[:0],
         )
-    result = frame(np.asarray(to_array(panel)), 0)
+    result = frame(panel.read(0, panel.shape[0]), 0)
     if outside := int(result.outside.sum()):
         warn(
             f"{outside:,} of {len(result):,} effects are flagged as outside: "
@@ -200,31 +233,15 @@ def _tall_frame(
     return result
 
 
-def _row_effects(query: Query, chosen: bool, block: Block, start: int) -> Array:
-    rows = Rows.of(block, start)
-    out = np.tile([np.nan, np.nan, 1.0], (len(rows), query.n_doses, 1))
-    for _, surface, tile in query.effects.split(rows):
-        for position in range(query.n_doses):
-            doses = query.doses(tile, position)
-            out[tile.index - start, position] = surface.evaluate(tile, doses, chosen)
-    return out.reshape(len(rows), -1)
-
-
-def _best_doses(query: Query, sign: float, block: Block, start: int) -> Array:
-    rows = Rows.of(block, start)
-    out = np.tile([np.nan, np.nan, 1.0, -1.0], (len(rows), 1))
-    for _, surface, tile in query.effects.split(rows):
-        best = surface.best_doses(tile, query.grid, sign)
-        found, best = tile.where(best >= 0), best[best >= 0]
-        effects = surface.evaluate(found, surface.doses(query.grid.take(best)))
-        out[found.index - start] = np.column_stack([effects, best])
-    return out
+def _indexed_like(x: Any, result: Any) -> Any:
+    in_memory = isinstance(x, pd.DataFrame) and isinstance(result, pd.DataFrame)
+    return result.set_axis(x.index) if in_memory else result
 
 
 def _segment_sums(query: Query, by: list[str], block: Block, start: int) -> dict[Any, Any]:
     """For each segment and stratum: the sum of b(x), times the dose's contrast if that varies."""
-    segments: dict[tuple[Level, ...], Any] = {}
-    for segment, members in Rows.of(block, start).grouped(by):
+    segments: dict[Key, Any] = {}
+    for segment, members in Batch.of(block, start).grouped(by):
         sums: dict[Any, Any] = {"rows": len(members)}
         for key, surface, tile in query.effects.split(members):
             tile = tile.where(surface.support.covers(tile))
@@ -240,14 +257,10 @@ def _segment_sums(query: Query, by: list[str], block: Block, start: int) -> dict
                 thin[covered] = surface.thin(tile).sum(axis=0)[dose.bin_of(doses.where(covered))]
             total = np.zeros((basis.shape[0], right.size))
             basis.modifiers(tile).add_cross(right, total)
-            sums = merged(sums, {key: {"basis": total, "used": len(tile), "thin": thin}})
+            sums = add_up(sums, {key: {"basis": total, "used": len(tile), "thin": thin}})
         segments[segment] = sums
         _check_segments(segments)
     return segments
-
-
-def _merged_segments(left: dict[Any, Any], right: dict[Any, Any]) -> dict[Any, Any]:
-    return _check_segments(merged(left, right))
 
 
 def _check_segments(segments: dict[Any, Any]) -> dict[Any, Any]:

@@ -8,9 +8,7 @@ from scipy.linalg import cho_factor, cho_solve, eigh
 from streamsvd.kernels.spans import Array
 
 from ..splines.bases import EffectBasis
-from .setup import THESIS_INTERVALS, Stratum
-
-Rung = tuple[int, int]
+from .ladder import THESIS_INTERVALS, Ladder, Rung
 
 THESIS_PENALTIES = np.arange(1, 101) * 0.005
 _TWO_RUNGS_FROM = 50_000
@@ -18,13 +16,12 @@ _RIDGE = 1e-10
 
 
 @dataclass(frozen=True)
-class Solution:
+class SieveFit:
     """Coefficients of shape `basis.shape`, and the bread of their sandwich.
 
     `unidentified` scales the bread into the variance that the numerical ridge would otherwise hide.
     """
 
-    rung: Rung
     basis: EffectBasis
     coefficients: Array
     bread: Array
@@ -38,8 +35,8 @@ class Solution:
 class Tuning:
     """The fit that predicts best, and the one for intervals. `short` means the ladder ran out."""
 
-    chosen: Solution
-    undersmoothed: Solution
+    chosen: SieveFit
+    undersmoothed: SieveFit
     rho: float
     short: bool
 
@@ -48,17 +45,17 @@ class Tuning:
 class Loss:
     """On the fine basis: `gram` is of (d, r), and `penalty` is Q, if a penalty needs it."""
 
-    stratum: Stratum
+    ladder: Ladder
     count: int
     gram: Array
     penalty: Array | None
 
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise."""
-        rungs = list(self.stratum.ladder)
+        rungs = list(self.ladder.bases)
         scores = [self._limit_score(rung) for rung in rungs] if len(rungs) > 1 else [0.0]
         # The top rung is kept for undersmoothing, unless it wins by more than uneven noise could.
-        scores[-1] *= 1 + (10 + self.stratum.ladder[rungs[-1]].size) / self.count
+        scores[-1] *= 1 + (10 + self.ladder.bases[rungs[-1]].size) / self.count
         best = int(np.argmin(scores))
         steps = 0 if not undersmooth else 1 if self.count < _TWO_RUNGS_FROM else 2
         higher = min(best + steps, len(rungs) - 1)
@@ -66,22 +63,22 @@ class Loss:
             index: self._penalised(rungs[index], rho, False) if rho else self._limit(rungs[index])
             for index in {best, higher}
         }
-        return Tuning(fits[best], fits[higher], rho, self.stratum.tuned and higher < best + steps)
+        return Tuning(fits[best], fits[higher], rho, self.ladder.tuned and higher < best + steps)
 
     def tune_as_thesis(self, rho: float | None, undersmooth: bool) -> Tuning:
         """Sizes and penalty by GCV. Undersmoothing (scenario B) adds a function to each axis."""
-        ladder = self.stratum.ladder
+        bases = self.ladder.bases
         penalties = THESIS_PENALTIES if rho is None else np.array([rho])
-        rungs = [rung for rung in ladder if len(ladder) == 1 or max(rung) < THESIS_INTERVALS[-1]]
+        rungs = [rung for rung in bases if len(bases) == 1 or max(rung) < THESIS_INTERVALS[-1]]
         scores = np.array([self._penalised_scores(rung, penalties) for rung in rungs])
         row, column = np.unravel_index(scores.argmin(), scores.shape)
         best, rho = rungs[row], float(penalties[column])
-        higher = (best[0] + 1, best[1] + 1) if undersmooth and len(ladder) > 1 else best
+        higher = (best[0] + 1, best[1] + 1) if undersmooth and len(bases) > 1 else best
         fits = {rung: self._penalised(rung, rho, True) for rung in {best, higher}}
         return Tuning(fits[best], fits[higher], rho, False)
 
     def _on(self, rung: Rung) -> tuple[Array, Array]:
-        lift = self.stratum.fine.refinement(self.stratum.ladder[rung]).T
+        lift = self.ladder.fine.refinement(self.ladder.bases[rung]).T
         partly = lift @ self.gram[:-1]
         return lift @ partly[:, :-1].T, partly[:, -1]
 
@@ -93,29 +90,25 @@ class Loss:
         solved = cho_solve(cho_factor(gram + np.diag(_ridge(gram))), cross)
         return float(self._gcv(solved @ cross, len(gram)))
 
-    def _limit(self, rung: Rung) -> Solution:
-        basis, (gram, cross) = self.stratum.ladder[rung], self._on(rung)
+    def _limit(self, rung: Rung) -> SieveFit:
+        basis, (gram, cross) = self.ladder.bases[rung], self._on(rung)
         ridge = _ridge(gram)
         factor = cho_factor(gram + np.diag(ridge), overwrite_a=True)
         solved = cho_solve(factor, cross)
         noise = max(self.gram[-1, -1] - solved @ cross, 0) / self.count
         bread = cho_solve(factor, np.eye(len(gram), order="F"), overwrite_b=True)
-        return Solution(rung, basis, solved.reshape(basis.shape), bread, noise * ridge)
+        return SieveFit(basis, solved.reshape(basis.shape), bread, noise * ridge)
 
     def _whole(self, rung: Rung) -> tuple[Array, Array, Array, Array]:
         """R, c and Q with psi's first function restored, and the matrix that restores it."""
         assert self.penalty is not None
-        basis, (gram, cross) = self.stratum.ladder[rung], self._on(rung)
+        basis, (gram, cross) = self.ladder.bases[rung], self._on(rung)
         across, along = basis.shape
         restore = np.kron(np.eye(across), np.vstack([-np.ones(along), np.eye(along)]))
-        lift = self.stratum.fine.refinement(basis, first=0).T
+        lift = self.ladder.fine.refinement(basis, first=0).T
         penalty = lift @ (lift @ self.penalty).T
-        return (
-            restore @ gram @ restore.T,
-            restore @ cross,
-            penalty + np.diag(_ridge(penalty)),
-            restore,
-        )
+        penalty += np.diag(_ridge(penalty))
+        return restore @ gram @ restore.T, restore @ cross, penalty, restore
 
     def _penalised_scores(self, rung: Rung, penalties: Array) -> Array:
         gram, cross, penalty, _ = self._whole(rung)
@@ -125,8 +118,8 @@ class Loss:
         explained = (2 / shifted - values / shifted**2) @ (vectors.T @ cross) ** 2
         return self._gcv(explained, (values / shifted).sum(axis=1))
 
-    def _penalised(self, rung: Rung, rho: float, as_published: bool) -> Solution:
-        basis = self.stratum.ladder[rung]
+    def _penalised(self, rung: Rung, rho: float, as_published: bool) -> SieveFit:
+        basis = self.ladder.bases[rung]
         gram, cross, penalty, restore = self._whole(rung)
         values, vectors = eigh(gram + rho * penalty)
         values = np.maximum(values, 1e-15 * values[-1])
@@ -138,7 +131,7 @@ class Loss:
         if as_published:
             inverses[: basis.shape[0]] = 0
         bread = (vectors * inverses) @ vectors.T
-        return Solution(rung, basis, solved.reshape(basis.shape), bread, np.zeros(basis.size))
+        return SieveFit(basis, solved.reshape(basis.shape), bread, np.zeros(basis.size))
 
 
 def _ridge(gram: Array) -> Array:

@@ -8,9 +8,9 @@ import numpy as np
 
 from streamsvd.kernels.spans import Array
 
-from ..data.rows import Level, Rows
-from ..data.variables import Variable
+from ..data.rows import Batch, Level
 from ..splines.bases import Axis
+from ..splines.variables import Variable
 
 _LEAST_NEARBY = 3
 
@@ -40,13 +40,13 @@ class Extent:
     def n_bins(self) -> int:
         return self.bins.size - 2 * (self.bins.degree == 2)
 
-    def contains(self, rows: Rows) -> Array:
+    def contains(self, rows: Batch) -> Array:
         if self.bins.degree == 0:
             return np.asarray(rows.codes(self.name, self.bins.knots) >= 0)
         values = rows[self.name]
         return np.asarray((values >= self.limits[0]) & (values <= self.limits[1]))
 
-    def bin_of(self, rows: Rows) -> Array:
+    def bin_of(self, rows: Batch) -> Array:
         """For rows that it `contains`. Atoms have the last bins."""
         if self.bins.degree == 0:
             return rows.codes(self.name, self.bins.knots)
@@ -80,7 +80,7 @@ class Support:
     def of(cls, modifiers: Sequence[Variable], dose: Variable, n_rows: int) -> "Support":
         return cls(tuple(Extent.of(x, n_rows) for x in modifiers), Extent.of(dose, n_rows))
 
-    def count(self, rows: Rows) -> Array:
+    def count(self, rows: Batch) -> Array:
         along, width = self.dose.bin_of(rows), self.dose.n_bins
         tables = [
             np.bincount(extent.bin_of(rows) * width + along, minlength=extent.n_bins * width)
@@ -91,14 +91,14 @@ class Support:
     def tables(self) -> list[Array]:
         return np.split(self.counts, np.cumsum([x.n_bins for x in self.modifiers], dtype=int))
 
-    def covers(self, rows: Rows) -> Array:
+    def covers(self, rows: Batch) -> Array:
         """Whether each row's modifiers lie within the data."""
         inside = np.ones(len(rows), bool)
         for extent in self.modifiers:
             inside &= extent.contains(rows)
         return inside
 
-    def thin_doses(self, rows: Rows) -> Array:
+    def thin_doses(self, rows: Batch) -> Array:
         """Shape (rows, dose bins): whether hardly any similar row had a dose near that bin."""
         *by_modifier, overall = self._thin()
         thin = np.repeat(overall, len(rows), axis=0)
@@ -106,7 +106,7 @@ class Support:
             thin |= table[extent.bin_of(rows)]
         return thin
 
-    def thin_shares(self, reference: Rows) -> tuple[float, float]:
+    def thin_shares(self, reference: Batch) -> tuple[float, float]:
         """The share of rows that cannot be compared at the reference, and at a random dose."""
         tables, thin = self.tables(), self._thin()
         total = tables[-1].sum()

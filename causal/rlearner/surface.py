@@ -9,16 +9,18 @@ import pyarrow as pa
 
 from streamsvd.kernels.spans import Array
 
-from ..data.rows import Level, Rows
-from ..data.survey import Key
+from ..data.rows import Batch, Key, Level
 from ..reporting import standard_errors
 from ..splines.bases import EffectBasis
 from ..splines.sparse_rows import SparseRows
 from .support import Support
 
+# The estimate, the standard error and the outside flag beyond the fitted data.
+NO_ESTIMATE = (np.nan, np.nan, 1.0)
+
 
 def as_column(values: Any) -> Any:
-    """Doses as `Rows` holds them."""
+    """Doses as `Batch` holds them."""
     values = np.asarray(values)
     if values.dtype.kind in "OUT":
         return pa.array(values, pa.string(), from_pandas=True)
@@ -37,16 +39,16 @@ class Surface:
     chosen_basis: EffectBasis
     chosen_coefficients: Array
 
-    def doses(self, values: Sequence[Level] | Array) -> Rows:
-        return Rows(np.arange(len(values)), {self.basis.dose.name: as_column(values)})
+    def doses(self, values: Sequence[Level] | Array) -> Batch:
+        return Batch(np.arange(len(values)), {self.basis.dose.name: as_column(values)})
 
-    def contrasts(self, doses: Rows, basis: EffectBasis) -> SparseRows:
+    def contrasts(self, doses: Batch, basis: EffectBasis) -> SparseRows:
         """psi(t) - psi(t0), without the first function."""
         return basis.dose(doses).less(basis.dose(self.doses([self.reference]))).without_first()
 
-    def evaluate(self, rows: Rows, doses: Rows, chosen: bool = False) -> Array:
+    def evaluate(self, rows: Batch, doses: Batch, chosen: bool = False) -> Array:
         """Estimate, standard error and the outside flag of each row at its own dose."""
-        out = np.tile([np.nan, np.nan, 1.0], (len(rows), 1))
+        out = np.tile(NO_ESTIMATE, (len(rows), 1))
         inside = self.support.covers(rows) & self.support.dose.contains(doses)
         rows, doses = rows.where(inside), doses.where(inside)
         basis = self.chosen_basis if chosen else self.basis
@@ -60,12 +62,12 @@ class Surface:
         out[np.flatnonzero(inside)[doses.codes(basis.dose.name, [self.reference]) == 0], :2] = 0
         return out
 
-    def thin(self, rows: Rows) -> Array:
+    def thin(self, rows: Batch) -> Array:
         """Shape (rows, dose bins): whether the dose or the reference lacks similar rows."""
         thin = self.support.thin_doses(rows)
         return np.asarray(thin | thin[:, self.support.dose.bin_of(self.doses([self.reference]))])
 
-    def best_doses(self, rows: Rows, candidates: Sequence[Level], sign: float) -> Array:
+    def best_doses(self, rows: Batch, candidates: Sequence[Level], sign: float) -> Array:
         """Each row's position in `candidates`, among those that the data support, or -1."""
         best, doses = np.full(len(rows), -1), self.doses(candidates)
         allowed = np.flatnonzero(self.support.dose.contains(doses))
@@ -104,7 +106,7 @@ class Effects:
         atoms = {atom for dose in doses for atom in dose.bins.atoms}
         return sorted({*np.linspace(values[0], values[-1], 101).tolist(), *atoms})
 
-    def split(self, rows: Rows) -> Iterator[tuple[Key, Surface, Rows]]:
+    def split(self, rows: Batch) -> Iterator[tuple[Key, Surface, Batch]]:
         """Short runs of rows, each within a stratum that was fitted."""
         for key, members in rows.grouped(self.strata):
             if (surface := self.surfaces.get(key)) is not None:

@@ -1,9 +1,9 @@
 """B-spline bases in one variable, and sums of their tensor products."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,8 +13,11 @@ from streamsvd.errors import InputError
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
 
-from ..data.rows import Level, Rows
+from ..data.rows import Batch, Level
 from .sparse_rows import SparseRows
+
+# "auto", "uniform", or the knots of some columns.
+Knots = str | Mapping[str, Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Axis:
     def size(self) -> int:
         return len(self.knots) + (self.degree == 2) + len(self.atoms)
 
-    def __call__(self, rows: Rows) -> SparseRows:
+    def __call__(self, rows: Batch) -> SparseRows:
         if self.degree:
             return self.at(rows[self.name])
         codes = rows.codes(self.name, self.knots)[None]
@@ -91,7 +94,7 @@ class Sieve:
         """Stored entries in a row."""
         return sum(math.prod(axis.degree + 1 for axis in term) for term in self.terms)
 
-    def __call__(self, rows: Rows) -> SparseRows:
+    def __call__(self, rows: Batch) -> SparseRows:
         bases = {axis: axis(rows) for axis in {axis for term in self.terms for axis in term}}
         if self.reduced:
             bases = {axis: basis.without_first() for axis, basis in bases.items()}
@@ -106,15 +109,12 @@ class Sieve:
 
     def refinement(self, coarse: "Sieve") -> Array:
         """As `Axis.refinement`, for a sieve with the same terms on fewer knots."""
-        first = int(self.reduced)
-        matrix, row, column = np.zeros((self.size, coarse.size)), 0, 0
+        first, blocks = int(self.reduced), []
+        constant: Array = np.ones((1, 1))
         for term, other in zip(self.terms, coarse.terms, strict=True):
-            block: Array = np.ones((1, 1))
-            for axis, wanted in zip(term, other, strict=True):
-                block = np.kron(block, axis.refinement(wanted)[first:, first:])
-            matrix[row : row + len(block), column : column + block.shape[1]] = block
-            row, column = row + len(block), column + block.shape[1]
-        return matrix
+            factors = [matrix[first:, first:] for matrix in map(Axis.refinement, term, other)]
+            blocks.append(reduce(np.kron, factors, constant))
+        return np.asarray(linalg.block_diag(*blocks))
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class EffectBasis:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def refinement(self, coarse: "EffectBasis", first: int = 1) -> Any:
+    def refinement(self, coarse: "EffectBasis", first: int = 1) -> sparse.csr_array:
         """As `Axis.refinement`, but sparse. With ``first=0``, psi keeps its first function."""
         dose = self.dose.refinement(coarse.dose)[first:, first:]
         modifiers = sparse.csr_array(self.modifiers.refinement(coarse.modifiers))

@@ -1,7 +1,8 @@
-"""The R-learner's built-in nuisance regression: its terms, and its cross-fitted coefficients."""
+"""The built-in nuisance regression: its terms, and its cross-fitted coefficients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
@@ -9,11 +10,11 @@ from scipy.linalg import cho_factor, cho_solve
 from streamsvd.kernels.spans import Array
 
 from ..data.features import pseudo_inverse
-from ..data.rows import Folds, Rows
-from ..data.variables import Variable
+from ..data.rows import Batch, Folds
 from .bases import Sieve
 from .screening import Patterns, Screen, Term
 from .sparse_rows import SparseRows, symmetric
+from .variables import Variable
 
 # The spline intervals of each term's variables.
 Terms = dict[Term, int]
@@ -25,8 +26,7 @@ _MOST_INTERVALS = 128
 _CHECKED_FROM = 20_000
 
 
-@dataclass(frozen=True)
-class FoldSums:
+class FoldSums(NamedTuple):
     """For each fold, u'u (above the diagonal) and u'targets."""
 
     grams: Array
@@ -41,21 +41,18 @@ class FoldSums:
         design.add_cross(design, self.grams, folds)
         design.add_cross(targets, self.crosses, folds)
 
-    def __add__(self, other: "FoldSums") -> "FoldSums":
-        return FoldSums(self.grams + other.grams, self.crosses + other.crosses)
-
     def coefficients(self, sieve: Sieve, smaller: Sieve | None = None) -> Array:
         """For each fold, the fit to all the others: on `smaller`, but written in `sieve`."""
         gram, cross = self.grams.sum(axis=0), self.crosses.sum(axis=0)
-        lift = None if smaller is None else sieve.refinement(smaller)
-        fits = []
-        for own_gram, own_cross in zip(self.grams, self.crosses, strict=True):
-            left, right = symmetric(gram - own_gram), cross - own_cross
-            if smaller is None or lift is None:
-                fits.append(_ridge_solve(sieve, left, right))
-            else:
-                fits.append(lift @ _ridge_solve(smaller, lift.T @ left @ lift, lift.T @ right))
-        return np.array(fits)
+        grams, crosses = (symmetric(gram - own) for own in self.grams), cross - self.crosses
+        others = zip(grams, crosses, strict=True)
+        if smaller is None:
+            return np.array([_ridge_solve(sieve, left, right) for left, right in others])
+        lift = sieve.refinement(smaller)
+        fits = [
+            _ridge_solve(smaller, lift.T @ left @ lift, lift.T @ right) for left, right in others
+        ]
+        return np.asarray(lift @ np.array(fits))
 
 
 @dataclass(frozen=True)
@@ -70,9 +67,10 @@ class Choice:
 
 def choose_sieves(
     variables: Sequence[Variable],
-    sample: Rows,
+    sample: Batch,
     targets: Array,
     n_rows: int,
+    *,
     intervals: int | None,
     with_interactions: bool,
 ) -> Choice:
@@ -154,9 +152,11 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
     return np.asarray(cho_solve(cho_factor(gram + np.diag(ridge), check_finite=False), cross))
 
 
-def _residuals(sieve: Sieve, sample: Rows, targets: Array) -> Array:
+def _residuals(sieve: Sieve, sample: Batch, targets: Array) -> Array:
     """Each of length 1. The outcome's also leaves out what the dose explains."""
-    tiles = list(Rows(np.arange(len(sample)), sample.columns).tiles(1_000_000 // sieve.entries | 1))
+    tiles = list(
+        Batch(np.arange(len(sample)), sample.columns).tiles(1_000_000 // sieve.entries | 1)
+    )
     gram, cross = np.zeros((sieve.size, sieve.size)), np.zeros((sieve.size, len(targets)))
     for tile in tiles:
         design = sieve(tile)

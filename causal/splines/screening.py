@@ -7,8 +7,8 @@ import numpy as np
 
 from streamsvd.kernels.spans import Array
 
-from ..data.rows import Rows
-from ..data.variables import Variable
+from ..data.rows import Batch
+from .variables import Variable
 
 # Positions of one, two or three variables.
 Term = tuple[int, ...]
@@ -24,7 +24,7 @@ _MOST_VARIABLES_FOR_TRIPLES = 12
 class Screen:
     """Probes of the variables over one sample."""
 
-    def __init__(self, variables: Sequence[Variable], sample: Rows) -> None:
+    def __init__(self, variables: Sequence[Variable], sample: Batch) -> None:
         n_bins = int(np.clip(len(sample) // 30, 2, _MOST_BINS))
         self._bins = {}
         self._probes = np.empty((len(variables), _FREQUENCIES, len(sample)), np.float32)
@@ -50,13 +50,14 @@ class Screen:
         count, narrow = len(self._probes), residuals.astype(np.float32, order="C")
         scores = _largest_scores(self._probes, narrow)
         yield _significant({pair: scores[:, *pair] for pair in combinations(range(count), 2)})
-        smooth, triples = self._probes[:, :2], {}
+        smooth = self._probes[:, :2]
+        triples: Patterns = {}
         for first in range(count - 2 if count <= _MOST_VARIABLES_FOR_TRIPLES else 0):
             later = smooth[first + 1 :]
             scores = np.maximum(*(_largest_scores(later, narrow * row) for row in smooth[first]))
             for j, k in combinations(range(len(later)), 2):
                 triples[first, first + 1 + j, first + 1 + k] = scores[:, j, k]
-        yield _significant(dict(triples.items()))
+        yield _significant(triples)
 
     def _singles(self, residuals: Array) -> Patterns:
         """A chi-squared test of the mean residual in narrow bins, less its degrees of freedom."""

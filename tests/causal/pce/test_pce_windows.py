@@ -12,7 +12,7 @@ from streamsvd.causal.pce.windows import (
     D_WEIGHT,
     DENSITY,
     WEIGHT,
-    Windows,
+    StratumWindows,
 )
 
 # Pairs are (control, treated).
@@ -48,7 +48,7 @@ def copula_density(copula, s, t):
     ids=str,
 )
 def test_reference_values(copula, expected):
-    windows, row = Windows(STRATUM, 0.25, copula), (MEANS, SDS, np.array([1]), OBSERVED)
+    windows, row = StratumWindows(STRATUM, 0.25, copula), (MEANS, SDS, np.array([1]), OBSERVED)
     window, ((m0, m1), (mass0, mass1)) = windows(*row)[0, 0], windows.nodes(*row)
     contrast = (mass1 * (np.sin(m1) + m1**2)).sum() - (mass0 * (1 + m0 / 2)).sum()
     found = window[DENSITY], window[DENSITY] * contrast, window[WEIGHT]
@@ -68,7 +68,7 @@ def test_windows_equal_a_brute_force_grid(copula, h):
         own = np.full(len(steps), (OBSERVED[0] - MEANS[arm, 0]) / SDS[arm])
         line = copula_density(copula, own, scores[1 - arm]) @ margins[1 - arm]
         weight = norm.pdf(OBSERVED[0], STRATUM[0, arm], h) * line
-        window = Windows(STRATUM, h, copula, 64)(MEANS, SDS, np.array([arm]), OBSERVED)[0, 0]
+        window = StratumWindows(STRATUM, h, copula, 64)(MEANS, SDS, np.array([arm]), OBSERVED)[0, 0]
         assert_allclose(window[: CENTRE + 2], [mass.sum(), weight, *centres], rtol=1e-8)
 
 
@@ -77,7 +77,7 @@ def test_windows_equal_a_brute_force_grid(copula, h):
 def test_derivatives_equal_finite_differences(copula, arm):
     def window(step):
         moved = MEANS + step[:2, None], SDS * np.exp(step[2:])
-        return Windows(STRATUM, 0.25, copula, 32)(*moved, np.array([arm]), OBSERVED)[0, 0]
+        return StratumWindows(STRATUM, 0.25, copula, 32)(*moved, np.array([arm]), OBSERVED)[0, 0]
 
     def values(step):
         found = window(step)
@@ -92,7 +92,9 @@ def test_derivatives_equal_finite_differences(copula, arm):
 def test_rows_far_in_the_tails_stay_finite(copula):
     means = np.array([[-60.0, 60, 60, 0, 9], [-60, 60, -60, 0, 9]])
     observed = np.array([0.0, 0, 0, -80, 0.5])
-    assert np.isfinite(Windows(STRATUM, 0.25, copula)(means, SDS, np.ones(5, int), observed)).all()
+    assert np.isfinite(
+        StratumWindows(STRATUM, 0.25, copula)(means, SDS, np.ones(5, int), observed)
+    ).all()
 
 
 @pytest.mark.parametrize(

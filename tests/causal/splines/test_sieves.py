@@ -5,8 +5,8 @@ from scipy import stats
 from scipy.interpolate import BSpline
 
 from streamsvd.causal import dose_basis
-from streamsvd.causal.data.features import Moments, encode, features_of
-from streamsvd.causal.data.rows import Folds, Rows
+from streamsvd.causal.data.features import Scatter, encode, features_of
+from streamsvd.causal.data.rows import Batch, Folds
 from streamsvd.causal.rlearner.laws import expected_basis
 from streamsvd.causal.splines.bases import Axis, Sieve
 from streamsvd.causal.splines.regression import FoldSums
@@ -14,7 +14,7 @@ from streamsvd.causal.splines.sparse_rows import SparseRows, symmetric
 
 
 def random_rows(rng, n=300):
-    return Rows.of({"a": rng.random(n), "b": rng.random(n), "c": rng.integers(3, size=n) * 1.0}, 0)
+    return Batch.of({"a": rng.random(n), "b": rng.random(n), "c": rng.integers(3, size=n) * 1.0}, 0)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -68,10 +68,10 @@ def test_fold_statistics_equal_refitting_and_keep_the_sum_constraint():
 def test_moments_add_up_across_blocks_with_different_levels():
     rows = random_rows(np.random.default_rng(2))
     rows["a"][:] += 1e8
-    parts = [Moments.of(part, features_of("abc", {"c": key})) for key, part in rows.grouped(["c"])]
+    parts = [Scatter.of(part, features_of("abc", {"c": key})) for key, part in rows.grouped(["c"])]
     features = features_of("abc", {"c": (0.0, 1.0, 2.0)})
     total = (parts[0] + parts[1] + parts[2]).over(features)
-    assert_allclose(total.scatter / 299, np.cov(encode(rows, features)), atol=1e-8)
+    assert_allclose(total.products / 299, np.cov(encode(rows, features)), atol=1e-8)
 
 
 def test_the_mean_of_the_basis_under_a_law():

@@ -9,9 +9,9 @@ import numpy as np
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 
-from ..splines.bases import Axis, checked_knots
-from .rows import Level
-from .survey import Group
+from ..data.rows import Level
+from ..data.survey import Group
+from .bases import Axis, Knots, checked_knots
 
 # A numeric column with at most this many values gets a free coefficient for each.
 FEW_VALUES = 12
@@ -38,7 +38,7 @@ class Variable:
     even: bool = False
 
     @classmethod
-    def of(cls, name: str, group: Group, knots: Any, *, trim: bool, is_dose: bool) -> "Variable":
+    def of(cls, name: str, group: Group, knots: Knots, *, trim: bool, is_dose: bool) -> "Variable":
         """`knots` is the estimator's parameter. With `trim`, isolated extremes are left out."""
         if name in group.levels:
             commonest = sorted(group.levels[name].items(), key=lambda item: (-item[1], item[0]))
@@ -81,6 +81,10 @@ class Variable:
     @property
     def is_continuous(self) -> bool:
         return self.quantiles is not None
+
+    @property
+    def varies(self) -> bool:
+        return self.fixed is None or self.fixed.size > 1
 
     @property
     def most_intervals(self) -> int:

@@ -1,0 +1,43 @@
+"""What a fit of either estimator records and reports."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import pandas as pd
+from sklearn.base import BaseEstimator
+
+from streamsvd.errors import warn
+from streamsvd.operators.table.table import Table
+from streamsvd.readers.tables.reading import as_table
+from streamsvd.runtime.scheduler import job
+
+from .reporting import Summary
+
+
+class CausalEstimator(BaseEstimator):  # type: ignore[misc]
+    """Counts a fit's passes and rows, and keeps its warnings for the summary."""
+
+    @contextmanager
+    def _reading(self, source: Any) -> Iterator[Table]:
+        with job(type(self).__name__) as running:
+            table, before = as_table(source), running.passes
+            yield table
+            self.n_passes_ = running.passes - before
+
+    def _conclude(self, table: Table, n_rows: int, concerns: Sequence[Warning]) -> Self:
+        self.n_rows_, self.n_rows_dropped_ = n_rows, table.shape[0] - n_rows
+        self._warnings = [str(concern) for concern in concerns]
+        for concern in concerns:
+            warn(str(concern), type(concern))
+        return self
+
+    def _rows_used(self) -> str:
+        used, dropped = self.n_rows_, self.n_rows_dropped_
+        gaps = f" of {used + dropped:,} ({dropped:,} dropped for missing values)" if dropped else ""
+        return f"Rows used: {used:,}{gaps}"
+
+    def _summary(self, parts: Iterable[str | pd.DataFrame], most_rows: int) -> Summary:
+        shown = {"index": False, "float_format": "{:.4g}".format, "max_rows": most_rows}
+        lines = [part if isinstance(part, str) else part.to_string(**shown) for part in parts]
+        return Summary("\n".join([*lines, *(f"Warning: {text}" for text in self._warnings)]))

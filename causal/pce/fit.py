@@ -1,0 +1,126 @@
+"""Loc.PCE after its survey: the last pass, the bootstrap, and the tables of results."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from streamsvd.kernels.spans import Array
+
+from ..data.learners import is_learner
+from ..data.study import Study
+from ..reporting import intervals
+from .bootstrap import bootstrap_errors
+from .copulas import Copula
+from .diagnostics import concerns, diagnose
+from .nuisances import ArmModels
+from .settings import PCESettings
+from .setup import Arms
+from .sums import Estimates, Sums, block_sums, estimate
+from .windows import StratumWindows
+
+_MOST_NEWTON_PASSES = 8
+
+
+@dataclass(frozen=True)
+class PrincipalEffects:
+    """A fit's results, which `LocalPCE` describes, and the columns that they are about."""
+
+    settings: PCESettings
+    outcome: str
+    treatment: str
+    intermediate: str
+    effects: pd.DataFrame
+    diagnostics: pd.DataFrame
+    overlap: pd.DataFrame
+    bandwidth: float
+    nuisance_shift: float | None
+    concerns: list[Warning]
+
+    @property
+    def estimand(self) -> str:
+        return "pointwise" if self.settings.bandwidth == "pointwise" else "localized"
+
+
+def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
+    """`strata` are pairs (m1, m0) in the data's units."""
+    settings, layout = arms.settings, arms.layout
+    _require_room(study, arms, len(settings.copulas) * len(strata))
+    built_in = arms.built_in()
+    centre, (unit, outcome_unit) = layout.standardized.centre[-2], layout.standardized.scale[-2:]
+    bandwidth = _scaled_bandwidth(arms, built_in, unit)
+    scaled = np.ascontiguousarray((strata[:, ::-1] - centre) / unit)
+    windows = [
+        arms.with_enough_nodes(StratumWindows(scaled, bandwidth, copula), built_in)
+        for copula in settings.copulas
+    ]
+    learns = is_learner(settings.propensity_model) or is_learner(settings.outcome_model)
+    shares = [1, 0.25] if learns and arms.sampled else [1]
+    fits = [arms.with_learners(built_in, share) for share in shares]
+    sums, fitted, (found, *poorer) = _sum_until_settled(study, arms, windows, fits)
+    se = found.se
+    if settings.n_bootstrap:
+        fitted = replace(fitted, alpha=fitted.alpha + found.alpha_step)
+        se = bootstrap_errors(study, windows, fitted, settings.n_bootstrap)
+
+    labels: dict[str, Any] = dict(zip(("m1", "m0"), np.tile(strata.T, len(windows)), strict=True))
+    if not isinstance(settings.copula, Copula):
+        labels = {"copula": np.repeat([str(c) for c in settings.copulas], len(strata))} | labels
+    spread = float(np.sqrt(np.prod(built_in.sds**2 + bandwidth**2)))
+    diagnostics = labels | diagnose(arms, found, strata, spread)
+    supported = np.array(diagnostics["reason"]) == ""
+    units = np.where(supported, outcome_unit, np.nan)
+    results = intervals(found.effect.ravel() * units, se.ravel() * units, settings.level)
+    counts = dict(zip(("control", "treated"), sums["shares"].astype(int), strict=True))
+    shift = None
+    if poorer and supported.any():
+        moved = np.abs(poorer[0].effect - found.effect).ravel()[supported]
+        shift = float((moved / found.se.ravel()[supported]).max())
+    return PrincipalEffects(
+        settings=settings,
+        outcome=layout.outcome,
+        treatment=layout.treatment,
+        intermediate=layout.intermediate,
+        effects=pd.DataFrame(labels | results),
+        diagnostics=pd.DataFrame(diagnostics),
+        overlap=pd.DataFrame({"propensity": (np.arange(100) + 0.5) / 100} | counts),
+        bandwidth=float(bandwidth * unit),
+        nuisance_shift=shift,
+        concerns=list(concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift)),
+    )
+
+
+def _require_room(study: Study, arms: Arms, cases: int) -> None:
+    width = arms.layout.width
+    sums = (5 * width + 4) ** 2 + cases * 20 * (width + 2)
+    sums += arms.settings.n_bootstrap * (3 * (width + 2) ** 2 + 2 * cases)
+    sample = 3 * (width + 2) * sum(len(group.sample) for group in arms.groups)
+    purpose = f"A fit with {width - 1} covariate columns, {cases} strata and this sample_size"
+    study.require_room(purpose, summed=8 * sums, held=8 * sample)
+
+
+def _scaled_bandwidth(arms: Arms, fitted: ArmModels, unit: float) -> float:
+    bandwidth = arms.settings.bandwidth
+    if bandwidth == "pointwise":
+        return float(np.sqrt(arms.average(fitted.sds**2)) * arms.count**-0.3)
+    return 0.25 if bandwidth == "localized" else float(bandwidth) / float(unit)
+
+
+def _sum_until_settled(
+    study: Study, arms: Arms, windows: list[StratumWindows], fits: list[ArmModels]
+) -> tuple[Sums, ArmModels, list[Estimates]]:
+    """The last pass, repeated only if the sample's propensity was too far off to correct.
+
+    Returns the first fit's sums, that fit as they used it, and the estimates of every fit.
+    """
+    for _ in range(_MOST_NEWTON_PASSES):
+        sums = study.total("effects", partial(block_sums, windows, fits))
+        found = [estimate(*pair, arms.grams) for pair in zip(sums, fits, strict=True)]
+        step = found[0].alpha_step
+        largest = np.abs(step * arms.reach).max()  # the change in one row's logit
+        if largest < 0.5:
+            return sums[0], fits[0], found
+        fits = [replace(fit, alpha=fit.alpha + step / max(1, largest / 4)) for fit in fits]
+    raise arms.layout.separation(step)
