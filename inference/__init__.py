@@ -1,7 +1,8 @@
 """Statistical inference on graphs and matrices: communities, embeddings, completion and PCA."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from streamsvd.exports import lazy_exports
 
 if TYPE_CHECKING:
     from .completion import MatrixCompletion as MatrixCompletion
@@ -14,26 +15,6 @@ if TYPE_CHECKING:
     from .graphs.power import advise_power as advise_power
     from .pca import PCA as PCA
 
-# Loaded on first use: the estimators import scikit-learn, which the commands do without.
-_HOMES = {
-    "MatrixCompletion": "completion",
-    "PCA": "pca",
-    "SpectralClustering": "graphs.clustering.estimator",
-    "SpectralEmbedding": "graphs.embedding.estimator",
-    "advise_power": "graphs.power",
-    "connected_components": "graphs.components",
-    "largest_component": "graphs.components",
-    "plot_convergence": "graphs.plots",
-    "plot_spectrum": "graphs.plots",
-}
-__all__ = list(_HOMES)
-
-
-def __dir__() -> list[str]:
-    return sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+# The estimators import scikit-learn, which the commands do without.
+__getattr__, __dir__ = lazy_exports(__name__)
+__all__ = __dir__()

@@ -1,8 +1,9 @@
 """Spectral and causal methods for data larger than memory."""
 
-import importlib
 import pkgutil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from streamsvd.exports import lazy_exports
 
 # In a checkout's root this folder shadows the installed one, which has `inference` and `causal`.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -33,40 +34,4 @@ if TYPE_CHECKING:
     from streamsvd.solvers.results import read_result as read_result
     from streamsvd.solvers.rsrsvd import RsRSVD as RsRSVD
 
-# Loaded on first use, so that a command pays only for the imports that it needs.
-_HOMES = {
-    "BlockKrylov": "solvers.krylov",
-    "ConvergenceWarning": "errors",
-    "EighResult": "solvers.results",
-    "InputError": "errors",
-    "Operator": "operators.base",
-    "ResourceError": "errors",
-    "RsRSVD": "solvers.rsrsvd",
-    "SVDResult": "solvers.results",
-    "StoreError": "errors",
-    "TieWarning": "errors",
-    "as_operator": "readers.opening",
-    "config": "runtime.settings",
-    "d2": "metrics",
-    "d2inf": "metrics",
-    "eigh": "solvers.api",
-    "open": "opening",
-    "plan": "solvers.costs",
-    "read_edgelist": "readers.edges.edgelist",
-    "read_mtx": "readers.edges.mtx",
-    "read_result": "solvers.results",
-    "read_table": "readers.tables.reading",
-    "svd": "solvers.api",
-}
-
-
-def __dir__() -> list[str]:
-    return sorted([*_HOMES, "datasets"])
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("causal", "datasets", "inference"):
-        return importlib.import_module(f"streamsvd.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'streamsvd' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"streamsvd.{_HOMES[name]}"), name)
+__getattr__, __dir__ = lazy_exports(__name__, "causal", "inference")
