@@ -33,6 +33,7 @@ from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.export import write_columns
 from streamsvd.storage.group import Store, is_store
+from streamsvd.storage.ids import Ids
 
 _LISTED = 8
 _PICTURES = (".png", ".pdf", ".svg")
@@ -282,13 +283,7 @@ def _read_pairs(path: str, reading: dict[str, Any]) -> tuple[Any, Any]:
     given = reading.get("source"), reading.get("target")
     chosen = [str(name) for name in given] if set(given) <= set(names) else list(names[:2])
     frame = read_table(path, columns=chosen, text=chosen).to_frame()
-    return _ids(frame[chosen[0]]), _ids(frame[chosen[1]])
-
-
-def _ids(text: Any) -> Any:
-    """A pandas column of text as integers, if that keeps every spelling."""
-    plain = text.str.fullmatch(r"0|-?[1-9][0-9]{0,17}", na=False).all()
-    return text.astype(np.int64).to_numpy() if plain else text.to_numpy(object, na_value=None)
+    return Ids.plain(frame[chosen[0]]).array, Ids.plain(frame[chosen[1]]).array
 
 
 def _open_samples(
@@ -317,7 +312,7 @@ def _open_samples(
     facts = {"features": _some(A.col_ids)}
     if text := [name for name in A.columns if A.kinds[name] == "text"]:
         facts["ignored text"] = _some(text)
-    return A, {name: _ids(frame[name]) for name in named}, facts
+    return A, {name: Ids.plain(frame[name]).array for name in named}, facts
 
 
 def _row_factors(A: Operator, total: float) -> Panel:

@@ -12,7 +12,7 @@ from streamsvd.kernels.spans import Array
 from streamsvd.operators.sparse import SparseMatrix
 from streamsvd.panels.sweeps import map_rows
 from streamsvd.storage.arrays import MemoryArray
-from streamsvd.storage.ids import find_ids
+from streamsvd.storage.ids import Ids, find_ids
 
 from ..lowrank.observed import Observed
 from .model import Model, Side
@@ -48,7 +48,7 @@ def fold_in(
     if matrix.nnz < usable.sum():
         raise InputError("A row has two values for one column. Keep one of them.")
     A = SparseMatrix.from_csr(matrix, np.float64)
-    added = as_side(_posterior(model, prior, matrix), MemoryArray(_plain_ids(names)), axis=0)
+    added = as_side(_posterior(model, prior, matrix), Ids.plain(names), axis=0)
     panels = {name: stack(panel, added.panels[name]) for name, panel in model.rows.panels.items()}
     side = Side(stack(model.rows.ids, added.ids), panels, model.rows.unseen)
     return replace(model, rows=side), Seen([*seen.parts, *Seen.of(A, A.nnz).parts])
@@ -71,11 +71,3 @@ def _posterior(model: Model, prior: Prior, matrix: Any) -> Posterior:
         noise_ratios = map_rows("noise", partial(prior.ratios, model.noise), fitted[2])
         rows = replace(rows, means=fitted[0], covariances=fitted[1], ratios=noise_ratios)
     return rows
-
-
-def _plain_ids(names: Array) -> Array:
-    """As int64 if all are whole numbers, and otherwise as text."""
-    numbers = np.array(names.tolist())
-    if numbers.dtype.kind in "iuf" and (numbers % 1 == 0).all() and np.abs(numbers).max() < 2**63:
-        return numbers.astype(np.int64)
-    return np.array([str(name) for name in names], object)

@@ -2,18 +2,10 @@
 
 from typing import Any, TypeVar
 
-import numpy as np
-
 from streamsvd.operators.base import Operator
-from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd.storage.ids import Ids
 
 Matrix = TypeVar("Matrix", bound=Operator)
-
-
-def as_labels(names: Any) -> Panel:
-    """A pandas index or an array as ids: integers, or else objects."""
-    ids = np.asarray(names)
-    return MemoryArray(ids if ids.dtype.kind in "iu" else np.asarray(names, object))
 
 
 def is_counted(index: Any) -> bool:
@@ -23,6 +15,6 @@ def is_counted(index: Any) -> bool:
 
 def labelled(A: Matrix, row_ids: Any, col_ids: Any) -> Matrix:
     """Give ids to a new operator. None leaves its positions."""
-    A.row_labels = A.row_labels if row_ids is None else as_labels(row_ids)
-    A.col_labels = A.col_labels if col_ids is None else as_labels(col_ids)
+    A.row_labels = A.row_labels if row_ids is None else Ids(row_ids)
+    A.col_labels = A.col_labels if col_ids is None else Ids(col_ids)
     return A

@@ -1,6 +1,6 @@
 """Row and column ids: positions, 64-bit integers or text."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,36 @@ class TextIds:
         return pa.Array.from_buffers(pa.large_string(), stop - start, buffers)
 
 
+class Ids(MemoryArray):
+    """Ids in memory, from a pandas index, an array or a list: integers, or else objects."""
+
+    def __init__(self, names: Any) -> None:
+        ids = np.asarray(names)
+        # NumPy would turn the 7 in [7, "a"] into text, and pad every name to the longest.
+        super().__init__(ids if ids.dtype.kind in "iuO" else np.asarray(names, object))
+
+    @classmethod
+    def plain(cls, names: Any) -> "Ids":
+        """As int64 if that loses no fraction or spelling, or else as text with None for gaps."""
+        import pandas as pd
+        import pyarrow as pa
+
+        ids = pd.Series(names).infer_objects()
+        if ids.dtype.kind in "iuf" and (ids % 1 == 0).all() and (ids.abs() < 2**63).all():
+            return cls(ids.to_numpy(np.int64))
+        return cls(integers_if_plain(pa.array(ids.astype("string"))))
+
+
+def integers_if_plain(text: Any) -> Any:
+    """Arrow strings as NumPy's int64 if that keeps every spelling. Anything else stays as it is."""
+    if not isinstance(text, np.ndarray) and not text.null_count:
+        with suppress(ValueError):
+            integers = text.cast("int64")
+            if integers.cast(text.type).equals(text):
+                return integers.to_numpy()
+    return text
+
+
 def write_ids(writer: StoreWriter, name: str, ids: Panel) -> None:
     """Store `ids` as the array `name`, or text as `name`/offsets and `name`/text."""
     if ids.dtype.kind in "iu":
@@ -88,22 +118,18 @@ def find_ids(ids: Panel, wanted: Any) -> Array:
     if ids.dtype.kind not in "iu":
         keys = keys.astype(str)
     elif keys.dtype.kind not in "iuf":
-        keys = pd.Index([_integer_if_plain(key) for key in keys])
+        keys = pd.Index([_as_spelled(key) for key in keys])
     codes, distinct = keys.factorize()
     found = np.full(len(distinct) + 1, -1, np.int64)  # the last is for missing keys
-    for start, block in _blocks(ids):
-        matches = distinct.get_indexer(block)
+    step = _BLOCK if ids.dtype.hasobject else 4 * _BLOCK
+    for start in range(0, ids.shape[0], step):
+        matches = distinct.get_indexer(ids.read(start, min(start + step, ids.shape[0])))
         found[matches[matches >= 0]] = start + np.flatnonzero(matches >= 0)
     positions: Array = found[codes]
     return positions
 
 
-def _integer_if_plain(key: Any) -> Any:
+def _as_spelled(key: Any) -> Any:
+    """One key among others of any type, which `integers_if_plain` cannot take."""
     plain = isinstance(key, str) and key.removeprefix("-").isdecimal() and str(int(key)) == key
     return int(key) if plain else key
-
-
-def _blocks(ids: Panel) -> Iterator[tuple[int, Array]]:
-    step = _BLOCK if ids.dtype.hasobject else 4 * _BLOCK
-    for start in range(0, ids.shape[0], step):
-        yield start, ids.read(start, min(start + step, ids.shape[0]))

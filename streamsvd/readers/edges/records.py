@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -33,6 +32,7 @@ from streamsvd.readers.text.lines import (
 )
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run
+from streamsvd.storage.ids import integers_if_plain
 
 _DECIMAL = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _BAD_WEIGHT = "Its weight is not a finite number."
@@ -243,7 +243,7 @@ class _Reader:
         self._note("bad line", self._starts[record])
         good = ~np.any(list(faults.values()), axis=0)
         # What is skipped must not turn the other ids into text.
-        ids = [_integers_if_plain(kept_ids(column, good)) for column in ids]
+        ids = [integers_if_plain(kept_ids(column, good)) for column in ids]
         self._as_text[:] = False
         return Edges(ids, None if weights is None else weights[good]), int(good.sum())
 
@@ -302,15 +302,6 @@ def _equal(columns: Sequence[Any], names: Sequence[str]) -> Array:
     import pyarrow.compute as pc
 
     return np.asarray(pc.and_(*map(pc.equal, columns, names)))
-
-
-def _integers_if_plain(column: Any) -> Any:
-    if not isinstance(column, np.ndarray):
-        with suppress(ValueError):
-            integers = column.cast("int64")
-            if integers.cast(column.type).equals(column):
-                return integers.to_numpy()
-    return column
 
 
 def _character_classes(layout: RecordLayout) -> Array:

@@ -24,7 +24,7 @@ from streamsvd.operators.table.parts import (
 from streamsvd.operators.table.table import Table, require_columns
 from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.arrays.zarr_arrays import ZarrVector
-from streamsvd.readers.checking import as_labels, is_counted
+from streamsvd.readers.checking import is_counted
 from streamsvd.readers.frames import arrow_columns, kind_of, read_footer
 from streamsvd.readers.text.dialect import is_number
 from streamsvd.readers.text.files import InputFile
@@ -33,7 +33,7 @@ from streamsvd.runtime.scheduler import run_on_chunks
 from streamsvd.runtime.scratch import Scratch
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.group import Store
-from streamsvd.storage.ids import read_ids
+from streamsvd.storage.ids import Ids, read_ids
 
 # What pandas and Dask call an index without a name, when they write Parquet.
 _INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
@@ -78,7 +78,7 @@ def from_matrix(A: Operator) -> Table:
 
 
 def from_pandas(frame: Any) -> Table:
-    ids = None if is_counted(frame.index) else as_labels(frame.index)
+    ids = None if is_counted(frame.index) else Ids(frame.index)
     return from_arrow(_pandas_to_arrow(frame), ids)
 
 
