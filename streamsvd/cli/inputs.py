@@ -65,17 +65,15 @@ class CommandInput:
         )
         files = find_files(self.source, encoding=options.encoding)
         is_mtx = self.format == "mtx"
-        sizes = (
-            mtx_recipe(files[0], options.dtype) if is_mtx else edge_recipe(files, options)
-        ).estimate
-        require_space(sizes.scratch_bytes, "This ingest")
+        recipe = mtx_recipe(files[0], options.dtype) if is_mtx else edge_recipe(files, options)
+        require_space(recipe.scratch_bytes, "This ingest")
         input_bytes = sum(file.size or 0 for file in files)
         facts = {
-            "input": f"{format_size(input_bytes)}, about {sizes.records:,} records",
+            "input": f"{format_size(input_bytes)}, about {recipe.records:,} records",
             "passes": "1 over the input",
             "memory limit": format_size(current_plan().memory_limit),
-            "scratch": f"about {format_size(sizes.scratch_bytes)} in {scratch_place()}",
-            "store": f"about {format_size(sizes.store_bytes)}",
+            "scratch": f"about {format_size(recipe.scratch_bytes)} in {scratch_place()}",
+            "store": f"about {format_size(recipe.store_bytes)}",
         }
         if k is not None:
             facts["solve"] = "depends on the number of nodes: ingest first, then plan on the store"

@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamsvd.ingest.parts import Part, arrow_text, encoded, read_blocks, text_buffers
-from streamsvd.ingest.stages import batches, task_budget
+from streamsvd.ingest.parts import ParsedPart, arrow_text, encoded, read_blocks, text_buffers
+from streamsvd.ingest.stages import batches
 from streamsvd.kernels.parsing_ids import IdTable
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
@@ -39,7 +39,11 @@ class _Local(NamedTuple):
 
 
 def build_dictionary(
-    parsed: Location, parts: Sequence[Part], columns: Sequence[int], is_text: bool, folder: Location
+    parsed: Location,
+    parts: Sequence[ParsedPart],
+    columns: Sequence[int],
+    is_text: bool,
+    folder: Location,
 ) -> dict[str, Any]:
     """Write the sorted ids in shards, and each part's `columns` as positions, into `folder`."""
     plan, id_bytes = current_plan(), _DIGITS if is_text else 8
@@ -49,14 +53,14 @@ def build_dictionary(
         for column in columns
     ]
     costs = [cost for _, cost in files]
-    budget = min(task_budget(), sum(costs), 1 << 33)
+    budget = min(plan.sort_bytes, sum(costs), 1 << 33)
     # The driver holds an id for each block, and a merge reads a block of every dictionary.
     n_blocks = min(math.isqrt(plan.result_bytes // 200), 8 * math.ceil(sum(costs) / budget))
     block_cost = budget // max(n_blocks, 16) + 1
     id_type = pa.large_string() if is_text else pa.int64()
     steps = _Steps(parsed, folder, id_type, budget, min(block_cost, 1 << 22))
     share = max(min(sum(costs) // plan.workers + max(costs), 64 * budget), min(budget, 1 << 25))
-    groups = [files[group.start : group.stop] for group in batches(costs, share)]
+    groups = [files[group] for group in batches(costs, share)]
     made = run("relabel", steps.encode, groups, task_bytes=budget)
     dictionaries = [one for some in made for one in some]
     if (excess := 2 * len(dictionaries) * steps.block_cost / budget) > 1:
@@ -178,19 +182,15 @@ class _Steps:
         (self.folder / f"order-{names[0]}").write(order)
         ends = _cost(np.arange(len(ids) + 1), self._buffers(ids)[0])
         cuts = np.unique([*ends.searchsorted(np.arange(0, ends[-1], self.block_cost)), len(ids)])
-        saved = [
-            pa.record_batch([ids[low:high]], ["id"]).serialize() for low, high in pairwise(cuts)
-        ]
+        plain = ids.to_numpy() if self.id_type == pa.int64() else ids
+        saved = [b"".join(encoded(plain[low:high])) for low, high in pairwise(cuts)]
         (self.folder / f"local-{names[0]}").write(*saved)
         places = np.cumsum([0, *map(len, saved)]).tolist()
         return _Local(names, ids.take(cuts[:-1]).to_pylist(), places, np.diff(ends[cuts]).tolist())
 
     def _between(self, span: tuple[str, int, int], low: Any, high: Any) -> Any:
         name, start, stop = span
-        content = (self.folder / name).read(start, stop) if stop > start else b""
-        schema = pa.schema([("id", self.id_type)])
-        messages = pa.ipc.MessageReader.open_stream(content)
-        blocks = [pa.ipc.read_record_batch(message, schema)[0] for message in messages]
+        blocks = list(read_blocks(self.folder / name, start, stop))
         ids = pa.chunked_array(blocks, self.id_type).combine_chunks()
         first = bisect_left(ids, low, key=_value)
         return ids[first : None if high is None else bisect_left(ids, high, key=_value)]

@@ -1,14 +1,18 @@
 """Sparse layouts of any size, fed to the external sort as blocks of entries."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from streamsvd.checks import float_dtype
 from streamsvd.errors import InputError
+from streamsvd.ingest.parts import Edges, Lookup, ParsedPart, read_entries, write_parts
 from streamsvd.ingest.pipeline import ingest_blocks
+from streamsvd.ingest.sorting import Block
 from streamsvd.kernels.spans import Array, cut
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan
@@ -18,44 +22,32 @@ from streamsvd.storage.group import Store
 _BLOCK = 1 << 19
 _MOST_A_LOADER = 1 << 24
 
-Block = tuple[Array, Array, Array]
+
+def write_entries(folder: Location, rows: Array, columns: Array, values: Array) -> list[ParsedPart]:
+    """Inside a task: save entries in `folder`, for `sort_written`."""
+    size = current_plan().part_bytes
+    spans = cut(slice(0, len(rows)), max(size // 24, 1024))
+    blocks = (Edges([rows[span], columns[span]], values[span]) for span in spans)
+    return write_parts(blocks, folder, uuid.uuid4().hex, size)
 
 
-class EntryFile(NamedTuple):
-    """Entries in scratch: `count` int32 rows, then as many columns, then values."""
-
-    file: Location
-    size: int
-    dtype: np.dtype[Any]
-
-    @classmethod
-    def write(cls, file: Location, rows: Array, columns: Array, values: Array) -> "EntryFile":
-        file.write(rows.astype(np.int32), columns.astype(np.int32), np.ascontiguousarray(values))
-        return cls(file, len(values), values.dtype)
-
-    def blocks(self) -> Iterator[Block]:
-        for part in cut(slice(0, self.size), _BLOCK):
-            arrays = [np.empty(part.stop - part.start, kind) for kind in ("i4", "i4", self.dtype)]
-            for number, array in enumerate(arrays):
-                self.file.read_into(
-                    array, start=4 * self.size * number + array.itemsize * part.start
-                )
-            yield arrays[0], arrays[1], arrays[2]
-
-
-def file_loaders(files: Sequence[EntryFile]) -> list[Any]:
-    """Loaders that each take several files, since the sort pays for every loader."""
-    total = sum(file.size for file in files)
-    step = max(len(files) * _share(total) // max(total, 1), 1)
-    return [partial(_chained, files[part]) for part in cut(slice(0, max(len(files), 1)), step)]
+def sort_written(
+    shape: tuple[int, int], folder: Location, parts: Sequence[ParsedPart], **options: Any
+) -> Store:
+    """Tiles from what `write_entries` saved. `options` are those of `ingest_blocks`."""
+    sizes, saved = [part.size for part in parts], Lookup(folder)
+    loaders = [partial(read_entries, saved, saved, folder, part) for part in parts]
+    return ingest_blocks(shape, loaders, n_entries=sizes, **options)
 
 
 def sort_coordinates(shape: tuple[int, int], *panels: Panel) -> Store:
     """Tiles in scratch, from panels of rows, columns and values."""
     values = panels[2]
-    parts = cut(slice(0, values.shape[0]), _share(values.shape[0]))
+    parts = cut(
+        slice(0, values.shape[0]), current_plan().share(values.shape[0], _BLOCK, _MOST_A_LOADER)
+    )
     loaders = [partial(_coordinate_blocks, panels, part) for part in parts]
-    return sort_loaders(shape, loaders, values.shape[0], values.dtype)
+    return ingest_blocks(shape, loaders, n_entries=values.shape[0], dtype=float_dtype(values.dtype))
 
 
 def sort_compressed(shape: tuple[int, int], axis: int, *panels: Panel, what: object) -> Store:
@@ -63,17 +55,16 @@ def sort_compressed(shape: tuple[int, int], axis: int, *panels: Panel, what: obj
     indptr, indices, data = panels
     n_entries, starts = data.shape[0], [0]
     require_lengths(shape[axis], *panels, what=what)
-    share = _share(n_entries)
+    share = current_plan().share(n_entries, _BLOCK, _MOST_A_LOADER)
     for part in cut(slice(0, shape[axis]), _BLOCK):
         pointers = indptr.read(part.start, part.stop + 1)
         require_pointers(pointers, n_entries, what, part.start)
         starts += (part.start + 1 + np.flatnonzero(np.diff(pointers // share))).tolist()
-    stops = [*starts[1:], shape[axis]]
     loaders = [
         partial(_compressed_blocks, indptr, indices, data, axis, slice(start, stop))
-        for start, stop in zip(starts, stops, strict=True)
+        for start, stop in pairwise([*starts, shape[axis]])
     ]
-    return sort_loaders(shape, loaders, n_entries, data.dtype)
+    return ingest_blocks(shape, loaders, n_entries=n_entries, dtype=float_dtype(data.dtype))
 
 
 def require_pointers(indptr: Array, n_entries: int, what: object, first: int = 0) -> None:
@@ -104,23 +95,10 @@ def require_lengths(n_lines: int, *panels: Panel, what: object) -> None:
         )
 
 
-def sort_loaders(
-    shape: tuple[int, int], loaders: Sequence[Any], n_entries: int, dtype: Any
-) -> Store:
-    return ingest_blocks(shape, loaders, n_entries=n_entries, dtype=float_dtype(dtype))
-
-
-def _share(n_entries: int) -> int:
-    return min(max(n_entries // current_plan().workers + 1, _BLOCK), _MOST_A_LOADER)
-
-
-def _chained(files: Sequence[EntryFile]) -> Iterator[Block]:
-    return (block for file in files for block in file.blocks())
-
-
-def _coordinate_blocks(panels: Sequence[Panel], entries: slice) -> Iterator[tuple[Array, ...]]:
+def _coordinate_blocks(panels: Sequence[Panel], entries: slice) -> Iterator[Block]:
     for part in cut(entries, _BLOCK):
-        yield tuple(panel.read(part.start, part.stop) for panel in panels)
+        rows, columns, values = (panel.read(part.start, part.stop) for panel in panels)
+        yield rows, columns, values
 
 
 def _compressed_blocks(

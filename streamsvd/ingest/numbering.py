@@ -1,44 +1,23 @@
 """Numbering ids in ascending order: through a bitmap if they are dense, or else a dictionary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.ingest.parts import Part, read_blocks
+from streamsvd.ingest.parts import Lookup, ParsedPart, read_blocks
 from streamsvd.ingest.pipeline import require_supported
-from streamsvd.ingest.stages import Stages, batches, task_budget
-from streamsvd.kernels.sorting_bits import list_marked, mark, rank
+from streamsvd.ingest.stages import Stages, batches
+from streamsvd.kernels.sorting_bits import list_marked, mark
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import current_plan, run, shared_in_process
+from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import TextIds
 
 _WORDS_A_SHARD = 1 << 14
-
-
-@dataclass(frozen=True)
-class Lookup:
-    """The column files in `folder` hold positions or, with a `bitmap`, ids to look up in it."""
-
-    folder: Location
-    bitmap: Location | None = None
-    lowest: int = 0
-
-    def positions(self, part: Part, column: int) -> Iterator[Array]:
-        """For use within a task."""
-        loaded: dict[Location, tuple[Array, Array]] = shared_in_process(dict)
-        if self.bitmap is not None and self.bitmap not in loaded:
-            words = np.frombuffer(self.bitmap.read(), np.uint64)
-            marks = np.bitwise_count(words)
-            loaded[self.bitmap] = words, marks.cumsum(dtype=np.uint32) - marks
-        for block in read_blocks(self.folder / f"{part.name}.{column}"):
-            if self.bitmap is not None:
-                rank(block, self.lowest, *loaded[self.bitmap])
-            yield block
 
 
 class Numbering(NamedTuple):
@@ -49,7 +28,7 @@ class Numbering(NamedTuple):
 
 
 def number_ids(
-    stages: Stages, side: str, parts: Sequence[Part], columns: Sequence[int]
+    stages: Stages, side: str, parts: Sequence[ParsedPart], columns: Sequence[int]
 ) -> Numbering:
     """Number the ids in `columns` of the parsed `parts`, in the stage ``ids-{side}``."""
     parsed, folder = stages.folder / "parse", stages.folder / f"ids-{side}"
@@ -69,23 +48,23 @@ def number_ids(
 
 
 def _number(
-    parsed: Location, parts: Sequence[Part], columns: Sequence[int], folder: Location
+    parsed: Location, parts: Sequence[ParsedPart], columns: Sequence[int], folder: Location
 ) -> dict[str, Any]:
     lowest = min(part.lowest[column] for part in parts for column in columns)
     highest = max(part.highest[column] for part in parts for column in columns)
     is_text = any(part.text_bytes[column] for part in parts for column in columns)
     plan, sizes = current_plan(), [part.size for part in parts]
     words = (highest - lowest) // 64 + 1
-    room = min(task_budget(), plan.result_bytes // 2) // 64
+    room = min(plan.sort_bytes, plan.result_bytes // 2) // 64
     if is_text or words > min(room, max(sum(sizes), 1 << 16)):
         from streamsvd.ingest.dictionary import build_dictionary
 
         return build_dictionary(parsed, parts, columns, is_text, folder)
 
-    share = max(sum(sizes) / (2 * plan.workers), 1 << 18, words)
+    share = plan.share(sum(sizes), max(1 << 18, words), max(1 << 26, 8 * words), rounds=2)
     groups = [
-        [parsed / f"{parts[index].name}.{column}" for index in group for column in columns]
-        for group in batches(sizes, min(share, max(1 << 26, 8 * words)))
+        [parsed / f"{part.name}.{column}" for part in parts[group] for column in columns]
+        for group in batches(sizes, share)
     ]
     bitmap = np.zeros(words, np.uint64)
     for file in run("relabel", partial(_mark, lowest, words, folder), groups):

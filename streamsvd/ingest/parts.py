@@ -1,17 +1,18 @@
-"""Parsed edges in scratch: parts of a bounded size, with a compact file for each column."""
+"""Edges or entries in scratch: parts of a bounded size, with a compact file for each column."""
 
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from streamsvd.ingest.stages import task_budget
-from streamsvd.kernels.sorting_bits import pack, unpack
+from streamsvd.ingest.sorting import Block
+from streamsvd.kernels.sorting_bits import pack, rank, unpack
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import stop_if_cancelled
+from streamsvd.runtime.scheduler import shared_in_process, stop_if_cancelled
 
 # Entries in the block, bytes of packed numbers, and bytes of text or -1 for integers.
 _BLOCK_HEADER = struct.Struct("<qqq")
@@ -25,7 +26,7 @@ class Edges(NamedTuple):
     weights: Array | None
 
 
-class Part(NamedTuple):
+class ParsedPart(NamedTuple):
     """For each column of ids: its bytes of text, and its least and greatest integer."""
 
     name: str
@@ -38,14 +39,14 @@ class Part(NamedTuple):
 class Parsed(TypedDict):
     """What a parser made and saw: lines counted by kind, and examples as (file, number, text)."""
 
-    parts: list[Part]
+    parts: list[ParsedPart]
     counts: dict[str, int]
     examples: dict[str, Any]
 
 
 def combined(results: Iterable[Parsed]) -> Parsed:
     """The results of tasks, in the order of the input, as one."""
-    parts, counts, examples = list[Part](), Counter[str](), dict[str, Any]()
+    parts, counts, examples = list[ParsedPart](), Counter[str](), dict[str, Any]()
     for result in results:
         parts += result["parts"]
         counts.update(result["counts"])
@@ -53,14 +54,11 @@ def combined(results: Iterable[Parsed]) -> Parsed:
     return Parsed(parts=parts, counts=counts, examples=examples)
 
 
-def part_bytes() -> int:
-    """The size of a part in memory."""
-    return min(task_budget() // 16, 1 << 23)
-
-
-def write_parts(blocks: Iterable[Edges], folder: Location, prefix: str, size: int) -> list[Part]:
+def write_parts(
+    blocks: Iterable[Edges], folder: Location, prefix: str, size: int
+) -> list[ParsedPart]:
     """Save `blocks`, whose buffers may be reused, in parts of about `size` bytes in memory."""
-    parts: list[Part] = []
+    parts: list[ParsedPart] = []
     files: dict[str, list[Any]] = {}
     held = 0
 
@@ -76,7 +74,9 @@ def write_parts(blocks: Iterable[Edges], folder: Location, prefix: str, size: in
             continue
         if not files:
             name, columns, held = f"{prefix}-{len(parts)}", len(ids), 0
-            parts.append(Part(name, 0, [0] * columns, [2**63] * columns, [-(2**63)] * columns))
+            parts.append(
+                ParsedPart(name, 0, [0] * columns, [2**63] * columns, [-(2**63)] * columns)
+            )
         part = parts[-1] = parts[-1]._replace(size=parts[-1].size + count)
         for column, block in enumerate(ids):
             files.setdefault(str(column), []).extend(encoded(block))
@@ -101,21 +101,19 @@ def kept_ids(column: Any, keep: Array) -> Any:
 
 def encoded(block: Any) -> list[Any]:
     """One block of a column, as buffers to write. Text is its lengths and then its bytes."""
-    if isinstance(block, np.ndarray):
-        packed = pack(np.require(block, np.int64, ["C", "W"]).view(np.uint64), _STRIDE, False)[0]
-        return [_BLOCK_HEADER.pack(len(block), len(packed), -1), packed.tobytes()]
-    offsets, text = text_buffers(block)
-    packed = pack(np.diff(offsets).view(np.uint64), _STRIDE, False)[0]
-    return [
-        _BLOCK_HEADER.pack(len(block), len(packed), len(text)),
-        packed.tobytes(),
-        text.tobytes(),
-    ]
+    numbers, text = block, None
+    if not isinstance(block, np.ndarray):
+        offsets, content = text_buffers(block)
+        numbers, text = np.diff(offsets), content.tobytes()
+    packed = pack(np.require(numbers, np.int64, ["C", "W"]).view(np.uint64), _STRIDE, False)[0]
+    header = _BLOCK_HEADER.pack(len(block), len(packed), -1 if text is None else len(text))
+    return [header, packed.tobytes(), text or b""]
 
 
-def read_blocks(file: Location) -> Iterator[Any]:
-    content = np.empty(file.size() + 8, np.uint8)
-    size, position = file.read_into(content[:-8]), 0
+def read_blocks(file: Location, start: int = 0, stop: int | None = None) -> Iterator[Any]:
+    """The `encoded` blocks in a file, or in its bytes from `start` to `stop`."""
+    content = np.empty((file.size() if stop is None else stop) - start + 8, np.uint8)
+    size, position = file.read_into(content[:-8], start=start), 0
     while position < size:
         count, packed_bytes, text_bytes = _BLOCK_HEADER.unpack_from(content.data, position)
         position += _BLOCK_HEADER.size
@@ -130,17 +128,38 @@ def read_blocks(file: Location) -> Iterator[Any]:
             position += text_bytes
 
 
-def with_weights(
-    blocks: Iterable[tuple[Array, Array]], folder: Location | None, part: Part
-) -> Iterator[tuple[Array, Array, Array | None]]:
-    """Add to the blocks of a part's two columns their weights, if `folder` has any."""
-    weights, start = None if folder is None else read_weights(folder, part), 0
-    for rows, columns in blocks:
-        yield rows, columns, None if weights is None else weights[start : start + len(rows)]
-        start += len(rows)
+@dataclass(frozen=True)
+class Lookup:
+    """The column files in `folder` hold positions or, with a `bitmap`, ids to look up in it."""
+
+    folder: Location
+    bitmap: Location | None = None
+    lowest: int = 0
+
+    def positions(self, part: ParsedPart, column: int) -> Iterator[Array]:
+        """For use within a task."""
+        loaded: dict[Location, tuple[Array, Array]] = shared_in_process(dict)
+        if self.bitmap is not None and self.bitmap not in loaded:
+            words = np.frombuffer(self.bitmap.read(), np.uint64)
+            marks = np.bitwise_count(words)
+            loaded[self.bitmap] = words, marks.cumsum(dtype=np.uint32) - marks
+        for block in read_blocks(self.folder / f"{part.name}.{column}"):
+            if self.bitmap is not None:
+                rank(block, self.lowest, *loaded[self.bitmap])
+            yield block
 
 
-def read_weights(folder: Location, part: Part) -> Array:
+def read_entries(
+    rows: Lookup, columns: Lookup, weights: Location | None, part: ParsedPart
+) -> Iterator[Block]:
+    """A part as blocks for the sort. `weights` is the folder that has them, if there are any."""
+    values, start = None if weights is None else read_weights(weights, part), 0
+    for row, column in zip(rows.positions(part, 0), columns.positions(part, 1), strict=True):
+        yield row, column, None if values is None else values[start : start + len(row)]
+        start += len(row)
+
+
+def read_weights(folder: Location, part: ParsedPart) -> Array:
     weights = np.empty(part.size)
     (folder / f"{part.name}.weights").read_into(weights)
     return weights

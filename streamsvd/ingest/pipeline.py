@@ -29,30 +29,6 @@ StorePath = str | os.PathLike[str] | Location | None
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """The rough size of an ingest, known before it starts. Repeats make the real one smaller."""
-
-    records: int
-    scratch_bytes: int
-    store_bytes: int
-
-    @classmethod
-    def of(
-        cls,
-        records: float,
-        weighted: bool,
-        dtype: DTypeLike,
-        text: float = 0,
-        shape: tuple[int, int] = (0, 0),
-    ) -> "Estimate":
-        """`text` is the bytes of ids that are not integers. `shape` is given if it is known."""
-        scratch = records * (36 if weighted else 12) + 2 * text
-        store = 2 * records * (4 + weighted * np.dtype(dtype).itemsize)
-        store += 16 * max(shape) + 8 * (shape[0] >> 16) * (shape[1] >> 16)
-        return cls(int(records), int(scratch), int(store))
-
-
-@dataclass(frozen=True)
 class Prepared:
     """Entries that are ready to be sorted.
 
@@ -70,19 +46,34 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that a reader has found out about its input, short of reading it."""
+    """All that a reader has found out about its input, short of reading it.
+
+    `records` and `text_bytes`, the size of ids that are not integers, are guesses. Repeats make
+    the real sizes smaller. `shape` is given if it is known.
+    """
 
     prepare: Callable[[Stages], Prepared]
     merging: Merging
     dtype: np.dtype[Any]
-    estimate: Estimate
+    records: int
+    text_bytes: float = 0
+    shape: tuple[int, int] = (0, 0)
+
+    @property
+    def scratch_bytes(self) -> float:
+        return self.records * (36 if self.merging.weighted else 12) + 2 * self.text_bytes
+
+    @property
+    def store_bytes(self) -> int:
+        entries = 2 * self.records * (4 + self.merging.weighted * self.dtype.itemsize)
+        return entries + 16 * max(self.shape) + 8 * (self.shape[0] >> 16) * (self.shape[1] >> 16)
 
 
 def ingest_blocks(
     shape: tuple[int, int],
     loaders: Sequence[Loader],
     *,
-    n_entries: int,
+    n_entries: int | list[int],
     dtype: DTypeLike,
     ids: dict[str, Panel] | None = None,
     store: StorePath = None,
@@ -92,14 +83,15 @@ def ingest_blocks(
 
     Each loader can be pickled and run again. It returns an iterable of ``(rows, columns,
     values)``, with positions from zero and None for values that are all 1. Repeats add.
-    `n_entries` may be a guess, and `ids` is as in `Prepared`.
+    `n_entries`, in all or for each loader, may be a guess. `ids` is as in `Prepared`.
     """
     shape = int(shape[0]), int(shape[1])
     checked = [partial(_checked_blocks, loader, shape) for loader in loaders]
-    counts = [n_entries / max(len(loaders), 1)] * len(loaders)
-    prepared = Prepared(shape, checked, counts, ids=ids or {})
-    estimate = Estimate.of(n_entries, True, dtype, shape=shape)
-    recipe = Recipe(lambda _: prepared, Merging(weighted=True), checked_dtype(dtype), estimate)
+    counts = (
+        n_entries if isinstance(n_entries, list) else [n_entries / len(loaders) for _ in loaders]
+    )
+    prepared, merging = Prepared(shape, checked, counts, ids=ids or {}), Merging(weighted=True)
+    recipe = Recipe(lambda _: prepared, merging, checked_dtype(dtype), int(sum(counts)), 0, shape)
     return ingest(lambda: recipe, None, store, overwrite)
 
 
@@ -121,10 +113,10 @@ def ingest(
         if place is not None:
             require_writable(place, overwrite)
         recipe, temporary = inspect(), None
-        sort_sizes(recipe.estimate.records, recipe.merging)  # refuses too low a memory limit
+        sort_sizes(recipe.records, recipe.merging)  # refuses too low a memory limit
         saved = stack.enter_context(checkpoint("ingest", identity)) if identity else None
         if not (saved and saved.state):
-            _require_room(recipe.estimate, place, saved.location if saved else None)
+            _require_room(recipe, place, saved.location if saved else None)
         if place is None:
             temporary = Scratch("matrix")
             on_failure.callback(temporary.remove)
@@ -135,7 +127,7 @@ def ingest(
             _build(writer, recipe, recipe.prepare(stages), stages)
             writer.attributes["source"] = identity
         on_failure.pop_all()
-    if recipe.estimate.records > 1 << 20:
+    if recipe.records > 1 << 20:
         return_freed_memory()
     return Store(place, KIND, temporary)
 
@@ -169,14 +161,14 @@ def _reusable(place: Location, identity: dict[str, Any] | None) -> Store:
     )
 
 
-def _require_room(estimate: Estimate, store: Location | None, work: Location | None) -> None:
+def _require_room(recipe: Recipe, store: Location | None, work: Location | None) -> None:
     # By the time that the store is written, half of the scratch has been given back.
-    together = estimate.scratch_bytes / 2 + estimate.store_bytes
-    require_space(estimate.scratch_bytes, "This ingest", work)
+    together = recipe.scratch_bytes / 2 + recipe.store_bytes
+    require_space(recipe.scratch_bytes, "This ingest", work)
     if store is not None:
-        require_space(estimate.store_bytes, "The store", store)
+        require_space(recipe.store_bytes, "The store", store)
     else:
-        require_space(estimate.store_bytes if work else together, "This ingest")
+        require_space(recipe.store_bytes if work else together, "This ingest")
 
 
 def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stages) -> None:
@@ -184,10 +176,7 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
     require_supported(max(shape))
     tile = tile_shape(*shape, n_entries * (1 + merging.symmetric))
     sorter = Sorter(shape, tile, merging, *sort_sizes(n_entries, merging))
-    groups = [
-        prepared.loaders[group.start : group.stop]
-        for group in batches(prepared.counts, sorter.capacity)
-    ]
+    groups = [prepared.loaders[group] for group in batches(prepared.counts, sorter.capacity)]
     try:
         made = stages.run("relabel", partial(sorter.make_runs, groups), prepared.temporary)
         sorter = replace(sorter, tile=tuple(made["tile"]))  # that of the run which made the keys

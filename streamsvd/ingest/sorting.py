@@ -13,7 +13,6 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.ingest.runs import Runs, Window, write_run
-from streamsvd.ingest.stages import task_budget
 from streamsvd.kernels import sorting as kernels
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
@@ -68,9 +67,8 @@ def sort_sizes(n_entries: int, merging: Merging) -> tuple[int, int]:
     """Entries in a task, and between a run's samples. Refuses what the limit cannot sort."""
     plan = current_plan()
     # Small tasks stay in cache, but each reads from every run, so they grow with the input.
-    wanted = max(math.isqrt(n_entries << 16), 1 << 20)
-    wanted = min(wanted, max(n_entries // plan.workers + 1, 1 << 17))
-    capacity = max(min(wanted, task_budget() // merging.entry_bytes), 64)
+    wanted = plan.share(n_entries, 1 << 17, max(math.isqrt(n_entries << 16), 1 << 20))
+    capacity = max(min(wanted, plan.sort_bytes // merging.entry_bytes), 64)
     n_runs = 2 * math.ceil((n_entries + 1) / capacity)
     stride = min(max(capacity // (32 * n_runs), 16), 4096)
     # The driver holds every sample, and each task's place in each run.

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import google_crc32c
@@ -11,7 +12,7 @@ import numpy as np
 from streamsvd.errors import StoreError
 from streamsvd.runtime.checkpoint import Checkpoint
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import current_plan, run
+from streamsvd.runtime.scheduler import run
 
 
 class Stages:
@@ -60,13 +61,7 @@ class Stages:
         self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - start, 4)
 
 
-def task_budget() -> int:
-    """Bytes that one task may use. The rest is for what allocators keep and for the driver."""
-    plan = current_plan()
-    return int(0.6 * plan.free_bytes / plan.threads)
-
-
-def batches(sizes: Sequence[float], capacity: float) -> list[range]:
+def batches(sizes: Sequence[float], capacity: float) -> list[slice]:
     """Group neighbouring items up to `capacity` in all. A larger item stands alone."""
     starts, total = [0], 0.0
     for index, size in enumerate(sizes):
@@ -74,8 +69,7 @@ def batches(sizes: Sequence[float], capacity: float) -> list[range]:
             starts.append(index)
             total = 0.0
         total += size
-    stops = [*starts[1:], len(sizes)]
-    return [range(start, stop) for start, stop in zip(starts, stops, strict=True) if stop > start]
+    return [slice(*ends) for ends in pairwise([*starts, len(sizes)])] if len(sizes) else []
 
 
 def _checksums(folder: Location) -> list[int]:

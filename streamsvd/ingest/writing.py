@@ -1,5 +1,6 @@
 """The last stage of an ingest: sorted runs become the arrays of the tile format."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from streamsvd.errors import InputError
 from streamsvd.ingest.runs import Runs, Window
 from streamsvd.ingest.sorting import Sorter
 from streamsvd.kernels.sorting import Bits, halve_off_diagonal, split_keys
-from streamsvd.kernels.spans import Array
+from streamsvd.kernels.spans import Array, cut
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import run
 from streamsvd.storage.arrays import ChunkedArray
@@ -19,7 +20,7 @@ from streamsvd.storage.group import StoreWriter
 from streamsvd.storage.tiles import TileArrays, create_tiles
 
 
-class _Tally(NamedTuple):
+class _Written(NamedTuple):
     """What one task saw of the tiles and rows. Its neighbours may share the first and last."""
 
     file: Location
@@ -57,17 +58,17 @@ def write_tiles(
     orientation = _Orientation(arrays, runs, bits, halve, folder)
     ranges = _whole_chunks(arrays.entries, sorter.capacity)
     items = list(zip(ranges, runs.covering_windows(ranges), strict=True))
-    tallies = run("write", orientation.write_entries, items, task_bytes=sorter.task_bytes)
+    written = run("write", orientation.write_entries, items, task_bytes=sorter.task_bytes)
 
     stripes = _whole_chunks(arrays.offsets, sorter.capacity // arrays.offsets.shape[1])
-    tasks = [partial(orientation.write_offsets, tallies, part) for part in stripes]
+    tasks = [partial(orientation.write_offsets, written, part) for part in stripes]
     rows = _whole_chunks(arrays.counts, sorter.capacity // 2)
-    tasks += [partial(orientation.write_degrees, tallies, part) for part in rows]
+    tasks += [partial(orientation.write_degrees, written, part) for part in rows]
     if shape[0] <= sorter.capacity // 8:  # not worth a round of scheduling
         for task in tasks:
             task()
     else:
-        run("write", _call, tasks, task_bytes=sorter.task_bytes)
+        run("write", operator.call, tasks, task_bytes=sorter.task_bytes)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class _Orientation:
     halve: bool
     folder: Location
 
-    def write_entries(self, item: tuple[range, Window]) -> _Tally:
+    def write_entries(self, item: tuple[range, Window]) -> _Written:
         places, window = item
         keys, values, below = self.runs.read(window)
         part = slice(places.start - below, places.stop - below)
@@ -102,29 +103,29 @@ class _Orientation:
         self.arrays.entries.write(places.start, entries.view(np.uint16).reshape(-1, 2))
         file = self.folder / str(places.start)
         file.write(tiles[:n_tiles], rows[:n_rows], sums[:n_rows])
-        return _Tally(file, places, n_tiles, n_rows, range(rows[0, 0], rows[n_rows - 1, 0] + 1))
+        return _Written(file, places, n_tiles, n_rows, range(rows[0, 0], rows[n_rows - 1, 0] + 1))
 
-    def write_offsets(self, tallies: Sequence[_Tally], stripes: range) -> None:
+    def write_offsets(self, written: Sequence[_Written], stripes: range) -> None:
         """A tile's offset is the number of entries, over all tasks, in the tiles before it."""
         _, tile_columns, height, _ = self.bits
         wanted = np.arange(stripes.start, stripes.stop)[:, None] << tile_columns
         wanted = wanted + np.arange(self.arrays.offsets.shape[1])
         offsets = np.zeros(wanted.shape, np.int64)
-        for tally in tallies:
-            first = (tally.rows.start >> height) - stripes.start
-            last = (tally.rows[-1] >> height) - stripes.start
+        for seen in written:
+            first = (seen.rows.start >> height) - stripes.start
+            last = (seen.rows[-1] >> height) - stripes.start
             if last >= 0 and first < len(stripes):
-                tiles, part = tally.load()[0], slice(max(first, 0), last + 1)
-                starts = np.append(tiles[:, 1], len(tally.entries))
+                tiles, part = seen.load()[0], slice(max(first, 0), last + 1)
+                starts = np.append(tiles[:, 1], len(seen.entries))
                 offsets[part] += starts[tiles[:, 0].searchsorted(wanted[part])]
-            offsets[max(last + 1, 0) :] += len(tally.entries)
+            offsets[max(last + 1, 0) :] += len(seen.entries)
         self.arrays.offsets.write(stripes.start, offsets)
 
-    def write_degrees(self, tallies: Sequence[_Tally], wanted: range) -> None:
+    def write_degrees(self, written: Sequence[_Written], wanted: range) -> None:
         counts, sums = np.zeros(len(wanted), np.int64), np.zeros(len(wanted))
-        for tally in tallies:
-            if tally.rows.start < wanted.stop and wanted.start < tally.rows.stop:
-                _, rows, row_sums = tally.load()
+        for seen in written:
+            if seen.rows.start < wanted.stop and wanted.start < seen.rows.stop:
+                _, rows, row_sums = seen.load()
                 part = slice(*rows[:, 0].searchsorted([wanted.start, wanted.stop]))
                 local = rows[part, 0] - wanted.start
                 counts[local] += rows[part, 1]
@@ -135,8 +136,4 @@ class _Orientation:
 
 def _whole_chunks(array: ChunkedArray, about: int) -> list[range]:
     step = max(about // array.chunk_rows, 1) * array.chunk_rows
-    return [range(array.shape[0])[start : start + step] for start in range(0, array.shape[0], step)]
-
-
-def _call(task: partial[None]) -> None:
-    task()
+    return [range(array.shape[0])[part] for part in cut(slice(0, array.shape[0]), step)]

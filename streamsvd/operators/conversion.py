@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.ingest.entry_blocks import EntryFile, file_loaders
+from streamsvd.ingest.entry_blocks import sort_written, write_entries
+from streamsvd.ingest.parts import ParsedPart
 from streamsvd.kernels.spans import Array, cut
 from streamsvd.kernels.tiling import expand_tiles
 from streamsvd.operators.base import Entries, Fold, Operator
@@ -166,23 +167,21 @@ def _stored(A: Operator) -> SparseMatrix:
 
 def _sorted(A: Operator, location: Location | None, overwrite: bool) -> SparseMatrix:
     """Sort the entries of any operator into a store, or into scratch."""
-    from streamsvd.ingest.pipeline import ingest_blocks
-
     ids = _ids(A)
     if A.row_labels is A.col_labels:
         ids.pop("col_ids", None)
     with Scratch("entries") as folder:
 
-        def write(entries: Entries, _: Array, rows: Array, columns: Array) -> Sequence[EntryFile]:
+        def write(entries: Entries, _: Array, rows: Array, columns: Array) -> Sequence[ParsedPart]:
             places = rows[entries.rows], columns[entries.columns]
-            return [EntryFile.write(folder / uuid.uuid4().hex, *places, entries.values)]
+            return write_entries(folder, *places, entries.values)
 
         rows, columns = map(Positions, A.shape)
-        files = A.fold(Fold("entries", write, Output(0, A.dtype), [rows], [columns])).total or []
-        store = ingest_blocks(
+        parts = A.fold(Fold("entries", write, Output(0, A.dtype), [rows], [columns])).total or []
+        store = sort_written(
             A.shape,
-            file_loaders(files),
-            n_entries=sum(file.size for file in files),
+            folder,
+            parts,
             dtype=A.dtype,
             store=location,
             overwrite=overwrite,

@@ -64,6 +64,20 @@ class Plan:
         """The workspace less the panels now in memory: the most that all threads may use."""
         return max(self.workspace - (0 if self.on_cluster else pool.pinned), self.workspace // 4)
 
+    @property
+    def sort_bytes(self) -> int:
+        """What one task of an ingest may use. Allocators and the caller keep the rest."""
+        return int(0.6 * self.free_bytes / self.threads)
+
+    @property
+    def part_bytes(self) -> int:
+        """The size in memory of the parts in which an ingest saves what it has parsed."""
+        return min(self.sort_bytes // 16, 1 << 23)
+
+    def share(self, total: float, least: float, most: float = math.inf, rounds: int = 1) -> int:
+        """A task's part of `total` if each worker takes `rounds` tasks, from `least` to `most`."""
+        return int(min(max(total // (rounds * self.workers) + 1, least), most))
+
     def holds_panel(self, size: int) -> bool:
         """Whether a new panel stays in memory. Room remains to hold one more like it."""
         pinned = pool.pinned + size

@@ -4,7 +4,6 @@ A solve reads its matrix several times, and a graph may be slow, random or held 
 """
 
 import math
-import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,8 @@ import numpy as np
 
 from streamsvd.checks import float_dtype, require_matrix
 from streamsvd.errors import InputError
-from streamsvd.ingest.entry_blocks import EntryFile, file_loaders, sort_loaders
+from streamsvd.ingest.entry_blocks import sort_written, write_entries
+from streamsvd.ingest.parts import ParsedPart
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.operators.dense.cells import Cells, cells_in_memory
@@ -41,11 +41,10 @@ def from_dask(x: Any) -> Operator:
     if isinstance(x._meta, np.ndarray) and _starts_dense(x):
         return DenseMatrix(DeferredCells(x.shape, float_dtype(x.dtype), partial(_dense_cells, x)))
     with job("read"), Scratch("entries") as folder:
-        write = partial(_write_entries, folder, float_dtype(x.dtype), _cuts(x))
-        files = run_on_chunks("read", write, x)
-        n_entries = sum(file.size for file in files)
+        written = run_on_chunks("read", partial(_write_entries, folder, _cuts(x)), x)
+        parts = [part for some in written for part in some]
         return SparseMatrix.from_store(
-            sort_loaders(x.shape, file_loaders(files), n_entries, x.dtype)
+            sort_written(x.shape, folder, parts, dtype=float_dtype(x.dtype))
         )
 
 
@@ -91,15 +90,14 @@ def _write_cells(folder: Location, order: str, chunk: Array, at: Place) -> None:
 
 
 def _write_entries(
-    folder: Location, dtype: Any, cuts: list[Array], chunk: Any, number: int
-) -> EntryFile:
+    folder: Location, cuts: list[Array], chunk: Any, number: int
+) -> list[ParsedPart]:
     import scipy.sparse
 
     at = _place_of(chunk, number, cuts)
     entries, (row, column) = scipy.sparse.coo_array(to_scipy(chunk)), _corner(at)
     rows, columns = (indices.astype(np.int64) for indices in entries.coords)
-    file = folder / uuid.uuid4().hex
-    return EntryFile.write(file, row + rows, column + columns, entries.data.astype(dtype))
+    return write_entries(folder, row + rows, column + columns, entries.data)
 
 
 def _corner(at: Place) -> Index:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamsvd.errors import InputError
-from streamsvd.ingest.parts import Edges, Parsed, combined, kept_ids, part_bytes, write_parts
+from streamsvd.ingest.parts import Edges, Parsed, combined, kept_ids, write_parts
 from streamsvd.ingest.stages import batches
 from streamsvd.kernels.spans import Array, cut
 from streamsvd.readers.edges.options import (
@@ -74,7 +74,7 @@ def frame_fingerprint(frame: Any, options: EdgeOptions) -> str:
 
 
 def parse_parquet(layouts: Sequence[ColumnLayout], folder: Location) -> Parsed:
-    size, items = part_bytes(), []
+    size, items = current_plan().part_bytes, []
     for layout in layouts:
         bounds = np.cumsum([0, *layout.data.sizes]).tolist()
         for groups in batches(layout.data.sizes, size // 8):
@@ -84,7 +84,7 @@ def parse_parquet(layouts: Sequence[ColumnLayout], folder: Location) -> Parsed:
 
 
 def parse_frame(source: EdgeSource, folder: Location) -> Parsed:
-    frame, positions, size = source.layout.data, source.columns.positions, part_bytes()
+    frame, positions, size = source.layout.data, source.columns.positions, current_plan().part_bytes
     parse = partial(_parse_rows, replace(source.layout, data=None), folder, size)
     if not is_pandas(frame):
         return combined(run_on_chunks("parse", parse, frame.iloc[:, positions]))

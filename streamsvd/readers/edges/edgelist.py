@@ -1,7 +1,7 @@
 """Reading an edge list into a sparse matrix."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamsvd.errors import InputError
-from streamsvd.ingest.numbering import Lookup, number_ids
-from streamsvd.ingest.parts import Parsed, Part, with_weights
-from streamsvd.ingest.pipeline import Estimate, Prepared, Recipe, StorePath, ingest
-from streamsvd.ingest.sorting import Block
+from streamsvd.ingest.numbering import number_ids
+from streamsvd.ingest.parts import Parsed, ParsedPart, read_entries
+from streamsvd.ingest.pipeline import Prepared, Recipe, StorePath, ingest
 from streamsvd.ingest.stages import Stages
 from streamsvd.operators.sparse import SparseMatrix
 from streamsvd.readers.edges.options import Column, EdgeOptions, EdgeSource
@@ -134,9 +133,7 @@ def edge_recipe(edges: Any, options: EdgeOptions) -> Recipe:
     records = sum(source.records for source in sources)
     text_bytes = sum(source.text_bytes for source in sources)
     prepare = partial(_prepare, name, sources, parse, structure, options)
-    return Recipe(
-        prepare, merging, dtype, Estimate.of(records, merging.weighted, dtype, text_bytes)
-    )
+    return Recipe(prepare, merging, dtype, int(records), text_bytes)
 
 
 def _pairs_as_frame(edges: Any) -> Any:
@@ -188,7 +185,7 @@ def _prepare(
     stages: Stages,
 ) -> Prepared:
     parsed = stages.run("parse", parse)
-    parts, examples = [Part(*part) for part in parsed["parts"]], parsed["examples"]
+    parts, examples = [ParsedPart(*part) for part in parsed["parts"]], parsed["examples"]
     has_text = not parts or any(any(part.text_bytes) for part in parts)
     if options.comments == "auto" and has_text and "edgelike comment" in examples:
         problem = f"It looks like an edge. {HASHTAG_ADVICE} If it is a comment, pass comments='#%'."
@@ -213,11 +210,6 @@ def _prepare(
     if has_text and "text id" in examples:
         report["text_ids_from"] = "{}, line {}".format(*examples["text id"])
     weights = None if sources[0].columns.weight is None else stages.folder / "parse"
-    loaders = [partial(_load, rows.lookup, columns.lookup, weights, part) for part in parts]
+    loaders = [partial(read_entries, rows.lookup, columns.lookup, weights, part) for part in parts]
     shape = rows.ids.shape[0], columns.ids.shape[0]
     return Prepared(shape, loaders, [part.size for part in parts], report, ids, ["parse"])
-
-
-def _load(rows: Lookup, columns: Lookup, folder: Location | None, part: Part) -> Iterator[Block]:
-    blocks = zip(rows.positions(part, 0), columns.positions(part, 1), strict=True)
-    return with_weights(blocks, folder, part)

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamsvd.errors import InputError
-from streamsvd.ingest.parts import Part, read_blocks, read_weights, with_weights
+from streamsvd.ingest.parts import Lookup, ParsedPart, read_entries, read_weights
 from streamsvd.ingest.pipeline import (
-    Estimate,
     Prepared,
     Recipe,
     StorePath,
@@ -127,13 +126,13 @@ def mtx_recipe(file: InputFile, dtype: DTypeLike | None) -> Recipe:
     stored = checked_dtype(dtype or (np.float64 if has_values else np.float32))
     # A count that the file is too small for should be reported as wrong, not as too large.
     records = min(header.declared, estimate_lines(file, 2 * header.layout.width))
-    estimate = Estimate.of(records * (1 + skew), merging.weighted, stored, shape=header.shape)
-    return Recipe(partial(_prepare, header), merging, stored, estimate)
+    prepare = partial(_prepare, header)
+    return Recipe(prepare, merging, stored, int(records * (1 + skew)), shape=header.shape)
 
 
 def _prepare(header: _Header, stages: Stages) -> Prepared:
     parsed = stages.run("parse", partial(parse_text, [header.layout]))
-    parts, file = [Part(*part) for part in parsed["parts"]], header.layout.file
+    parts, file = [ParsedPart(*part) for part in parsed["parts"]], header.layout.file
     sizes = [part.size for part in parts]
     if sum(sizes) != header.declared:
         cause = "It may be truncated." if sum(sizes) < header.declared else "Correct the count."
@@ -151,12 +150,11 @@ def _prepare(header: _Header, stages: Stages) -> Prepared:
     return Prepared(header.shape, loaders, [copies * size for size in sizes], report, {}, ["parse"])
 
 
-def _load(header: _Header, folder: Location, part: Part, start: int) -> Iterator[Block]:
+def _load(header: _Header, folder: Location, part: ParsedPart, start: int) -> Iterator[Block]:
     blocks: Any
     if header.layout.id_columns:
-        rows, columns = (read_blocks(folder / f"{part.name}.{side}") for side in (0, 1))
         weights = None if header.layout.weight_column is None else folder
-        blocks = with_weights(zip(rows, columns, strict=True), weights, part)
+        blocks = read_entries(Lookup(folder), Lookup(folder), weights, part)
     else:
         blocks = [(*_array_positions(header, start, part.size), read_weights(folder, part))]
     for row, column, values in blocks:

@@ -16,7 +16,6 @@ from streamsvd.ingest.parts import (
     arrow_text,
     combined,
     kept_ids,
-    part_bytes,
     write_parts,
 )
 from streamsvd.kernels import parsing
@@ -81,8 +80,8 @@ class _BadLine(InputError):
 
 def parse_text(layouts: Sequence[RecordLayout], folder: Location) -> Parsed:
     """Parse files into parts in `folder`."""
-    size, total = part_bytes(), sum(layout.file.size or 0 for layout in layouts)
-    share = min(max(total // (4 * current_plan().workers), min(size, 1 << 21)), 8 * size)
+    size, total = current_plan().part_bytes, sum(layout.file.size or 0 for layout in layouts)
+    share = current_plan().share(total, min(size, 1 << 21), 8 * size, rounds=4)
     items = [
         (layout, piece)
         for layout in layouts

@@ -46,7 +46,7 @@ _IRREGULAR_SPACING = re.compile(rb"\t|  |^ | \r?$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _Words:
     """Of a column's values: how many there are and look like numbers, and some that do not."""
 
     filled: int = 0
@@ -54,19 +54,19 @@ class _Tally:
     words: frozenset[str] = frozenset()
     example: str = ""
 
-    def __add__(self, other: "_Tally") -> "_Tally":
+    def __add__(self, other: "_Words") -> "_Words":
         words = self.words if len(self.words) > _FEW_WORDS else self.words | other.words
         counts = self.filled + other.filled, self.like_numbers + other.like_numbers
-        return _Tally(*counts, words, self.example or other.example)
+        return _Words(*counts, words, self.example or other.example)
 
     @property
     def is_doubtful(self) -> bool:
         return self.like_numbers >= _MOSTLY * self.filled and len(self.words) <= _FEW_WORDS
 
 
-class _Parsed(NamedTuple):
+class _ParsedPiece(NamedTuple):
     sizes: list[int]
-    words: dict[str, _Tally]
+    words: dict[str, _Words]
     error: InputError | None = None
 
 
@@ -85,7 +85,7 @@ def read_text_table(
     plan, scratch = current_plan(), Scratch("table")
     block_bytes = min(max(plan.task_bytes // 64, 1 << 10), 1 << 21)
     parser = _Parser(tuple(columns or names), options.missing, block_bytes, declared, declared)
-    size = max(sum(file.size or 0 for file in files) // (4 * plan.workers), 4 * block_bytes)
+    size = plan.share(sum(file.size or 0 for file in files), 4 * block_bytes, rounds=4)
     pieces = [
         (layout, piece)
         for layout in layouts
@@ -138,12 +138,12 @@ class _Parser:
         content = next(_record_blocks(whole, 1 << 14))
         return set(self._typed(layout, content, layout.first.number)[1])
 
-    def parse(self, task: tuple[tuple[TextLayout, Piece], Location]) -> _Parsed:
+    def parse(self, task: tuple[tuple[TextLayout, Piece], Location]) -> _ParsedPiece:
         (layout, piece), output = task
         types = [pa.string() if name in self.text else pa.float64() for name in self.columns]
         schema = pa.schema(zip(self.columns, types, strict=True))
         sizes: list[int] = []
-        words: dict[str, _Tally] = {}
+        words: dict[str, _Words] = {}
         line = layout.first.number
         try:
             with parquet_writer(output, schema) as writer:
@@ -155,12 +155,12 @@ class _Parser:
                         writer.write_table(pa.Table.from_arrays(arrays, schema=schema), 1 << 26)
                         sizes.append(len(arrays[0]))
         except InputError as error:
-            return _Parsed([], {}, error)
-        return _Parsed(sizes, words)
+            return _ParsedPiece([], {}, error)
+        return _ParsedPiece(sizes, words)
 
     def _typed(
         self, layout: TextLayout, content: bytes, line: int
-    ) -> tuple[list[Any], dict[str, _Tally]]:
+    ) -> tuple[list[Any], dict[str, _Words]]:
         """A block's columns, and a tally for each that is not numbers."""
         fields = self._quickly(layout, content, numbers=True)
         fields = fields or self._quickly(layout, content, numbers=False)
@@ -274,7 +274,7 @@ def _record_blocks(piece: Piece, block_bytes: int) -> Iterator[bytes]:
         yield held
 
 
-def _as_numbers(strings: Any, layout: TextLayout, is_text: bool) -> tuple[Any, _Tally]:
+def _as_numbers(strings: Any, layout: TextLayout, is_text: bool) -> tuple[Any, _Words]:
     """`strings` as numbers, or None and their tally. Numbers are not wanted if `is_text`."""
     values = _nulled(strings, MISSING_NUMBERS)
     if layout.thousands:
@@ -291,11 +291,11 @@ def _as_numbers(strings: Any, layout: TextLayout, is_text: bool) -> tuple[Any, _
         counted = len(values) - values.null_count, pc.sum(repeats.filter(alike)).as_py() or 0
         words = frozenset(distinct.filter(pc.invert(alike))[: _FEW_WORDS + 1].to_pylist())
         example = f"{wrong[0].as_py()[:40]!r} in {layout.file}" if len(wrong) else ""
-        return None, _Tally(*counted, words, example)
+        return None, _Words(*counted, words, example)
     if pc.any(flags).as_py():
         for spellings, number in ((_TRUE, "1"), (_FALSE, "0")):
             values = pc.if_else(pc.is_in(values, pa.array(spellings)), number, values)
-    return pc.replace_substring(values, layout.decimal, ".").cast(pa.float64()), _Tally()
+    return pc.replace_substring(values, layout.decimal, ".").cast(pa.float64()), _Words()
 
 
 def _nulled(strings: Any, markers: Sequence[str]) -> Any:

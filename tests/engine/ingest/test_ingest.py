@@ -159,7 +159,7 @@ def test_a_damaged_checkpoint_is_refused(edges, tmp_path, monkeypatch):
 
 
 def test_work_that_cannot_fit_is_refused_at_once(edges, monkeypatch):
-    estimate = edge_recipe(find_files(edges), EdgeOptions(directed=True)).estimate
+    estimate = edge_recipe(find_files(edges), EdgeOptions(directed=True))
     assert estimate.records == pytest.approx(3000, rel=0.05)
     monkeypatch.setattr(Location, "free_bytes", lambda _: estimate.scratch_bytes / 2)
     with pytest.raises(ResourceError, match=r"ingest needs about .* of disk"):
