@@ -8,15 +8,17 @@ import click
 import numpy as np
 
 from streamsvd.cli.common import (
+    Command,
     Rank,
+    abridged,
     aligned,
-    check_output,
+    check_outputs,
+    choice_option,
     inputs_argument,
     load_input,
-    overwrite_option,
-    runtime_options,
     say,
-    solver_options,
+    solving_options,
+    with_options,
 )
 from streamsvd.cli.reading import reading_options
 from streamsvd.datasets import BlockModel
@@ -36,9 +38,16 @@ from ..graphs.graph import Graph
 
 _LISTED = 12
 _output = click.option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr.")
-_largest = click.option(
-    "--largest-component", "largest", is_flag=True, help="Leave the others out."
-)
+
+
+def _graph_options(command: Command) -> Command:
+    return with_options(
+        command,
+        click.option("--regularization", default=1.0, help="Mean degrees added to each [1]."),
+        click.option("--largest-component", "largest", is_flag=True, help="Leave the others out."),
+        reading_options,
+        solving_options,
+    )
 
 
 @click.command()
@@ -47,35 +56,18 @@ _largest = click.option(
     "-k", "n_clusters", type=Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
 )
 @_output
-@overwrite_option
 @click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
-@click.option(
-    "--method",
-    type=click.Choice(communities.METHODS),
-    default="regularized",
-    show_default=True,
-    help="adjacency is Algorithm 2 of the thesis.",
-)
+@choice_option("--method", communities.METHODS, "adjacency is Algorithm 2 of the thesis.")
 @click.option("--dimensions", "n_components", type=click.IntRange(1), help="Eigenvectors [k].")
-@click.option(
-    "--assign-labels", type=click.Choice(communities.ASSIGNMENTS), default="kmeans", help="[kmeans]"
-)
-@click.option(
-    "--which", type=click.Choice(communities.ORDERS), default="auto", help="Eigenvalues [auto]."
-)
-@click.option("--regularization", type=float, default=1.0, help="Mean degrees added to each [1].")
+@choice_option("--assign-labels", communities.ASSIGNMENTS)
+@choice_option("--which", communities.ORDERS, "Eigenvalues.")
 @click.option("--max-refinements", type=click.IntRange(0), help="Block-model rounds at most [20].")
 @click.option("--tol", type=float, default=1e-3, show_default=True)
-@_largest
-@reading_options
-@solver_options
-@runtime_options
+@_graph_options
 def cluster(
     inputs: tuple[str, ...],
     output: str | None,
     column_output: str | None,
-    largest: bool,
-    overwrite: bool,
     seed: int,
     **reading: Any,
 ) -> None:
@@ -84,17 +76,17 @@ def cluster(
     The output has columns id and cluster. Clusters are numbered by descending size, and -1 marks
     a node about which the graph's leading structure says nothing.
     """
-    names = [field.name for field in fields(communities.Options)]
-    options = {name: reading[name] for name in names if name in reading}
-    reading = {
-        name: reading[name] for name in reading if name not in options or name == "bipartite"
-    }
-    settings, outputs = communities.Options(random_state=seed, **options), [output, column_output]
+    names = {field.name for field in fields(communities.ClusteringOptions)} - {"bipartite"}
+    given = {name: reading.pop(name) for name in names & set(reading)}
+    options = communities.ClusteringOptions(
+        bipartite=reading.get("bipartite"), random_state=seed, **given
+    )
+    outputs = [output, column_output]
     with job("cluster"):
-        A = _open_graph(inputs, reading, largest, outputs, overwrite)
-        if column_output and not Graph(A, settings.bipartite).bipartite:
+        A = _open_graph(inputs, outputs, **reading)
+        if column_output and not Graph(A, options.bipartite).bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")
-        found = communities.find_communities(A, settings)
+        found = communities.find_communities(A, options)
         _write(outputs, found.tables())
     say(aligned(_describe(found) | _written(outputs, found.graph.bipartite)))
 
@@ -103,30 +95,19 @@ def cluster(
 @inputs_argument
 @click.option("-k", "n_components", type=Rank("auto", "elbow"), default="2", help="Dimensions [2].")
 @_output
-@overwrite_option
 @click.option("--column-output", metavar="FILE", help="The same for receivers, or columns.")
-@click.option(
-    "--method", type=click.Choice(positions.METHODS), default="adjacency", show_default=True
-)
+@choice_option("--method", positions.METHODS)
 @click.option("--scaled", is_flag=True, help="Multiply by the square roots of the values.")
 @click.option("--covariance", is_flag=True, help="Add the columns cov_I_J, for J <= I.")
-@click.option(
-    "--plugin", type=click.Choice(positions.PLUGINS), default="general", show_default=True
-)
-@click.option("--regularization", type=float, default=1.0, help="Mean degrees added to each [1].")
+@choice_option("--plugin", positions.PLUGINS)
 @click.option("--tol", type=float, default=1e-4, show_default=True)
-@_largest
-@reading_options
-@solver_options
-@runtime_options
+@_graph_options
 def embed(
     inputs: tuple[str, ...],
     output: str | None,
     column_output: str | None,
     covariance: bool,
     plugin: str,
-    largest: bool,
-    overwrite: bool,
     seed: int,
     **reading: Any,
 ) -> None:
@@ -147,10 +128,10 @@ def embed(
         return columns
 
     with job("embed") as running:
-        A = _open_graph(inputs, reading, largest, outputs, overwrite)
+        A = _open_graph(inputs, outputs, **reading)
         found = positions.embed_graph(A, rng=seed, **options)
         _write(outputs, [table(side) if outputs[side] else {} for side in (0, -1)])
-    facts = {"graph": _size(found.graph), "values": _listed(found.solve.values, ".4g")}
+    facts = {"graph": _size(found.graph), "values": abridged(found.solve.values, _LISTED, ".4g")}
     facts["passes"] = str(running.passes)
     say(aligned(facts | _written(outputs, found.graph.kind != "undirected")))
 
@@ -160,9 +141,7 @@ def embed(
 @click.option("--edges", type=click.IntRange(1), help="Lines of text [20 for each node].")
 @click.option("-k", "n_clusters", type=click.IntRange(1), default=10, show_default=True)
 @_output
-@overwrite_option
-@solver_options
-@runtime_options
+@solving_options
 def demo(
     nodes: int,
     edges: int | None,
@@ -173,7 +152,7 @@ def demo(
     seed: int,
 ) -> None:
     """Generate an edge list with known communities, then read it and find them."""
-    check_output(output, overwrite)
+    check_outputs([output], overwrite, ())
     model = BlockModel(nodes, edges or 20 * nodes, n_clusters, seed=seed)
     with Scratch("demo") as folder:
         say(f"Writing {model.n_edges:,} edges among {nodes:,} nodes in {n_clusters} communities.")
@@ -181,7 +160,7 @@ def demo(
         model.write(text)
         say(f"Running the same as: streamsvd cluster edges.txt -k {n_clusters}\n")
         start = time.perf_counter()
-        options = communities.Options(n_clusters, solver=solver, random_state=seed)
+        options = communities.ClusteringOptions(n_clusters, solver=solver, random_state=seed)
         found = communities.find_communities(load_input(text), options)
         _write([output], found.tables())
         seconds = time.perf_counter() - start
@@ -191,15 +170,12 @@ def demo(
 
 def _open_graph(
     inputs: tuple[str, ...],
-    reading: dict[str, Any],
-    largest: bool,
     outputs: list[str | None],
     overwrite: bool,
+    largest: bool,
+    **reading: Any,
 ) -> Operator:
-    if outputs[0] is not None and outputs[0] == outputs[1]:
-        raise InputError("--output and --column-output must be different files.")
-    for output in outputs:
-        check_output(output, overwrite, *inputs)
+    check_outputs(outputs, overwrite, inputs)
     A = load_input(inputs, **reading)
     ignored = A.report.get("ignored_columns")
     if ignored and "weight" not in reading and not getattr(A, "weighted", True):
@@ -223,16 +199,11 @@ def _size(graph: Graph) -> str:
     return f"{graph.kind}, {nodes} nodes"
 
 
-def _listed(values: Any, style: str) -> str:
-    shown = [format(value, style) for value in values]
-    return "  ".join(shown if len(shown) <= _LISTED else [*shown[: _LISTED - 2], "...", shown[-1]])
-
-
 def _describe(found: communities.Communities) -> dict[str, str]:
     return {
         "graph": _size(found.graph),
         "clusters": str(len(found.sizes)),
-        "sizes": _listed(found.sizes, ","),
+        "sizes": abridged(found.sizes, _LISTED, ","),
         "unlabelled": f"{found.n_unlabelled:,}",
         "modularity": f"{found.modularity:.4f}",
         "passes": str(found.n_passes),

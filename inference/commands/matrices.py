@@ -9,14 +9,15 @@ import numpy as np
 
 from streamsvd.cli.common import (
     Rank,
+    abridged,
     aligned,
-    check_output,
+    check_outputs,
+    choice_option,
+    end_if_dry_run,
     inputs_argument,
     load_input,
-    overwrite_option,
-    runtime_options,
     say,
-    solver_options,
+    solving_options,
 )
 from streamsvd.cli.inputs import CommandInput
 from streamsvd.cli.reading import reading_options
@@ -53,24 +54,11 @@ _PICTURES = (".png", ".pdf", ".svg")
     default=0.95,
     help="Of the intervals [0.95].",
 )
-@click.option(
-    "--kind",
-    type=click.Choice(["rating", "mean"]),
-    default="rating",
-    help="Intervals for a new rating (the default), or for the true entry.",
-)
-@click.option(
-    "--method",
-    type=click.Choice(["variational", "one-shot"]),
-    default="variational",
-    show_default=True,
-    help="one-shot is Algorithm 3 of the thesis.",
-)
+@choice_option("--kind", ["rating", "mean"], "Intervals for a new rating, or for the true entry.")
+@choice_option("--method", ["variational", "one-shot"], "one-shot is Algorithm 3 of the thesis.")
 @click.option("--plot", metavar="PICTURE", help="Draw the intervals' calibration.")
-@overwrite_option
 @reading_options
-@solver_options
-@runtime_options
+@solving_options
 def complete(
     inputs: tuple[str, ...],
     rank: Any,
@@ -109,7 +97,7 @@ def complete(
         wanted = _read_pairs(pairs, reading) if pairs else None
         place = Location.of(inputs[0])
         if len(inputs) == 1 and is_store(place) and Store(place).kind == saving.FORMAT.kind:
-            _end_if_dry_run({"model": inputs[0], "passes": "none"})
+            end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
             model = MatrixCompletion.load(inputs[0])
         else:
             A = load_input(
@@ -159,30 +147,10 @@ def complete(
 )
 @click.option("--log1p", is_flag=True, help="Take log(1 + x), after --row-sum.")
 @click.option("--standardize", is_flag=True, help="Give each feature unit variance.")
-@click.option(
-    "--method",
-    type=click.Choice(["centered", "hollow"]),
-    default="centered",
-    show_default=True,
-    help="hollow is Algorithm 4 of the thesis.",
-)
-@click.option(
-    "--diagonal",
-    type=click.Choice(["observed", "imputed"]),
-    default="observed",
-    show_default=True,
-    help="imputed is HeteroPCA, for unequal noise.",
-)
-@click.option(
-    "--absent",
-    type=click.Choice(["zero", "missing"]),
-    default="zero",
-    show_default=True,
-    help="What an entry that a sparse matrix lacks is.",
-)
-@overwrite_option
-@solver_options
-@runtime_options
+@choice_option("--method", ["centered", "hollow"], "hollow is Algorithm 4 of the thesis.")
+@choice_option("--diagonal", ["observed", "imputed"], "imputed is HeteroPCA, for unequal noise.")
+@choice_option("--absent", ["zero", "missing"], "What an entry that a sparse matrix lacks is.")
+@solving_options
 def pca(
     inputs: tuple[str, ...],
     n_components: float,
@@ -243,9 +211,7 @@ def pca(
     facts = {
         "data": f"{A.shape[0]:,} samples x {A.shape[1]:,} features, {gaps:.1%} missing"
     } | facts
-    facts["explained"] = (
-        f"{_some([f'{share:.1%}' for share in ratios])} ({ratios.sum():.1%} in all)"
-    )
+    facts["explained"] = f"{abridged(ratios, _LISTED, '.1%')} ({ratios.sum():.1%} in all)"
     facts["passes"] = str(model.n_passes_)
     say(aligned(facts | _written(outputs | {"plot": plot})))
 
@@ -253,11 +219,7 @@ def pca(
 def _check_outputs(
     outputs: dict[str, str | None], plot: str | None, overwrite: bool, *sources: str
 ) -> None:
-    named = [Location.of(name) for name in outputs.values() if name]
-    if any(named.count(place) > 1 for place in named):
-        raise InputError("Two outputs have the same name.")
-    for name in outputs.values():
-        check_output(name, overwrite, *sources)
+    check_outputs([name for name in outputs.values() if name], overwrite, sources)
     if plot:
         if not plot.lower().endswith(_PICTURES) or not Path(plot).parent.is_dir():
             raise InputError(f"{plot} must end in {', '.join(_PICTURES)}, in a folder that exists.")
@@ -265,14 +227,6 @@ def _check_outputs(
             raise InputError(f"{plot} exists. Pass --overwrite to replace it.")
         if importlib.util.find_spec("matplotlib") is None:
             raise InputError("--plot needs matplotlib: install streamsvd's 'plot' extra.")
-
-
-def _end_if_dry_run(facts: dict[str, str]) -> None:
-    """For the inputs that do not go through `load_input`."""
-    context = click.get_current_context()
-    if context.meta.get("dry run"):
-        click.echo(aligned(facts))
-        context.exit()
 
 
 def _read_pairs(path: str, reading: dict[str, Any]) -> tuple[Any, Any]:
@@ -307,20 +261,16 @@ def _open_samples(
     A = table[[name for name in table.columns if name not in named + dropped]]
     if recode:
         A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode.split(",")))
-    _end_if_dry_run(A.facts())
+    end_if_dry_run(A.facts)
     frame = table[list(dict.fromkeys(named))].to_frame() if named else {}
-    facts = {"features": _some(A.col_ids)}
+    facts = {"features": abridged(A.col_ids, _LISTED)}
     if text := [name for name in A.columns if A.kinds[name] == "text"]:
-        facts["ignored text"] = _some(text)
+        facts["ignored text"] = abridged(text, _LISTED)
     return A, {name: Ids.plain(frame[name]).array for name in named}, facts
 
 
 def _row_factors(A: Operator, total: float) -> Panel:
     return map_rows("scale", lambda sums: total / np.where(sums == 0, 1, sums), A.row_sums())
-
-
-def _some(items: Any) -> str:
-    return "  ".join(items if len(items) <= _LISTED else [*items[: _LISTED - 2], "...", items[-1]])
 
 
 def _written(outputs: dict[str, str | None]) -> dict[str, str]:

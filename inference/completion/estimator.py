@@ -29,7 +29,7 @@ from streamsvd.storage.ids import find_ids
 from ..lowrank import plots as matrix_plots
 from ..lowrank.observed import unobserved_ids
 from . import saving
-from .fitting import Settings, fit
+from .fitting import CompletionSettings, fit
 from .model import Model
 from .newcomers import fold_in
 from .ranking import BYTES_A_LINE, all_recommendations, recommendations
@@ -115,7 +115,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: None = None) -> Self:
         """Fit to a weighted edge list from `read_edgelist`, or anything `as_operator` takes."""
         options = self.get_params(deep=False)
-        settings = Settings(seed=draw_seed(options.pop("random_state")), **options)
+        settings = CompletionSettings(seed=draw_seed(options.pop("random_state")), **options)
         with job("complete"):
             return self._adopt(fit(_as_matrix(X), settings))
 

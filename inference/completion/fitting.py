@@ -22,7 +22,7 @@ from .variational import Variational, as_model
 
 
 @dataclass(frozen=True)
-class Settings:
+class CompletionSettings:
     """The parameters of `MatrixCompletion`, checked."""
 
     rank: Any
@@ -53,7 +53,7 @@ class Settings:
         return None if self.rank == "auto" else int(self.rank)
 
 
-def fit(A: Operator, settings: Settings) -> Fitted:
+def fit(A: Operator, settings: CompletionSettings) -> Fitted:
     with job("complete") as running:
         first_pass = running.passes
         facts = survey(A)
@@ -79,7 +79,7 @@ def fit(A: Operator, settings: Settings) -> Fitted:
 class _Fitting:
     A: Operator
     facts: Survey
-    settings: Settings
+    settings: CompletionSettings
     share: float
     report: dict[str, Any]
 

@@ -1,5 +1,7 @@
-"""What the graph estimators share: their input, and the solve's diagnostics."""
+"""What the graph estimators share: their input, their table, and the solve's diagnostics."""
 
+import os
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,27 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from streamsvd.operators.base import Operator
 from streamsvd.readers.opening import as_operator
 from streamsvd.solvers.results import EighResult, SVDResult
+from streamsvd.storage.arrays import Panel
+from streamsvd.storage.export import to_frame, write_columns
 
 from ..estimators import PanelEstimator
 from . import plots as graph_plots
 
 
-class GraphEstimator(PanelEstimator):
+class GraphEstimator(PanelEstimator, ABC):
+    def to_frame(self, side: str = "rows") -> Any:
+        """A DataFrame for the ``"rows"`` or the ``"columns"``.
+
+        After ``id`` is ``cluster`` for a clustering, and ``x_0``, ``x_1``, ... for an embedding.
+        """
+        return to_frame(self._table(side))
+
+    def write(
+        self, path: str | os.PathLike[str], side: str = "rows", *, overwrite: bool = False
+    ) -> None:
+        """Write `to_frame`'s table block by block, as CSV, Parquet or Zarr by the name's ending."""
+        write_columns(path, self._table(side), overwrite=overwrite)
+
     def plot_spectrum(self, ax: Any = None) -> Any:
         """The values found; with the noise edge if their number was chosen by ``"auto"``."""
         check_is_fitted(self)
@@ -24,6 +41,9 @@ class GraphEstimator(PanelEstimator):
         """The solver's worst relative residual after each pass."""
         check_is_fitted(self)
         return graph_plots.plot_convergence(self._solve, ax)
+
+    @abstractmethod
+    def _table(self, side: str) -> dict[str, Panel]: ...
 
     def _operator(self, X: Any) -> Operator:
         if type(X) in (np.ndarray, list) or sp.issparse(X):

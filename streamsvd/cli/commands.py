@@ -8,12 +8,13 @@ import numpy as np
 from streamsvd.cli.common import (
     Rank,
     aligned,
+    check_outputs,
     inputs_argument,
     load_input,
     overwrite_option,
     runtime_options,
     say,
-    solver_options,
+    solving_options,
 )
 from streamsvd.cli.reading import reading_options
 from streamsvd.errors import InputError
@@ -67,13 +68,11 @@ def info(path: str, verify: bool) -> None:
 @inputs_argument
 @click.option("-k", type=Rank("auto", "elbow"), required=True, help="How many values.")
 @click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
-@overwrite_option
 @click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
 @click.option("--table", is_flag=True, help="INPUT's rows are the matrix's, and not edges.")
 @click.option("--max-passes", type=click.IntRange(1), help="[1000]")
 @reading_options
-@solver_options
-@runtime_options
+@solving_options
 def svd(
     inputs: tuple[str, ...],
     k: Any,
@@ -91,25 +90,25 @@ def svd(
     INPUT is a store, edge lists, a Matrix Market file, a Zarr array, a .npy or an .h5ad file;
     or with --table, CSV or Parquet files whose numeric columns are the matrix.
     """
-    as_zarr = output is not None and output.lower().rstrip("/").endswith(".zarr")
-    if output is not None:
-        target = Location.of(output)
-        if any(f"{Location.of(source).url}/".startswith(f"{target.url}/") for source in inputs):
-            raise InputError(f"{target} is an input, and would be lost. Choose another output.")
-        if as_zarr:
-            require_writable(target, overwrite)
-        elif target.url.lower().endswith(".parquet"):
-            SVDResult.parquet_files(target, overwrite)
-        else:
-            raise InputError(f"The name {target} must end in .zarr or .parquet.")
+    check_outputs([output], overwrite, inputs, _require_result_output)
     A = load_input(inputs, table=table, **reading)
     result = api.svd(A, k, tol=tol, solver=solver, max_passes=max_passes, rng=seed)
     if output is not None:
+        as_zarr = Location.of(output).url.lower().endswith(".zarr")
         (result.to_zarr if as_zarr else result.to_parquet)(output, overwrite=overwrite)
     facts = result.facts() | {"s": "  ".join(f"{value:.6g}" for value in result.s)}
     if result.residuals is not None:
         facts["largest residual"] = f"{np.max(result.residuals, initial=0):.1e}"
     say(aligned(facts | {"output": output or "none: give -o NAME to keep the vectors"}))
+
+
+def _require_result_output(target: Location, overwrite: bool) -> None:
+    if target.url.lower().endswith(".zarr"):
+        require_writable(target, overwrite)
+    elif target.url.lower().endswith(".parquet"):
+        SVDResult.parquet_files(target, overwrite)
+    else:
+        raise InputError(f"The name {target} must end in .zarr or .parquet.")
 
 
 def _describe(opened: Any) -> dict[str, str]:

@@ -5,7 +5,7 @@ import json
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,6 +34,15 @@ def with_options(command: Command, *options: Callable[[Command], Command]) -> Co
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def choice_option(
+    flag: str, choices: Sequence[str], text: str = ""
+) -> Callable[[Command], Command]:
+    """An option whose default is the first of `choices`."""
+    return click.option(
+        flag, type=click.Choice(choices), default=choices[0], show_default=True, help=text
+    )
 
 
 def runtime_options(command: Command) -> Command:
@@ -78,8 +87,11 @@ def runtime_options(command: Command) -> Command:
     )
 
 
-def solver_options(command: Command) -> Command:
-    """Add the choice of solver. The command receives ``solver`` (None by default) and ``seed``."""
+def solving_options(command: Command) -> Command:
+    """Add the options of every command that solves, with `runtime_options`.
+
+    The command receives ``overwrite``, ``solver`` (None by default) and ``seed``.
+    """
 
     @functools.wraps(command)
     def with_solver(
@@ -98,11 +110,13 @@ def solver_options(command: Command) -> Command:
     solvers = click.Choice(["block-krylov", "rs-rsvd"], case_sensitive=False)
     return with_options(
         with_solver,
+        overwrite_option,
         click.option("--solver", type=solvers, help="[default: block-krylov]"),
         click.option("--power", type=click.IntRange(0), help="A fixed power for rs-rsvd."),
         click.option("--sketches", type=click.IntRange(1), help="Sketches for rs-rsvd."),
         click.option("--width", type=click.IntRange(1), help="Columns in a block or sketch."),
         click.option("--seed", type=click.IntRange(0), default=0, show_default=True),
+        runtime_options,
     )
 
 
@@ -128,19 +142,32 @@ def load_input(sources: str | tuple[str, ...], table: bool = False, **reading: A
     """
     context = click.get_current_context()
     found = CommandInput([sources] if isinstance(sources, str) else list(sources), reading, table)
-    if context.meta.get("dry run"):
-        asked = (context.params[name] for name in _RANK_NAMES if name in context.params)
-        click.echo(aligned(found.plan(next(asked, None), context.meta.get("solver"))))
-        context.exit()
+    k = next((context.params[name] for name in _RANK_NAMES if name in context.params), None)
+    end_if_dry_run(lambda: found.plan(k, context.meta.get("solver")))
     return found.load()
 
 
-def check_output(output: str | None, overwrite: bool, *sources: str) -> None:
-    """Refuse, before any work, an output that cannot be written or that is an input."""
-    if output is not None:
-        if Location.of(output) in map(Location.of, sources):
-            raise InputError(f"{output} is an input, and would be lost. Choose another output.")
-        require_output(output, overwrite)
+def end_if_dry_run(plan: Callable[[], Mapping[str, str]]) -> None:
+    context = click.get_current_context()
+    if context.meta.get("dry run"):
+        click.echo(aligned(plan()))
+        context.exit()
+
+
+def check_outputs(
+    outputs: Iterable[str | None],
+    overwrite: bool,
+    inputs: Sequence[str],
+    require: Callable[[Location, bool], object] = require_output,
+) -> None:
+    """Refuse, before any work, outputs that coincide, hold an input, or fail `require`."""
+    targets = [Location.of(output) for output in outputs if output is not None]
+    for target in targets:
+        if targets.count(target) > 1:
+            raise InputError("Two outputs have the same name.")
+        if any(f"{Location.of(source).url}/".startswith(f"{target.url}/") for source in inputs):
+            raise InputError(f"{target} is an input, and would be lost. Choose another output.")
+        require(target, overwrite)
 
 
 def say(text: str) -> None:
@@ -149,9 +176,14 @@ def say(text: str) -> None:
         click.echo(text)
 
 
-def aligned(facts: dict[str, Any]) -> str:
+def aligned(facts: Mapping[str, object]) -> str:
     width = max(map(len, facts), default=0)
     return "\n".join(f"{name:{width}}  {value}" for name, value in facts.items())
+
+
+def abridged(items: Iterable[object], most: int, style: str = "") -> str:
+    shown = [format(item, style) for item in items]
+    return "  ".join(shown if len(shown) <= most else [*shown[: most - 2], "...", shown[-1]])
 
 
 def _leave_interrupts_to_the_command() -> None:

@@ -1,7 +1,7 @@
 """`svd` and `eigh`."""
 
 import math
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.costs import estimate
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Problem, Solver, require_symmetric
-from streamsvd.solvers.results import EighResult, SVDResult
+from streamsvd.solvers.rank import solve_for_rank
+from streamsvd.solvers.results import EighResult, Result, SVDResult
 from streamsvd.solvers.resume import Recorder
 from streamsvd.solvers.signs import leading_signs
-
-Result = TypeVar("Result", SVDResult, EighResult)
 
 MAX_PASSES = 1000
 
@@ -103,7 +102,6 @@ def _solve(
     rng: Any,
 ) -> Result:
     if isinstance(k, str) and k in ("auto", "elbow"):
-        from streamsvd.solvers.rank import solve_for_rank
 
         def leading(count: int, accuracy: float | None) -> Result:
             return _solve(kind, A, count, which, accuracy or tol, solver, max_passes, rng)

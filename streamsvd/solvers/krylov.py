@@ -11,7 +11,14 @@ from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, identity
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
-from streamsvd.solvers.lanczos import Blocks, Squared, Symmetric, TooSteepError, TwoSided, iterate
+from streamsvd.solvers.lanczos import (
+    BasisSize,
+    Squared,
+    Symmetric,
+    TooSteepError,
+    TwoSided,
+    iterate,
+)
 from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.storage.arrays import MemoryArray, Panel
 
@@ -106,12 +113,12 @@ def _above(k: int) -> int:
     return 8 if wanted <= 8 else -(-wanted // 16) * 16
 
 
-def _blocks(width: int, k: int) -> Blocks:
+def _blocks(width: int, k: int) -> BasisSize:
     kept = max(math.ceil(1.25 * k / width) + 1, 3)
-    return Blocks(width, kept, 2 * kept)
+    return BasisSize(width, kept, 2 * kept)
 
 
-def _is_small(size: int, blocks: Blocks) -> bool:
+def _is_small(size: int, blocks: BasisSize) -> bool:
     return size < (blocks.most + 2) * blocks.width
 
 
@@ -131,8 +138,6 @@ def _direct_eigenpairs(form: Symmetric) -> Solution:
     problem, size = form.problem, form.A.shape[1]
     problem.job.plan.require(40 * size**2, f"Finding {problem.k} of {size} values")
     matrix = load(form.multiply(0, identity(size, problem.A.dtype))).astype(np.float64)
-    if not np.isfinite(matrix).all():
-        raise NotFiniteError
     values, vectors, _ = form.decompose(matrix)
     wanted = vectors[:, : problem.k]
     misfit = np.linalg.norm(matrix @ wanted - wanted * values[: problem.k], axis=0)

@@ -12,17 +12,17 @@ from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.storage.arrays import Panel
 
 
-class Blocks(NamedTuple):
+class BasisSize(NamedTuple):
     """The basis: `most` blocks of `width` columns, of which a restart leaves `kept`."""
 
     width: int
     kept: int
     most: int
 
-    def at_first(self, k: int) -> "Blocks":
+    def at_first(self, k: int) -> "BasisSize":
         """A smaller basis, which solves an easy problem in as few passes and in less memory."""
         kept = -(-(k + 4) // self.width)
-        return Blocks(self.width, kept, min(max(2 * kept, 4), self.most))
+        return BasisSize(self.width, kept, min(max(2 * kept, 4), self.most))
 
 
 class TooSteepError(Exception):
@@ -46,9 +46,8 @@ class Symmetric:
         return self.problem.symmetric_product(X)
 
     def decompose(self, projected: Array) -> tuple[Array, Array, Array]:
-        values, vectors = np.linalg.eigh((projected + projected.T) / 2)
-        order = self.problem.order(values)
-        return values[order], vectors[:, order], vectors[:, order]
+        values, vectors = self.problem.eigenpairs(projected)
+        return values, vectors, vectors
 
     def judge(self, values: Array, misfit: Array) -> tuple[Array, bool]:
         """Residuals of the wanted values, and whether they are small enough."""
@@ -91,7 +90,7 @@ class TwoSided(Symmetric):
         return values, left, right.T
 
 
-def iterate(form: Symmetric, start: Panel, blocks: Blocks) -> Solution:
+def iterate(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
     """Grow the bases from `start` until the residuals are small.
 
     The last block of the `source` basis is multiplied and orthogonalised against the `target`

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from streamsvd.errors import InputError
+from streamsvd.errors import InputError, NotFiniteError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import gaussian
@@ -49,9 +49,13 @@ class Problem:
     def sketch(self, n_rows: int, width: int) -> Panel:
         return gaussian(n_rows, width, self.A.dtype, self.seed)
 
-    def order(self, values: Array) -> Array:
-        """Positions of eigenvalues, the most wanted first."""
-        return np.argsort(-(values if self.which == "largest" else np.abs(values)), kind="stable")
+    def eigenpairs(self, projected: Array) -> tuple[Array, Array]:
+        """Of a small matrix that is symmetric up to rounding; the most wanted first."""
+        if not np.isfinite(projected).all():
+            raise NotFiniteError
+        values, vectors = np.linalg.eigh((projected + projected.T) / 2)
+        order = np.argsort(-(values if self.which == "largest" else np.abs(values)), kind="stable")
+        return values[order], vectors[:, order]
 
     def allowed(self, values: Array, norm: float) -> Array:
         """The residual allowed for each value of a matrix whose largest is `norm`."""

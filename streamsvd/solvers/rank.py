@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.sweeps import sweep
 from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.results import EighResult, SVDResult
+from streamsvd.solvers.results import EighResult, Result, SVDResult
 from streamsvd.storage.arrays import Panel
-
-Result = TypeVar("Result", SVDResult, EighResult)
 
 CANDIDATES = 20
 # Values within the noise converge slowly, and need only be placed on one side of the edge.

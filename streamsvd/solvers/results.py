@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -223,6 +223,9 @@ class EighResult(_Result):
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.eigenvalues, self.eigenvectors))
+
+
+Result = TypeVar("Result", SVDResult, EighResult)
 
 
 def read_result(

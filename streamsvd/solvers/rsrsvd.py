@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamsvd.checks import require_count
-from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import (
@@ -181,12 +181,7 @@ class _Sketches:
 def _eigenpairs(problem: Problem, sketches: _Sketches, image: Panel, power: int) -> Solution:
     """Signed eigenvalues within the best sketch's vectors U, from ``image = A U``."""
     U = sketches.vectors()
-    projected = cross([U], image)
-    if not np.isfinite(projected).all():
-        raise NotFiniteError
-    values, rotation = np.linalg.eigh((projected + projected.T) / 2)
-    order = problem.order(values)
-    values, rotation = values[order], rotation[:, order]
+    values, rotation = problem.eigenpairs(cross([U], image))
     vectors, misfit = combine_columns(
         [U, image],
         np.vstack([rotation, np.zeros_like(rotation)]),

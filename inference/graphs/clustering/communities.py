@@ -38,7 +38,7 @@ _CLEAR_GAIN = 0.005
 
 
 @dataclass(frozen=True)
-class Options:
+class ClusteringOptions:
     """The parameters of `SpectralClustering`."""
 
     n_clusters: int | str = "auto"
@@ -94,7 +94,7 @@ class Communities(NamedTuple):
         return tables[: 1 + self.graph.bipartite]
 
 
-def find_communities(A: Operator, options: Options) -> Communities:
+def find_communities(A: Operator, options: ClusteringOptions) -> Communities:
     """Embed, cluster the rows, and refine. See `SpectralClustering`."""
     with job("cluster") as running:
         first_pass = running.passes
@@ -118,7 +118,7 @@ def find_communities(A: Operator, options: Options) -> Communities:
         return Communities(graph, *partition, matrix[:k, :k], quality, solve, rounds, passes)
 
 
-def _check(graph: Graph, options: Options) -> None:
+def _check(graph: Graph, options: ClusteringOptions) -> None:
     graph.require_edges()
     if not options.as_published or options.max_refinements:
         graph.require_no_negatives("method='adjacency' without refinement")
@@ -129,11 +129,11 @@ def _check(graph: Graph, options: Options) -> None:
             raise InputError(f"{name}={count} is too many for this graph: {place} {most} node(s).")
 
 
-def _solver_arguments(options: Options) -> dict[str, Any]:
+def _solver_arguments(options: ClusteringOptions) -> dict[str, Any]:
     return {"max_passes": options.max_passes, "rng": options.random_state}
 
 
-def _count_clusters(graph: Graph, options: Options) -> tuple[int, dict[str, Any]]:
+def _count_clusters(graph: Graph, options: ClusteringOptions) -> tuple[int, dict[str, Any]]:
     if not isinstance(options.n_clusters, str):
         return options.n_clusters, {}
     matrix = graph.A
@@ -164,7 +164,7 @@ def _count_clusters(graph: Graph, options: Options) -> tuple[int, dict[str, Any]
     return max(choice.k, 1), choice.details
 
 
-def _first_partition(graph: Graph, options: Options, k: int) -> tuple[Partition, Solve]:
+def _first_partition(graph: Graph, options: ClusteringOptions, k: int) -> tuple[Partition, Solve]:
     """K-means on the embedding and, where its last value has no gap after it, on two others."""
     solver = options.solver or (RsRSVD() if options.as_published else None)
     which = options.which
@@ -207,7 +207,7 @@ def _first_partition(graph: Graph, options: Options, k: int) -> tuple[Partition,
     return best, first
 
 
-def _rival_negative_value(graph: Graph, options: Options, found: Solve) -> float:
+def _rival_negative_value(graph: Graph, options: ClusteringOptions, found: Solve) -> float:
     """The size of the lowest eigenvalue if it would displace one of those `found`, or else 0."""
     top, last = found.values[[0, -1]]
     if last - abs(found.next_value or 0) > 0.1 * top:  # all of them stand clear of the noise
@@ -217,7 +217,7 @@ def _rival_negative_value(graph: Graph, options: Options, found: Solve) -> float
     return float(lowest) if lowest > 1.1 * last else 0.0
 
 
-def _matrix(graph: Graph, options: Options, sign: int = 1) -> Operator:
+def _matrix(graph: Graph, options: ClusteringOptions, sign: int = 1) -> Operator:
     if options.as_published:
         return graph.without_direction()
     degrees = graph.sides(graph.degrees)
@@ -232,14 +232,14 @@ def _vectors(graph: Graph, solve: Solve) -> Panel:
     return Stacked(*solve.panels) if graph.bipartite else solve.panels[0]
 
 
-def _importance(graph: Graph, options: Options, solve: Solve, k: int) -> Panel:
+def _importance(graph: Graph, options: ClusteringOptions, solve: Solve, k: int) -> Panel:
     if not options.as_published:
         return audible_leverage(graph, _vectors(graph, solve), whole_components=k == 1)
     return map_rows("leverage", lambda block: (block > 0).astype(np.float32), graph.square_degrees)
 
 
 def _cluster_rows(
-    graph: Graph, options: Options, solve: Solve, importance: Panel, k: int
+    graph: Graph, options: ClusteringOptions, solve: Solve, importance: Panel, k: int
 ) -> Partition:
     """The likelier of a K-means in which nodes count alike, and one in which directions do.
 

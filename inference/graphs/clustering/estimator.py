@@ -1,6 +1,5 @@
 """`SpectralClustering`."""
 
-import os
 from typing import Any, Self
 
 from sklearn.base import ClusterMixin
@@ -11,11 +10,10 @@ from streamsvd.panels.arrays import as_panel, to_array
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import Panel
-from streamsvd.storage.export import to_frame, write_columns
 
 from .. import plots as graph_plots
 from ..estimator import GraphEstimator
-from .communities import Options, find_communities
+from .communities import ClusteringOptions, find_communities
 
 
 class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
@@ -112,7 +110,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Cluster the graph whose adjacency matrix is `X`."""
-        options = Options(**self.get_params(deep=False))
+        options = ClusteringOptions(**self.get_params(deep=False))
         with job("cluster"):
             A = self._operator(X)
             found = find_communities(A, options)
@@ -127,16 +125,6 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
         self.block_matrix_, self.modularity_ = found.block_matrix, found.modularity
         self._record(found.solve, found.graph.kind, found.n_passes)
         return self
-
-    def to_frame(self, side: str = "rows") -> Any:
-        """A DataFrame with columns ``id`` and ``cluster``, for ``"rows"`` or ``"columns"``."""
-        return to_frame(self._table(side))
-
-    def write(
-        self, path: str | os.PathLike[str], side: str = "rows", *, overwrite: bool = False
-    ) -> None:
-        """Write `to_frame`'s table block by block, as CSV, Parquet or Zarr by the name's ending."""
-        write_columns(path, self._table(side), overwrite=overwrite)
 
     def plot_blocks(self, ax: Any = None) -> Any:
         """The block matrix, against what the clusters' degrees alone would give."""

@@ -98,7 +98,7 @@ def find_centres(
     return search.with_swaps(best).centres
 
 
-class _Fit(NamedTuple):
+class _Optimum(NamedTuple):
     centres: Array
     labels: Array
     losses: Array
@@ -120,7 +120,7 @@ class _Search:
     def rounding(self) -> float:
         return float(self._losses(1e-13 * self.squares).sum())
 
-    def from_new_seeds(self, k: int) -> _Fit:
+    def from_new_seeds(self, k: int) -> _Optimum:
         """Greedy k-means++: each seed is the best of several draws."""
         chosen = [self._draw(self.weights, 1)[0]]
         losses = self._losses_to(np.array(chosen))[0]
@@ -129,7 +129,7 @@ class _Search:
             chosen.append(point)
         return self._descend(self.points[chosen])
 
-    def with_swaps(self, best: _Fit) -> _Fit:
+    def with_swaps(self, best: _Optimum) -> _Optimum:
         """Move a centre that is little missed to where one is most wanted, while that helps.
 
         With many clusters, every start leaves some merged and others split.
@@ -146,7 +146,7 @@ class _Search:
             best, failures = (found, 0) if improved else (best, failures + 1)
         return best
 
-    def _descend(self, centres: Array) -> _Fit:
+    def _descend(self, centres: Array) -> _Optimum:
         """Lloyd's steps, or Weiszfeld's, which start from the means: they cannot leave a seed."""
         fit = self._evaluate(centres)
         for step in range(_MOST_STEPS):
@@ -159,10 +159,10 @@ class _Search:
                 break
         return fit
 
-    def _evaluate(self, centres: Array) -> _Fit:
+    def _evaluate(self, centres: Array) -> _Optimum:
         labels, *closest = _nearest_two(self.points @ centres.T, (centres**2).sum(axis=1))
         losses, second_losses = (self._losses(part + self.squares) for part in closest)
-        return _Fit(centres, labels, losses, second_losses, float(losses.sum()))
+        return _Optimum(centres, labels, losses, second_losses, float(losses.sum()))
 
     def _best_addition(self, losses: Array, trials: int) -> tuple[int, Array]:
         candidates = self._draw(losses, trials)

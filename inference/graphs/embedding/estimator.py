@@ -1,6 +1,5 @@
 """`SpectralEmbedding`."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +18,6 @@ from streamsvd.readers.checking import is_counted
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import Panel
-from streamsvd.storage.export import to_frame, write_columns
 from streamsvd.storage.ids import find_ids
 
 from ...lowrank.moments import unpack
@@ -156,16 +154,6 @@ class SpectralEmbedding(GraphEstimator):
         shapes = self._ellipses(positions, level, index, self._plane(dimensions))
         return pd.DataFrame({"id": take_rows(self._ids(index), positions)} | shapes)
 
-    def to_frame(self, side: str = "rows") -> Any:
-        """A DataFrame with columns ``id``, ``x_0``, ``x_1``, ..."""
-        return to_frame(self._table(self._side(side)))
-
-    def write(
-        self, path: str | os.PathLike[str], side: str = "rows", *, overwrite: bool = False
-    ) -> None:
-        """Write `to_frame`'s table block by block, as CSV, Parquet or Zarr by the name's ending."""
-        write_columns(path, self._table(self._side(side)), overwrite=overwrite)
-
     def plot(
         self,
         ids: Any = None,
@@ -222,8 +210,9 @@ class SpectralEmbedding(GraphEstimator):
     def _points(self, side: int) -> Panel:
         return as_panel(self.receiver_embedding_ if side else self.embedding_)
 
-    def _table(self, side: int) -> dict[str, Panel]:
-        return {"id": self._ids(side), "x": self._points(side)}
+    def _table(self, side: str) -> dict[str, Panel]:
+        index = self._side(side)
+        return {"id": self._ids(index), "x": self._points(index)}
 
     def _positions(self, ids: Any, side: int) -> Array:
         positions = find_ids(self._ids(side), ids)

@@ -46,6 +46,13 @@ def test_cluster_writes_both_sides_of_a_bipartite_graph():
     assert "not one" in run("cluster edges.txt -k 3 --column-output other.csv", status=1)
 
 
+def test_no_output_replaces_the_other_or_a_store_that_holds_the_input():
+    line = "cluster edges.txt -k 3 --bipartite -o o.csv --column-output ./o.csv"
+    assert "same name" in run(line, status=1)
+    run("ingest edges.txt graph.zarr")
+    assert "would be lost" in run("embed graph.zarr/row_ids -o graph.zarr --overwrite", status=1)
+
+
 def test_cluster_does_without_the_slow_imports():
     script = (
         "import sys; from streamsvd.cli import main\n"
