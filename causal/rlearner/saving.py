@@ -1,10 +1,6 @@
 """The keys under which a fit is saved. A field that is renamed keeps its key: see `Form`."""
 
-import os
-from typing import Any
-
-from streamsvd.runtime.location import Location
-from streamsvd.storage.records import Form, Record, RecordFormat
+from streamsvd.storage.records import Form, RecordFormat
 
 from ..splines.bases import Axis, EffectBasis, Sieve
 from .support import Extent, Support
@@ -33,11 +29,11 @@ FORMAT = RecordFormat(
         ),
     ],
 )
-
-
-def save(path: str | os.PathLike[str], state: dict[str, Any], overwrite: bool) -> None:
-    FORMAT.write(Location.of(path), Record(state=state), overwrite)
-
-
-def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    return dict(FORMAT.read(Location.of(path)).state)
+#: The estimator's attribute for each key of the state, besides ``parameters`` and ``tuning``.
+ATTRIBUTES = {
+    "_effects": "_effects",
+    "_warnings": "_warnings",
+    "n_rows_": "n_rows_",
+    "n_rows_dropped_": "n_rows_dropped_",
+    "n_passes_": "n_passes_",
+}
