@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
+from streamsvd.runtime.location import Location
+from streamsvd.storage.records import Record
+
 from ..base import CausalEstimator
 from ..data.rows import Level, Names, as_names, describe_group, show
 from ..data.study import Study
@@ -233,17 +236,17 @@ class RLearner(CausalEstimator):
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the fit to a Zarr folder, without the rows and without any learner or law."""
         check_is_fitted(self)
-        state = {name: getattr(self, name) for name in _SAVED}
+        state = {key: getattr(self, name) for key, name in r_saving.ATTRIBUTES.items()}
         state |= {"parameters": self._plain_parameters(), "tuning": self.tuning_.to_dict("list")}
-        r_saving.save(path, state, overwrite)
+        r_saving.FORMAT.write(Location.of(path), Record(state=state), overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a fit that `save` wrote."""
-        state = r_saving.load(path)
+        state = r_saving.FORMAT.read(Location.of(path)).state
         model = cls(**state["parameters"])
-        for name in _SAVED:
-            setattr(model, name, state[name])
+        for key, name in r_saving.ATTRIBUTES.items():
+            setattr(model, name, state[key])
         model.tuning_ = pd.DataFrame(state["tuning"])
         return model
 
@@ -263,6 +266,3 @@ class RLearner(CausalEstimator):
         check_is_fitted(self)
         normal_quantile(level)
         return self._effects
-
-
-_SAVED = ("_effects", "_warnings", "n_rows_", "n_rows_dropped_", "n_passes_")
