@@ -83,10 +83,6 @@ class Scatter:
         mean = left.mean + step * (right.count / count)
         return Scatter(features, count, mean, left.products + right.products + between)
 
-    @property
-    def sd(self) -> Array:
-        return np.asarray(np.sqrt(np.abs(np.diag(self.products)) / max(self.count - 1, 1)))
-
 
 @dataclass(frozen=True)
 class Standardized:
@@ -98,7 +94,8 @@ class Standardized:
 
     @classmethod
     def of(cls, scatter: Scatter) -> "Standardized":
-        return cls(scatter.features, scatter.mean, np.where(scatter.sd > 0, scatter.sd, 1.0))
+        sd = np.sqrt(np.abs(np.diag(scatter.products)) / max(scatter.count - 1, 1))
+        return cls(scatter.features, scatter.mean, np.where(sd > 0, sd, 1.0))
 
     def __call__(self, rows: Batch) -> Array:
         matrix = np.ones((1 + len(self.features), len(rows)))
@@ -117,6 +114,15 @@ class Standardized:
 def pseudo_inverse(gram: Array) -> Array:
     """The inverse of a Gram matrix of scaled columns, on the span that they have."""
     return np.linalg.pinv(gram, rtol=_COLLINEAR, hermitian=True)
+
+
+def block_diagonal(blocks: Sequence[Array]) -> Array:
+    """As SciPy's ``block_diag``, whose overhead slows a small bootstrap by a fifth."""
+    out, row, column = np.zeros(np.sum([block.shape for block in blocks], axis=0)), 0, 0
+    for block in blocks:
+        out[row : row + len(block), column : column + block.shape[1]] = block
+        row, column = row + len(block), column + block.shape[1]
+    return out
 
 
 def weighted_gram(design: Array, weights: Array) -> Array:

@@ -23,7 +23,7 @@ class CrossFitted:
 
     features: list[Feature]
     models: list[list[Any]]
-    predict: Callable[[Any, Array], Array]
+    classifies: bool
 
     def __call__(self, rows: Batch, folds: Array) -> Array:
         return self.at(encode(rows, self.features).T, folds)
@@ -34,7 +34,10 @@ class CrossFitted:
         for fold, positions in positions_by_code(folds):
             part = matrix[positions]
             for target, model in enumerate(self.models[fold]):
-                predictions[positions, target] = np.ravel(self.predict(model, part))
+                if self.classifies:
+                    predictions[positions, target] = model.predict_proba(part) @ model.classes_
+                else:
+                    predictions[positions, target] = np.ravel(model.predict(part))
         if not np.isfinite(predictions).all():
             raise InputError(f"{self.models[0][0]!r} predicted a value that is not finite.")
         return predictions
@@ -69,12 +72,4 @@ def cross_fit(
         models.append(
             [clone(learner).set_params(**unseeded).fit(training, y) for y in targets[others].T]
         )
-    return CrossFitted(features, models, _probability if classifies else _prediction)
-
-
-def _prediction(model: Any, matrix: Array) -> Array:
-    return np.asarray(model.predict(matrix))
-
-
-def _probability(model: Any, matrix: Array) -> Array:
-    return np.asarray(model.predict_proba(matrix) @ model.classes_)
+    return CrossFitted(features, models, classifies)

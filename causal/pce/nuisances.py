@@ -7,13 +7,12 @@ gamma_0, gamma_1). The thesis's pooled models are a linear restriction of that l
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import block_diag
 from scipy.special import expit
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 
-from ..data.features import Feature, Standardized, describe, encode, pseudo_inverse
+from ..data.features import Feature, Standardized, block_diagonal, describe, encode, pseudo_inverse
 from ..data.learners import CrossFitted
 from ..data.rows import Batch, Folds, Level
 from .windows import StratumWindows
@@ -114,7 +113,7 @@ class ArmModels:
             spread,
             self._inverse(grams, width + 1) * (self.outcome is None),
         ]
-        return np.asarray(block_diag(*blocks))
+        return block_diagonal(blocks)
 
     def treated_share(self, tile: Tile) -> Array:
         given = self.propensity
@@ -168,7 +167,7 @@ class ArmModels:
         return (self._inverse(grams, size) @ grams[:, :size, size].ravel()).reshape(2, size)
 
     def _inverse(self, grams: Array, size: int) -> Array:
-        gram = block_diag(*grams[:, :size, :size])
+        gram = block_diagonal(list(grams[:, :size, :size]))
         if not self.pooled:
             return pseudo_inverse(gram)
         # The arms share every coefficient but the intercept.

@@ -45,11 +45,11 @@ def curves(effects: Effects, reference: Level, x: Any, level: float, ax: Any) ->
     rows = typical_rows(effects).head(_MOST_CURVES) if x is None else as_frame(x)
     if not isinstance(rows, pd.DataFrame) or len(rows) > _MOST_CURVES:
         raise InputError(f"Give a DataFrame or dict of at most {_MOST_CURVES} rows, one a curve.")
-    grid, bins = effects.dose_grid, _largest(effects, {})[1].support.dose.bins
+    grid, extent = effects.dose_grid, _largest(effects, {})[1].support.dose
     found, ax = _quietly(effects, rows, grid, level), axes_or_new(ax)
     atoms = {atom for fit in effects.surfaces.values() for atom in fit.support.dose.bins.atoms}
-    apart = np.array([bins.degree < 2 or dose in atoms for dose in grid])
-    along = np.arange(len(grid)) if bins.degree == 0 else np.array(grid)
+    apart = np.array([extent.bins.degree < 2 or dose in atoms for dose in grid])
+    along = _positions(extent, grid, ax.xaxis)
     ax.axhline(0, color="0.3", linewidth=0.8)
     for row, curve in found.groupby("row"):
         label = _listed({name: rows[name].iloc[row] for name in effects.columns})
@@ -65,9 +65,6 @@ def curves(effects: Effects, reference: Level, x: Any, level: float, ax: Any) ->
             points, nudge = curve[apart], 0.01 * np.ptp(along) * (row - (len(rows) - 1) / 2)
             reach = points.upper - points.estimate
             ax.errorbar(along[apart] + nudge, points.estimate, reach, fmt="o", capsize=2, **style)
-    if bins.degree == 0:
-        ax.set_xticks(along, [literal(_short(dose)) for dose in grid])
-    ax.set_xlabel(literal(effects.treatment))
     ax.set_ylabel(literal(f"{_label(effects, reference)}, {100 * level:g}% interval"))
     if effects.columns:
         ax.legend()

@@ -26,10 +26,16 @@ class Extent:
 
     @classmethod
     def of(cls, variable: Variable, n_rows: int) -> "Extent":
-        bins = variable.bins(12 if n_rows < 5000 else 24)
-        grid = bins.knots
-        if variable.is_continuous:
-            grid = tuple(sorted({*np.linspace(*variable.bulk, 101).tolist(), *variable.atoms}))
+        """Bins are equal, but the outer ones also take what lies in a long tail."""
+        if variable.fixed is not None and not variable.is_continuous:
+            bins, grid = variable.fixed, variable.fixed.knots
+        else:
+            low, high = variable.bulk
+            reach = (high - low) / 2
+            ends = max(variable.low, low - reach), min(variable.high, high + reach)
+            edges = np.linspace(*ends, (12 if n_rows < 5000 else 24) + 1)
+            bins = Axis(variable.name, 2, tuple(edges.tolist()), variable.atoms)
+            grid = tuple(sorted({*np.linspace(low, high, 101).tolist(), *variable.atoms}))
         return cls(bins, variable.limits(n_rows), grid, variable.typical)
 
     @property

@@ -7,12 +7,13 @@ from functools import cached_property, reduce
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import linalg, sparse
+from scipy import sparse
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
 
+from ..data.features import block_diagonal
 from ..data.rows import Batch, Level
 from .sparse_rows import SparseRows
 
@@ -63,7 +64,7 @@ class Axis:
             fine, wanted = (replace(axis, atoms=()).at(points).dense() for axis in (self, coarse))
             solved = np.linalg.lstsq(fine, wanted)[0]
             solved[np.abs(solved) < 1e-14] = 0
-            matrix = linalg.block_diag(solved, np.eye(len(self.atoms)))
+            matrix = block_diagonal([solved, np.eye(len(self.atoms))])
         return matrix
 
     @cached_property
@@ -114,7 +115,7 @@ class Sieve:
         for term, other in zip(self.terms, coarse.terms, strict=True):
             factors = [matrix[first:, first:] for matrix in map(Axis.refinement, term, other)]
             blocks.append(reduce(np.kron, factors, constant))
-        return np.asarray(linalg.block_diag(*blocks))
+        return block_diagonal(blocks)
 
 
 @dataclass(frozen=True)

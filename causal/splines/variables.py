@@ -127,15 +127,6 @@ class Variable:
         knots = np.array(self.fixed.knots, float)
         return np.asarray(np.interp(values, knots, np.linspace(0, 1, len(knots))))
 
-    def bins(self, count: int) -> Axis:
-        """Equal bins for counting rows. The outer ones also take what lies in a long tail."""
-        if not self.is_continuous:
-            assert self.fixed is not None
-            return self.fixed
-        low, high = self.bulk
-        ends = max(self.low, low - (high - low) / 2), min(self.high, high + (high - low) / 2)
-        return Axis(self.name, 2, tuple(np.linspace(*ends, count + 1).tolist()), self.atoms)
-
     def limits(self, n_rows: int) -> tuple[float, float]:
         """The range that counts as inside the data: a sample seldom reaches its own bounds."""
         margin = (0.02 + 5 / n_rows) * (self.bulk[1] - self.bulk[0]) if self.is_continuous else 0

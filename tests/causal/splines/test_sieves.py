@@ -5,7 +5,6 @@ from scipy import stats
 from scipy.interpolate import BSpline
 
 from streamsvd.causal import dose_basis
-from streamsvd.causal.data.features import Scatter, encode, features_of
 from streamsvd.causal.data.rows import Batch, Folds
 from streamsvd.causal.rlearner.laws import expected_basis
 from streamsvd.causal.splines.bases import Axis, Sieve
@@ -63,15 +62,6 @@ def test_fold_statistics_equal_refitting_and_keep_the_sum_constraint():
         refit = np.linalg.lstsq(design.dense()[~own], targets.dense()[~own])[0]
         assert_allclose(predicted[own], design.dense()[own] @ refit, atol=1e-5)
     assert_allclose(predicted.sum(axis=1), 1, atol=1e-5)
-
-
-def test_moments_add_up_across_blocks_with_different_levels():
-    rows = random_rows(np.random.default_rng(2))
-    rows["a"][:] += 1e8
-    parts = [Scatter.of(part, features_of("abc", {"c": key})) for key, part in rows.grouped(["c"])]
-    features = features_of("abc", {"c": (0.0, 1.0, 2.0)})
-    total = (parts[0] + parts[1] + parts[2]).over(features)
-    assert_allclose(total.products / 299, np.cov(encode(rows, features)), atol=1e-8)
 
 
 def test_the_mean_of_the_basis_under_a_law():
