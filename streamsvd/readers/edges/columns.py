@@ -21,9 +21,9 @@ from streamsvd.readers.edges.options import (
     refuse_unnamed_numbers,
     select_columns,
 )
-from streamsvd.readers.edges.records import decimal_numbers
 from streamsvd.readers.frames import arrow_columns, is_pandas, read_footer
 from streamsvd.readers.text.files import InputFile
+from streamsvd.readers.text.numbers import decimal_numbers
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run, run_on_chunks
 

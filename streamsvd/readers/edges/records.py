@@ -29,11 +29,11 @@ from streamsvd.readers.text.lines import (
     line_blocks,
     line_error,
 )
+from streamsvd.readers.text.numbers import decimal_numbers
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.storage.ids import integers_if_plain
 
-_DECIMAL = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _BAD_WEIGHT = "Its weight is not a finite number."
 _LINE = re.compile(rb"[^\r\n]*")
 
@@ -105,19 +105,6 @@ def parse_text(layouts: Sequence[RecordLayout], folder: Location) -> Parsed:
     parsed = combined(results)
     parsed["counts"]["lines"] += sum(layout.lines_before for layout in layouts)
     return parsed
-
-
-def decimal_numbers(strings: Any) -> Array:
-    """Arrow strings as float64, with NaN for those that are not numbers."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    try:
-        numbers = strings.cast(pa.float64())
-    except pa.ArrowInvalid:
-        valid = pc.match_substring_regex(strings, _DECIMAL)
-        numbers = pc.if_else(valid, pc.ascii_ltrim(strings, "+"), None).cast(pa.float64())
-    return np.asarray(numbers.to_numpy(zero_copy_only=False))
 
 
 def _parse(folder: Location, size: int, item: tuple[int, tuple[RecordLayout, Piece]]) -> Parsed:

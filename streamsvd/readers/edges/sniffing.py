@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice, takewhile
+from statistics import fmean
 
 from streamsvd.errors import InputError
 from streamsvd.readers.edges.options import (
@@ -17,14 +18,23 @@ from streamsvd.readers.edges.options import (
     select_columns,
 )
 from streamsvd.readers.edges.records import RecordLayout
-from streamsvd.readers.text import dialect
-from streamsvd.readers.text.dialect import filled_width, is_number, split_fields
+from streamsvd.readers.text.dialect import WHITESPACE, filled_width, split_fields, usual_width
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.lines import Line, estimate_lines, head_lines, line_error
+from streamsvd.readers.text.numbers import is_number
+from streamsvd.readers.text.sniffing import (
+    MOST_TITLES,
+    Head,
+    HeaderSigns,
+    Row,
+    ask_for_header,
+    header_signs,
+    read_head,
+)
 
 HASHTAG_ADVICE = "If ids can start with # or %, pass comments=None."
 
-_SAMPLE_LINES, _SAMPLE_BYTES, _MOST_TITLES, _MOST_COMMENTS = 200, 1 << 21, 10, 100_000
+_MOST_COMMENTS = 100_000
 _KONECT = re.compile(r"%\s*(sym|asym|bip)\s+([a-z]+)\s*")
 _STRUCTURES = {"sym": "undirected", "asym": "directed", "bip": "bipartite"}
 _NUMBERED_NAMES = re.compile(r"([^\W\d]+[ .-]?)(?:1\t\1[2]|a\t\1b|0\t\1[1]|i\t\1j)", re.IGNORECASE)
@@ -33,141 +43,92 @@ _COLUMN_WORD = re.compile(
     r"|product|protein|user|vertex)",
     re.IGNORECASE,
 )
-_HEADER_ADVICE = "It may be a header or an edge. Pass header=True or header=False."
-_LINE_ADVICE = "Correct it, or pass on_bad_lines='skip'."
-
-Row = list[str]
-
-
-@dataclass
-class _Head:
-    start: int = 0
-    skipped: int = 0
-    lines: list[Line] = field(default_factory=list)  # those that are neither comments nor blank
-    passed_over: list[Counter[str]] = field(default_factory=list)  # before each of `lines`
-    first: Line | None = None
-    last_comment: Line | None = None  # above all of `lines`
 
 
 def sniff_edges(file: InputFile, options: EdgeOptions) -> EdgeSource | None:
     """Judge a file from its first lines. An empty one gives None."""
-    head = _read_head(file, options)
+    lines = islice(head_lines(file), options.skip_lines + _MOST_COMMENTS)
+    head = read_head(file, lines, options.sep, options.skip_lines, options.comment_marks)
+    _refuse_other_files(head)
     if not head.lines:
-        comment = head.last_comment
-        if comment is not None and re.match(r"\s*[#%][^\s#%]+[\s,;|]+\S+\s*$", comment.text):
-            raise line_error(
-                file, comment.number, comment.text, f"All lines are comments. {HASHTAG_ADVICE}"
-            )
         return None
-    separator, terminator = _punctuation([line.text for line in head.lines], options)
-    texts = [line.text.rstrip(" \t").removesuffix(terminator) for line in head.lines]
-    if not terminator:
-        texts = [line.text for line in head.lines]
-    rows = [split_fields(text, separator) for text in texts]
-    titles, has_header = _find_header(file, head.lines, rows, options)
-    top, names, data = head.lines[titles], None, rows[titles + has_header :]
-    start, before, counts = head.start, head.skipped, Counter[str]()
-    if has_header:
-        names, start, before = rows[titles][: filled_width(rows[titles])], top.stop, top.number
-    elif titles:
-        start, before = head.lines[titles - 1].stop, head.lines[titles - 1].number
-    if has_header or titles:
-        counts = head.passed_over[titles + has_header - 1].copy()
-    counts["header_lines"] = head.skipped + titles + has_header
-    width = (_data_width(data) or 1) if names is None else len(names)
-    if names is None and head.last_comment is not None and options.header == "auto":
-        comment = head.last_comment
-        commented = split_fields(comment.text.lstrip(" \t" + options.comment_marks), separator)
-        if len(commented) == width and (known_ends(commented) or _named(commented, options)):
-            names = commented
-            if not titles:
-                start, before = comment.stop, comment.number
-                counts.update(head.passed_over[0])
-                counts["blank_lines"] -= top.number - comment.number - 1
-
-    structure, konect = None, head.first and _KONECT.fullmatch(head.first.text)
-    if konect:
-        structure = _STRUCTURES[konect[1]]
-        if options.weight == "auto":
-            declared = konect[2] != "unweighted" and width > 2
-            options = replace(options, weight=2 if declared else None)
-    regular = [row for row in data if len(row) >= width]
+    head.split(terminators=";,")
+    titles, has_header = _find_header(head, options)
+    data = head.rows[titles + has_header :]
+    above = head.lines[titles + has_header - 1] if titles or has_header else head.skipped
+    comments = [line for line in head.comments if line.number < head.lines[0].number]
+    names = head.rows[titles][: filled_width(head.rows[titles])] if has_header else None
+    width = len(names) if names else _data_width(data) or 1
+    if not names and comments and (names := _commented_names(comments[-1], head, width, options)):
+        above = max(above, comments[-1], key=lambda line: line.number)
+    structure, options = _konect(comments, width, options)
+    data = [row for row in data if len(row) >= width]
     try:
         chosen = select_columns(names, width, options)
         if names is None:
-            _refuse_unnamed_weights(regular, chosen, options)
+            _refuse_unnamed_weights(data, chosen, options)
     except InputError as error:
-        raise line_error(file, top.number, top.text, str(error)) from None
+        raise head.error(titles, str(error)) from None
 
-    numeric = all(is_number(value) for row in regular for value in row[:width])
-    if separator == "\t" and options.sep is None and numeric:
-        separator = dialect.WHITESPACE  # among numbers, a space for a tab can mean nothing else
-    decimal = options.decimal or (".," if separator == ";" else ".")
+    numeric = all(is_number(value) for row in data for value in row[:width])
+    # Among numbers, a space for a tab can mean nothing else.
+    loose = head.separator == "\t" and options.sep is None and numeric
     layout = RecordLayout(
         file,
-        start,
-        before,
+        above.stop,
+        above.number,
         width,
         chosen.ids,
         chosen.weight,
-        separator=separator,
-        terminator=terminator,
+        separator=WHITESPACE if loose else head.separator,
+        terminator=head.terminator,
         comments=options.comment_marks,
-        decimal=decimal,
+        decimal=options.decimal or (".," if head.separator == ";" else "."),
         id_names=[names[column] for column in chosen.ids] if names else (),
         skip_bad=options.on_bad_lines == "skip",
-        advice=_LINE_ADVICE,
+        advice="Correct it, or pass on_bad_lines='skip'.",
     )
-    ids = [row[column] for row in regular for column in chosen.ids]
-    text = 0 if all(map(is_number, ids)) else sum(map(len, ids)) / len(regular)
-    line_bytes = sum(line.stop - line.start for line in head.lines) / len(head.lines)
-    records = estimate_lines(file, line_bytes)
-    return EdgeSource(layout, chosen, records, records * text, False, structure, counts)
+    ids = [row[column] for row in data for column in chosen.ids]
+    records = estimate_lines(file, fmean(line.stop - line.start for line in head.lines))
+    text_bytes = 0 if all(map(is_number, ids)) else records * sum(map(len, ids)) / len(data)
+    counts = head.counts_to(above.number)
+    return EdgeSource(layout, chosen, records, text_bytes, structure=structure, counts=counts)
 
 
-def _read_head(file: InputFile, options: EdgeOptions) -> _Head:
-    head, passed, size = _Head(), Counter[str](), 0
-    marks = tuple(options.comment_marks)
-    for line in islice(head_lines(file), options.skip_lines + _MOST_COMMENTS):
-        if line.number == 1:
-            head.start = line.start
-            if line.text.lower().startswith("%%matrixmarket"):
-                raise InputError(f"{file} is a Matrix Market file. Read it with read_mtx.")
-        if line.number <= options.skip_lines:
-            head.start, head.skipped = line.stop, line.number
-        elif dialect.is_blank(line.text):
-            passed["blank_lines"] += 1
-        elif line.text.lstrip(" \t").startswith(marks):
-            passed["comments"] += 1
-            if not head.lines:
-                head.first, head.last_comment = head.first or line, line
-        else:
-            head.lines.append(line)
-            head.passed_over.append(
-                passed.copy() if len(head.lines) <= _MOST_TITLES + 1 else passed
-            )
-            size += len(line.text)
-            if len(head.lines) == _SAMPLE_LINES or size > _SAMPLE_BYTES:
-                break
-    if not head.lines and passed.total() == _MOST_COMMENTS:
+def _refuse_other_files(head: Head) -> None:
+    """Refuse a file of another format, and one whose edges were all taken for comments."""
+    file, comments = head.file, head.comments
+    for line in (head.skipped, *comments[:1], *head.lines[:1]):
+        if line.number == 1 and line.text.lower().startswith("%%matrixmarket"):
+            raise InputError(f"{file} is a Matrix Market file. Read it with read_mtx.")
+    if head.lines:
+        return
+    if len(comments + head.blanks) == _MOST_COMMENTS:
         raise InputError(
             f"{file} has no edge in its first {_MOST_COMMENTS:,} lines. Pass over them with "
             f"skip_lines=. {HASHTAG_ADVICE}"
         )
-    return head
+    if comments and re.match(r"\s*[#%][^\s#%]+[\s,;|]+\S+\s*$", comments[-1].text):
+        problem = f"All lines are comments. {HASHTAG_ADVICE}"
+        raise line_error(file, comments[-1].number, comments[-1].text, problem)
 
 
-def _punctuation(lines: list[str], options: EdgeOptions) -> tuple[str, str]:
-    """The separator, and the terminator that some programs put after each line's last field."""
-    if declared := re.fullmatch(r"sep=([\t;,|])", lines[0]):  # Excel's hint
-        return options.sep or declared[1], ""
-    for mark in ";,":
-        ended = [line.rstrip(" \t").endswith(mark) for line in lines]
-        if all(ended[min((len(lines) - 1) // 2, _MOST_TITLES) :]):
-            bare = [line.rstrip(" \t").removesuffix(mark) for line in lines]
-            separator = options.sep or dialect.find_separator(bare)
-            return separator, "" if separator == mark else mark
-    return options.sep or dialect.find_separator(lines), ""
+def _commented_names(comment: Line, head: Head, width: int, options: EdgeOptions) -> Row | None:
+    """The names in the comment above the edges, if it is their header."""
+    names = split_fields(comment.text.lstrip(" \t" + options.comment_marks), head.separator)
+    fits = options.header == "auto" and len(names) == width
+    return names if fits and (known_ends(names) or _named(names, options)) else None
+
+
+def _konect(
+    comments: Sequence[Line], width: int, options: EdgeOptions
+) -> tuple[str | None, EdgeOptions]:
+    """The structure that a KONECT first line declares, and the options with its weights."""
+    if not (comments and (declared := _KONECT.fullmatch(comments[0].text))):
+        return None, options
+    if options.weight == "auto":
+        options = replace(options, weight=2 if declared[2] != "unweighted" and width > 2 else None)
+    return _STRUCTURES[declared[1]], options
 
 
 def _data_width(rows: Sequence[Row]) -> int:
@@ -175,7 +136,7 @@ def _data_width(rows: Sequence[Row]) -> int:
     several = [row for row in rows if filled_width(row) > 1]
     if not several:
         return 0
-    usual = dialect.usual_width(several[::-1])
+    usual = usual_width(several[::-1])
     return max(filled_width(row) for row in several if len(row) == usual)
 
 
@@ -183,16 +144,15 @@ def _named(row: Row, options: EdgeOptions) -> bool:
     return bool(options.column_names) and all(name in row for name in options.column_names)
 
 
-def _find_header(
-    file: InputFile, lines: Sequence[Line], rows: Sequence[Row], options: EdgeOptions
-) -> tuple[int, bool]:
+def _find_header(head: Head, options: EdgeOptions) -> tuple[int, bool]:
     """The number of titles, and whether a header follows them."""
     if options.header is False:
         return 0, False
-    width = _data_width(rows[min(len(rows) // 2, _MOST_TITLES) :]) or _data_width(rows)
-    wordy = list(takewhile(lambda row: not is_number(row[0]), rows[: _MOST_TITLES + 1]))
+    rows = head.rows
+    width = _data_width(rows[min(len(rows) // 2, MOST_TITLES) :]) or _data_width(rows)
+    wordy = list(takewhile(lambda row: not is_number(row[0]), rows[: MOST_TITLES + 1]))
     odd = takewhile(lambda row: filled_width(row) != width, wordy[: len(rows) - 1])
-    titles = min(len(list(odd)), _MOST_TITLES) if width else 0
+    titles = min(len(list(odd)), MOST_TITLES) if width else 0
     for index, row in enumerate(wordy):
         in_place = index == titles and known_ends(row)
         # A title may have as many fields as an edge, and a header may have too few or too many.
@@ -205,37 +165,37 @@ def _find_header(
     first, below = rows[titles], [row for row in rows[titles + 1 :] if len(row) >= width]
     verdict = _judge(first[:width], below) if len(first) >= width > 0 else False
     if verdict is None:
-        raise line_error(file, lines[titles].number, lines[titles].text, _HEADER_ADVICE)
+        raise ask_for_header(head, titles)
     among_words = not verdict and not all(map(is_number, first[:2]))
-    if titles and among_words and not lines[0].text.startswith("sep="):
+    if titles and among_words:
         if options.on_bad_lines == "skip":
             return 0, False
-        skip = lines[titles].number - 1
+        skip = head.lines[titles].number - 1
         problem = f"It does not have {width} fields. If it is a title, pass skip_lines={skip}."
-        raise line_error(file, lines[0].number, lines[0].text, problem)
+        raise head.error(0, problem)
     return titles, verdict
 
 
 def _judge(first: Row, below: Sequence[Row]) -> bool | None:
-    """Whether `first` is a header, or None if that is in doubt."""
-    columns = [[row[index] for row in below if row[index]] for index in range(len(first))]
-    numeric = [sum(map(is_number, column)) / max(len(column), 1) for column in columns]
+    """Whether `first` is a header, or None if that is in doubt. Most edge lists have none."""
     seen = Counter(value for row in below for value in row[:2])
-    recurs = any(seen[name] for name in first[:2] if not is_number(name))
-    words = [bool(name) and not is_number(name) for name in first]
-    if not any(words) or recurs:
+    signs = header_signs(first, below)
+    if signs < HeaderSigns.WORDS or any(seen[name] for name in first[:2] if not is_number(name)):
         return False
-    above_numbers = [word and share == 1 for word, share in zip(words, numeric, strict=True)]
-    if any(map(is_number, first)):
-        return None if any(above_numbers[:2]) and len(below) > 1 else False
-    if any(above_numbers):
-        return True
+    if signs == HeaderSigns.LIKELY:  # a word for a weight makes a bad line, and no header
+        return None if len(below) > 1 and header_signs(first[:2], below) >= signs else False
+    return True if signs == HeaderSigns.SURE else _judge_words(first, below, seen)
+
+
+def _judge_words(first: Row, below: Sequence[Row], seen: Counter[str]) -> bool | None:
+    """`_judge` among text ids, of which `seen` counts those `below`."""
     if _NUMBERED_NAMES.fullmatch("\t".join(first[:2])):
         stem = first[0][:-1]
         return not any(name.startswith(stem) for name in seen) if below else None
     if any(map(is_usual_name, first)) or any(map(_COLUMN_WORD.fullmatch, first[:2])):
         return None
-    if max(numeric) > 0.5:
+    columns = list(zip(*below, strict=False))[: len(first)]
+    if any(2 * sum(map(is_number, column)) > sum(map(bool, column)) for column in columns):
         return None
     # Among text ids, a header has names that look unlike the rest, or are alone in not recurring.
     looks = {_looks(name) for name in seen}

@@ -26,8 +26,8 @@ from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.arrays.zarr_arrays import ZarrVector
 from streamsvd.readers.checking import is_counted
 from streamsvd.readers.frames import arrow_columns, kind_of, read_footer
-from streamsvd.readers.text.dialect import is_number
 from streamsvd.readers.text.files import InputFile
+from streamsvd.readers.text.numbers import is_number
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import run_on_chunks
 from streamsvd.runtime.scratch import Scratch

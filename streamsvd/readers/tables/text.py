@@ -19,26 +19,20 @@ from streamsvd.operators.table.table import Table, require_columns
 from streamsvd.panels.sweeps import add_up
 from streamsvd.readers.tables.layout import (
     LONGEST_ROW,
-    MISSING_NUMBERS,
     NOT_UTF8,
-    TextLayout,
+    TableLayout,
     TextOptions,
     find_layout,
 )
 from streamsvd.readers.text.dialect import WHITESPACE, filled_width
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.lines import Piece, cut_into_pieces, line_blocks, line_error
+from streamsvd.readers.text.numbers import LIKE_A_NUMBER, MISSING_NUMBERS, number_pattern
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.runtime.scratch import Scratch, require_space
 
-_NUMBER = r"^(?i)[+-]?((\d+POINT?\d*|POINT\d+)(e[+-]?\d+)?|inf|infinity)$"
-# Numbers as people spell them: with either decimal mark, thousands, a currency or a percent sign.
-_LIKE_A_NUMBER = (
-    r"^['(+\-\x{2212}$€£ ]*(\d+|\d{1,3}([.,'\x{2019}\x{a0}\x{202f} ]\d{3})+)([.,]\d+)?"
-    r"([eE][+-]?\d+)?[\x{a0} ]?[%€)-]?$"
-)
 _TRUE, _FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 # A column with this share of numbers, and no more distinct words, was meant as numbers.
 _MOSTLY, _FEW_WORDS = 0.75, 8
@@ -132,13 +126,13 @@ class _Parser:
     declared: set[str]
     text: set[str] = field(default_factory=set)
 
-    def first_words(self, layout: TextLayout, piece: Piece) -> set[str]:
+    def first_words(self, layout: TableLayout, piece: Piece) -> set[str]:
         """The columns that have text in the first rows."""
         whole = Piece(piece.file, piece.start)
         content = next(_record_blocks(whole, 1 << 14))
         return set(self._typed(layout, content, layout.first.number)[1])
 
-    def parse(self, task: tuple[tuple[TextLayout, Piece], Location]) -> _ParsedPiece:
+    def parse(self, task: tuple[tuple[TableLayout, Piece], Location]) -> _ParsedPiece:
         (layout, piece), output = task
         types = [pa.string() if name in self.text else pa.float64() for name in self.columns]
         schema = pa.schema(zip(self.columns, types, strict=True))
@@ -159,7 +153,7 @@ class _Parser:
         return _ParsedPiece(sizes, words)
 
     def _typed(
-        self, layout: TextLayout, content: bytes, line: int
+        self, layout: TableLayout, content: bytes, line: int
     ) -> tuple[list[Any], dict[str, _Words]]:
         """A block's columns, and a tally for each that is not numbers."""
         fields = self._quickly(layout, content, numbers=True)
@@ -178,7 +172,7 @@ class _Parser:
             arrays.append(array)
         return arrays, words
 
-    def _quickly(self, layout: TextLayout, content: bytes, numbers: bool) -> dict[str, Any] | None:
+    def _quickly(self, layout: TableLayout, content: bytes, numbers: bool) -> dict[str, Any] | None:
         """Arrow's reading of a block, with or without `numbers` parsed, if the block is regular."""
         quotes = content.count(b'"') if b'"' in content else 0
         if quotes % 2 or (layout.separator == WHITESPACE and _IRREGULAR_SPACING.search(content)):
@@ -213,7 +207,7 @@ class _Parser:
         return fields
 
 
-def _carefully(layout: TextLayout, content: bytes, line: int) -> dict[str, Any]:
+def _carefully(layout: TableLayout, content: bytes, line: int) -> dict[str, Any]:
     """A block read row by row, which drops blank rows and says what is wrong with a bad one."""
     width, least, rows = len(layout.names), filled_width(layout.names), []
     padding = [position for position, name in enumerate(layout.names) if not name]
@@ -238,7 +232,7 @@ def _carefully(layout: TextLayout, content: bytes, line: int) -> dict[str, Any]:
 
 
 def _split_rows(
-    layout: TextLayout, content: bytes, line: int
+    layout: TableLayout, content: bytes, line: int
 ) -> Iterator[tuple[int, str, list[str]]]:
     """The number and text of each row's first line, and the row's fields."""
     try:
@@ -274,7 +268,7 @@ def _record_blocks(piece: Piece, block_bytes: int) -> Iterator[bytes]:
         yield held
 
 
-def _as_numbers(strings: Any, layout: TextLayout, is_text: bool) -> tuple[Any, _Words]:
+def _as_numbers(strings: Any, layout: TableLayout, is_text: bool) -> tuple[Any, _Words]:
     """`strings` as numbers, or None and their tally. Numbers are not wanted if `is_text`."""
     values = _nulled(strings, MISSING_NUMBERS)
     if layout.thousands:
@@ -283,11 +277,11 @@ def _as_numbers(strings: Any, layout: TextLayout, is_text: bool) -> tuple[Any, _
         values = pc.if_else(grouped, pc.replace_substring_regex(values, mark, ""), values)
     counts = pc.value_counts(values.drop_null())
     distinct, repeats = counts.field("values"), counts.field("counts")
-    pattern = _NUMBER.replace("POINT", re.escape(layout.decimal))
+    pattern = f"^(?i)({number_pattern(layout.decimal)}|[+-]?inf(inity)?)$"
     flags = pc.is_in(distinct, pa.array(_TRUE + _FALSE))
     wrong = distinct.filter(pc.invert(pc.or_(pc.match_substring_regex(distinct, pattern), flags)))
     if len(wrong) or is_text:
-        alike = pc.match_substring_regex(distinct, _LIKE_A_NUMBER)
+        alike = pc.match_substring_regex(distinct, LIKE_A_NUMBER)
         counted = len(values) - values.null_count, pc.sum(repeats.filter(alike)).as_py() or 0
         words = frozenset(distinct.filter(pc.invert(alike))[: _FEW_WORDS + 1].to_pylist())
         example = f"{wrong[0].as_py()[:40]!r} in {layout.file}" if len(wrong) else ""

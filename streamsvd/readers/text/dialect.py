@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from streamsvd.errors import InputError
+from streamsvd.readers.text.numbers import is_number
 
 # Stands for any run of spaces and tabs.
 WHITESPACE = " "
@@ -13,7 +14,6 @@ WHITESPACE = " "
 # The likelier a character is to occur within a field, the later it comes.
 _SEPARATORS = ("\t", ";", "|", ",", WHITESPACE)
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "whitespace": WHITESPACE, "\\s+": WHITESPACE}
-_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*|,[0-9]+)?|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 
 
 def checked_separator(sep: str) -> str:
@@ -50,11 +50,6 @@ def is_blank(line: str) -> bool:
     return not line.strip(' \t,;|"')
 
 
-def is_number(field: str) -> bool:
-    """Whether a field is a finite decimal number, with a point or a comma."""
-    return _NUMBER.fullmatch(field) is not None
-
-
 def usual_width(rows: Sequence[Sequence[str]]) -> int:
     """The commonest number of fields. A tie goes to later rows, since titles come first."""
     return Counter(map(len, reversed(rows))).most_common(1)[0][0]
@@ -86,12 +81,3 @@ def find_separator(lines: Sequence[str]) -> str:
     if numeric:
         return max(numeric, key=lambda separator: scores[separator][0])
     return close[0] if close else ","
-
-
-def count_titles(rows: Sequence[Sequence[str]]) -> int:
-    """How many leading rows are titles: words, in fewer fields than the table below has."""
-    width = usual_width([row[: filled_width(row)] for row in rows])
-    for index, row in enumerate(rows):
-        if filled_width(row) >= width or is_number(row[0]):
-            return index
-    return 0

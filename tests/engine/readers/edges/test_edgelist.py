@@ -47,6 +47,7 @@ def entries(A):
         "My graph\n\nsource target\n1 2\n2 3\n30 1\n",
         "Edges of my graph\nu,v\n1,2\n2,3\n30,1\n",
         "Exported today,\nSource,Target\n1,2\n2,3\n30,1\n",
+        '"sep=,"\n1,2\n2,3\n30,1\n',
         "sep=;\n1;2\n2;3\n30;1\n",
         "id,Target,Source\n0,2,1\n1,3,2\n2,1,30\n",
         ",a,b\n0,1,2\n1,2,3\n2,30,1\n",
@@ -154,6 +155,8 @@ def test_undirected_weights(read, content, options, expected):
         ("1;2;1,5\n1;3;1.234\n", {"weight": 2}, "thousands"),
         ("1 2 1e300\n", {"weight": 2, "dtype": "float32"}, "too large for float32"),
         ("a 1\n2 3\n4 5\n", {}, "line 1: 'a 1'.*header="),
+        ("NA 1\n2 3\n4 5\n", {}, "header="),
+        (",0,1\n0,5,6\n1,6,7\n", {"weight": None}, "header="),
         ("Name,Knows\nann,bob\n", {}, "header="),
         ("source,bob\nann,eve\n", {}, "header="),
         ("boss,aide\n" + "".join(f"u{i},u{i + 1}\n" for i in range(9)), {}, "header="),
@@ -185,6 +188,7 @@ def test_the_ways_out_work(read):
     assert read("a b\n#c d\n", comments="#").shape == (2, 2)
     assert read("a 1\n2 3\n4 5\n", header=False).shape == (6, 6)
     assert read("a 1\n2 3\n4 5\n", header=True).shape == (4, 4)
+    assert entries(read(",0,1\n0,5,6\n", header=True, directed=True)) == {(5, 6): 1}
     assert read("1 2 9\n", weight=None).report["ignored_columns"] == [2]
     for encoding in ("utf-16", "cp1252"):
         A = read("from,to\nZoë,Åsa\n".encode(encoding), encoding=encoding)
