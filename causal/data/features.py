@@ -118,7 +118,8 @@ def pseudo_inverse(gram: Array) -> Array:
 
 def block_diagonal(blocks: Sequence[Array]) -> Array:
     """As SciPy's ``block_diag``, whose overhead slows a small bootstrap by a fifth."""
-    out, row, column = np.zeros(np.sum([block.shape for block in blocks], axis=0)), 0, 0
+    shape = sum(map(len, blocks)), sum(block.shape[1] for block in blocks)
+    out, row, column = np.zeros(shape), 0, 0
     for block in blocks:
         out[row : row + len(block), column : column + block.shape[1]] = block
         row, column = row + len(block), column + block.shape[1]
