@@ -87,7 +87,7 @@ def svd(
 ) -> None:
     """Find the largest singular values of a matrix, with their vectors.
 
-    INPUT is a store, edge lists, a Matrix Market file, a Zarr array, a .npy or an .h5ad file;
+    INPUT is a store, edge lists, a Matrix Market file, a Zarr array, a .npy or an HDF5 file;
     or with --table, CSV or Parquet files whose numeric columns are the matrix.
     """
     check_outputs([output], overwrite, inputs, _require_result_output)

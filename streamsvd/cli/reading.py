@@ -6,13 +6,15 @@ from typing import Any
 
 import click
 
+from streamsvd.readers.edges.options import CHOICES
+
 
 def _column(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
     return int(value) if value is not None and value.isdecimal() else value
 
 
-def _choice(*names: str) -> dict[str, Any]:
-    return {"type": click.Choice(names)}
+def _choice(option: str) -> dict[str, Any]:
+    return {"type": click.Choice([name for name in CHOICES[option] if name not in ("auto", None)])}
 
 
 _COLUMN: dict[str, Any] = {"metavar": "COLUMN", "callback": _column}
@@ -22,19 +24,16 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--source": ("Name, or position from 0, of the first ids.", _COLUMN),
     "--target": ("Name or position of the second ids.", _COLUMN),
     "--weight": ("Name or position of the weights, or 'none'.", _COLUMN),
-    "--duplicates": (
-        "What an edge that is listed twice means.",
-        _choice("sum", "count", "mean", "max", "last", "error"),
-    ),
-    "--symmetrize": ("How an edge's two directions combine.", _choice("sum", "mean", "max")),
-    "--dtype": ("Precision of the matrix.", _choice("float32", "float64")),
+    "--duplicates": ("What an edge that is listed twice means.", _choice("duplicates")),
+    "--symmetrize": ("How an edge's two directions combine.", _choice("symmetrize")),
+    "--dtype": ("Precision of the matrix.", {"type": click.Choice(["float32", "float64"])}),
     "--sep": ("One character, 'tab' or 'whitespace'. [default: detected]", {}),
     "--header/--no-header": ("Whether files name their columns. [default: detected]", {}),
     "--skip-lines": ("Lines to pass over at the top of each file.", {"type": click.IntRange(0)}),
     "--comments": ("Characters that start a comment, or 'none'. [default: #%]", {}),
-    "--decimal": ("The decimal mark.", _choice(".", ",")),
+    "--decimal": ("The decimal mark.", _choice("decimal")),
     "--encoding": ("Of text files. [default: UTF-8]", {}),
-    "--on-bad-lines": ("What a line that cannot be read does.", _choice("error", "skip")),
+    "--on-bad-lines": ("What a line that cannot be read does.", _choice("on_bad_lines")),
 }
 _NAMES = [flag[2:].partition("/")[0].replace("-", "_") for flag in _OPTIONS]
 

@@ -16,13 +16,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamsvd.ingest.parts import ParsedPart, arrow_text, encoded, read_blocks, text_buffers
+from streamsvd.ingest.parts import ParsedPart, encoded, read_blocks, text_buffers
 from streamsvd.ingest.stages import batches
 from streamsvd.kernels.parsing_ids import IdTable
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scheduler import current_plan, run, stop_if_cancelled
+from streamsvd.storage.ids import arrow_text
 
 # Memory for an id and for each byte of it, while it is numbered, sorted and saved.
 _ID_BYTES, _TEXT_FACTOR = 96, 4

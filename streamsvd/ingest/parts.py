@@ -13,6 +13,7 @@ from streamsvd.kernels.sorting_bits import pack, rank, unpack
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import shared_in_process, stop_if_cancelled
+from streamsvd.storage.ids import arrow_text
 
 # Entries in the block, bytes of packed numbers, and bytes of text or -1 for integers.
 _BLOCK_HEADER = struct.Struct("<qqq")
@@ -163,14 +164,6 @@ def read_weights(folder: Location, part: ParsedPart) -> Array:
     weights = np.empty(part.size)
     (folder / f"{part.name}.weights").read_into(weights)
     return weights
-
-
-def arrow_text(offsets: Array, text: Array) -> Any:
-    """A ``large_string`` array over these buffers, which are neither copied nor checked."""
-    import pyarrow as pa
-
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
-    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
 
 
 def text_buffers(strings: Any) -> tuple[Array, Array]:

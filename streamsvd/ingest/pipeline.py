@@ -33,7 +33,7 @@ class Prepared:
     """Entries that are ready to be sorted.
 
     `counts` has the entries of each loader, or a guess. `ids` holds ``row_ids`` and, unless they
-    serve the columns too, ``col_ids``. The stages in `temporary` go once the loaders have run.
+    serve the columns too, ``col_ids``. The parse stage's files go once the loaders have run.
     """
 
     shape: tuple[int, int]
@@ -41,7 +41,6 @@ class Prepared:
     counts: Sequence[float]
     report: dict[str, Any] = field(default_factory=dict)
     ids: dict[str, Panel] = field(default_factory=dict)
-    temporary: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -178,7 +177,7 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
     sorter = Sorter(shape, tile, merging, *sort_sizes(n_entries, merging))
     groups = [prepared.loaders[group] for group in batches(prepared.counts, sorter.capacity)]
     try:
-        made = stages.run("relabel", partial(sorter.make_runs, groups), prepared.temporary)
+        made = stages.run("relabel", partial(sorter.make_runs, groups), ["parse"])
         sorter = replace(sorter, tile=tuple(made["tile"]))  # that of the run which made the keys
         runs = Runs(stages.folder / "relabel", made["runs"], made["stride"], merging.value_columns)
         merged = stages.run("sort", partial(sorter.merge_runs, runs), ["relabel"])

@@ -45,12 +45,17 @@ class TextIds:
         return strings
 
     def read_arrow(self, start: int, stop: int) -> Any:
-        import pyarrow as pa
-
         offsets = self.offsets.read(start, stop + 1)
         text = self.text.read(int(offsets[0]), int(offsets[-1]))
-        buffers = [None, pa.py_buffer(offsets - offsets[0]), pa.py_buffer(text)]
-        return pa.Array.from_buffers(pa.large_string(), stop - start, buffers)
+        return arrow_text(offsets - offsets[0], text)
+
+
+def arrow_text(offsets: Array, text: Array) -> Any:
+    """A ``large_string`` array over these buffers, which are neither copied nor checked."""
+    import pyarrow as pa
+
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
 
 
 class Ids(MemoryArray):

@@ -212,4 +212,4 @@ def _prepare(
     weights = None if sources[0].columns.weight is None else stages.folder / "parse"
     loaders = [partial(read_entries, rows.lookup, columns.lookup, weights, part) for part in parts]
     shape = rows.ids.shape[0], columns.ids.shape[0]
-    return Prepared(shape, loaders, [part.size for part in parts], report, ids, ["parse"])
+    return Prepared(shape, loaders, [part.size for part in parts], report, ids)

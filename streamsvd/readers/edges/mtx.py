@@ -145,9 +145,9 @@ def _prepare(header: _Header, stages: Stages) -> Prepared:
         for part, start in zip(parts, accumulate(sizes, initial=0), strict=False)
     ]
     copies = 1 + (header.symmetry == "skew-symmetric")
-    report = {"input": str(file), "structure": header.symmetry}
-    report |= {"lines": parsed["counts"]["lines"], "records": header.declared}  # type: ignore[dict-item]
-    return Prepared(header.shape, loaders, [copies * size for size in sizes], report, {}, ["parse"])
+    report: dict[str, Any] = {"input": str(file), "structure": header.symmetry}
+    report |= {"lines": parsed["counts"]["lines"], "records": header.declared}
+    return Prepared(header.shape, loaders, [copies * size for size in sizes], report)
 
 
 def _load(header: _Header, folder: Location, part: ParsedPart, start: int) -> Iterator[Block]:
@@ -166,13 +166,9 @@ def _load(header: _Header, folder: Location, part: ParsedPart, start: int) -> It
 
 def _array_positions(header: _Header, start: int, count: int) -> tuple[Array, Array]:
     """Values are listed by columns: whole ones, or from the diagonal or just below it."""
-    places, n = np.arange(start, start + count), header.shape[0]
+    (n_rows, n_columns), places = header.shape, np.arange(start, start + count)
     if header.symmetry == "general":
-        return places % n, places // n
-    # Counted from the end, the columns have 1, 2, 3... values.
-    from_end = header.declared - 1 - places
-    shortest, longest = (math.isqrt(2 * int(from_end[end])) for end in (-1, 0))
-    lengths = np.arange(max(shortest - 1, 0), longest + 2)
-    shorter = lengths[np.searchsorted(lengths * (lengths + 1) // 2, from_end, "right") - 1]
-    rows = n - 1 - (from_end - shorter * (shorter + 1) // 2)
-    return rows, n - 1 - shorter - (header.symmetry == "skew-symmetric")
+        return places % n_rows, places // n_rows
+    ends = np.cumsum(n_rows - np.arange(n_columns) - (header.symmetry == "skew-symmetric"))
+    columns = ends.searchsorted(places, "right")
+    return n_rows - (ends[columns] - places), columns

@@ -13,7 +13,6 @@ from streamsvd.errors import InputError
 from streamsvd.ingest.parts import (
     Edges,
     Parsed,
-    arrow_text,
     combined,
     kept_ids,
     write_parts,
@@ -32,7 +31,7 @@ from streamsvd.readers.text.lines import (
 from streamsvd.readers.text.numbers import decimal_numbers
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run
-from streamsvd.storage.ids import integers_if_plain
+from streamsvd.storage.ids import arrow_text, integers_if_plain
 
 _BAD_WEIGHT = "Its weight is not a finite number."
 _LINE = re.compile(rb"[^\r\n]*")

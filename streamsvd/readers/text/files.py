@@ -3,7 +3,6 @@
 import bz2
 import glob
 import hashlib
-import io
 import json
 import lzma
 import os
@@ -73,7 +72,11 @@ class InputFile:
             if self.format != "plain":
                 stream = stack.enter_context(_decompressed(stream, self.format))
             if self.encoding is not None:
-                stream = io.BufferedReader(_Recoded(stream, self.encoding))
+                import pyarrow as pa
+
+                stream = pa.transcoding_input_stream(
+                    pa.input_stream(stream), self.encoding, "utf-8"
+                )
             yield stream
 
 
@@ -133,12 +136,12 @@ def _expand(location: Location) -> list[Location]:
 
 def _describe(location: Location, encoding: str | None) -> InputFile:
     with _reading(location):
-        size: int | None
+        version: str | None
         if location.is_local:
             status = os.stat(location.url)
             if not stat.S_ISREG(status.st_mode):
                 raise InputError(f"{location} is a pipe or a device. Save it to a file first.")
-            size, version = status.st_size, f"{status.st_mtime_ns}" or None
+            size, version = status.st_size, str(status.st_mtime_ns)
         else:
             info = location.filesystem.info(location.path)
             versions = [str(info[name]) for name in _VERSION_FIELDS if info.get(name)]
@@ -187,21 +190,6 @@ def _reading(location: Location, compression: str = "plain") -> Iterator[None]:
         damaged = compression != "plain" and getattr(error, "errno", None) is None
         problem = f"is a damaged or truncated {compression} file" if damaged else "cannot be read"
         raise InputError(f"{location} {problem}: {cause}.") from None
-
-
-class _Recoded(io.RawIOBase):
-    """Text in another encoding, read as UTF-8."""
-
-    def __init__(self, stream: Any, encoding: str) -> None:
-        self._text = io.TextIOWrapper(stream, encoding, newline="")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._text.read(max(len(buffer) // 4, 1)).encode()
-        buffer[: len(content)] = content
-        return len(content)
 
 
 def is_parquet(files: Sequence[InputFile]) -> bool:

@@ -5,8 +5,10 @@ import subprocess
 import sys
 import time
 
+import h5py
 import numpy as np
 import pytest
+import zarr
 from click.testing import CliRunner
 
 import streamsvd as ss
@@ -89,6 +91,27 @@ def test_svd_of_a_table():
     np.testing.assert_allclose(ss.read_result("out.zarr").s, np.linalg.svd(M)[1][:2])
     assert "passes" in run("svd rows.csv --table -k 2 --dry-run")
     assert "--directed" in run("svd rows.csv --table -k 2 --directed", code=1)
+
+
+@pytest.mark.parametrize("name", ["m.h5", "m.hdf5", "zarr-without-a-suffix"])
+def test_commands_take_what_open_takes(name):
+    M = np.random.default_rng(0).normal(size=(50, 6))
+    if name.startswith("zarr"):
+        zarr.create_array(name, data=M)
+    else:
+        with h5py.File(name, "w") as file:
+            file["values"] = M
+    run(f"svd {name} -k 2 -o out.zarr")
+    np.testing.assert_allclose(ss.read_result("out.zarr").s, np.linalg.svd(M)[1][:2])
+
+
+def test_an_integer_edge_list_loads_no_heavy_library():
+    code = (
+        "import sys; from streamsvd.cli import main;"
+        "main('cluster edges.txt -k 3 -o labels.csv -q'.split(), standalone_mode=False);"
+        "print(*{'pandas', 'sklearn', 'zarr', 'h5py'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 
 def test_ctrl_c_on_a_local_cluster_is_quiet_and_leaves_no_scratch():

@@ -1,12 +1,13 @@
 import threading
 
+import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info
 
 import streamsvd as ss
-from streamsvd.runtime.scheduler import job, run
+from streamsvd.runtime.scheduler import job, run, run_on_chunks
 
 
 def test_products_inside_tasks_keep_their_own_operands():
@@ -41,3 +42,15 @@ def test_a_call_inside_someone_elses_task_runs_there(client):
         return ss.svd(scale * np.diag([3.0, 2, 1]), 1).s[0]
 
     assert_allclose([future.result(60) for future in client.map(task, [1, 2])], [3, 6])
+
+
+def test_a_run_on_chunks_keeps_their_order_and_is_one_pass():
+    x = da.arange(24, chunks=12).reshape(4, 6).rechunk((2, 3))
+
+    def corner(chunk, number):
+        return number, int(chunk[0, 0])
+
+    with job("test") as running:
+        assert run_on_chunks("look", corner, x, first_only=True) == [(0, 0)]
+        assert run_on_chunks("read", corner, x) == [(0, 0), (1, 3), (2, 12), (3, 15)]
+    assert running.passes == 1

@@ -170,6 +170,8 @@ def test_undirected_weights(read, content, options, expected):
         ("u 7 1\nu 7 5\n", {"bipartite": True, "weight": 2}, r"\('u', 7\).*duplicates="),
         (b"a,b\nb,Zo\xeb\n", {}, "line 2.*encoding="),
         ("a,b\n".encode("utf-16"), {}, "encoding="),
+        ("a,b\nc,d".encode("utf-16")[:-1], {"encoding": "utf-16"}, "not in the encoding"),
+        (b"a,b\nb,\x81\n", {"encoding": "cp1252"}, "not in the encoding"),
         ("%%MatrixMarket matrix coordinate pattern general\n", {}, "read_mtx"),
         ("1 2\n", {"header": 0}, "header must be"),
         ("1 2\n", {"dtype": "int8"}, "dtype must be"),
@@ -193,6 +195,13 @@ def test_the_ways_out_work(read):
     for encoding in ("utf-16", "cp1252"):
         A = read("from,to\nZoë,Åsa\n".encode(encoding), encoding=encoding)
         assert A.row_ids.tolist() == ["Zoë", "Åsa"]
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd])
+def test_a_long_file_in_another_encoding(read, compress):
+    edges = {(f"é{i}", f"😀{i}"): 1 for i in range(5000)}
+    text = "from,to\r\n" + "".join(f"{a},{b}\r\n" for a, b in edges)
+    assert entries(read(compress(text.encode("utf-16")), encoding="utf-16", directed=True)) == edges
 
 
 def test_skipped_lines_are_counted_and_leave_no_trace(read):
