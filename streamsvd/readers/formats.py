@@ -69,16 +69,21 @@ def holds_result(location: Location) -> bool:
     if (name := format_of(location).name) == "store":
         return Store(location).kind in ("svd", "eigh")
     files = location / "U.parquet", location / "eigenvectors.parquet"
-    return name == "rows" and any(file.exists() for file in files)
+    return name == "rows" and _may_be_folder(location) and any(file.exists() for file in files)
 
 
 def _named(pattern: str) -> Callable[[Location], object]:
     return lambda location: re.search(pattern, str(location), re.IGNORECASE)
 
 
+def _may_be_folder(location: Location) -> bool:
+    """A name after a query string would only lengthen the query."""
+    return location.is_local or "?" not in location.url
+
+
 def _is_store(location: Location) -> bool:
     with suppress(PermissionError):  # a bucket may serve its files, and refuse other names
-        return (location.is_local or "?" not in location.url) and is_store(location)
+        return _may_be_folder(location) and is_store(location)
     return False
 
 
@@ -86,7 +91,7 @@ def _is_zarr(location: Location) -> bool:
     markers = [location / name for name in ("zarr.json", ".zarray", ".zgroup")]
     if location.is_local:
         return any(marker.exists() for marker in markers)
-    if "?" in location.url or _named(f"{_ROWS}|{_MATRIX_MARKET}")(location):
+    if not _may_be_folder(location) or _named(f"{_ROWS}|{_MATRIX_MARKET}")(location):
         return False
     # Some web servers answer any name below a file's with the file, or with a page.
     return any(marker.exists() and b"zarr_format" in marker.read() for marker in markers)

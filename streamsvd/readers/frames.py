@@ -15,12 +15,13 @@ def is_pandas(x: Any) -> bool:
 
 
 def is_dask_frame(x: Any) -> bool:
-    return hasattr(x, "dask") and hasattr(x, "columns")
+    return hasattr(x, "dask") and hasattr(x, "columns") and x.ndim == 2
 
 
 def is_arrow(x: Any) -> bool:
     """Whether this is a frame or a reader with Arrow's interface, and not a single column."""
-    return hasattr(x, "__arrow_c_stream__") and len(getattr(x, "shape", (0, 0))) == 2
+    is_column = hasattr(x, "dtype") or hasattr(x, "chunks")
+    return hasattr(x, "__arrow_c_stream__") and (hasattr(x, "columns") or not is_column)
 
 
 def arrow_columns(frame: Any) -> list[Any]:

@@ -5,9 +5,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import dask.array as da
+import dask.dataframe as dd
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse as sp
 import sparse
@@ -220,6 +222,8 @@ def test_a_web_server_that_ignores_ranges(tmp_path):
         url = f"http://127.0.0.1:{server.server_port}"
         try:
             assert_is_matrix(ss.open(f"{url}/m.zarr"), M)
+            (tmp_path / "rows.dat").write_text("a,b\n1,2\n")
+            assert ss.read_table(f"{url}/rows.dat?raw=1").shape == (1, 2)
             with pytest.raises(ss.InputError, match="Download it first"):
                 ss.open(f"{url}/m.npy").to_numpy()
         finally:
@@ -276,6 +280,8 @@ def damaged(**parts):
         (np.ones((2, 2), complex), "complex"),
         (sp.csr_array(np.ones((2, 2), complex)), "complex"),
         (np.ones(3), "two dimensions"),
+        (dd.from_pandas(pd.Series([1.0, 2.0])), "two dimensions"),
+        (pa.chunked_array([[1.0, 2.0]]), "two dimensions"),
         (np.ones((0, 3)), "neither empty"),
         ([["a", "b"]], "not numbers"),
         ([[1, 2], [3]], "not a matrix"),
