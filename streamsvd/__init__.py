@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from streamsvd.readers.edges.edgelist import read_edgelist as read_edgelist
     from streamsvd.readers.edges.mtx import read_mtx as read_mtx
     from streamsvd.readers.opening import as_operator as as_operator
+    from streamsvd.readers.stacking import hstack as hstack
+    from streamsvd.readers.stacking import vstack as vstack
     from streamsvd.readers.tables.reading import read_table as read_table
     from streamsvd.runtime.settings import config as config
     from streamsvd.solvers.api import eigh as eigh

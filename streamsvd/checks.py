@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import InputError
+from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.kernels.spans import Array
 
 
 def require_count(name: str, value: Any, least: int) -> None:
@@ -40,3 +41,9 @@ def require_matrix(shape: Sequence[int], dtype: Any, what: object) -> None:
         raise InputError(f"{what} holds complex values ({dtype}); only real matrices work.")
     if np.dtype(dtype).kind not in "biuf":
         raise InputError(f"{what} holds values of type {dtype}, which are not numbers.")
+
+
+def require_finite(summary: Array) -> None:
+    """Check a small summary of a product, which is finite only if the whole product is."""
+    if not np.isfinite(summary).all():
+        raise NotFiniteError

@@ -9,7 +9,8 @@ import numpy as np
 
 from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import InputError
-from streamsvd.operators.table.table import Table, require_columns
+from streamsvd.operators.table.rows import require_columns
+from streamsvd.operators.table.table import Table
 from streamsvd.panels.algebra import draw_seed
 from streamsvd.panels.sweeps import add_up
 from streamsvd.runtime.scheduler import current_plan

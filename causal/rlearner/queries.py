@@ -10,7 +10,8 @@ import pandas as pd
 
 from streamsvd.errors import InputError, warn
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.table.table import Table, require_columns
+from streamsvd.operators.table.rows import require_columns
+from streamsvd.operators.table.table import Table
 from streamsvd.panels.sweeps import add_up
 from streamsvd.readers.tables.reading import as_table
 from streamsvd.runtime.scheduler import current_plan, job

@@ -12,17 +12,16 @@ from streamsvd.checks import require_choice, require_count
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.operators.table.table import Table
 from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.arrays import take_rows, to_array
+from streamsvd.panels.arrays import to_array
 from streamsvd.panels.pickling import SelfContained
+from streamsvd.panels.rearranging import take_rows
 from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import MemoryArray
 from streamsvd.storage.export import require_output, write_columns
 from streamsvd.storage.ids import find_ids
 
@@ -295,7 +294,7 @@ def _as_matrix(X: Any) -> Operator:
     whole = getattr(getattr(names, "dtype", None), "kind", None) == "i"
     if isinstance(A, Table) and whole and A.shape == X.shape:
         # A table's names are text, but a pivoted frame's are ids, and stay integers.
-        return DenseMatrix(A.cells, A.row_labels, MemoryArray(np.asarray(names, np.int64)))
+        return A.with_ids(col_ids=np.asarray(names, np.int64))
     return A
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from streamsvd.checks import require_between, require_choice, require_count
 from streamsvd.errors import ConvergenceWarning, InputError, warn
 from streamsvd.operators.base import Operator
+from streamsvd.operators.pattern import Pattern
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 
@@ -15,7 +16,6 @@ from .model import Model
 from .oneshot import fit_one_shot
 from .posterior import Prior
 from .saving import Fitted
-from .seen import Seen
 from .survey import Survey, survey
 from .validation import MOST_HELD_OUT, Validation, collect, validate
 from .variational import Variational, as_model
@@ -70,7 +70,7 @@ def fit(A: Operator, settings: CompletionSettings) -> Fitted:
         fitting = _Fitting(A, facts, settings, share, report)
         one_shot = settings.method == "one-shot"
         model, prior, validation = fitting.one_shot() if one_shot else fitting.variational()
-        seen = Seen.of(A, facts.n_observed)
+        seen = Pattern.of(A, facts.n_observed)
         report["n_passes"] = running.passes - first_pass
     return Fitted(model, seen, prior, validation, report)
 

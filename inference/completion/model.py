@@ -7,7 +7,7 @@ import numpy as np
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
-from streamsvd.panels.arrays import take_rows
+from streamsvd.panels.rearranging import take_rows
 from streamsvd.panels.sweeps import block_height
 from streamsvd.runtime.scheduler import run
 from streamsvd.storage.arrays import Panel, row_bytes

@@ -9,16 +9,16 @@ import scipy.sparse as sp
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.operators.pattern import Pattern
+from streamsvd.panels.rearranging import stack
 from streamsvd.panels.sweeps import map_rows
+from streamsvd.readers.opening import as_operator
 from streamsvd.storage.arrays import MemoryArray
 from streamsvd.storage.ids import Ids, find_ids
 
 from ..lowrank.observed import Observed
 from .model import Model, Side
 from .posterior import Posterior, Prior, regress, starting
-from .seen import Seen
-from .stacking import stack
 from .survey import Counts
 from .variational import as_side
 
@@ -26,8 +26,8 @@ _ROUNDS = 4
 
 
 def fold_in(
-    model: Model, prior: Prior, seen: Seen, row_ids: Array, col_ids: Array, values: Array
-) -> tuple[Model, Seen]:
+    model: Model, prior: Prior, seen: Pattern, row_ids: Array, col_ids: Array, values: Array
+) -> tuple[Model, Pattern]:
     """`model` and `seen` with more rows. Entries in columns that it lacks are of no use."""
     import pandas as pd
 
@@ -47,17 +47,16 @@ def fold_in(
     matrix = sp.csr_array((values[usable], (rows[usable], columns[usable])), shape)
     if matrix.nnz < usable.sum():
         raise InputError("A row has two values for one column. Keep one of them.")
-    A = SparseMatrix.from_csr(matrix, np.float64)
     added = as_side(_posterior(model, prior, matrix), Ids.plain(names), axis=0)
     panels = {name: stack(panel, added.panels[name]) for name, panel in model.rows.panels.items()}
     side = Side(stack(model.rows.ids, added.ids), panels, model.rows.unseen)
-    return replace(model, rows=side), Seen([*seen.parts, *Seen.of(A, A.nnz).parts])
+    return replace(model, rows=side), seen.above(Pattern.of(as_operator(matrix), matrix.nnz))
 
 
 def _posterior(model: Model, prior: Prior, matrix: Any) -> Posterior:
     assert model.noise is not None
     used = np.unique(matrix.indices)
-    data = Observed(SparseMatrix.from_csr(matrix[:, used], np.float64), model.shift, model.scale)
+    data = Observed(as_operator(matrix[:, used].astype(np.float64)), model.shift, model.scale)
     entries = np.diff(matrix.indptr).astype(np.float64)
     counts = Counts(MemoryArray(entries), len(entries), entries.min(), entries.max())
     blank = starting(counts, counts.panel, np.diag(prior.covariance), model.noise)

@@ -4,20 +4,20 @@ A standardised entry is ``x_i' y_j + a_i + b_j`` plus normal noise of variance
 ``noise * ratio_i * ratio_j``. A row's coefficients are ``(x_i, a_i)``.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Entries, Fold
-from streamsvd.panels.sweeps import Output, add_up, lazy, map_rows
+from streamsvd.operators.base import Operator
+from streamsvd.panels.sweeps import Output, combined, lazy, map_rows
 from streamsvd.storage.arrays import Panel
 
 from ..lowrank.moments import unpack
-from ..lowrank.observed import Observed
-from ..lowrank.regressions import Layout, pack, solve
+from ..lowrank.regressions import TermLayout, pack, solve
 from .survey import Counts
 
 LEAST_NOISE = 1e-12
@@ -92,13 +92,13 @@ def starting(counts: Counts, means: Panel, variances: Array, noise: float) -> Po
     """Coefficients that are taken to be exactly `means`, under a prior of the given variances."""
     size = len(variances)
     prior = Prior(np.zeros((2, size)), np.diag(variances), (counts.fewest, counts.most))
-    packed = Layout(size, np.float32).packed
+    packed = TermLayout(size, np.float32).packed
     zeros = lazy(lambda rows: np.zeros((len(rows), packed), np.float32), counts.panel)
     ones = lazy(np.ones_like, counts.panel)
     return Posterior(counts, prior, means, zeros, ones, noise, np.diag(variances))
 
 
-def update(data: Observed, rows: Posterior, columns: Posterior) -> Posterior:
+def update(data: Operator, rows: Posterior, columns: Posterior) -> Posterior:
     """New `rows`, with their prior and the noise learned again, in one pass."""
     means, covariances, misfits, totals = regress(data, rows, columns)
     n_rows, n_entries = totals.products[0, 0], totals.weighted_products[0, 0]
@@ -136,21 +136,18 @@ def _learned_prior(totals: _Totals) -> tuple[Array, Array]:
 
 
 def regress(
-    data: Observed, rows: Posterior, columns: Posterior
+    data: Operator, rows: Posterior, columns: Posterior
 ) -> tuple[Panel, Panel, Panel, _Totals]:
     """Means, covariances and misfits of the rows under their present prior and noise ratios."""
     noise, prior = columns.noise, rows.prior
     # float32 is twice as fast, and serves while its rounding over the longest row is below noise.
     single = noise > 1e-3 and noise > 1e-6 * rows.counts.most
-    layout = Layout(columns.rank + 1, np.float32 if single else np.float64)
-    layout.require_room(data.source, f"A completion of rank {columns.rank}")
+    layout = TermLayout(columns.rank + 1, np.float32 if single else np.float64)
+    layout.require_room(f"A completion of rank {columns.rank}")
     precision = np.linalg.inv(prior.covariance)
 
     def terms(means: Array, covariances: Array, ratios: Array) -> Array:
         return layout.terms(means, covariances, 1 / ratios, offsets=True)
-
-    def visit(entries: Entries, sums: Array, counts: Array, ratios: Array, table: Array) -> None:
-        layout.add(entries, sums, table)
 
     def solve_slice(sums: Array, counts: Array, ratios: Array, *outputs: Array) -> _Totals:
         equations, features = layout.equations(sums), prior.features(counts)
@@ -170,14 +167,16 @@ def regress(
             misfit**2 @ (1 / np.maximum(entries, 1)),
         )
 
-    def finish(*blocks: Array) -> Any:
-        parts = layout.slices(len(blocks[0]))
-        return reduce(add_up, (solve_slice(*(block[at] for block in blocks)) for at in parts))
+    def finish(sums: Array, known: Mapping[str, Array], *outputs: Array) -> Any:
+        blocks, parts = (sums, known["counts"], known["ratios"], *outputs), layout.slices(len(sums))
+        return combined(solve_slice(*(block[at] for block in blocks)) for at in parts)
 
     table = lazy(terms, columns.means, columns.covariances, columns.ratios, out=layout.output)
     outputs = [Output(layout.size, np.float64), Output(layout.packed, layout.dtype)]
     outputs.append(Output(2, np.float64))
-    known = [rows.counts.panel, rows.ratios]
-    swept = data.fold(Fold("regress", visit, layout.output, known, [table], finish, outputs))
+    known = {"counts": rows.counts.panel, "ratios": rows.ratios}
+    swept = data.fold(
+        layout.fold("regress", table)._replace(rows=known, finish=finish, outputs=outputs)
+    )
     means, covariances, misfits = swept.panels
     return means, covariances, misfits, swept.total

@@ -7,14 +7,13 @@ import numpy as np
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
-from streamsvd.panels.arrays import take_rows
+from streamsvd.operators.pattern import Pattern
+from streamsvd.panels.rearranging import stack, take_rows
 from streamsvd.panels.sweeps import Output, lazy, materialise
 from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
 
 from .model import Model
-from .seen import Seen
-from .stacking import stack
 
 BYTES_A_LINE = 120
 _COLUMNS, _ROWS = 4096, 64
@@ -22,7 +21,7 @@ _MOST_ROWS = 4096
 _BYTES_A_SEEN_ENTRY = 48
 
 
-def recommendations(model: Model, seen: Seen | None, rows: Array, n: int) -> dict[str, Array]:
+def recommendations(model: Model, seen: Pattern | None, rows: Array, n: int) -> dict[str, Array]:
     """Lines of a table: ``row`` (an index into `rows`), ``rank``, ``column`` and ``estimate``."""
     distinct, inverse = np.unique(rows, return_inverse=True)
     best = _best_columns(model, seen, distinct, min(n, model.columns.ids.shape[0]))[inverse]
@@ -32,7 +31,7 @@ def recommendations(model: Model, seen: Seen | None, rows: Array, n: int) -> dic
     return {"row": asked, "rank": places + 1, "column": columns, "estimate": estimates}
 
 
-def all_recommendations(model: Model, seen: Seen | None, n: int) -> dict[str, Panel]:
+def all_recommendations(model: Model, seen: Pattern | None, n: int) -> dict[str, Panel]:
     """That table for every row, with ids, as panels that spill if they must."""
     n_rows, parts = model.rows.ids.shape[0], []
     step = max(current_plan().task_bytes // (BYTES_A_LINE * n), 1)
@@ -53,7 +52,7 @@ def all_recommendations(model: Model, seen: Seen | None, n: int) -> dict[str, Pa
     return table
 
 
-def _best_columns(model: Model, seen: Seen | None, rows: Array, n: int) -> Array:
+def _best_columns(model: Model, seen: Pattern | None, rows: Array, n: int) -> Array:
     """``(len(rows), n)`` positions of columns, the best first; -1 where a row runs out.
 
     `rows` are distinct and ascending. Columns in `seen`, columns without any entry, and a
@@ -64,7 +63,7 @@ def _best_columns(model: Model, seen: Seen | None, rows: Array, n: int) -> Array
 
     def rank(bounds: tuple[int, int]) -> None:
         block, columns = rows[slice(*bounds)], best[slice(*bounds)]
-        offsets, skipped = (seen or Seen([])).lookup(block)
+        offsets, skipped = (seen or Pattern()).lookup(block)
         left = model.rows.take("factors", block).astype(np.float64)
         scores = np.full(columns.shape, -np.inf)
         own = block if model.symmetric else np.full(len(block), -1)

@@ -1,21 +1,19 @@
 """A fitted completion, and the keys under which it is saved."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from streamsvd.operators.pattern import Pattern
 from streamsvd.panels.arrays import load
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
-from streamsvd.storage.arrays import MemoryArray, Panel, total_bytes
+from streamsvd.storage.arrays import MemoryArray, total_bytes
 from streamsvd.storage.records import Form, Record, RecordFormat
-from streamsvd.storage.tiles import Tiles
 
 from .model import Model, Side
 from .posterior import Prior
-from .seen import Seen
 from .validation import Validation
 
 FORMAT = RecordFormat("completion")
@@ -28,7 +26,7 @@ class Fitted:
     """All that a fit leaves. `prior` is the rows', and `report` is JSON."""
 
     model: Model
-    seen: Seen
+    seen: Pattern
     prior: Prior | None
     validation: Validation | None
     report: dict[str, Any]
@@ -36,7 +34,7 @@ class Fitted:
 
 def write(location: Location, fitted: Fitted, parameters: dict[str, Any], overwrite: bool) -> None:
     model, prior, validation = fitted.model, fitted.prior, fitted.validation
-    layouts, panels = _seen_as_panels(fitted.seen)
+    layouts, panels = fitted.seen.as_panels("seen")
     facts = _MODEL.split(model) | {
         "bounds": [None if np.isinf(end) else end for end in model.bounds],
         "fallback": model.fallback,
@@ -80,30 +78,5 @@ def read(location: Location) -> tuple[Fitted, dict[str, Any]]:
     if scores := facts["validation"]:
         coverage = {float(level): share for level, share in scores["coverage"].items()}
         validation = _VALIDATION.build(scores, coverage=coverage)
-    seen = _seen_from_panels(facts["seen"], panels)
+    seen = Pattern.from_panels("seen", facts["seen"], panels)
     return Fitted(model, seen, prior, validation, facts["report"]), facts["parameters"]
-
-
-def _seen_as_panels(seen: Seen) -> tuple[list[Any], dict[str, Panel]]:
-    """For each part, the layout of its tiles or None for bits; and the parts' panels."""
-    layouts: list[Any] = []
-    panels: dict[str, Panel] = {}
-    for number, part in enumerate(seen.parts):
-        if isinstance(part, Tiles):
-            layouts.append([part.shape, part.tile_shape, part.swapped])
-            panels[f"seen_{number}/entries"] = part.entries
-            panels[f"seen_{number}/offsets"] = part.offsets
-        else:
-            layouts.append(None)
-            panels[f"seen_{number}/bits"] = part
-    return layouts, panels
-
-
-def _seen_from_panels(layouts: list[Any], panels: Mapping[str, Panel]) -> Seen:
-    def part(number: int, layout: Any) -> Tiles | Panel:
-        if layout is None:
-            return panels[f"seen_{number}/bits"]
-        entries, offsets = (panels[f"seen_{number}/{key}"] for key in ("entries", "offsets"))
-        return Tiles(tuple(layout[0]), tuple(layout[1]), entries, None, offsets, layout[2])
-
-    return Seen([part(*numbered) for numbered in enumerate(layouts)])

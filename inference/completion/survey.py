@@ -9,9 +9,11 @@ import numpy as np
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 from streamsvd.kernels.tiling import add_row_powers
-from streamsvd.operators.base import Entries, Fold, Operator
-from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.base import Operator
+from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.source import Entries
 from streamsvd.panels.arrays import first_difference
+from streamsvd.panels.moments import Moments
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
 from streamsvd.storage.arrays import Panel
 
@@ -30,9 +32,7 @@ class Counts(NamedTuple):
 
 
 class _Values(NamedTuple):
-    number: int
-    mean: float
-    squares: float
+    moments: Moments
     low: float
     at_low: int
     high: float
@@ -69,21 +69,20 @@ class Survey:
 def survey(A: Operator) -> Survey:
     """Check and describe `A`, in two passes, or three to settle symmetry."""
 
-    def visit(entries: Entries, sums: Array) -> _Values:
+    def visit(entries: Entries, block: Block) -> _Values:
         values = entries.values
         low, high = values.min(), values.max()
         if math.isinf(low) or math.isinf(high):
             raise InputError("The matrix holds infinity. Leave missing entries out, or use NaN.")
-        add_row_powers(entries.rows, values, 0, sums)
-        ties = (int(np.count_nonzero(values == end)) for end in (low, high))
-        mean, at_low, at_high = values.mean(), *ties
-        values -= mean
-        return _Values(len(values), mean, float(values @ values), low, at_low, high, at_high)
+        add_row_powers(entries.rows, values, 0, block.sums)
+        at_low, at_high = (int(np.count_nonzero(values == end)) for end in (low, high))
+        return _Values(Moments.of(values), low, at_low, high, at_high)
 
     fold = Fold("survey", visit, Output(1, np.float64), combine=_pooled)
-    (row_counts,), values = Observed(A).fold(fold)
+    (row_counts,), values = Observed(A.require_entries("MatrixCompletion")).fold(fold)
     _check(A, values)
-    deviation = math.sqrt(values.squares / values.number)
+    number, mean = int(values.moments.counts), float(values.moments.means)
+    deviation = math.sqrt(values.moments.squares / number)
     rows = _counts(lazy(np.ravel, row_counts))
     # Shifted so that no observed entry is zero, which makes the pattern count too.
     symmetric = A.symmetric or (
@@ -91,20 +90,20 @@ def survey(A: Operator) -> Survey:
         and Observed(A, values.low - deviation, deviation).is_symmetric()
     )
     columns = rows if symmetric else _counts(Observed(A).T.row_sums(0))
-    piled_up = max(values.number / 1000, 5)
+    piled_up = max(number / 1000, 5)
     bounds = (
         float(values.low) if values.at_low >= piled_up else -math.inf,
         float(values.high) if values.at_high >= piled_up else math.inf,
     )
-    return Survey(values.number, float(values.mean), deviation, bounds, symmetric, rows, columns)
+    return Survey(number, mean, deviation, bounds, symmetric, rows, columns)
 
 
 def _check(A: Operator, values: _Values | None) -> None:
     if values is None:
         raise InputError("The matrix has no observed entries, so there is nothing to complete.")
     n_rows, n_cols = A.shape
-    narrow = isinstance(A, DenseMatrix) and n_cols <= _LIST_COLUMNS < n_rows / 2
-    if narrow and values.number == n_rows * n_cols:
+    narrow = A.traits.dense and n_cols <= _LIST_COLUMNS < n_rows / 2
+    if narrow and values.moments.counts == n_rows * n_cols:
         raise InputError(
             f"This {n_rows:,} x {n_cols} matrix has no gaps. If each of its rows is one entry, "
             "such as (user, item, rating), read it with read_edgelist(..., bipartite=True)."
@@ -115,17 +114,14 @@ def _check(A: Operator, values: _Values | None) -> None:
             "values to complete. Name the column of values with weight= (--weight). For the "
             "structure of an unweighted graph, use svd or SpectralEmbedding."
         )
-    if not 0 < values.squares < math.inf:
+    if not 0 < values.moments.squares < math.inf:
         raise InputError("The entries are too large or too small to square. Rescale them.")
 
 
 def _pooled(a: _Values, b: _Values) -> _Values:
-    number, step = a.number + b.number, b.mean - a.mean
     low, high = min(a.low, b.low), max(a.high, b.high)
     return _Values(
-        number,
-        a.mean + step * b.number / number,
-        a.squares + b.squares + step * step * a.number * b.number / number,
+        a.moments.pooled(b.moments),
         low,
         sum(part.at_low for part in (a, b) if part.low == low),
         high,

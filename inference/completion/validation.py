@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Entries, Fold
-from streamsvd.storage.ids import Positions
+from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.source import Entries
 
 from ..lowrank.observed import Observed
 from .model import Model
@@ -52,16 +51,16 @@ def interval(
 
 def collect(data: Observed) -> Entries:
     """All of `data`'s entries in memory, in one pass, sorted by row and column."""
-
-    def visit(entries: Entries, sums: Array, rows: Array, columns: Array) -> list[Any]:
-        return [(rows[entries.rows], columns[entries.columns], entries.values.copy())]
-
-    numbers = [Positions(length) for length in data.shape]
-    parts = data.fold(Fold("collect", visit, rows=numbers[:1], columns=numbers[1:])).total
+    parts = data.fold(Fold("collect", lambda entries, block: [_kept(entries, block)])).total
     parts = parts or [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
     rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
     order = np.lexsort((columns, rows))
     return Entries(rows[order], columns[order], values[order])
+
+
+def _kept(entries: Entries, block: Block) -> list[Array]:
+    rows, columns, values = entries.moved(*block.corner)
+    return [rows.astype(np.int64), columns.astype(np.int64), values.copy()]
 
 
 def validate(model: Model, held_out: Entries, mean: float) -> tuple[Validation, float]:

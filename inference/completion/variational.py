@@ -16,7 +16,7 @@ from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.arrays import Panel
 
-from ..lowrank.observed import Observed, Residuals
+from ..lowrank.observed import Observed
 from ..lowrank.regressions import pack
 from .model import Model, Side
 from .posterior import LEAST_NOISE, Posterior, starting, update
@@ -126,14 +126,12 @@ class Variational:
         """A start from the singular vectors of the residuals, scaled against uneven sampling."""
         sides = offsets.rows, offsets.columns
         weights = [_sampling_weights(side.counts, self.facts.n_observed) for side in sides]
-        tables = [
-            map_rows("weigh", lambda a, w: np.column_stack([a, w]), side.means, weight)
-            for side, weight in zip(sides, weights, strict=True)
-        ]
+        rows = {"a": lazy(np.ravel, sides[0].means), "s": weights[0]}
+        columns = {"b": lazy(np.ravel, sides[1].means), "t": weights[1]}
+        residuals = data.edit(_weighted_residuals, rows, columns, np.float32)
         solver = self.solver or RsRSVD(power=1, n_sketches=1, width=rank + 2 + -(rank + 2) % 16)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TieWarning)
-            residuals = Residuals(data, tables[0], tables[1], np.float32)
             found = svd(residuals, rank, tol=0.01, solver=solver, rng=self.seed)
         directions = scale_rows(found.right, weights[1])
         variance = math.sqrt(offsets.noise / (2 * rank))
@@ -199,6 +197,10 @@ def _joined(side: Side, other: Side, weight: float) -> Side:
 def _no_factors(counts: Counts) -> Posterior:
     zeros = lazy(lambda rows: np.zeros((len(rows), 1)), counts.panel)
     return starting(counts, zeros, np.array([1 / _OFFSET_SHRINKAGE]), 1.0)
+
+
+def _weighted_residuals(values: Array, a: Array, b: Array, s: Array, t: Array) -> Array:
+    return np.asarray((values - a - b) * s * t)
 
 
 def _sampling_weights(counts: Counts, n_observed: int) -> Panel:

@@ -1,12 +1,15 @@
 """Connected components, with the edges out of core."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.operators.base import Operator
+from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.source import Entries
 from streamsvd.panels.arrays import to_array
 from streamsvd.panels.sweeps import Output, block_height, lazy
 from streamsvd.readers.opening import as_operator
@@ -52,10 +55,10 @@ def find_components(graph: Graph) -> tuple[Panel, int]:
         # A root holds its component's size, negated; any other node holds its parent.
         parents = pool.empty((graph.n_nodes,), np.int32)
         parents[:] = -1
-        height = block_height(16)
-        spans = [(at, min(at + height, len(parents))) for at in range(0, len(parents), height)]
+        edges = np.append(np.arange(0, len(parents), block_height(16)), len(parents))
+        spans = list(pairwise(edges.tolist()))
         while True:
-            components = new_array(parents.shape, np.int32, height)
+            components = new_array(parents.shape, np.int32, edges)
             for start, stop in spans:
                 with components.writing(start, stop) as block:
                     _fill_roots(parents, start, block)
@@ -67,10 +70,11 @@ def find_components(graph: Graph) -> tuple[Panel, int]:
 def _other_components(A: Operator, own: Panel, theirs: Panel) -> Panel:
     """For each row, one more than a neighbouring component, or 0 if there is none."""
 
-    def visit(entries: Entries, found: Array, *components: Array) -> None:
-        _note_others(*entries, found, *components)
+    def visit(entries: Entries, block: Block) -> None:
+        _note_others(*entries, block.sums, block.row_data["own"], block.column_data["theirs"])
 
-    return A.fold(Fold("components", visit, Output(1, np.int32), [own], [theirs])).panels[0]
+    fold = Fold("components", visit, Output(1, np.int32), {"own": own}, {"theirs": theirs})
+    return A.fold(fold).panels[0]
 
 
 @kernel

@@ -1,18 +1,20 @@
 """A matrix seen as a graph: undirected, directed or bipartite."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from streamsvd.checks import require_finite
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Entries, Fold, Operator, require_finite
-from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.base import Operator
+from streamsvd.operators.reads import Fold
+from streamsvd.operators.source import Entries
 from streamsvd.operators.table.table import Table
 from streamsvd.panels.arrays import first_difference
+from streamsvd.panels.rearranging import stack, take
 from streamsvd.panels.sweeps import lazy, map_rows, reduce_rows
 from streamsvd.readers.edges.options import known_ends
 from streamsvd.storage.arrays import Panel
@@ -39,6 +41,7 @@ class Graph:
 
     def __init__(self, A: Operator, bipartite: bool | None = None) -> None:
         square = A.shape[0] == A.shape[1]
+        A.require_entries("A graph")
         _refuse_listed_edges(A)
         if bipartite is None:
             bipartite = not square or first_difference(A.row_labels, A.col_labels) is not None
@@ -59,14 +62,14 @@ class Graph:
     def weights(self) -> Weights:
         """One pass, unless the graph is known to be unweighted."""
 
-        def visit(entries: Entries, _: Array) -> Weights:
+        def visit(entries: Entries, _: object) -> Weights:
             values = entries.values.astype(np.float64)
             return Weights(float(values.sum()), float(values @ values), int((values < 0).sum()))
 
-        if getattr(self.A, "weighted", True):
+        if self.A.weighted:
             found: Weights = self.A.fold(Fold("weights", visit)).total or Weights(0, 0, 0)
         else:
-            found = Weights(count := getattr(self.A, "nnz", 0), count, 0)
+            found = Weights(count := self.A.nnz, count, 0)
         require_finite(np.array(found))
         return found
 
@@ -78,7 +81,7 @@ class Graph:
     @cached_property
     def square_degrees(self) -> Panel:
         """Each node's sum of squared weights."""
-        if not getattr(self.A, "weighted", True):
+        if not self.A.weighted:
             return self.degrees
         return self.over_edges(lambda A, *_: A.row_sums(2), self.positions, np.add)
 
@@ -98,7 +101,7 @@ class Graph:
         if not self.bipartite:
             return nodes, nodes
         n_rows = self.A.shape[0]
-        return _Rows(nodes, 0, n_rows), _Rows(nodes, n_rows, self.n_nodes)
+        return take(nodes, slice(0, n_rows)), take(nodes, slice(n_rows, self.n_nodes))
 
     def over_edges(
         self,
@@ -112,14 +115,17 @@ class Graph:
         if self.kind == "undirected":
             return forward
         backward = product(self.A.T, columns, rows)
-        return Stacked(forward, backward) if self.bipartite else lazy(merge, forward, backward)
+        return stack(forward, backward) if self.bipartite else lazy(merge, forward, backward)
 
     def neighbour_sums(self, nodes: Panel) -> Panel:
         return self.over_edges(lambda A, _, X: A.apply(X), nodes, np.add)
 
     def without_direction(self) -> Operator:
         """``A + A'`` for a directed graph, and otherwise `A`."""
-        return _Symmetrised(self) if self.directed else self.A
+        if not self.directed:
+            return self.A
+        A = Operator(self.A.source, self.A.row_labels, self.A.row_labels)
+        return A + A.T
 
 
 def regularised_laplacian(
@@ -142,10 +148,7 @@ def regularised_laplacian(
     dtype = A.dtype
     rows = factors(row_degrees)
     columns = rows if column_degrees is row_degrees else factors(column_degrees)
-    scaled = A.scale(rows if sign > 0 else lazy(np.negative, rows), columns)
-    if columns is rows:
-        scaled.symmetric = A.symmetric
-    return scaled
+    return A.scale(rows, columns) if sign > 0 else -A.scale(rows, columns)
 
 
 def two_sided_laplacian(graph: Graph, regularization: float) -> Operator:
@@ -160,7 +163,7 @@ def two_sided_laplacian(graph: Graph, regularization: float) -> Operator:
 def _refuse_listed_edges(A: Operator) -> None:
     """A table of edges is also a valid bipartite graph, though not the one that was meant."""
     n_rows, n_cols = A.shape
-    if not isinstance(A, DenseMatrix) or n_rows == n_cols:
+    if not A.traits.dense or n_rows == n_cols:
         return
     named = isinstance(A, Table) and (known_ends(A.columns) or "text" in A.kinds.values())
     if not named:
@@ -174,59 +177,3 @@ def _refuse_listed_edges(A: Operator) -> None:
         "them through read_edgelist. If each row and each column is a node, pass the numbers as a "
         "sparse matrix."
     )
-
-
-class _Symmetrised(Operator):
-    def __init__(self, graph: Graph) -> None:
-        A = graph.A
-        super().__init__(A.shape, A.dtype, A.row_labels, A.row_labels, symmetric=True)
-        self._graph = graph
-
-    def apply(self, X: Panel) -> Panel:
-        return self._graph.neighbour_sums(X)
-
-    @property
-    def T(self) -> Operator:
-        return self
-
-
-@dataclass(frozen=True)
-class _Rows:
-    panel: Panel
-    start: int
-    stop: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.stop - self.start, *self.panel.shape[1:])
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.panel.dtype
-
-    def read(self, start: int, stop: int) -> Array:
-        return self.panel.read(self.start + start, self.start + stop)
-
-
-@dataclass(frozen=True)
-class Stacked:
-    """One panel above another."""
-
-    top: Panel
-    bottom: Panel
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.top.shape[0] + self.bottom.shape[0], *self.top.shape[1:])
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.top.dtype
-
-    def read(self, start: int, stop: int) -> Array:
-        split = self.top.shape[0]
-        if stop <= split:
-            return self.top.read(start, stop)
-        if start >= split:
-            return self.bottom.read(start - split, stop - split)
-        return np.concatenate([self.top.read(start, split), self.bottom.read(0, stop - split)])

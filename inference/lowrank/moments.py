@@ -4,6 +4,7 @@ A symmetric k x k matrix for each row is kept *packed*: its lower triangle, row 
 """
 
 import math
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.spans import Array
 from streamsvd.kernels.vectors import add_scaled, element, load, prefetch, store
-from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.operators.base import Operator
+from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.source import Entries
 from streamsvd.panels.algebra import widen
 from streamsvd.panels.sweeps import Output, lazy, sweep
 from streamsvd.runtime.memory import pool
@@ -51,18 +54,21 @@ def residual_moments(A: Operator, L: Panel, R: Panel, B: Panel) -> Panel:
         width = int(_padded(panel.shape[1]))
         return lazy(np.asarray, widen(panel, width), out=Output(width, dtype))
 
-    def visit(entries: Entries, sums: Array, left: Array, *right: Array) -> None:
-        _add_stored_terms(*entries, left, right[0], right[-1], k, sums)
+    def visit(entries: Entries, block: Block) -> None:
+        left, right = block.row_data["L"], block.column_data["R"]
+        _add_stored_terms(*entries, left, right, block.column_data.get("B", right), k, block.sums)
 
-    def finish(sums: Array, left: Array, out: Array) -> None:
+    def finish(sums: Array, data: Mapping[str, Array], out: Array) -> None:
+        left = data["L"]
         for part in cached_slices(len(sums)):
             out[part] = sums[part][:, kept] + outer_rows(left[part, : L.shape[1]]) @ weights
 
     with job("moments"):
         weights = squared_fit_weights(R, B).astype(dtype)
-        held = [prepared(R)] if B is R else [prepared(R), prepared(B)]
+        held = {"R": prepared(R)} | ({} if B is R else {"B": prepared(B)})
         sums, packed = Output(int(lengths.sum()), dtype), Output(len(kept), dtype)
-        return A.fold(Fold("moments", visit, sums, [prepared(L)], held, finish, [packed])).panels[0]
+        fold = Fold("moments", visit, sums, {"L": prepared(L)}, held, finish, [packed])
+        return A.fold(fold).panels[0]
 
 
 def squared_fit_weights(R: Panel, B: Panel) -> Array:

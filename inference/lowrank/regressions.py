@@ -22,11 +22,12 @@ from streamsvd.kernels.vectors import (
     store,
     zeros,
 )
-from streamsvd.operators.base import Entries, Operator
-from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.source import Entries
 from streamsvd.panels.sweeps import Output
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan
+from streamsvd.storage.arrays import Panel
 
 _DOUBLES = lanes_of(8)
 _CACHE_LINE = 64
@@ -44,7 +45,7 @@ class Equations(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TermLayout:
     """Where things are in a row of terms, and in a row of their sums, for `size` coefficients.
 
     Terms are ``w E[f f'], w cov(f, b), w var(b) | w f | b, w``, each part starting a cache line.
@@ -75,8 +76,14 @@ class Layout:
         _fill_terms(means, covariances, weights, offsets, *self.parts, out)
         return out
 
-    def add(self, entries: Entries, sums: Array, terms: Array) -> None:
-        _add_terms(*entries, terms, *self.parts, sums, _line_lanes(self.dtype))
+    def fold(self, name: str, terms: Panel) -> Fold:
+        """The fold that adds up each row's normal equations."""
+
+        def visit(entries: Entries, block: Block) -> None:
+            table, lanes = block.column_data["terms"], _line_lanes(self.dtype)
+            _add_terms(*entries, table, *self.parts, block.sums, lanes)
+
+        return Fold(name, visit, self.output, columns={"terms": terms})
 
     def equations(self, sums: Array) -> Equations:
         (second, third), packed, size = self.parts, self.packed, self.size
@@ -92,12 +99,10 @@ class Layout:
         step = max(_SLICE_NUMBERS // self.packed, 1)
         return [slice(at, at + step) for at in range(0, n_rows, step)]
 
-    def require_room(self, A: Operator, purpose: str) -> None:
-        """Refuse a fold over `A` whose table of terms and solves cannot fit."""
-        plan, held = current_plan(), 0
-        if isinstance(A, DenseMatrix) and A.has_fused_gram:  # it holds all columns at once
-            held = A.shape[1] * self.output.row_bytes
-        plan.require(held + plan.threads * 64 * self.packed, purpose)
+    def require_room(self, purpose: str) -> None:
+        """Refuse solves that cannot fit."""
+        plan = current_plan()
+        plan.require(plan.threads * 64 * self.packed, purpose)
 
 
 def solve(

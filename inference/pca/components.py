@@ -1,23 +1,19 @@
 """The leading eigenvectors of the covariance matrix, or of what estimates it despite gaps."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamsvd.errors import ConvergenceWarning, InputError, warn
-from streamsvd.kernels.spans import Array, cut
+from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.cells import converted
-from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.panels.algebra import column_norms, combine_columns, cross, gaussian, scale_rows
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
-from streamsvd.panels.sweeps import map_rows, materialise, sweep_ranges
+from streamsvd.panels.sweeps import map_rows, materialise
 from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.memory import pool
-from streamsvd.runtime.scheduler import count_pass, current_plan
+from streamsvd.runtime.scheduler import current_plan
 from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import MemoryArray, Panel
@@ -131,7 +127,7 @@ class Decomposition:
         (n, d), plan = self.A.shape, current_plan()
         few = d <= n and d <= max(_FEW_FEATURES, 8 * k)
         fits = 64 * plan.workers * d * d <= min(plan.free_bytes, plan.result_bytes)
-        return isinstance(self.A, DenseMatrix) and self.solver is None and few and fits
+        return self.A.traits.reads_cells and self.solver is None and few and fits
 
     @property
     def _product_dtype(self) -> np.dtype[Any]:
@@ -140,7 +136,6 @@ class Decomposition:
 
     def _gram(self, Y: Operator) -> Array:
         """``Y'Y`` in one pass, the first time."""
-        assert isinstance(Y, DenseMatrix)
         dtype = self._product_dtype
         if self._formed is None:
             self._formed = _gram_matrix(Y, dtype)
@@ -149,23 +144,15 @@ class Decomposition:
         return self._formed
 
 
-def _gram_matrix(Y: DenseMatrix, dtype: np.dtype[Any]) -> Array:
-    """In blocks far taller than `sweep_rows` gives, since each costs ``features ** 2`` to add."""
-    cells, (n_rows, size), plan = Y.cells, Y.shape, current_plan()
-    step = max(min(max(4 * size, 1024), plan.task_bytes // (32 * cells.extent[1])), 1)
-    grain = cells.prepare(0, 0)
-    height = math.ceil(np.clip(n_rows / plan.workers, step, 64 * step) / grain) * grain
+def _gram_matrix(Y: Operator, dtype: np.dtype[Any]) -> Array:
+    """In tall blocks, since each costs ``features ** 2`` to add."""
 
-    def on_stripe(start: int, stop: int) -> Array:
-        read, total, part = cells.reader(), np.zeros((size, size)), pool.empty((size, size), dtype)
-        for rows in cut(slice(start, stop), step):
-            block = converted(read(rows, slice(0, size)), dtype)
-            with np.errstate(all="ignore"):
-                total += np.matmul(block.T, block, out=part)
-        return total
+    def square(window: Array) -> Array:
+        block = window.astype(dtype, copy=False)
+        return np.asarray(block.T @ block, np.float64)
 
-    count_pass()
-    return np.asarray(sweep_ranges("covariance", on_stripe, n_rows, height).total)
+    least_rows = max(4 * Y.shape[1], 1024)
+    return np.asarray(Y.sweep_rows("covariance", square, least_rows=least_rows).total)
 
 
 def _leading(matrix: Array, k: int) -> Spectrum:

@@ -12,12 +12,11 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from streamsvd.errors import InputError, NotFiniteError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.matrix import DenseMatrix
-from streamsvd.operators.lazy.wrapping import cast
 from streamsvd.operators.table.table import Table
 from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.arrays import as_panel, first_difference, load, take_rows, to_array
-from streamsvd.panels.sweeps import Output, lazy
+from streamsvd.panels.arrays import as_panel, first_difference, load, to_array
+from streamsvd.panels.rearranging import take_rows
+from streamsvd.panels.sweeps import Output, cast, lazy
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
@@ -149,12 +148,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         check_is_fitted(self)
         with job("pca"):
             A = self._operator(X, reset=False)
-            if not isinstance(A, DenseMatrix):
+            if not A.traits.dense:
                 raise InputError("impute fills the NaNs of dense data. Use MatrixCompletion.")
-            columns = [self._panels["vectors"], *map(MemoryArray, self._scaling[:2])]
-            filled = A.edit(_filled, [self._latent.coordinates(A)], columns)
-            outputs = [Output(A.shape[1], A.dtype)]
-            result = to_array(filled.sweep_rows("impute", _copied, outputs=outputs).panels[0])
+            means, scales = map(MemoryArray, self._scaling[:2])
+            columns = {"vectors": self._panels["vectors"], "means": means, "scales": scales}
+            inputs, outputs = [self._latent.coordinates(A)], [Output(A.shape[1], A.dtype)]
+            result = to_array(
+                A.sweep_rows("impute", _fill, inputs, outputs, columns=columns).panels[0]
+            )
         if _is_frame(X) and isinstance(result, np.ndarray):
             return type(X)(result, index=X.index, columns=X.columns)
         return result
@@ -220,7 +221,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         return np.asarray(np.maximum(np.sqrt(self._variances), np.finfo(self.mean_.dtype).eps))
 
     def _scores(self, A: Operator) -> Panel:
-        if isinstance(A, DenseMatrix) or self.absent == "zero":
+        if A.traits.dense or self.absent == "zero":
             try:
                 return self._scaling.complete(A).apply(cast(self._panels["vectors"], A.dtype))
             except NotFiniteError:
@@ -282,9 +283,5 @@ def _restored(weights: Array, means: Array, scores: Array) -> Array:
     return np.asarray(scores @ weights + means)
 
 
-def _filled(window: Array, z: Array, vectors: Array, means: Array, scales: Array) -> Array:
-    return np.where(np.isnan(window), z @ vectors.T * scales + means, window)
-
-
-def _copied(block: Array, out: Array) -> None:
-    out[...] = block
+def _fill(block: Array, z: Array, out: Array, vectors: Array, means: Array, scales: Array) -> None:
+    out[...] = np.where(np.isnan(block), z @ vectors.T * scales + means, block)

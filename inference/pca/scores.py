@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.operators.base import Operator
+from streamsvd.operators.reads import Fold
 from streamsvd.panels.sweeps import Output, lazy, reduce_rows
 from streamsvd.storage.arrays import Panel
 
-from ..lowrank.regressions import Layout, solve
+from ..lowrank.regressions import TermLayout, solve
 from .features import Features, Scaling
 
 _SAMPLED_ENTRIES, _SAMPLED_ROWS = 200_000, 256
@@ -31,13 +32,13 @@ class Latent:
         variances, noise = self._floored()
         # float32 serves while its rounding, times the largest variance, stays below the noise.
         single = A.dtype == np.float32 and noise > 1e-5 * variances.max()
-        layout = Layout(len(variances), np.float32 if single else np.float64)
+        layout = TermLayout(len(variances), np.float32 if single else np.float64)
 
-        def finish(sums: Array, out: Array) -> None:
+        def finish(sums: Array, _: object, out: Array) -> None:
             for part in layout.slices(len(sums)):
                 out[part] = self._solve(layout, sums[part])[0]
 
-        fold = self._fold(A, layout)._replace(finish=finish, outputs=[Output(layout.size, float)])
+        fold = self._fold(layout)._replace(finish=finish, outputs=[Output(layout.size, float)])
         return self.scaling.observed(A).fold(fold).panels[0]
 
     def scores(self, A: Operator) -> Panel:
@@ -51,8 +52,8 @@ class Latent:
         a_row = features.moments.counts.sum() / A.shape[0]
         step = int(A.shape[0] / max(_SAMPLED_ENTRIES / a_row, _SAMPLED_ROWS))
         sample = A.select(rows=slice(0, None, step)) if step > 1 else A
-        layout = Layout(len(self.variances), np.float64)
-        (sums,), _ = self.scaling.observed(sample).fold(self._fold(sample, layout))
+        layout = TermLayout(len(self.variances), np.float64)
+        (sums,), _ = self.scaling.observed(sample).fold(self._fold(layout))
         fitted = self
         for _ in range(_NOISE_ROUNDS):
 
@@ -64,18 +65,14 @@ class Latent:
             fitted = replace(fitted, noise=squares / entries if entries else fitted.noise)
         return fitted
 
-    def _fold(self, A: Operator, layout: Layout) -> Fold:
+    def _fold(self, layout: TermLayout) -> Fold:
         def terms(vectors: Array) -> Array:
             return layout.terms(vectors.astype(float), None, np.ones(len(vectors)), offsets=False)
 
-        def visit(entries: Entries, sums: Array, table: Array) -> None:
-            layout.add(entries, sums, table)
+        layout.require_room(f"Scoring samples with gaps on {layout.size} components")
+        return layout.fold("scores", lazy(terms, self.vectors, out=layout.output))
 
-        layout.require_room(A, f"Scoring samples with gaps on {layout.size} components")
-        table = lazy(terms, self.vectors, out=layout.output)
-        return Fold("scores", visit, layout.output, columns=[table])
-
-    def _solve(self, layout: Layout, sums: Array) -> tuple[Array, float]:
+    def _solve(self, layout: TermLayout, sums: Array) -> tuple[Array, float]:
         variances, noise = self._floored()
         equations = layout.equations(sums)
         means, _, misfits = solve(equations, np.full(len(sums), noise), np.diag(1 / variances))

@@ -8,30 +8,55 @@ from streamsvd.kernels.vectors import Lanes, add_scaled, element, lanes_of, load
 
 
 @kernel
-def list_cells(block: Array, first_row: int, rows: Array, columns: Array, values: Array) -> int:
-    """List the cells of `block` that are not NaN, and return how many there are."""
+def list_cells(
+    block: Array, corner: tuple[int, int], gaps: bool, rows: Array, columns: Array, values: Array
+) -> int:
+    """List the cells of `block`, without NaN unless `gaps`, and return how many there are."""
     count = np.uint64(0)
     for row in range(block.shape[0]):
         for column in range(block.shape[1]):
             value = block[row, column]
-            rows[count], columns[count] = first_row + row, column
+            rows[count], columns[count] = corner[0] + row, corner[1] + column
             values[count] = value
-            count += np.uint64(value == value)
+            count += np.uint64(gaps | (value == value))
     return np.int64(count)  # type: ignore[return-value]
 
 
 @kernel
-def scale_entries(
-    rows: Array, columns: Array, values: Array, left: Array | None, right: Array | None, out: Array
+def gather(data: Array, index: Array, out: Array) -> None:
+    """``out = data[index]``, without NumPy's widened copy of the index."""
+    for entry in range(len(index)):
+        out[entry] = data[np.uint32(index[entry])]
+
+
+@kernel
+def keep_placed(index: Array, places: Array, first: int, others: Array, values: Array) -> int:
+    """Keep the entries whose ``places[index]`` is not -1, as that less `first`. Return how many."""
+    count = np.uint64(0)
+    for entry in range(len(index)):
+        place = places[np.uint32(index[entry])]
+        index[count], others[count], values[count] = place - first, others[entry], values[entry]
+        count += np.uint64(place >= 0)
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@kernel
+def place_in_rows(
+    rows: Array, columns: Array, values: Array, free: Array, indices: Array, data: Array
 ) -> None:
-    """``out = left[rows] * values * right[columns]``, where None stands for ones."""
-    for entry in range(len(values)):
-        value = values[entry]
-        if left is not None:
-            value *= left[np.uint32(rows[entry])]
-        if right is not None:
-            value *= right[np.uint32(columns[entry])]
-        out[entry] = value
+    """Put entries into a CSR matrix, in which `free` is each row's next position."""
+    for entry in range(len(rows)):
+        row = np.uint32(rows[entry])
+        place = np.uint64(free[row])
+        indices[place], data[place] = columns[entry], values[entry]
+        free[row] += 1
+
+
+@kernel
+def set_bits(rows: Array, columns: Array, first_column: int, bits: Array) -> None:
+    for entry in range(len(rows)):
+        column = first_column + columns[entry]
+        bits[rows[entry], column >> 3] |= 1 << (column & 7)
 
 
 def add_entries_product(rows: Array, columns: Array, values: Array, X: Array, out: Array) -> None:

@@ -42,23 +42,36 @@ def expand_tiles(
     stops: Array,
     first_columns: Array,
     swapped: int,
-    low_row: int,
-    high_row: int,
+    corner: tuple[int, int],
+    shape: tuple[int, int],
     rows: Array,
     columns: Array,
     values: Array,
 ) -> int:
-    """List the entries in rows ``low_row:high_row``, counted from `low_row`. Return how many."""
-    count = np.uint64(0)
+    """List the entries in a window of `shape`, counted from its `corner`. Return how many."""
+    count, height, width = np.uint64(0), np.uint64(shape[0]), np.uint64(shape[1])
     for tile in range(len(starts)):
-        for entry in range(np.uint64(starts[tile]), np.uint64(stops[tile])):
-            row = entries[entry, swapped]
-            if low_row <= row < high_row:
-                rows[count] = row - low_row
-                columns[count] = first_columns[tile] + entries[entry, 1 - swapped]
+        start, stop, left = starts[tile], stops[tile], first_columns[tile] - corner[1]
+        if not swapped:  # a tile is in the order of its rows
+            start = _first_in_row(entries, start, stop, corner[0])
+            stop = _first_in_row(entries, start, stop, corner[0] + shape[0])
+        for entry in range(np.uint64(start), np.uint64(stop)):
+            row, column = entries[entry, swapped] - corner[0], left + entries[entry, 1 - swapped]
+            if np.uint64(row) < height and np.uint64(column) < width:
+                rows[count], columns[count] = row, column
                 values[count] = 1 if stored is None else stored[entry]
                 count += np.uint64(1)
     return np.int64(count)  # type: ignore[return-value]
+
+
+@kernel
+def _first_in_row(entries: Array, start: int, stop: int, row: int) -> int:
+    if start < stop and entries[stop - 1, 0] < row:
+        return stop
+    while start < stop and entries[start, 0] < row:
+        middle = (start + stop) // 2
+        start, stop = (middle + 1, stop) if entries[middle, 0] < row else (start, middle)
+    return start
 
 
 @kernel

@@ -1,168 +1,114 @@
-"""The operator interface."""
+"""`Operator`: a matrix as users see it."""
 
-import html
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from streamsvd.errors import InputError, NotFiniteError
+from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-from streamsvd.kernels.tiling import add_row_powers
-from streamsvd.panels.algebra import cross, gaussian
-from streamsvd.panels.arrays import load, to_array
-from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, lazy, reduce_rows
+from streamsvd.operators import conversion, statistics
+from streamsvd.operators.core import Readable
+from streamsvd.operators.labels import agreed
+from streamsvd.operators.lazy import choices, sums
+from streamsvd.operators.lazy.choices import checked_panel
+from streamsvd.operators.lazy.composed import Gram, composed
+from streamsvd.operators.lazy.entrywise import Edited, Scaled, mapped
+from streamsvd.operators.lazy.selected import selected
+from streamsvd.operators.reads import NO_DATA
+from streamsvd.operators.scipy_sparse import source_of
+from streamsvd.operators.source import Source
+from streamsvd.panels.arrays import load
+from streamsvd.panels.moments import Moments
+from streamsvd.panels.rearranging import take
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, Panel
-from streamsvd.storage.ids import Positions
+from streamsvd.storage.ids import Ids, Positions
 
 
-class Entries(NamedTuple):
-    """Some of a matrix's stored entries, in no particular order.
+class Operator(Readable):
+    """A matrix that need not fit in memory. `open`, `as_operator` and the readers make these.
 
-    `rows` and `columns` (int32) index the blocks that a fold passes along with them.
-    """
-
-    rows: Array
-    columns: Array
-    values: Array
-
-
-class Fold(NamedTuple):
-    """A computation for each row over its stored entries. See `Operator.fold`.
-
-    Attributes
-    ----------
-    name
-        One word, which names the tasks.
-    visit
-        ``visit(entries, sums, *row_blocks, *column_blocks)`` adds to `sums`, which starts as
-        zeros, and may return something small. It sees every stored entry once.
-    sums
-        The width and dtype of `sums`, which has two dimensions.
-    rows, columns
-        Panels with a row for each row, or for each column, of the matrix.
-    finish, outputs
-        ``finish(sums, *row_blocks, *output_blocks)`` fills the outputs once its rows have seen all
-        their entries, and may return something small. Without it, `sums` is the only output.
-    combine
-        How the returns of `visit` and `finish` are combined into one total.
-    """
-
-    name: str
-    visit: Callable[..., Any]
-    sums: Output = Output(0, np.float64)
-    rows: Sequence[Panel] = ()
-    columns: Sequence[Panel] = ()
-    finish: Callable[..., Any] | None = None
-    outputs: Sequence[Output] = ()
-    combine: Combine = add_up
-
-
-class Described(ABC):
-    """Shows its facts as a line of text, or as a table in a notebook."""
-
-    @abstractmethod
-    def facts(self) -> dict[str, str]: ...
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {', '.join(f'{k} {v}' for k, v in self.facts().items())}>"
-
-    def _repr_html_(self) -> str:
-        return html_table(type(self).__name__, self.facts())
-
-
-class Operator(Described):
-    """A matrix that is used through products, and need not fit in memory.
+    Indexing, arithmetic and the methods that return an operator are lazy, and ids follow their
+    rows. A product with a NumPy array is computed at once.
 
     Attributes
     ----------
     shape, dtype
         As for an array. The dtype is float32 or float64.
-    symmetric
-        True or False if that is known without reading the data, and otherwise None.
-    row_labels, col_labels
-        The ids as panels; `row_ids` and `col_ids` are the same as arrays.
+    row_ids, col_ids
+        The id of each row and of each column; positions if the input had none.
+    nnz
+        The number of stored entries, which for dense data is of cells that are not NaN.
     """
 
     ndim = 2
     __array_ufunc__ = None  # makes `array @ operator` call __rmatmul__
-    #: Whether `gram` reads the data once, and not twice.
-    has_fused_gram = False
-
-    def __init__(
-        self,
-        shape: tuple[int, int],
-        dtype: Any,
-        row_labels: Panel | None = None,
-        col_labels: Panel | None = None,
-        symmetric: bool | None = None,
-    ) -> None:
-        self.shape = (int(shape[0]), int(shape[1]))
-        self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.row_labels = Positions(self.shape[0]) if row_labels is None else row_labels
-        self.col_labels = Positions(self.shape[1]) if col_labels is None else col_labels
-        self.symmetric = symmetric if shape[0] == shape[1] else False
-
-    @abstractmethod
-    def apply(self, X: Panel) -> Panel:
-        """``A X`` in one pass, maybe lazy. `X` and the result share a dtype: this or float64."""
+    __iter__ = None  # or Python would try A[0], A[1], ..., with a pass for each
+    _transpose_of: "Operator | None" = None
 
     @property
-    @abstractmethod
     def T(self) -> "Operator":
         """The transpose, which shares this operator's data."""
+        source = self.source if self.symmetric else self.source.T
+        transpose = Operator(source, self.col_labels, self.row_labels, self.symmetric)
+        transpose._transpose_of = self
+        return transpose
 
     @property
-    def has_cheap_passes(self) -> bool:
-        """Whether a product's time goes on its columns, not on reading. Wrappers follow suit."""
-        wrapped = (value for value in vars(self).values() if isinstance(value, Operator))
-        return (inner := next(wrapped, None)) is not None and inner.has_cheap_passes
+    def weighted(self) -> bool:
+        """False if every stored entry is known to be 1."""
+        return not self.traits.unweighted
 
-    def gram(self, X: Panel) -> Panel:
-        """``A' (A X)``."""
-        return self.T.apply(self.apply(X))
-
-    def fold(self, fold: Fold) -> Swept:
-        """Run `fold` over the stored entries in one pass. For columns, fold the transpose."""
-        raise InputError(
-            f"This needs the matrix's entries, but a {type(self).__name__} has only products."
-        )
-
-    def row_sums(self, power: int = 1) -> Panel:
-        """Each row's sum of ``entry ** power``, as float64; power 0 counts stored entries."""
-
-        def visit(entries: Entries, sums: Array) -> None:
-            add_row_powers(entries.rows, entries.values, power, sums)
-
-        sums = self.fold(Fold("degrees", visit, Output(1, np.float64))).panels[0]
-        return lazy(np.ravel, sums)
-
-    def sum(self, axis: int | None = None) -> Any:
-        """The sum of each row (``axis=1``), each column (0) or everything, skipping NaN cells.
-
-        At most one pass. It is float64, and a Dask array beyond the memory limit.
-        """
-        if axis not in (None, 0, 1):
-            raise InputError(f"axis must be 0, 1 or None, not {axis!r}.")
-        with job("sums"):
-            sums = (self.T if axis == 0 else self).row_sums()
-            return float(reduce_rows("sums", np.sum, sums)) if axis is None else to_array(sums)
-
-    @cached_property
-    def nnz(self) -> int:
-        """The number of stored entries, which for dense data is of cells that are not NaN."""
-        with job("count"):
-            return int(reduce_rows("count", np.sum, self.row_sums(0)))
-
-    @cached_property
+    @property
     def report(self) -> dict[str, Any]:
         """What the reader of an edge list or a Matrix Market file found; otherwise empty."""
         return {}
+
+    def with_ids(self, row_ids: Any = None, col_ids: Any = None) -> "Operator":
+        """The same matrix with other ids for its rows, its columns or both."""
+        labels = [self.row_labels, self.col_labels]
+        for axis, names in enumerate((row_ids, col_ids)):
+            if names is not None:
+                labels[axis] = labels[0] if axis and names is row_ids else Ids(names)
+                if (shape := labels[axis].shape) != (size := self.shape[axis],):
+                    raise InputError(f"{size:,} ids are needed, not an array of shape {shape}.")
+        return Operator(self.source, labels[0], labels[1], self.symmetric)
+
+    def without_ids(self) -> "Operator":
+        """The same matrix with positions for ids, so that it combines with any of its shape."""
+        return Operator(self.source, symmetric=self.symmetric)
+
+    def select(
+        self, rows: Any = None, columns: Any = None, *, row_ids: Any = None, col_ids: Any = None
+    ) -> "Operator":
+        """The lazy submatrix of some rows and columns, with their ids.
+
+        `rows` and `columns` are each a boolean mask, distinct positions, or a slice. A mask may
+        be larger than memory. `row_ids` and `col_ids` choose by id, in the order given. Making
+        one choice for both keeps a symmetric matrix symmetric.
+        """
+        with job("select"):
+            rows = choices.either(rows, row_ids, self.row_labels, "row")
+            columns = choices.either(columns, col_ids, self.col_labels, "column")
+            same = self.shape[0] == self.shape[1] and choices.are_same(rows, columns)
+            left = choices.choose(rows, self.shape[0], "rows")
+            right = left if same else choices.choose(columns, self.shape[1], "columns")
+            source = selected(self.source, left, right)
+        row_labels = self.row_labels if left is None else take(self.row_labels, left.positions)
+        col_labels = self.col_labels if right is None else take(self.col_labels, right.positions)
+        if same and self.row_labels is self.col_labels:
+            col_labels = row_labels
+        return Operator(source, row_labels, col_labels, (same and self.symmetric) or None)
+
+    def __getitem__(self, index: Any) -> Any:
+        """`select`, by position. As in NumPy, an integer drops its axis, and gives an array."""
+        (rows, columns), dropped = choices.split_index(index)
+        part = self.select(rows, columns)
+        return part.to_numpy().squeeze(dropped)[()] if dropped else part
 
     def scale(self, rows: Any = None, columns: Any = None) -> "Operator":
         """The lazy matrix ``diag(rows) A diag(columns)``.
@@ -170,124 +116,118 @@ class Operator(Described):
         Each factor is a number, an array or a panel. Passing one object for both keeps a
         symmetric matrix symmetric.
         """
-        from streamsvd.operators.lazy.entrywise import scale
-
-        return scale(self, rows, columns)
+        left = None if rows is None else checked_panel(rows, self.shape[0], "rows")
+        right = None if columns is None else checked_panel(columns, self.shape[1], "columns")
+        numbers = all(factor is None or np.isscalar(factor) for factor in (rows, columns))
+        return self._like(Scaled(self.source, left, right), rows is columns or numbers)
 
     def map(self, function: Callable[[Array], Array]) -> "Operator":
         """The lazy matrix ``function(A)``, entry by entry.
 
         `function` takes and returns an array, and must keep zero at zero, as `numpy.log1p` does.
         """
-        from streamsvd.operators.lazy.entrywise import map_entries
+        return self._like(mapped(self.source, function), True)
 
-        return map_entries(self, function)
+    def edit(
+        self,
+        function: Callable[..., Array],
+        rows: Mapping[str, Panel] = NO_DATA,
+        columns: Mapping[str, Panel] = NO_DATA,
+        dtype: DTypeLike | None = None,
+    ) -> "Operator":
+        """The lazy matrix with ``function(values, **data)`` in place of its stored values.
 
-    def select(self, rows: Any = None, columns: Any = None) -> "Operator":
-        """The lazy submatrix of some rows and columns, with their ids.
-
-        Each choice is a boolean mask, distinct positions, or a slice. A mask may be larger than
-        memory. Passing one object for both keeps a symmetric matrix symmetric.
+        `data` has, by name, the items of the one-dimensional panels `rows` and `columns` that go
+        with `values`, in shapes that broadcast. `values` must not be changed.
         """
-        from streamsvd.operators.lazy.submatrix import select
+        self.require_entries("edit")
+        return self._like(Edited(self.source, function, rows, columns, dtype))
 
-        return select(self, rows, columns)
-
-    def center(self, means: Any = None) -> "Operator":
+    def center(self, means: Any = None, scales: Any = None) -> "Operator":
         """The lazy matrix with each column's mean taken off. Sparse data stays sparse.
 
-        Finding the means takes one pass, and skips NaN cells; or pass them as `means`. To centre
-        rows, use ``A.T.center().T``.
+        Finding the means takes one pass, and skips NaN cells; or pass them as `means`. Columns
+        are then divided by `scales`, if given. To centre rows, use ``A.T.center().T``.
         """
-        from streamsvd.operators.lazy.updates import center
-
-        return center(self, means)
+        if scales is not None:
+            scales = choices.divisors(scales, self.shape[1], "scales")
+        with job("center"):
+            if means is None:
+                means, cancels = statistics.centres(self.source.T)
+            elif isinstance(means, Moments):  # their spreads show whether float32 will do
+                means, cancels = MemoryArray(means.means), means.cancels()
+            else:
+                means, cancels = checked_panel(means, self.shape[1], "means"), True
+        return self._like(sums.centred(self.source, means, scales, cancels))
 
     def add_diagonal(self, diagonal: Any) -> "Operator":
         """The lazy matrix ``A + diag(diagonal)``, for a square `A` and a number or an array."""
-        from streamsvd.operators.lazy.updates import add_diagonal
-
-        return add_diagonal(self, diagonal)
+        n_rows, n_cols = self.shape
+        if n_rows != n_cols:
+            raise InputError(f"add_diagonal needs a square matrix, not {n_rows} x {n_cols}.")
+        added = sums.Diagonal(checked_panel(diagonal, n_rows, "diagonal"), self.dtype)
+        return self._like(sums.added(self.source, added), True)
 
     def add_low_rank(self, left: Any, right: Any) -> "Operator":
         """The lazy matrix ``A + left @ right.T``, for vectors or for factors of a few columns."""
-        from streamsvd.operators.lazy.updates import add_low_rank
-
-        return add_low_rank(self, left, right)
+        L = checked_panel(left, self.shape[0], "left", columns=True)
+        R = checked_panel(right, self.shape[1], "right", columns=True)
+        if L.shape[1] != R.shape[1]:
+            raise InputError(f"left has {L.shape[1]} columns, but right has {R.shape[1]}.")
+        return self._like(sums.plus_low_rank(self.source, L, R), left is right)
 
     def gram_operator(self) -> "Operator":
         """The lazy symmetric matrix ``A' A``. A product takes one pass over a tall dense `A`."""
-        from streamsvd.operators.lazy.implicit import Gram
+        return Operator(Gram(self.source), self.col_labels, self.col_labels)
 
-        return Gram(self)
+    def __neg__(self) -> "Operator":
+        return self.scale(-1)
 
-    def to_numpy(self) -> Array:
-        """The matrix as a new dense array, which must fit in memory."""
-        from streamsvd.operators.conversion import to_numpy
+    def __abs__(self) -> "Operator":
+        return self.map(np.abs)
 
-        return to_numpy(self)
+    def __pow__(self, exponent: float) -> "Operator":
+        return self.map(lambda values: values**exponent)
 
-    def to_scipy(self) -> Any:
-        """The matrix as a `scipy.sparse.csr_array`, which must fit in memory."""
-        from streamsvd.operators.conversion import to_scipy
+    def __mul__(self, other: Any) -> "Operator":
+        axis, factors = choices.broadcast(other, self.shape, "multiplied")
+        return self.scale(None, factors) if axis else self.scale(factors)
 
-        return to_scipy(self)
+    def __truediv__(self, other: Any) -> "Operator":
+        axis, given = choices.broadcast(other, self.shape, "divided")
+        choices.divisors(given, self.shape[axis], "The divisor")
+        return self.scale(None, 1 / given) if axis else self.scale(1 / given)
 
-    def to_dask(self) -> Any:
-        """The matrix as a lazy Dask array, of `sparse.COO` chunks unless it is dense."""
-        from streamsvd.operators.conversion import to_dask
+    def __add__(self, other: Any) -> "Operator":
+        if choices.is_matrix(other, self.shape):
+            B = _operand(other)
+            rows = agreed((self.row_labels, B.row_labels), "The rows of a sum", _ALIGN)
+            columns = agreed((self.col_labels, B.col_labels), "The columns of a sum", _ALIGN)
+            symmetric = (self.symmetric and B.symmetric) or self._mirrors(B) or None
+            return Operator(sums.added(self.source, B.source), rows, columns, symmetric)
+        axis, terms = choices.broadcast(other, self.shape, "shifted")
+        if isinstance(terms, float):  # zero is what Python's `sum` starts from
+            return self._like(self.center(-terms).source, True) if terms else self
+        return self.center(-terms) if axis else self.T.center(-terms).T
 
-        return to_dask(self)
+    def __sub__(self, other: Any) -> "Operator":
+        if choices.is_matrix(other, self.shape):
+            return self + -_operand(other)
+        return self.__add__(-1.0 * (other if hasattr(other, "dask") else np.asarray(other)))
 
-    def to_zarr(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        overwrite: bool = False,
-        storage_options: dict[str, Any] | None = None,
-    ) -> None:
-        """Write the matrix and its ids, block by block, as a store that `open` reads."""
-        from streamsvd.operators.conversion import to_zarr
+    def __rsub__(self, other: Any) -> "Operator":
+        return (-self).__add__(other)
 
-        to_zarr(self, Location.of(path, storage_options), overwrite)
-
-    def to_linear_operator(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator`. Each of its products is one pass."""
-        from scipy.sparse.linalg import LinearOperator
-
-        forward, back = self.__matmul__, self.T.__matmul__
-        return LinearOperator(self.shape, forward, back, forward, self.dtype, back)
-
-    def is_symmetric(self) -> bool:
-        """Whether ``A = A'`` to rounding error. One pass, the first time, unless it is known."""
-        if self.symmetric is None:
-            with job("symmetry"):
-                probe = gaussian(self.shape[0], 8, self.dtype, seed=0)
-                return self.judge_symmetry(probe, self.apply(probe))
-        return self.symmetric
-
-    def judge_symmetry(self, probe: Panel, product: Panel) -> bool:
-        """Settle `symmetric` from a product with a random panel of several columns."""
-        projected = cross([probe], product)
-        require_finite(projected)
-        rounding = max(100 * float(np.finfo(self.dtype).eps), 1e-10)
-        skew = np.abs(projected - projected.T).max()
-        # The diagonal grows with the trace, and would hide real asymmetry in a Laplacian.
-        sizes = np.abs(projected) / (1 + np.eye(len(projected)) * self.shape[0] ** 0.5)
-        self.symmetric = bool(skew <= rounding * sizes.max())
-        return self.symmetric
-
-    @cached_property
-    def row_ids(self) -> Any:
-        """The id of each row: a NumPy array, or a Dask array beyond the memory limit."""
-        return to_array(self.row_labels)
-
-    @cached_property
-    def col_ids(self) -> Any:
-        """The id of each column."""
-        return self.row_ids if self.col_labels is self.row_labels else to_array(self.col_labels)
+    __radd__, __rmul__ = __add__, __mul__
 
     def __matmul__(self, other: Any) -> Any:
+        """An array for an array; for an operator or a sparse matrix, a lazy operator."""
+        if isinstance(other, Operator) or hasattr(other, "tocsr"):
+            B = _operand(other)
+            what = "The first factor's columns and the second's rows"
+            agreed((self.col_labels, B.row_labels), what, _ALIGN)
+            source = composed(self.source, B.source, gram=self._mirrors(B))
+            return Operator(source, self.row_labels, B.col_labels, self._mirrors(B) or None)
         x = np.asarray(other)
         if x.ndim not in (1, 2) or len(x) != self.shape[1] or x.dtype.kind not in "biuf":
             raise InputError(
@@ -304,23 +244,88 @@ class Operator(Described):
     def __rmatmul__(self, other: Any) -> Any:
         return (self.T @ np.asarray(other).T).T
 
-    def facts(self) -> dict[str, str]:
-        """What the text and notebook forms show."""
-        return {"shape": f"{self.shape[0]:,} x {self.shape[1]:,}", "dtype": self.dtype.name}
+    def rmatmat(self, other: Any) -> Any:
+        """``A.T @ other``. With `matvec`, this lets `scipy.sparse.linalg` take an operator."""
+        return self.T @ other
+
+    dot = matvec = matmat = __matmul__
+    rmatvec = rmatmat
+
+    def sum(self, axis: int | None = None) -> Any:
+        """The sum of each row (``axis=1``), each column (0) or everything, skipping NaN cells.
+
+        At most one pass. It is float64, and a Dask array beyond the memory limit.
+        """
+        return statistics.total(self._along(axis), axis is None)
+
+    def mean(self, axis: int | None = None) -> Any:
+        """As `sum`, for the mean. An entry that a sparse matrix does not store counts as zero."""
+        return statistics.mean(self._along(axis), axis is None)
+
+    def var(self, axis: int | None = None, ddof: int = 0) -> Any:
+        """As `mean`, for the variance, with `ddof` taken off the number of values."""
+        return statistics.variance(self._along(axis), axis is None, ddof)
+
+    def std(self, axis: int | None = None, ddof: int = 0) -> Any:
+        """The square root of `var`."""
+        return self.var(axis, ddof) ** 0.5
+
+    def to_numpy(self) -> Array:
+        """The matrix as a new dense array, which must fit in memory. `np.asarray` calls this."""
+        return conversion.to_numpy(self.source)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("An operator cannot become an array without a copy.")
+        return np.asarray(self.to_numpy(), dtype)
+
+    def to_scipy(self) -> Any:
+        """The matrix as a `scipy.sparse.csr_array`, which must fit in memory."""
+        return conversion.to_scipy(self.source)
+
+    def to_dask(self) -> Any:
+        """The matrix as a lazy Dask array, of `sparse.COO` chunks unless it is dense."""
+        return conversion.to_dask(self.source)
+
+    def to_zarr(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        """Write the matrix and its ids, block by block, as a store that `open` reads."""
+        ids = {"row_ids": self.row_labels, "col_ids": self.col_labels}
+        ids = {} if all(isinstance(labels, Positions) for labels in ids.values()) else ids
+        conversion.to_zarr(self.source, ids, Location.of(path, storage_options), overwrite)
+
+    def to_linear_operator(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator`, which multiplies many vectors in one pass."""
+        from scipy.sparse.linalg import LinearOperator
+
+        forward, back = self.matmat, self.rmatmat
+        return LinearOperator(self.shape, forward, back, forward, self.dtype, back)
+
+    def _like(self, source: Source, keeps_symmetry: bool = False) -> "Operator":
+        symmetric = (keeps_symmetry and self.symmetric) or None
+        return Operator(source, self.row_labels, self.col_labels, symmetric)
+
+    def _mirrors(self, other: "Operator") -> bool:
+        return other._transpose_of is self or self._transpose_of is other
+
+    def _along(self, axis: int | None) -> Source:
+        """The source whose rows are summarised."""
+        if axis not in (None, 0, 1, -1, -2):
+            raise InputError(f"axis must be 0, 1 or None, not {axis!r}.")
+        return (self.T if axis in (0, -2) else self).source
 
 
-def require_finite(summary: Array) -> None:
-    """Check a small summary of a product, which is finite only if the whole product is."""
-    if not np.isfinite(summary).all():
-        raise NotFiniteError(
-            "A product with the matrix is not finite: the matrix holds NaN or infinity, or values "
-            "too large for its dtype. For NaN that means missing, use PCA or MatrixCompletion."
-        )
+_ALIGN = "Put them in one order with select(row_ids=..., col_ids=...)"
 
 
-def html_table(title: str, facts: dict[str, str]) -> str:
-    rows = "".join(
-        f"<tr><th>{html.escape(name)}</th><td>{html.escape(value)}</td></tr>"
-        for name, value in facts.items()
-    )
-    return f"<table><caption>{html.escape(title)}</caption>{rows}</table>"
+def _operand(x: Any) -> Operator:
+    if isinstance(x, Operator):
+        return x
+    if hasattr(x, "columns") or hasattr(x, "dask"):
+        raise InputError(f"Pass the {type(x).__name__} through as_operator first.")
+    return Operator(source_of(x))

@@ -1,73 +1,46 @@
 """Sparse matrices as tiles, in memory or in a store."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import reduce
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from streamsvd.kernels.products import add_rounded, add_tiles_product, vector_width
-from streamsvd.kernels.spans import Array
+from streamsvd.kernels.spans import Array, length, overlaps
 from streamsvd.kernels.tiling import cut_band, expand_tiles, tile_csr_stripe
-from streamsvd.operators.base import Entries, Fold, Operator
+from streamsvd.operators.forms import PIECE
+from streamsvd.operators.reads import Block, Fold, fold_bands
+from streamsvd.operators.source import Entries, EntryReader, Reader, Source, Traits, Walk
+from streamsvd.operators.traversal import Route
 from streamsvd.panels.algebra import take_columns, widen
-from streamsvd.panels.holding import Held, windows
-from streamsvd.panels.sweeps import Output, Swept, block_height, lazy, skipping_none, sweep_ranges
+from streamsvd.panels.sweeps import Memo, Output, block_height, cast, share_out
 from streamsvd.runtime.memory import pool
-from streamsvd.runtime.scheduler import count_pass, current_plan, job, run
-from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+from streamsvd.runtime.scheduler import job, run
+from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.group import Store
-from streamsvd.storage.ids import read_ids
 from streamsvd.storage.tiles import Run, Tiles, read_tiles, tile_shape
 
-_ENTRIES_A_VISIT = 1 << 18
 _LONGEST_IN_FLOAT32 = 8192
 
 
-class SparseMatrix(Operator):
-    """A sparse matrix. `read_edgelist`, `read_mtx`, `open` and `as_operator` make these.
+class Tiled(Source):
+    """A matrix with the tiles of its transpose, which are the same object if it is symmetric."""
 
-    Attributes
-    ----------
-    nnz
-        Stored entries. An undirected edge between two nodes is two.
-    weighted
-        Whether values are stored; otherwise each entry is 1.
-    report
-        What the ingest saw and did, for a matrix that was read from files.
-    store
-        The store that holds it, if any.
-    """
-
-    def __init__(
-        self,
-        tiles: Tiles,
-        transposed_tiles: Tiles,
-        dtype: Any,
-        row_labels: Panel | None = None,
-        col_labels: Panel | None = None,
-        store: Store | None = None,
-    ) -> None:
-        symmetric = True if transposed_tiles is tiles else None
-        super().__init__(tiles.shape, dtype, row_labels, col_labels, symmetric)
-        self.tiles, self._transposed_tiles, self.store = tiles, transposed_tiles, store
-        self.nnz, self.weighted = tiles.nnz, tiles.values is not None
-        self.report: dict[str, Any] = store.attributes.get("report", {}) if store else {}
+    def __init__(self, tiles: Tiles, transpose: Tiles, dtype: DTypeLike, local: bool = True):
+        traits = Traits(cheap_passes=local, unweighted=tiles.values is None)
+        super().__init__(tiles.shape, dtype, traits)
+        self.tiles, self._transpose = tiles, transpose
 
     @classmethod
-    def from_store(cls, store: Store) -> "SparseMatrix":
+    def from_store(cls, store: Store) -> "Tiled":
         tiles = read_tiles(store, "matrix")
-        transposed = read_tiles(store, "transpose") if "transpose/entries" in store else tiles
-        rows = read_ids(store, "row_ids", tiles.shape[0])
-        shared = store.attributes.get("shared_ids")
-        columns = rows if shared else read_ids(store, "col_ids", tiles.shape[1])
-        return cls(tiles, transposed, store.attributes["dtype"], rows, columns, store)
+        transpose = read_tiles(store, "transpose") if "transpose/entries" in store else tiles
+        return cls(tiles, transpose, store.attributes["dtype"], store.location.is_local)
 
     @classmethod
-    def from_csr(cls, matrix: Any, dtype: Any) -> "SparseMatrix":
+    def from_csr(cls, matrix: Any, dtype: DTypeLike) -> "Tiled":
         """Copy a valid SciPy CSR matrix into tiles in memory: 4 bytes an entry, and values."""
         shape, nnz = matrix.shape, int(matrix.indptr[-1])
         height, width = tile = tile_shape(shape[0], shape[1], nnz)
@@ -95,147 +68,103 @@ class SparseMatrix(Operator):
         return cls(tiles, tiles.T, dtype)
 
     @property
-    def T(self) -> "SparseMatrix":
-        if self._transposed_tiles is self.tiles:
+    def T(self) -> "Tiled":
+        if self._transpose is self.tiles:
             return self
-        labels = self.col_labels, self.row_labels
-        flipped = SparseMatrix(self._transposed_tiles, self.tiles, self.dtype, *labels, self.store)
-        flipped.symmetric = self.symmetric
-        return flipped
+        return Tiled(self._transpose, self.tiles, self.dtype, self.traits.cheap_passes)
 
-    @property
-    def has_cheap_passes(self) -> bool:
-        return self.store is None or self.store.location.is_local
+    def entries(self, walk: Walk) -> EntryReader:
+        tiles, dtype, (height, costs) = self.tiles, self.dtype, self._bands(walk)
 
-    def apply(self, X: Panel) -> Panel:
-        width, swapped = X.shape[1], self.tiles.swapped
-        padded = vector_width(width, X.dtype)
-        with job("product"):
-            height = self._band_height(16 * padded)
-            whole_stripes = height == self.tiles.tile_shape[0]
+        def read(rows: slice, columns: slice, _: Memo) -> Iterator[Entries]:
+            return window_entries(tiles, dtype, rows, columns)
 
-            def multiply(runs: Iterator[Run], band: range, sums: Array, *blocks: Array) -> None:
-                *lengths, operand = blocks
-                # Adding many like terms in float32 drifts: by 1% over three million of them.
-                long = not lengths or lengths[0].max() > _LONGEST_IN_FLOAT32
-                target = sums
-                if long and sums.dtype == np.float32:
-                    target = pool.empty(sums.shape, np.float64)
-                    target[...] = 0
-                for part in runs if whole_stripes else _within(runs, band, int(swapped)):
-                    add_tiles_product(part, swapped, operand, target)
-                if target is not sums:
-                    add_rounded(target, sums)
+        return Reader(read, self.shape, (height, tiles.tile_shape[1]), costs)
 
-            lengths = [] if self.tiles.counts is None else [self.tiles.counts]
-            fold = Fold("product", multiply, Output(padded, X.dtype), lengths, [widen(X, padded)])
-            return take_columns(_traverse(self.tiles, fold, height).panels[0], slice(0, width))
+    def product(self, X: Panel) -> Panel:
+        """Straight from the tiles, which is several times faster than listing their entries."""
+        tiles, swapped, padded = self.tiles, self.tiles.swapped, vector_width(X.shape[1], X.dtype)
+        height, costs = self._bands(Walk(0, 16 * padded))
 
-    def fold(self, fold: Fold) -> Swept:
-        dtype, swapped = self.dtype, int(self.tiles.swapped)
+        def route(columns: slice) -> Route:
+            def runs(band: slice, _: Memo) -> Iterator[Run]:
+                stripe, top = divmod(band.start, tiles.tile_shape[0])
+                whole = tiles.runs(stripe, range(columns.start, columns.stop))
+                if height == tiles.tile_shape[0]:
+                    return whole
+                return _within(whole, top, top + length(band), int(swapped))
 
-        def visit(runs: Iterator[Run], band: range, *blocks: Array) -> Any:
-            pieces = (part for run in runs for part in run_entries(run, band, swapped, dtype))
-            parts = (fold.visit(part, *blocks) for part in pieces)
-            return reduce(skipping_none(fold.combine), parts, None)
+            return Route(runs, share_out(tiles.shape[0], height, costs))
 
-        with job(fold.name):
-            size = 2 * fold.sums.row_bytes + sum(map(row_bytes, fold.rows))
-            size += sum(out.row_bytes for out in fold.outputs)
-            return _traverse(self.tiles, fold._replace(visit=visit), self._band_height(size))
+        def visit(runs: Iterable[Run], block: Block) -> None:
+            target, lengths = block.sums, block.row_data.get("lengths")
+            # Adding many like terms in float32 drifts: by 1% over three million of them.
+            long = lengths is None or lengths.max() > _LONGEST_IN_FLOAT32
+            if long and target.dtype == np.float32:
+                target = pool.empty(target.shape, np.float64)
+                target[...] = 0
+            for part in runs:
+                add_tiles_product(part, swapped, block.column_data["operand"], target)
+            if target is not block.sums:
+                add_rounded(target, block.sums)
 
-    def _band_height(self, bytes_a_row: int) -> int:
-        """Each band of a stripe scans the whole stripe, so bands are as tall as can be."""
-        return min(self.tiles.tile_shape[0], block_height(bytes_a_row, current_plan().task_bytes))
+        lengths = {} if tiles.counts is None else {"lengths": tiles.counts}
+        sums = Output(padded, X.dtype)
+        fold = Fold("product", visit, sums, lengths, {"operand": widen(X, padded)})
+        (product,), _ = fold_bands(fold, self.shape, tiles.tile_shape[1], route)
+        return take_columns(product, slice(0, X.shape[1]))
 
-    def row_sums(self, power: int = 1) -> Panel:
-        known = self.tiles.counts if power == 0 or not self.weighted else None
+    def known_sums(self, power: int) -> Panel | None:
+        known = self.tiles.counts if power == 0 or self.traits.unweighted else None
         if known is None and power == 1:
             known = self.tiles.sums
-        if known is None:
-            return super().row_sums(power)
-        return lazy(np.asarray, known, out=Output(None, np.float64))
+        return known and cast(known, np.float64)
 
     def facts(self) -> dict[str, str]:
-        facts = super().facts() | {"entries": f"{self.nnz:,}"}
-        facts["values"] = "stored" if self.weighted else "all 1"
-        if self.symmetric:
-            facts["structure"] = "symmetric"
-        if self.store is not None and self.store.keep_alive is None:
-            facts["store"] = str(self.store.location)
-        return facts
+        values = "all 1" if self.traits.unweighted else "stored"
+        return {"entries": f"{self.tiles.nnz:,}", "values": values}
+
+    def _bands(self, walk: Walk) -> tuple[int, Array]:
+        """Their height and costs. Each may scan its whole stripe, so they are as tall as can be."""
+        stripe = self.tiles.tile_shape[0]
+        height = min(stripe, block_height(walk.extra_bytes, walk.budget))
+        costs = np.repeat(self.tiles.stripe_sizes() + height, stripe // height)
+        return height, costs[: math.ceil(self.shape[0] / height)]
 
 
-def _traverse(tiles: Tiles, fold: Fold, height: int) -> Swept:
-    """One pass, in which `fold.visit` gets all the runs of tiles for a band of `height` rows.
-
-    The column panels are held a window at a time. Between windows, the sums wait in a panel.
-    """
-    count_pass()
-    n_rows, n_cols = tiles.shape
-    bands = tiles.tile_shape[0] // height
-    costs = np.repeat(tiles.stripe_sizes() + height, bands)[: math.ceil(n_rows / height)]
-    partial_sums, total = None, None
-    for window in windows(fold.columns, n_cols, tiles.tile_shape[1], n_rows * fold.sums.row_bytes):
-        finish = fold.finish if window.stop == n_cols else None
-        step = _Band(tiles, fold, Held(fold.columns, window), partial_sums, finish)
-        outputs = fold.outputs if finish else [fold.sums]
-        swept = sweep_ranges(
-            fold.name, step, n_rows, height, outputs, combine=fold.combine, costs=costs
-        )
-        partial_sums = None if finish else swept.panels[0]
-        total = skipping_none(fold.combine)(total, swept.total)
-    return Swept(swept.panels, total)
+def window_entries(
+    tiles: Tiles, dtype: DTypeLike, rows: slice, columns: slice
+) -> Iterator[Entries]:
+    """The entries of any window, from the tiles that it meets."""
+    (height, width), shape = tiles.tile_shape, (length(rows), length(columns))
+    skipped = columns.start % width
+    edges = np.arange(rows.start // height, math.ceil(rows.stop / height) + 1) * height
+    for _, _, stripe in overlaps(edges, rows):
+        corner = rows.start - stripe.start, skipped
+        runs = tiles.runs(stripe.start // height, range(columns.start - skipped, columns.stop))
+        for piece, size in _pieces(runs):
+            listed = Entries.empty(size, dtype)
+            if count := expand_tiles(*piece, int(tiles.swapped), corner, shape, *listed):
+                yield listed.take(slice(count))
 
 
-@dataclass(frozen=True)
-class _Band:
-    tiles: Tiles
-    fold: Fold
-    held: Held
-    partial_sums: Panel | None
-    finish: Callable[..., Any] | None
-
-    def __call__(self, start: int, stop: int, *outputs: Array) -> Any:
-        fold, combine = self.fold, skipping_none(self.fold.combine)
-        columns = self.held.arrays()
-        rows = [np.ascontiguousarray(panel.read(start, stop)) for panel in fold.rows]
-        shape = fold.sums.shape(stop - start)
-        sums = pool.empty(shape, fold.sums.dtype) if self.finish else outputs[0]
-        sums[...] = 0 if self.partial_sums is None else self.partial_sums.read(start, stop)
-        stripe, first = divmod(start, self.tiles.tile_shape[0])
-        runs, band = self.tiles.runs(stripe, self.held.rows), range(first, first + stop - start)
-        total = fold.visit(runs, band, sums, *rows, *columns)
-        return combine(total, self.finish(sums, *rows, *outputs)) if self.finish else total
+def _pieces(runs: Iterable[Run]) -> Iterator[tuple[Run, int]]:
+    """Runs in pieces small enough to stay in cache, with the number of entries in each."""
+    for whole in runs:
+        ends = np.cumsum(whole.stops - whole.starts)
+        begins = ends - (whole.stops - whole.starts)
+        for low in range(0, int(ends[-1]), PIECE):
+            high = min(low + PIECE, int(ends[-1]))
+            starts, stops = (
+                whole.starts + np.clip(at, begins, ends) - begins for at in (low, high)
+            )
+            yield whole._replace(starts=starts, stops=stops), high - low
 
 
-def _pieces(run: Run) -> Iterator[tuple[Run, int]]:
-    """A run in pieces small enough to stay in cache, with the number of entries in each."""
-    ends = np.cumsum(run.stops - run.starts)
-    begins = ends - (run.stops - run.starts)
-    for low in range(0, int(ends[-1]), _ENTRIES_A_VISIT):
-        high = min(low + _ENTRIES_A_VISIT, int(ends[-1]))
-        starts, stops = (run.starts + np.clip(at, begins, ends) - begins for at in (low, high))
-        yield run._replace(starts=starts, stops=stops), high - low
-
-
-def _within(runs: Iterator[Run], band: range, swapped: int) -> Iterator[Run]:
-    """The entries within `band`, as runs whose rows count from the band's first."""
-    for (entries, values, starts, stops, first_columns), size in chain.from_iterable(
-        map(_pieces, runs)
-    ):
+def _within(runs: Iterable[Run], top: int, bottom: int, swapped: int) -> Iterator[Run]:
+    """The entries in rows ``top:bottom`` of a stripe, as runs whose rows count from `top`."""
+    for (entries, values, starts, stops, first_columns), size in _pieces(runs):
         copied = pool.empty((size, 2), np.uint16)
         weights = None if values is None else pool.empty((size,), values.dtype)
-        rows = band.start, band.stop
-        bounds = cut_band(entries, values, starts, stops, swapped, *rows, copied, weights)
+        bounds = cut_band(entries, values, starts, stops, swapped, top, bottom, copied, weights)
         yield Run(copied, weights, bounds[:-1], bounds[1:], first_columns)
-
-
-def run_entries(run: Run, band: range, swapped: int, dtype: np.dtype[Any]) -> Iterator[Entries]:
-    """A run's entries within `band`, a piece at a time."""
-    for piece, size in _pieces(run):
-        rows, columns = pool.empty((2, size), np.int32)
-        values = pool.empty((size,), dtype)
-        count = expand_tiles(*piece, swapped, band.start, band.stop, rows, columns, values)
-        if count:
-            yield Entries(rows[:count], columns[:count], values[:count])

@@ -104,10 +104,16 @@ def column_norms(panel: Panel) -> Array:
     return np.asarray(np.sqrt(squares))
 
 
-def identity(size: int, dtype: DTypeLike) -> Panel:
-    return lazy(
-        lambda rows: rows[:, None] == np.arange(size), Positions(size), out=Output(size, dtype)
-    )
+def identity(size: int, dtype: DTypeLike, columns: slice = slice(None)) -> Panel:
+    wanted = np.arange(size)[columns]
+    out = Output(len(wanted), dtype)
+    return lazy(lambda rows: rows[:, None] == wanted, Positions(size), out=out)
+
+
+def filled(shape: tuple[int, ...], value: float) -> Panel:
+    """A float64 constant, which takes no memory."""
+    rest = shape[1:]
+    return lazy(lambda rows: np.full((len(rows), *rest), float(value)), Positions(shape[0]))
 
 
 def _scaled(rows: Array, factors: Array) -> Array:

@@ -63,33 +63,6 @@ def to_dask(panel: Panel) -> Any:
     )
 
 
-def take_rows(panel: Panel, positions: Array) -> Array:
-    """``panel[positions]`` in memory, reading only the blocks that hold them."""
-    positions = np.asarray(positions, np.int64)
-    if isinstance(panel, MemoryArray):
-        return panel.array[positions]
-    taken = np.empty((len(positions), *panel.shape[1:]), panel.dtype)
-    with job("take"):
-        step = block_height(4 * row_bytes(panel))
-    order = np.argsort(positions, kind="stable")
-    blocks = positions[order] // step
-    for group in np.split(order, np.flatnonzero(np.diff(blocks)) + 1) if len(order) else []:
-        start, stop = int(positions[group[0]]), int(positions[group[-1]]) + 1
-        taken[group] = panel.read(start, stop)[positions[group] - start]
-    return taken
-
-
-def gather_rows(name: str, positions: Array, *panels: Panel) -> list[Array]:
-    """`take_rows` for sorted `positions` spread over the panels, as one parallel sweep."""
-
-    def pick(rows: Array, *blocks: Array) -> list[list[Array]]:
-        low, high = np.searchsorted(positions, [rows[0], rows[-1] + 1])
-        return [[block[positions[low:high] - rows[0]] for block in blocks]]
-
-    parts = reduce_rows(name, pick, Positions(panels[0].shape[0]), *panels)
-    return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
-
-
 def first_difference(first: Panel, second: Panel) -> tuple[Any, Any] | None:
     """The first pair of unequal items of two equally long panels of ids, if there is one."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
+from streamsvd.kernels.spans import Array, cut, length
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, shared_in_process
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
@@ -14,8 +14,8 @@ from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
 _FILL_BYTES = 1 << 22
 
 
-def windows(panels: Sequence[Panel], length: int, multiple: int, output: int) -> list[range]:
-    """Cut ``range(length)`` at multiples of `multiple`, so that each part can be held.
+def windows(panels: Sequence[Panel], n_rows: int, multiple: int, output: int) -> list[slice]:
+    """Cut `n_rows` rows at multiples of `multiple`, so that each part can be held.
 
     `output` is the size in bytes of the panel that is filled meanwhile.
     """
@@ -24,11 +24,10 @@ def windows(panels: Sequence[Panel], length: int, multiple: int, output: int) ->
     room = plan.buffer_bytes - (0 if plan.on_cluster else pool.pinned)
     room -= output if plan.holds_panel(output) else 0
     size = sum(map(row_bytes, copied))
-    plan.require(4 / 3 * size * min(multiple, length), "A product of this width")
-    units = -(-length // multiple)
+    plan.require(4 / 3 * size * min(multiple, n_rows), "A product of this width")
+    units = -(-n_rows // multiple)
     count = -(-units // max(room // max(size * multiple, 1), 1))
-    step = -(-units // count) * multiple
-    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+    return cut(slice(0, n_rows), -(-units // count) * multiple)
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Held:
     """Rows of panels that every task of one sweep needs. Each process loads them once."""
 
     panels: Sequence[Panel]
-    rows: range
+    rows: slice
 
     def arrays(self) -> list[Array]:
         return shared_in_process(lambda: _Loading(self.panels, self.rows)).finish()
@@ -45,19 +44,18 @@ class Held:
 class _Loading:
     """Arrays that all waiting threads help to fill."""
 
-    def __init__(self, panels: Sequence[Panel], rows: range) -> None:
+    def __init__(self, panels: Sequence[Panel], rows: slice) -> None:
         self.rows = rows
         self.arrays: list[Array] = []
         self.pending: dict[int, tuple[threading.Lock, Panel, Array, slice]] = {}
         for panel in panels:
-            if _in_place(panel) or len(rows) * row_bytes(panel) < 1 << 16:
+            if _in_place(panel) or length(rows) * row_bytes(panel) < 1 << 16:
                 self.arrays.append(np.ascontiguousarray(panel.read(rows.start, rows.stop)))
                 continue
-            array = pool.empty((len(rows), *panel.shape[1:]), panel.dtype)
+            array = pool.empty((length(rows), *panel.shape[1:]), panel.dtype)
             self.arrays.append(array)
             step = 1 << min(max(_FILL_BYTES // row_bytes(panel), 1).bit_length() - 1, 16)
-            for low in range(0, len(rows), step):
-                part = slice(low, min(low + step, len(rows)))
+            for part in cut(slice(0, length(rows)), step):
                 self.pending[len(self.pending)] = threading.Lock(), panel, array, part
 
     def finish(self) -> list[Array]:

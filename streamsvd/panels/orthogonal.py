@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvd.errors import NotFiniteError
+from streamsvd.checks import require_finite
 from streamsvd.kernels.dense import cross_product
 from streamsvd.kernels.spans import Array
 from streamsvd.panels.algebra import cross, gaussian, set_product
@@ -41,12 +41,13 @@ def extend(basis: Sequence[Panel], Y: Panel, seed: int, near: int = 0) -> Extens
     overlap = np.zeros((sum(panel.shape[1] for panel in basis), width))
     triangle = np.eye(width)
     if basis:
-        projection = cross(basis[near:], Y)
-        overlap[len(overlap) - len(projection) :] = _finite(projection)
+        require_finite(projection := cross(basis[near:], Y))
+        overlap[len(overlap) - len(projection) :] = projection
         Y, measured = _transform(basis, Y, overlap, triangle, measure=True)
     else:
         measured = cross([Y], Y)
-    sizes = np.sqrt(np.sum(overlap**2, axis=0) + np.diag(_finite(measured)[-width:]))
+    require_finite(measured)
+    sizes = np.sqrt(np.sum(overlap**2, axis=0) + np.diag(measured[-width:]))
 
     for attempt in range(_MOST_ROUNDS):
         projection, gram = measured[:-width], measured[-width:]
@@ -95,9 +96,3 @@ def _with_random_columns(Y: Panel, columns: Array, seed: int) -> Panel:
         return np.where(columns, random, rows)
 
     return lazy(refill, Y, noise)
-
-
-def _finite(summary: Array) -> Array:
-    if not np.isfinite(summary).all():
-        raise NotFiniteError
-    return summary

@@ -4,21 +4,25 @@ Panels are never changed once written, so a task that runs twice does no harm.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamsvd.kernels.spans import Array
+from streamsvd.kernels.spans import Array, cut
 from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
 from streamsvd.storage.arrays import Panel, WritableArray, new_array, row_bytes
 
 Combine = Callable[[Any, Any], Any]
+#: For each task, its bands of rows. Together they cover all rows, in order.
+Shares = Sequence[Sequence[slice]]
+#: What one task keeps from band to band, such as decoded chunks.
+Memo = dict[Any, Any]
 _BLOCK_BYTES = 1 << 25
 
 
@@ -69,38 +73,61 @@ def sweep(
     For row numbers, add `Positions` to the inputs.
     """
 
-    def on_rows(start: int, stop: int, *blocks: Array) -> Any:
-        return function(*(panel.read(start, stop) for panel in inputs), *blocks)
+    def on_band(rows: slice, _: Memo, *blocks: Array) -> Any:
+        return function(*(panel.read(rows.start, rows.stop) for panel in inputs), *blocks)
 
     with job(name):
-        size = (
-            work_bytes + sum(map(_lazy_row_bytes, inputs)) + sum(out.row_bytes for out in outputs)
-        )
+        size = work_bytes + sum(map(_lazy_row_bytes, inputs)) + panel_bytes((), outputs)
         n_rows = inputs[0].shape[0]
         assert all(panel.shape[0] == n_rows for panel in inputs)
-        return sweep_ranges(name, on_rows, n_rows, block_height(size), outputs, combine=combine)
+        shares = share_out(n_rows, block_height(size))
+        return sweep_bands(name, on_band, shares, outputs, combine=combine)
 
 
-def sweep_ranges(
+def sweep_bands(
     name: str,
     function: Callable[..., Any],
-    n_rows: int,
-    height: int,
+    shares: Shares,
     outputs: Sequence[Output] = (),
     *,
     combine: Combine = add_up,
-    costs: Array | None = None,
+    task_bytes: int | None = None,
+    local: bool = False,
 ) -> Swept:
-    """`sweep` for a function that does its own reading: ``function(start, stop, *outputs)``.
-
-    `costs`, one for each block of `height` rows, lets tasks take equal shares of uneven work.
-    """
+    """`sweep` for a function that does its own reading: ``function(rows, memo, *outputs)``."""
     with job(name):
-        targets = [new_array(out.shape(n_rows), out.dtype, height) for out in outputs]
-        starts = range(0, max(n_rows, 1), height)
-        task = _Blocks(function, n_rows, targets, combine)
-        totals = run(name, task, _share_out(starts, costs))
-        return Swept(list(targets), reduce(skipping_none(combine), totals))
+        edges = np.array([0, *(rows.stop for share in shares for rows in share)])
+        targets = [new_array(out.shape(int(edges[-1])), out.dtype, edges) for out in outputs]
+        task = _Share(function, targets, combine)
+        totals = run(name, task, shares, task_bytes=task_bytes, local=local)
+        return Swept(list(targets), combined(totals, combine))
+
+
+def share_out(n_rows: int, height: int, costs: Array | None = None) -> Shares:
+    """Bands of `height` rows. With `costs`, one for each, tasks get equal parts of uneven work."""
+    bands = cut(slice(0, n_rows), height) or [slice(0, 0)]
+    if len(bands) == 1:
+        return [bands]
+    plan = current_plan()
+    # A cluster pays milliseconds a task, threads far less.
+    tasks = min(len(bands), plan.workers * (2 if plan.on_cluster else 4))
+    done = np.cumsum(np.ones(len(bands)) if costs is None else costs + 1.0)
+    middles = done - np.diff(done, prepend=0) / 2
+    cuts = np.unique(np.searchsorted(middles, np.linspace(0, done[-1], tasks + 1)))
+    return [bands[low:high] for low, high in pairwise(cuts)]
+
+
+def panel_bytes(inputs: Iterable[Panel], outputs: Iterable[Output] = ()) -> int:
+    """The size of one row of them all."""
+    return sum(map(row_bytes, inputs)) + sum(out.row_bytes for out in outputs)
+
+
+def combined(parts: Iterable[Any], combine: Combine = add_up) -> Any:
+    """The `parts` that are not None, combined in order; None if there are none."""
+    total = None
+    for part in parts:
+        total = part if total is None else total if part is None else combine(total, part)
+    return total
 
 
 def block_height(bytes_a_row: int, budget: int | None = None) -> int:
@@ -139,6 +166,10 @@ def lazy(function: Callable[..., Array], *inputs: Panel, out: Output | None = No
     return Lazy(function, inputs, out.shape(inputs[0].shape[0]), np.dtype(out.dtype))
 
 
+def cast(panel: Panel, dtype: DTypeLike) -> Panel:
+    return panel if panel.dtype == dtype else lazy(partial(np.asarray, dtype=dtype), panel)
+
+
 def materialise(name: str, panel: Panel) -> Panel:
     """Compute a lazy panel once, so that it is cheap to read again and frees its inputs."""
     if isinstance(panel, WritableArray):
@@ -163,34 +194,17 @@ def _copy(source: Array, target: Array) -> None:
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class _Share:
     function: Callable[..., Any]
-    n_rows: int
     targets: list[WritableArray]
     combine: Combine
 
-    def __call__(self, starts: range) -> Any:
-        return reduce(skipping_none(self.combine), (self._one(at, starts.step) for at in starts))
+    def __call__(self, bands: Sequence[slice]) -> Any:
+        memo: Memo = {}
+        return combined((self._one(rows, memo) for rows in bands), self.combine)
 
-    def _one(self, start: int, height: int) -> Any:
+    def _one(self, rows: slice, memo: Memo) -> Any:
         stop_if_cancelled()
-        stop = min(start + height, self.n_rows)
         with ExitStack() as stack:
-            blocks = [stack.enter_context(target.writing(start, stop)) for target in self.targets]
-            return self.function(start, stop, *blocks)
-
-
-def skipping_none(combine: Combine) -> Combine:
-    return lambda a, b: b if a is None else a if b is None else combine(a, b)
-
-
-def _share_out(starts: range, costs: Array | None) -> list[range]:
-    """Consecutive blocks for each task. A cluster pays milliseconds a task, threads far less."""
-    if len(starts) == 1:
-        return [starts]
-    plan = current_plan()
-    tasks = min(len(starts), plan.workers * (2 if plan.on_cluster else 4))
-    done = np.cumsum(np.ones(len(starts)) if costs is None else costs + 1.0)
-    middles = done - np.diff(done, prepend=0) / 2
-    cuts = np.unique(np.searchsorted(middles, np.linspace(0, done[-1], tasks + 1)))
-    return [starts[low:high] for low, high in pairwise(cuts)]
+            writing = (target.writing(rows.start, rows.stop) for target in self.targets)
+            return self.function(rows, memo, *map(stack.enter_context, writing))

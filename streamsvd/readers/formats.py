@@ -12,16 +12,15 @@ import numpy as np
 from streamsvd.checks import require_matrix
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.operators.lazy.implicit import ScipyOperator
-from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.operators.lazy.composed import ScipyOperator
+from streamsvd.operators.stored import SparseMatrix
 from streamsvd.readers.arrays.anndata import from_h5py, open_hdf5
 from streamsvd.readers.arrays.dask_arrays import from_dask
 from streamsvd.readers.arrays.files import from_array, from_dense_store, load_npz, open_npy
+from streamsvd.readers.arrays.sparse import from_networkx, from_sparse
 from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
-from streamsvd.readers.checking import labelled
 from streamsvd.readers.edges.mtx import read_mtx
 from streamsvd.readers.frames import is_arrow, is_dask_frame, is_pandas
-from streamsvd.readers.scipy_sparse import from_networkx, from_sparse
 from streamsvd.readers.tables import sources as tables
 from streamsvd.runtime.location import Location
 from streamsvd.storage.group import Store, is_store
@@ -109,7 +108,7 @@ def _read_store(location: Location) -> Operator:
         return from_dense_store(store)
     if store.kind == "columns":
         return tables.from_column_store(store)
-    return SparseMatrix.from_store(Store(location, "sparse"))
+    return SparseMatrix(Store(location, "sparse"))
 
 
 def _refuse_rows(location: Location) -> Operator:
@@ -139,13 +138,13 @@ def _is_sparse(x: Any) -> bool:
 
 def _read_linear_operator(x: Any) -> Operator:
     require_matrix(x.shape, x.dtype, "The LinearOperator")
-    return ScipyOperator(x)
+    return Operator(ScipyOperator(x))
 
 
 def _read_anndata(x: Any) -> Operator:
     if x.isbacked and not x.is_view:
         return open_hdf5(Location.of(x.filename))
-    return labelled(read_any(x.X), x.obs_names, x.var_names)
+    return read_any(x.X).with_ids(x.obs_names, x.var_names)
 
 
 # In each, the first that matches is the format.

@@ -62,3 +62,8 @@ def kind_of(arrow_type: Any) -> str | None:
         return "number"
     textual = types.is_string, types.is_large_string, types.is_string_view, types.is_temporal
     return "text" if any(test(arrow_type) for test in textual) else None
+
+
+def is_counted(index: Any) -> bool:
+    """Whether this is the index that pandas gives by default, which holds no ids."""
+    return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)

@@ -42,10 +42,13 @@ class Job:
     passes: int = 0
     checkpoints: Counter[str] = field(default_factory=Counter)
     spare_files: list[tuple[int, Scratch]] = field(default_factory=list)
+    #: Working copies of operators, which last as long as the job.
+    copies: dict[object, Any] = field(default_factory=dict)
     finished: bool = False
 
     def finish(self) -> None:
         self.finished = True
+        self.copies.clear()
         self.spare_files.clear()
         self.progress.close()
 
@@ -100,12 +103,6 @@ def current_plan() -> Plan:
         return running.plan
     with job("plan") as started:
         return started.plan
-
-
-def count_pass() -> None:
-    """Record one traversal of the input in the running job's `passes`."""
-    if (running := _job.get()) is not None:
-        running.passes += 1
 
 
 def run(

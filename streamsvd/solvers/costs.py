@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamsvd.checks import require_count
-from streamsvd.operators.base import Operator, html_table
+from streamsvd.display import Described
+from streamsvd.operators.base import Operator
 from streamsvd.readers.opening import as_operator
 from streamsvd.runtime.plan import Plan
 from streamsvd.runtime.scheduler import current_plan
@@ -16,7 +17,7 @@ from streamsvd.solvers.problem import Solver
 
 
 @dataclass(frozen=True)
-class SolvePlan:
+class SolvePlan(Described):
     """The passes, memory and scratch disk of a solve. Sizes are in bytes.
 
     Attributes
@@ -66,9 +67,6 @@ class SolvePlan:
 
     def __str__(self) -> str:
         return "\n".join(f"{name:18} {value}" for name, value in self.facts().items())
-
-    def _repr_html_(self) -> str:
-        return html_table("Plan", self.facts())
 
 
 def plan(A: Any, k: int, *, solver: Solver | None = None, symmetric: bool = False) -> SolvePlan:

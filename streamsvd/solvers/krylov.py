@@ -74,7 +74,7 @@ class BlockKrylov:
     def _width(self, A: Operator, k: int) -> int:
         # A row of one cache line is gathered as fast as any narrower one.
         narrow = 8 if A.dtype == np.float64 and k <= 32 else 16
-        return self.width or (min(_above(k), narrow) if A.has_cheap_passes else _above(k))
+        return self.width or (min(_above(k), narrow) if A.traits.cheap_passes else _above(k))
 
     def _solve(self, form: Symmetric, start: Panel | None = None) -> Solution:
         problem, size = form.problem, form.A.shape[1]

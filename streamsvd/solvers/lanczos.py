@@ -98,7 +98,7 @@ def iterate(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
     block, so the residual of every Ritz vector is known without another sweep.
     """
     problem, k, width = form.problem, form.problem.k, blocks.width
-    early = blocks.at_first(k) if form.A.has_cheap_passes and width >= 8 else blocks
+    early = blocks.at_first(k) if form.A.traits.cheap_passes and width >= 8 else blocks
     stage = f"{form.name} {width}"
     if saved := problem.recorder.restore(stage):
         step, near, split = (saved.facts[name] for name in ("step", "near", "split"))

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from streamsvd.checks import require_choice
+from streamsvd.display import Described
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Described
 from streamsvd.panels.algebra import take_columns
 from streamsvd.panels.arrays import to_array
 from streamsvd.panels.pickling import SelfContained

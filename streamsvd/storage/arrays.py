@@ -6,6 +6,7 @@ import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Protocol
 
 import google_crc32c
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamsvd.errors import StoreError
-from streamsvd.kernels.spans import Array
+from streamsvd.kernels.spans import Array, length, overlaps, within
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.documents import write_json
 from streamsvd.runtime.location import Location
@@ -116,17 +117,19 @@ class ChunkedArray:
         weakref.finalize(self, pool.forget, self.token).atexit = False
         return self
 
+    @cached_property
+    def edges(self) -> Array:
+        """Where chunks start, and the last ends. Zarr pads that one to the size of the others."""
+        return np.arange(self.n_chunks + 1) * self.chunk_rows
+
     def read(self, start: int, stop: int) -> Array:
-        if stop <= start or not self.n_chunks:
-            return np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
-        height = self.chunk_rows
-        first, last = start // height, (stop - 1) // height
-        if first == last:
-            return self.chunk(first)[start - first * height : stop - first * height]
-        rows = pool.empty((stop - start, *self.shape[1:]), self.dtype)
-        for index in range(first, last + 1):
-            low, high = max(start, index * height), min(stop, (index + 1) * height)
-            rows[low - start : high - start] = self.read(low, high)
+        span = slice(start, max(start, stop))
+        parts = list(overlaps(self.edges, span))
+        if len(parts) == 1:
+            return self.chunk(parts[0][0])[within(*parts[0][1:])]
+        rows = pool.empty((length(span), *self.shape[1:]), self.dtype)
+        for index, shared, whole in parts:
+            rows[within(shared, span)] = self.chunk(index)[within(shared, whole)]
         return rows
 
     def chunk(self, index: int) -> Array:
@@ -136,7 +139,9 @@ class ChunkedArray:
 
     def load_chunk(self, index: int) -> Array:
         file = self.chunk_file(index)
-        rows = pool.empty((self.chunk_rows, *self.shape[1:]), self.dtype)
+        rows = pool.empty(
+            (int(self.edges[index + 1] - self.edges[index]), *self.shape[1:]), self.dtype
+        )
         payload, tail = _bytes_of(rows), bytearray(5)
         try:
             size = file.read_into(payload, tail)
@@ -156,17 +161,15 @@ class ChunkedArray:
 
     def write(self, start: int, rows: Array) -> None:
         """Write whole chunks from row `start`. Only the array's last may be short."""
-        height = self.chunk_rows
-        assert start % height == 0
-        assert len(rows) % height == 0 or start + len(rows) == self.shape[0]
-        for low in range(0, len(rows) if self.n_chunks else 0, height):
-            chunk = np.ascontiguousarray(rows[low : low + height], self.dtype)
-            if len(chunk) < height:  # Zarr's chunks are all of one size
-                padding = np.zeros((height - len(chunk), *self.shape[1:]), self.dtype)
-                chunk = np.concatenate([chunk, padding])
+        span = slice(start, start + len(rows))
+        for index, shared, whole in overlaps(self.edges, span):
+            assert shared.start == whole.start and shared.stop == min(whole.stop, self.shape[0])
+            chunk = np.ascontiguousarray(rows[within(shared, span)], self.dtype)
+            if lacking := whole.stop - shared.stop:
+                chunk = np.concatenate([chunk, np.zeros((lacking, *self.shape[1:]), self.dtype)])
             payload = _bytes_of(chunk)
             checksum = google_crc32c.value(payload).to_bytes(4, "little")
-            self.chunk_file((start + low) // height).write(payload, checksum)
+            self.chunk_file(index).write(payload, checksum)
 
     @contextmanager
     def writing(self, start: int, stop: int) -> Iterator[Array]:
@@ -202,11 +205,13 @@ class ChunkedArray:
 class ScratchArray(ChunkedArray):
     """A temporary array in chunks, which any machine that sees scratch can read and write."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int | None) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, edges: Array | None) -> None:
         require_space(math.prod(shape) * np.dtype(dtype).itemsize, "Spilling a panel")
         folder = Scratch("panel")
-        super().__init__(folder.location, shape, dtype, chunk_rows and min(chunk_rows, shape[0]))
+        super().__init__(folder.location, shape, dtype)
         self.keep_alive = folder
+        if edges is not None and self.n_chunks:
+            self.edges = edges
 
     def for_workers(self) -> Panel:
         return self
@@ -215,25 +220,23 @@ class ScratchArray(ChunkedArray):
 WritableArray = MemoryArray | MappedArray | ScratchArray
 
 
-def new_array(
-    shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int | None = None
-) -> WritableArray:
+def new_array(shape: tuple[int, ...], dtype: DTypeLike, edges: Array) -> WritableArray:
     """An uninitialised array, in memory if the plan has room and otherwise in scratch.
 
-    It must be written in runs of `chunk_rows` rows.
+    It must be written in the runs of rows between `edges`.
     """
     if current_plan().holds_panel(math.prod(shape) * np.dtype(dtype).itemsize):
         return MemoryArray(pool.empty(shape, dtype))
-    return _in_scratch(shape, dtype, chunk_rows)
+    return _in_scratch(shape, dtype, edges)
 
 
 def _in_scratch(
-    shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int | None = None
+    shape: tuple[int, ...], dtype: DTypeLike, edges: Array | None = None
 ) -> MappedArray | ScratchArray:
     # Mappings of one file agree within a machine, but not across a network filesystem.
     if current_plan().one_machine and scratch_place().is_local and os.name == "posix":
         return MappedArray(shape, dtype)
-    return ScratchArray(shape, dtype, chunk_rows)
+    return ScratchArray(shape, dtype, edges)
 
 
 def _bytes_of(rows: Array) -> Array:

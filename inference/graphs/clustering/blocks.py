@@ -9,7 +9,8 @@ from streamsvd.kernels.dense import add_product
 from streamsvd.kernels.jit import kernel
 from streamsvd.kernels.products import vector_width
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Entries, Fold
+from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.source import Entries
 from streamsvd.panels.algebra import cross
 from streamsvd.panels.sweeps import Output, lazy, sweep
 from streamsvd.runtime.memory import pool
@@ -29,13 +30,14 @@ def block_matrix(graph: Graph, partition: Partition) -> Array:
     """The weight from each cluster to each, with unlabelled nodes as one more. One pass."""
     size = len(partition.sizes) + 1
 
-    def visit(entries: Entries, _: Array, row_labels: Array, column_labels: Array) -> Array:
+    def visit(entries: Entries, block: Block) -> Array:
         totals = np.zeros((size, size))
-        _add_blocks(*entries, row_labels, column_labels, totals)
+        _add_blocks(*entries, block.row_data["label"], block.column_data["label"], totals)
         return totals
 
     rows, columns = graph.sides(partition.labels)
-    return np.asarray(graph.A.fold(Fold("blocks", visit, rows=[rows], columns=[columns])).total)
+    fold = Fold("blocks", visit, rows={"label": rows}, columns={"label": columns})
+    return np.asarray(graph.A.fold(fold).total)
 
 
 def modularity(blocks: Array) -> float:

@@ -12,6 +12,7 @@ from streamsvd.errors import InputError, TieWarning, warn
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import draw_seed
+from streamsvd.panels.rearranging import stack
 from streamsvd.panels.sweeps import map_rows
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.api import eigh, svd
@@ -21,7 +22,7 @@ from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.arrays import Panel
 
-from ..graph import Graph, Stacked, regularised_laplacian, two_sided_laplacian
+from ..graph import Graph, regularised_laplacian, two_sided_laplacian
 from . import blocks, kmeans
 from .kmeans import Partition
 from .rows import audible_leverage, unit_rows
@@ -229,7 +230,7 @@ def _has_gap(solve: Solve, ratio: float = 1.1) -> bool:
 
 
 def _vectors(graph: Graph, solve: Solve) -> Panel:
-    return Stacked(*solve.panels) if graph.bipartite else solve.panels[0]
+    return stack(*solve.panels) if graph.bipartite else solve.panels[0]
 
 
 def _importance(graph: Graph, options: ClusteringOptions, solve: Solve, k: int) -> Panel:

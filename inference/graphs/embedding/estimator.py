@@ -11,10 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 from streamsvd.checks import require_choice
 from streamsvd.errors import InputError, ResourceError
 from streamsvd.kernels.spans import Array
-from streamsvd.panels.arrays import as_panel, take_rows, to_array
+from streamsvd.panels.arrays import as_panel, to_array
+from streamsvd.panels.rearranging import take_rows
 from streamsvd.panels.sweeps import lazy
 from streamsvd.plotting import literal
-from streamsvd.readers.checking import is_counted
+from streamsvd.readers.frames import is_counted
 from streamsvd.runtime.scheduler import job
 from streamsvd.solvers.problem import Solver
 from streamsvd.storage.arrays import Panel

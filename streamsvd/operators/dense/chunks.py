@@ -7,15 +7,17 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from streamsvd.errors import InputError, StoreError
 from streamsvd.kernels.blocks import read_segments
-from streamsvd.kernels.spans import Array, cut, length, within
-from streamsvd.operators.dense.cells import BLOCK_CELLS, Cells, Reader
+from streamsvd.kernels.spans import Array, cut, length, overlaps, within
+from streamsvd.operators.dense.cells import BLOCK_CELLS, DENSE
+from streamsvd.operators.source import CellReader, Reader, Source, Walk, transposed
+from streamsvd.panels.sweeps import Memo
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
@@ -27,6 +29,7 @@ _BYTES_A_SEGMENT = 17 << 9  # not a power of two, at which all lines would share
 _BYTES_A_FILE = 1 << 18
 
 Index = tuple[int, int]
+Window = Callable[[slice, slice], Array]
 
 
 def regular_cuts(shape: Sequence[int], chunk: Sequence[int]) -> list[Array]:
@@ -35,7 +38,7 @@ def regular_cuts(shape: Sequence[int], chunk: Sequence[int]) -> list[Array]:
     ]
 
 
-class ChunkGrid(Cells):
+class ChunkGrid(Source):
     """Chunks whose edges along each axis are `cuts`.
 
     A task reads a band across the matrix at a time. If the chunks lie so that a band is too large
@@ -43,65 +46,52 @@ class ChunkGrid(Cells):
     """
 
     def __init__(self, cuts: Sequence[Array], dtype: Any) -> None:
-        super().__init__([edges[-1] for edges in cuts], dtype)
+        super().__init__(tuple(edges[-1] for edges in cuts), dtype, DENSE)
         self.cuts = cuts
         self.chunk = [int(np.diff(edges).max()) for edges in cuts]
-        self._axis, self._band = 0, 1
-        self._copy: Cells | None = None
+        self._copy: Source | None = None
 
     @abstractmethod
     def read(self, rows: slice, columns: slice) -> Array:
         """Any window."""
 
     @abstractmethod
-    def band(self, axis: int | None, extra_bytes: int) -> int | None:
+    def band(self, walk: Walk) -> int | None:
         """How many rows (or columns) to read at once, or None if no number would do."""
 
     def grain(self) -> Sequence[int]:
         """The least window that is read without waste."""
         return self.chunk
 
-    def prepare(self, axis: int | None, extra_bytes: int) -> int:
-        if self._copy is None and (band := self.band(axis, extra_bytes)) is not None:
-            self._axis, self._band = axis or 0, band
-            return band
-        if self._copy is None:
-            self._copy = self._copied(axis or 0)
-        return self._copy.prepare(axis, extra_bytes)
-
-    def reader(self) -> Reader:
-        if self._copy is not None:
-            return self._copy.reader()
-        if self._band == 1 and isinstance(self, PlainChunks):
-            return self.read
-        if self._axis == 0:
-            return _Bands(self.read_band, self.shape, self._band)
-        bands = _Bands(lambda *spans: self.read_band(*spans[::-1]).T, self.shape[::-1], self._band)
-        return lambda rows, columns: bands(columns, rows).T
+    def cells(self, walk: Walk) -> CellReader:
+        if self._copy is not None or (band := self.band(walk)) is None:
+            self._copy = self._copy or self._copied(walk.axis or 0)
+            return self._copy.cells(walk)
+        if band == 1 and isinstance(self, PlainChunks):
+            return Reader(lambda rows, columns, _: self.read(rows, columns), self.shape)
+        if walk.axis == 0:
+            return _in_bands(self.read_band, self.shape, band)
+        turned = _in_bands(lambda *spans: self.read_band(*spans[::-1]).T, self.shape[::-1], band)
+        return transposed(turned, flips=False)
 
     def read_band(self, rows: slice, columns: slice) -> Array:
         return self.read(rows, columns)
 
     def overlaps(self, rows: slice, columns: slice) -> Iterator[tuple[Index, slice, slice]]:
         """The chunks that a window meets, each with the rows and columns that it supplies."""
-        sides = []
-        for edges, span in zip(self.cuts, (rows, columns), strict=True):
-            first, last = np.searchsorted(edges, (span.start, span.stop - 1), "right") - 1
-            bounds = np.clip(edges[first : last + 2], span.start, span.stop).tolist()
-            sides.append(enumerate((slice(*pair) for pair in pairwise(bounds)), int(first)))
-        for (row, row_part), (column, column_part) in product(*sides):
-            if length(row_part) and length(column_part):
-                yield (row, column), row_part, column_part
+        sides = map(overlaps, self.cuts, (rows, columns))
+        for (row, row_part, _), (column, column_part, _) in product(*sides):
+            yield (row, column), row_part, column_part
 
-    def _copied(self, axis: int) -> Cells:
+    def _copied(self, axis: int) -> Source:
         """A copy in slabs that are as large as memory allows, each laid out along `axis`."""
-        plan, slab, size = current_plan(), list(self.grain()), self.dtype.itemsize
+        plan, slab, size = current_plan(), list(self.grain()), self.stored.itemsize
         needed = 4 * math.prod(slab) * size
         plan.require(needed, f"A chunk of {slab[0]:,} x {slab[1]:,}")
         for side in (1 - axis, axis):
             fitting = max(plan.task_bytes // (4 * math.prod(slab) * size), 1)
             slab[side] = min(slab[side] * fitting, self.shape[side])
-        copy = ScratchChunks(regular_cuts(self.shape, slab), self.dtype, "CF"[axis])
+        copy = ScratchChunks(regular_cuts(self.shape, slab), self.stored, "CF"[axis])
         slabs = list(copy.overlaps(slice(0, self.shape[0]), slice(0, self.shape[1])))
 
         def write(group: slice) -> None:
@@ -119,7 +109,7 @@ class ChunkGrid(Cells):
 class DecodedChunks(ChunkGrid):
     """Chunks that a library must decode whole. ``read(rows, columns)`` returns any window."""
 
-    def __init__(self, shape: Sequence[int], chunk: Sequence[int], dtype: Any, read: Reader):
+    def __init__(self, shape: Sequence[int], chunk: Sequence[int], dtype: Any, read: Window):
         super().__init__(regular_cuts(shape, chunk), dtype)
         self._read, self._token = read, uuid.uuid4().hex
         weakref.finalize(self, pool.forget, self._token).atexit = False
@@ -131,26 +121,25 @@ class DecodedChunks(ChunkGrid):
         """Decoding takes far longer than a product, so bands are kept as far as the plan allows."""
 
         def decoded() -> Array:
-            band = pool.empty((length(rows), length(columns)), self.dtype)
+            band = pool.empty((length(rows), length(columns)), self.stored)
             band[...] = self._read(rows, columns)
             return band
 
         corners = (rows.start, rows.stop, columns.start, columns.stop)
         return pool.cached(self._token, sum(at << 64 * n for n, at in enumerate(corners)), decoded)
 
-    def band(self, axis: int | None, extra_bytes: int) -> int | None:
-        if axis is None:
+    def band(self, walk: Walk) -> int | None:
+        if (axis := walk.axis) is None:
             return None
-        across, size = self.shape[1 - axis], self.dtype.itemsize
+        across, size = self.shape[1 - axis], self.stored.itemsize
         band = self.chunk[axis] * max(BLOCK_CELLS // (self.chunk[axis] * across), 1)
         band = min(band, self.shape[axis])
         # Decoding takes about three more copies of what is read.
-        fits = band * (4 * across * size + extra_bytes) <= current_plan().task_bytes
-        return band if fits else None
+        return band if band * (4 * across * size + walk.extra_bytes) <= walk.budget else None
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChunkFiles:
     """Where plain chunks are: in the file `pattern` within `folder`, after `offset` bytes.
 
     `padded` is the shape in which every chunk is stored, if those at the edges are not cut short.
@@ -169,7 +158,7 @@ class Layout:
 class PlainChunks(ChunkGrid):
     """Uncompressed chunks, of which any part can be read straight into a buffer."""
 
-    def __init__(self, cuts: Sequence[Array], dtype: Any, layout: Layout) -> None:
+    def __init__(self, cuts: Sequence[Array], dtype: Any, layout: ChunkFiles) -> None:
         super().__init__(cuts, dtype)
         self.layout, self._major = layout, "CF".index(layout.order)
 
@@ -183,8 +172,8 @@ class PlainChunks(ChunkGrid):
         grain[self._major] = min(lines, grain[self._major])
         return grain
 
-    def band(self, axis: int | None, extra_bytes: int) -> int | None:
-        local, size = self.layout.folder.is_local, self.dtype.itemsize
+    def band(self, walk: Walk) -> int | None:
+        axis, local, size = walk.axis, self.layout.folder.is_local, self.stored.itemsize
         if axis is None or (axis != self._major and not (local and os.name == "posix")):
             return 1 if local or isinstance(self, ScratchChunks) else None
         across, files = self.shape[1 - axis], len(self.cuts[1 - axis]) - 1
@@ -194,14 +183,14 @@ class PlainChunks(ChunkGrid):
         wanted = min(wanted, self.chunk[axis])
         if wanted * across <= BLOCK_CELLS:
             return 1
-        fitting = max(current_plan().task_bytes // (2 * (across * size + extra_bytes)), 1)
+        fitting = max(walk.budget // (2 * (across * size + walk.extra_bytes)), 1)
         scattered = 4 * fitting < wanted and local and not isinstance(self, ScratchChunks)
         return None if scattered else min(wanted, fitting)
 
     def read(self, rows: slice, columns: slice) -> Array:
         flip = slice(None, None, -1 if self._major else 1)
         lines, across = [rows, columns][flip]
-        window = pool.empty((length(lines), length(across)), self.dtype)
+        window = pool.empty((length(lines), length(across)), self.stored)
         for index, *parts in self.overlaps(rows, columns):
             corner = [int(edges[at]) for edges, at in zip(self.cuts, index, strict=True)]
             stored = self.layout.padded or [
@@ -217,7 +206,7 @@ class PlainChunks(ChunkGrid):
 
     def _read_lines(self, file: Location, width: int, line: int, first: int, out: Array) -> None:
         """Fill `out` from a file with lines of `width` cells, from cell `first` of `line` on."""
-        size, (count, used) = self.dtype.itemsize, out.shape
+        size, (count, used) = self.stored.itemsize, out.shape
         start = self.layout.offset + line * width * size
         try:
             if used == width and out.flags.c_contiguous:
@@ -229,7 +218,7 @@ class PlainChunks(ChunkGrid):
             else:
                 whole = True
                 for part in cut(slice(0, count), max(BLOCK_CELLS // width, 1)):
-                    lines = pool.empty((length(part), width), self.dtype)
+                    lines = pool.empty((length(part), width), self.stored)
                     at = start + part.start * width * size
                     needed = lines.nbytes - (width - first - used) * size
                     whole &= _read_into(file, lines, at) >= needed
@@ -239,7 +228,7 @@ class PlainChunks(ChunkGrid):
         if not whole:
             raise StoreError(f"{file} is damaged: it is shorter than its shape requires.")
 
-    def for_workers(self) -> Cells:
+    def for_workers(self) -> Source:
         require_visible(self.layout.folder, "the matrix")
         return self
 
@@ -254,12 +243,12 @@ class ScratchChunks(PlainChunks):
             size = math.prod(int(edges[-1]) for edges in cuts) * np.dtype(dtype).itemsize
             require_space(size, "A working copy of the matrix")
         self.scratch = scratch or Scratch("matrix")
-        super().__init__(cuts, dtype, Layout(self.scratch.location, "", order))
+        super().__init__(cuts, dtype, ChunkFiles(self.scratch.location, "", order))
 
     def file(self, index: Index) -> Location:
         return self.layout.folder / f"{self.cuts[0][index[0]]}.{self.cuts[1][index[1]]}"
 
-    def for_workers(self) -> Cells:
+    def for_workers(self) -> Source:
         return self
 
 
@@ -284,41 +273,20 @@ def write_chunk(folder: Location, corner: Index, chunk: Array, order: str = "C")
         (folder / f"{corner[0]}.{corner[1]}").write(lines.view(np.uint8))
 
 
-class _Bands:
-    """A reader that reads whole bands of `height` rows, and keeps the latest."""
+def _in_bands(read_band: Window, shape: tuple[int, int], height: int) -> CellReader:
+    """A reader of whole bands of `height` rows, of which a task keeps the latest."""
 
-    def __init__(self, read: Reader, shape: Sequence[int], height: int) -> None:
-        self.read, self.shape, self.height = read, shape, height
-        self.kept: dict[int, Array] = {}
-
-    def __call__(self, rows: slice, columns: slice) -> Array:
-        parts, first = [], rows.start - rows.start % self.height
-        for start in range(first, rows.stop, self.height):
-            band = slice(start, min(start + self.height, self.shape[0]))
-            if start not in self.kept:
-                self.kept.clear()
-                self.kept[start] = self.read(band, slice(0, self.shape[1]))
+    def read(rows: slice, columns: slice, memo: Memo) -> Array:
+        parts = []
+        for start in range(rows.start - rows.start % height, rows.stop, height):
+            band = slice(start, min(start + height, shape[0]))
+            if start not in memo:
+                memo.clear()
+                memo[start] = read_band(band, slice(0, shape[1]))
             part = slice(max(rows.start, start), min(rows.stop, band.stop))
-            parts.append(self.kept[start][within(part, band), columns])
+            parts.append(memo[start][within(part, band), columns])
             if part.stop < rows.stop:  # a view would keep this band alive beside the next
                 parts[-1] = parts[-1].copy(order="K")
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-
-class DeferredCells(Cells):
-    """Cells that `make` computes when they are first used."""
-
-    def __init__(self, shape: Sequence[int], dtype: Any, make: Callable[[], Cells]) -> None:
-        super().__init__(shape, dtype)
-        self._make = make
-        self._made: Cells | None = None
-
-    def for_workers(self) -> Cells:
-        self._made = self._made or self._make()
-        return self._made
-
-    def prepare(self, axis: int | None, extra_bytes: int) -> int:
-        return self.for_workers().prepare(axis, extra_bytes)
-
-    def reader(self) -> Reader:
-        return self.for_workers().reader()
+    return Reader(read, shape, (height, 1))

@@ -1,40 +1,106 @@
-"""Lazy operators that change each stored entry by itself: scaling, and maps."""
+"""Operations that change each stored entry by itself: scaling, and any function."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from streamsvd.errors import InputError, NotFiniteError
-from streamsvd.kernels.entries import scale_entries
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Entries, Fold, Operator
-from streamsvd.operators.dense.cells import empty_like
-from streamsvd.operators.dense.matrix import DenseMatrix
-from streamsvd.operators.lazy.wrapping import cast, checked_panel, product_by_fold
+from streamsvd.kernels.entries import gather
+from streamsvd.kernels.spans import Array, cut
+from streamsvd.operators.products import multiply
+from streamsvd.operators.reads import NO_DATA
+from streamsvd.operators.source import (
+    CellReader,
+    Entries,
+    EntryReader,
+    Source,
+    Walk,
+    converted,
+    empty_like,
+    part_memo,
+    require_entries,
+)
 from streamsvd.panels.algebra import scale_rows
-from streamsvd.panels.sweeps import Swept
+from streamsvd.panels.sweeps import Memo, cast, materialise
 from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import Panel
 
 
-def scale(A: Operator, rows: Any, columns: Any) -> Operator:
-    left = None if rows is None else checked_panel(rows, A.shape[0], "rows")
-    right = None if columns is None else checked_panel(columns, A.shape[1], "columns")
-    if left is None and right is None:
-        return A
-    scaled: Operator
-    if isinstance(A, DenseMatrix):
-        dense = A if left is None else A.edit(_times_rows, [cast(left, A.dtype)])
-        scaled = dense if right is None else dense.T.edit(_times_rows, [cast(right, A.dtype)]).T
-    else:
-        scaled = Scaled(A, left, right)
-    if A.symmetric and rows is columns:
-        scaled.symmetric = True
-    return scaled
+class Edited(Source):
+    """``function(values, **data)`` in place of the stored values. See `Operator.edit`."""
+
+    def __init__(
+        self,
+        A: Source,
+        function: Callable[..., Array],
+        rows: Mapping[str, Panel] = NO_DATA,
+        columns: Mapping[str, Panel] = NO_DATA,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(A.shape, dtype or A.dtype, A.traits.reweighted)
+        self.A, self.function, self.rows, self.columns = A, function, dict(rows), dict(columns)
+
+    @property
+    def T(self) -> Source:
+        return Edited(self.A.T, self.function, self.columns, self.rows, self.dtype)
+
+    def cells(self, walk: Walk) -> CellReader:
+        reader, function, sides = self.A.cells(walk), self.function, (self.rows, self.columns)
+        given, dtype = self.A.dtype, self.dtype
+
+        def read(rows: slice, columns: slice, memo: Memo) -> Array:
+            for axis, span in enumerate((rows, columns)):
+                if axis not in memo or memo[axis][0] != span:
+                    data = _read(sides[axis], span).items()
+                    memo[axis] = span, {name: np.expand_dims(x, 1 - axis) for name, x in data}
+            window = converted(reader.read(rows, columns, part_memo(memo, "edited")), given)
+            return np.asarray(function(window, **memo[0][1], **memo[1][1]), dtype)
+
+        return replace(reader, read=read)
+
+    def entries(self, walk: Walk) -> EntryReader:
+        reader, function, by_row, dtype = self.A.entries(walk), self.function, self.rows, self.dtype
+        # Every band reads these again, so they must be cheap to read.
+        by_column = {name: materialise("keep", panel) for name, panel in self.columns.items()}
+        width = widest_span(walk, reader) if by_column else self.shape[1]
+
+        def read(rows: slice, columns: slice, memo: Memo) -> Iterator[Entries]:
+            row_data = _read(by_row, rows)
+            for span in cut(columns, width):
+                column_data = _read(by_column, span)
+                for piece in reader.read(rows, span, memo):
+                    data = _gathered(row_data, piece.rows) | _gathered(column_data, piece.columns)
+                    values = np.asarray(function(piece.values, **data), dtype)
+                    yield piece._replace(values=values).moved(0, span.start - columns.start)
+
+        return replace(reader, read=read)
 
 
-def map_entries(A: Operator, function: Callable[[Array], Array]) -> Operator:
+class Scaled(Edited):
+    """``diag(left) A diag(right)``, where None stands for ones."""
+
+    def __init__(self, A: Source, left: Panel | None, right: Panel | None) -> None:
+        rows = {} if left is None else {"left": cast(left, A.dtype)}
+        super().__init__(A, _times, rows, {} if right is None else {"right": cast(right, A.dtype)})
+        self.left, self.right = left, right
+
+    @property
+    def T(self) -> Source:
+        return Scaled(self.A.T, self.right, self.left)
+
+    def product(self, X: Panel) -> Panel:
+        product = multiply(self.A, X if self.right is None else scale_rows(X, self.right))
+        return product if self.left is None else scale_rows(product, self.left)
+
+    def known_sums(self, power: int) -> Panel | None:
+        return self.A.known_sums(0) if power == 0 else None
+
+
+def mapped(A: Source, function: Callable[[Array], Array]) -> Source:
+    require_entries(A, "map")
     with np.errstate(all="ignore"):
         at_zero = np.asarray(function(np.zeros(2, A.dtype)))
     if at_zero.shape != (2,) or at_zero.dtype.kind not in "biuf" or at_zero.any():
@@ -42,79 +108,34 @@ def map_entries(A: Operator, function: Callable[[Array], Array]) -> Operator:
             "map needs a function from arrays to real arrays that keeps zero at zero, such as "
             f"np.log1p or np.sqrt; this one turns [0, 0] into {at_zero}."
         )
-    if not isinstance(A, DenseMatrix):
-        return Mapped(A, function)
-    mapped = A.edit(lambda window: _mapped(function, window))
-    mapped.symmetric = A.symmetric or mapped.symmetric
-    return mapped
+    return Edited(A, partial(_checked_map, function))
 
 
-class Scaled(Operator):
-    """``diag(left) A diag(right)``, where None stands for ones."""
-
-    def __init__(self, A: Operator, left: Panel | None, right: Panel | None) -> None:
-        super().__init__(A.shape, A.dtype, A.row_labels, A.col_labels)
-        self.A, self.left, self.right = A, left, right
-
-    @property
-    def T(self) -> Operator:
-        return self if self.symmetric else Scaled(self.A.T, self.right, self.left)
-
-    def apply(self, X: Panel) -> Panel:
-        product = self.A.apply(X if self.right is None else scale_rows(X, self.right))
-        return product if self.left is None else scale_rows(product, self.left)
-
-    def fold(self, fold: Fold) -> Swept:
-        left = [] if self.left is None else [cast(self.left, self.dtype)]
-        right = [] if self.right is None else [cast(self.right, self.dtype)]
-        by_row, by_column, finish = len(left), len(right), fold.finish
-
-        def visit(entries: Entries, sums: Array, *blocks: Array) -> Any:
-            values = pool.empty(entries.values.shape, entries.values.dtype)
-            factors = blocks[0] if by_row else None, blocks[-1] if by_column else None
-            scale_entries(*entries, *factors, values)
-            own = blocks[by_row : len(blocks) - by_column]
-            return fold.visit(entries._replace(values=values), sums, *own)
-
-        return self.A.fold(
-            fold._replace(
-                visit=visit,
-                rows=[*left, *fold.rows],
-                columns=[*fold.columns, *right],
-                finish=finish and (lambda sums, *blocks: finish(sums, *blocks[by_row:])),
-            )
-        )
+def widest_span(walk: Walk, reader: EntryReader) -> int:
+    """The most columns for which a wrapper reads a few numbers each at once."""
+    return max(walk.budget // 64 // reader.grain[1], 1) * reader.grain[1]
 
 
-class Mapped(Operator):
-    """A function of each stored entry."""
-
-    def __init__(self, A: Operator, function: Callable[[Array], Array]) -> None:
-        super().__init__(A.shape, A.dtype, A.row_labels, A.col_labels, A.symmetric or None)
-        self.A, self.function = A, function
-
-    @property
-    def T(self) -> Operator:
-        return self if self.A.symmetric else Mapped(self.A.T, self.function)
-
-    def apply(self, X: Panel) -> Panel:
-        return product_by_fold(self, X)
-
-    def fold(self, fold: Fold) -> Swept:
-        function = self.function
-
-        def visit(entries: Entries, *blocks: Array) -> Any:
-            return fold.visit(entries._replace(values=_mapped(function, entries.values)), *blocks)
-
-        return self.A.fold(fold._replace(visit=visit))
+def _read(panels: Mapping[str, Panel], span: slice) -> dict[str, Array]:
+    return {name: panel.read(span.start, span.stop) for name, panel in panels.items()}
 
 
-def _times_rows(window: Array, factors: Array) -> Array:
-    return np.multiply(window, factors[:, None], out=empty_like(window))
+def _gathered(data: Mapping[str, Array], index: Array) -> dict[str, Array]:
+    gathered = {name: pool.empty(index.shape, values.dtype) for name, values in data.items()}
+    for name, values in data.items():
+        gather(values, index, gathered[name])
+    return gathered
 
 
-def _mapped(function: Callable[[Array], Array], values: Array) -> Array:
-    own = empty_like(values) if values.ndim == 2 else pool.empty(values.shape, values.dtype)
+def _times(values: Array, **factors: Array) -> Array:
+    out = empty_like(values)
+    for factor in factors.values():
+        values = np.multiply(values, factor, out=out)
+    return values
+
+
+def _checked_map(function: Callable[[Array], Array], values: Array) -> Array:
+    own = empty_like(values)
     with np.errstate(all="ignore"):
         if isinstance(function, np.ufunc):
             function(values, out=own)

@@ -1,36 +1,55 @@
 """Where a table's rows are kept: in Parquet, in Arrow memory, in panels or in a matrix."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import cut
-from streamsvd.operators.dense.cells import BLOCK_CELLS, Cells
+from streamsvd.operators.dense.cells import BLOCK_CELLS
+from streamsvd.operators.source import CellReader, Source, Walk
+from streamsvd.panels.sweeps import Memo
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.export import replacing
 
+# A Parquet column's dictionary, and its current page before and after decompression.
+_PAGES_BYTES = 3 << 20
 
-class Part(Protocol):
+
+class Part(ABC):
     """Consecutive rows of a table."""
 
     @property
+    @abstractmethod
     def n_rows(self) -> int: ...
 
-    def prepare(self) -> int:
-        """Get ready for a pass. Return how many rows are best left to one task together."""
-
+    @abstractmethod
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
         """The `columns` for `rows`, at most `step` rows at a time, as NumPy or Arrow arrays."""
 
+    def prepared(self) -> "Part":
+        """Made ready for one pass."""
+        return self
+
+    @property
+    def grain(self) -> int:
+        """How many rows are best left to one task together."""
+        return 1
+
+    @property
+    def column_bytes(self) -> int:
+        """What decoding holds for each column, however few rows are asked for."""
+        return 0
+
 
 @dataclass(frozen=True)
-class ParquetPart:
+class ParquetPart(Part):
     """A Parquet file whose row groups have `sizes` rows. `constants` come from folder names."""
 
     file: Location
@@ -42,8 +61,13 @@ class ParquetPart:
     def n_rows(self) -> int:
         return sum(self.sizes)
 
-    def prepare(self) -> int:
+    @property
+    def grain(self) -> int:
         return max(self.sizes)
+
+    @property
+    def column_bytes(self) -> int:
+        return min(_PAGES_BYTES, 24 * self.grain)
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
         import pyarrow as pa
@@ -107,15 +131,16 @@ def write_part(file: Location, table: Any) -> ParquetPart:
     return ParquetPart(file, [rows.stop - rows.start for rows in groups])
 
 
-class ArrowPart:
+class ArrowPart(Part):
     """An Arrow table in memory. Workers get it through a copy in scratch, made once."""
 
     def __init__(self, table: Any) -> None:
-        self.table, self.n_rows = table, len(table)
+        self.table = table
         self._copy: ParquetPart | None = None
 
-    def prepare(self) -> int:
-        return 1
+    @property
+    def n_rows(self) -> int:
+        return len(self.table)
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
         chosen = self.table.select(columns)
@@ -130,77 +155,61 @@ class ArrowPart:
 
 
 @dataclass(frozen=True)
-class PanelsPart:
-    """A panel for each column, best read `grain` rows at a time."""
+class PanelsPart(Part):
+    """A panel for each column, best read `height` rows at a time."""
 
     panels: Mapping[str, Panel]
-    n_rows: int
-    grain: int
+    height: int
 
-    def prepare(self) -> int:
-        return self.grain
+    @property
+    def n_rows(self) -> int:
+        return next(iter(self.panels.values())).shape[0]
+
+    @property
+    def grain(self) -> int:
+        return self.height
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
-        for band in cut(rows, max(step // self.grain, 1) * self.grain):
+        for band in cut(rows, max(step // self.height, 1) * self.height):
             arrays = [self.panels[name].read(band.start, band.stop) for name in columns]
             for part in cut(slice(0, band.stop - band.start), step):
                 yield [array[part] for array in arrays]
 
 
 @dataclass(frozen=True)
-class MatrixPart:
+class MatrixPart(Part):
     """A dense matrix, with the position of each named column."""
 
-    cells: Cells
+    source: Source
     positions: Mapping[str, int]
 
     @property
     def n_rows(self) -> int:
-        return self.cells.shape[0]
+        return self.source.shape[0]
 
-    def prepare(self) -> int:
-        return self.cells.prepare(0, 0)
+    def prepared(self) -> Part:
+        return _ReadyMatrix(self.source.cells(Walk()), self.source.shape, self.positions)
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
-        read, width = self.cells.reader(), self.cells.shape[1]
-        for part in cut(rows, min(step, max(BLOCK_CELLS // self.cells.extent[1], 1))):
-            window = read(part, slice(0, width))
-            yield [window[:, self.positions[name]] for name in columns]
+        return self.prepared().batches(columns, rows, step)
 
 
 @dataclass(frozen=True)
-class RecodedPart:
-    """Another part, in whose `columns` each word stands for its number in `codes`."""
-
-    part: Part
-    columns: frozenset[str]
-    codes: Mapping[str, float]
+class _ReadyMatrix(Part):
+    reader: CellReader
+    shape: tuple[int, int]
+    positions: Mapping[str, int]
 
     @property
     def n_rows(self) -> int:
-        return self.part.n_rows
+        return self.shape[0]
 
-    def prepare(self) -> int:
-        return self.part.prepare()
+    @property
+    def grain(self) -> int:
+        return self.reader.grain[0]
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
-        for arrays in self.part.batches(columns, rows, step):
-            yield [
-                self._numbers(name, array) if name in self.columns else array
-                for name, array in zip(columns, arrays, strict=True)
-            ]
-
-    def _numbers(self, name: str, array: Any) -> Any:
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
-        words = pa.array(array, from_pandas=True) if isinstance(array, np.ndarray) else array
-        words = words.cast(pa.string())
-        places = pc.index_in(words, pa.array(list(self.codes), pa.string()))
-        if places.null_count > words.null_count:
-            unknown = words.filter(pc.is_null(places)).drop_null()[0].as_py()
-            raise InputError(
-                f"Column {name!r} holds {unknown!r}, which has no code among {list(self.codes)}. "
-                "Give it one (NaN for missing), or leave the column out."
-            )
-        return pa.array(list(self.codes.values()), pa.float64()).take(places)
+        memo: Memo = {}
+        for part in cut(rows, min(step, max(BLOCK_CELLS // self.reader.extent[1], 1))):
+            window = self.reader.read(part, slice(0, self.shape[1]), memo)
+            yield [window[:, self.positions[name]] for name in columns]

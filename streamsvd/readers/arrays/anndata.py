@@ -13,11 +13,9 @@ from streamsvd.errors import InputError, StoreError
 from streamsvd.ingest.entry_blocks import require_lengths, require_pointers, sort_compressed
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.chunks import DecodedChunks, Layout, PlainChunks, regular_cuts
-from streamsvd.operators.dense.matrix import DenseMatrix
-from streamsvd.operators.sparse import SparseMatrix
-from streamsvd.readers.checking import labelled
-from streamsvd.readers.scipy_sparse import fits_in_memory, from_sparse
+from streamsvd.operators.dense.chunks import ChunkFiles, DecodedChunks, PlainChunks, regular_cuts
+from streamsvd.operators.scipy_sparse import fits_in_memory, tiles_of
+from streamsvd.operators.stored import SparseMatrix
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
@@ -50,15 +48,15 @@ def open_hdf5(location: Location, key: str | None = None) -> Operator:
         def vector(name: str) -> _Dataset:
             return _Dataset(location, name, file[name].shape, file[name].dtype)
 
-        def dense(name: str) -> DenseMatrix:
+        def dense(name: str) -> Operator:
             stored = file[name]
             shape, dtype, offset = stored.shape, stored.dtype, stored.id.get_offset()
             require_matrix(shape, dtype, f"{name} in {location}")
             if stored.chunks is None and offset is not None:
-                layout = Layout(location, "", offset=offset)
-                return DenseMatrix(PlainChunks(regular_cuts(shape, shape), dtype, layout))
+                layout = ChunkFiles(location, "", offset=offset)
+                return Operator(PlainChunks(regular_cuts(shape, shape), dtype, layout))
             chunk = stored.chunks or (1, shape[1])
-            return DenseMatrix(DecodedChunks(shape, chunk, dtype, vector(name).window))
+            return Operator(DecodedChunks(shape, chunk, dtype, vector(name).window))
 
         return from_group(file, key, location, vector, dense)
 
@@ -68,7 +66,7 @@ def from_group(
     key: str | None,
     what: object,
     vector: Callable[[str], Panel],
-    dense: Callable[[str], DenseMatrix],
+    dense: Callable[[str], Operator],
 ) -> Operator:
     """The matrix `key` of an h5py or Zarr group. The functions open its arrays by name."""
     if key is None:
@@ -87,7 +85,7 @@ def from_group(
     else:
         raise InputError(f"{key!r} in {what} is not a matrix. It holds: {', '.join(sorted(node))}.")
     axes = _AXES.get(key.partition("/")[0], (None, None))
-    return labelled(A, *(_names(group, *pair) for pair in zip(axes, A.shape, strict=True)))
+    return A.with_ids(*(_names(group, *pair) for pair in zip(axes, A.shape, strict=True)))
 
 
 def _sparse_format(node: Any) -> str | None:
@@ -103,13 +101,13 @@ def _from_compressed(shape: Any, axis: int, panels: list[Panel], what: object) -
     require_matrix(shape, data.dtype, what)
     with job("read"):
         if not fits_in_memory(data.shape[0] + shape[axis], float_dtype(data.dtype), copies=3):
-            return SparseMatrix.from_store(sort_compressed(shape, axis, *panels, what=what))
+            return SparseMatrix(sort_compressed(shape, axis, *panels, what=what))
         require_lengths(shape[axis], *panels, what=what)
         indptr, indices, values = (panel.read(0, panel.shape[0]) for panel in panels)
         require_pointers(indptr, len(values), what)
         make = scipy.sparse.csc_array if axis else scipy.sparse.csr_array
         values = values.astype(float_dtype(data.dtype), copy=False)
-        return from_sparse(make((values, indices, indptr), shape), what)
+        return Operator(tiles_of(make((values, indices, indptr), shape), what))
 
 
 def _names(group: Any, axis: str | None, length: int) -> Array | None:

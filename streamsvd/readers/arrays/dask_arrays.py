@@ -16,12 +16,13 @@ from streamsvd.ingest.entry_blocks import sort_written, write_entries
 from streamsvd.ingest.parts import ParsedPart
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.cells import Cells, cells_in_memory
-from streamsvd.operators.dense.chunks import DeferredCells, Index, ScratchChunks, write_chunk
-from streamsvd.operators.dense.matrix import DenseMatrix
-from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.operators.dense.cells import cells_in_memory
+from streamsvd.operators.dense.chunks import Index, ScratchChunks, write_chunk
+from streamsvd.operators.lazy.deferred import Deferred
+from streamsvd.operators.scipy_sparse import to_scipy
+from streamsvd.operators.source import Source
+from streamsvd.operators.stored import SparseMatrix
 from streamsvd.readers.arrays.zarr_arrays import from_zarr
-from streamsvd.readers.scipy_sparse import to_scipy
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run_on_chunks
@@ -39,13 +40,11 @@ def from_dask(x: Any) -> Operator:
         return from_zarr(original)
     # Dask assumes dense chunks wherever it was not told otherwise, so the first is looked at.
     if isinstance(x._meta, np.ndarray) and _starts_dense(x):
-        return DenseMatrix(DeferredCells(x.shape, float_dtype(x.dtype), partial(_dense_cells, x)))
+        return Operator(Deferred(x.shape, float_dtype(x.dtype), partial(_dense_cells, x)))
     with job("read"), Scratch("entries") as folder:
         written = run_on_chunks("read", partial(_write_entries, folder, _cuts(x)), x)
         parts = [part for some in written for part in some]
-        return SparseMatrix.from_store(
-            sort_written(x.shape, folder, parts, dtype=float_dtype(x.dtype))
-        )
+        return SparseMatrix(sort_written(x.shape, folder, parts, dtype=float_dtype(x.dtype)))
 
 
 def _starts_dense(x: Any) -> bool:
@@ -59,11 +58,11 @@ def _cuts(x: Any) -> list[Array]:
     return [np.cumsum([0, *sizes]) for sizes in x.chunks]
 
 
-def _dense_cells(x: Any) -> Cells:
+def _dense_cells(x: Any) -> Source:
     dtype, order = float_dtype(x.dtype), "C" if x.shape[0] >= x.shape[1] else "F"
     chunk_bytes = math.prod(x.chunksize) * dtype.itemsize
     with job("read") as running:
-        cells: Cells
+        cells: Source
         keep: Callable[[Array, Place], None]
         if running.plan.holds_panel(2 * x.size * dtype.itemsize):
             whole = pool.empty(x.shape, dtype)

@@ -10,16 +10,17 @@ import numpy as np
 from streamsvd.checks import float_dtype, require_matrix
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.dense.cells import Cells, cells_in_memory
-from streamsvd.operators.dense.chunks import DecodedChunks, Layout, PlainChunks, regular_cuts
-from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.base import Operator
+from streamsvd.operators.dense.cells import cells_in_memory
+from streamsvd.operators.dense.chunks import ChunkFiles, DecodedChunks, PlainChunks, regular_cuts
+from streamsvd.operators.source import Source, Transposed
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.storage.group import Store
 from streamsvd.storage.ids import read_ids
 
 
-def from_array(x: Any) -> DenseMatrix:
+def from_array(x: Any) -> Operator:
     try:
         array = np.asarray(x)
         if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
@@ -29,10 +30,10 @@ def from_array(x: Any) -> DenseMatrix:
     require_matrix(array.shape, array.dtype, "The array")
     if np.ma.is_masked(x):
         array = x.astype(float_dtype(array.dtype), copy=False).filled(np.nan)
-    return DenseMatrix(_mapped_cells(array) or cells_in_memory(array))
+    return Operator(_mapped_cells(array) or cells_in_memory(array))
 
 
-def open_npy(location: Location) -> DenseMatrix:
+def open_npy(location: Location) -> Operator:
     with location.open() as file:
         try:
             old = np.lib.format.read_magic(file) == (1, 0)
@@ -46,8 +47,8 @@ def open_npy(location: Location) -> DenseMatrix:
     require_matrix(shape, dtype, location)
     if (size := location.size()) < (needed := offset + shape[0] * shape[1] * dtype.itemsize):
         raise InputError(f"{location} is cut short: it has {size:,} bytes of {needed:,}.")
-    layout = Layout(location, "", "CF"[fortran], offset)
-    return DenseMatrix(PlainChunks(regular_cuts(shape, shape), dtype, layout))
+    layout = ChunkFiles(location, "", "CF"[fortran], offset)
+    return Operator(PlainChunks(regular_cuts(shape, shape), dtype, layout))
 
 
 def load_npz(location: Location) -> Any:
@@ -65,7 +66,7 @@ def load_npz(location: Location) -> Any:
             ) from None
 
 
-def _mapped_cells(array: Array) -> Cells | None:
+def _mapped_cells(array: Array) -> Source | None:
     """A memmap's cells, read from its file, because mapped pages would count as resident."""
     root: Any = array
     while isinstance(root.base, np.ndarray):
@@ -85,12 +86,12 @@ def _mapped_cells(array: Array) -> Cells | None:
         sample, start = lines[row, :1024].tobytes(), offset + row * lines.strides[0]
         if file.read(start, start + len(sample)) != sample:
             return None
-    layout = Layout(file, "", offset=offset, padded=(len(lines), width))
+    layout = ChunkFiles(file, "", offset=offset, padded=(len(lines), width))
     cells = PlainChunks(regular_cuts(lines.shape, lines.shape), array.dtype, layout)
-    return cells if lines is array else cells.T
+    return cells if lines is array else Transposed(cells, flips=False)
 
 
-def from_dense_store(store: Store) -> DenseMatrix:
+def from_dense_store(store: Store) -> Operator:
     values = store["values"]
 
     def read(rows: slice, columns: slice) -> Array:
@@ -98,4 +99,4 @@ def from_dense_store(store: Store) -> DenseMatrix:
 
     cells = DecodedChunks(values.shape, (values.chunk_rows, values.shape[1]), values.dtype, read)
     rows = read_ids(store, "row_ids", values.shape[0])
-    return DenseMatrix(cells, rows, read_ids(store, "col_ids", values.shape[1]))
+    return Operator(cells, rows, read_ids(store, "col_ids", values.shape[1]))

@@ -11,8 +11,13 @@ from streamsvd.checks import require_matrix
 from streamsvd.errors import InputError, StoreError, warn
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.chunks import DecodedChunks, Layout, PlainChunks, gone, regular_cuts
-from streamsvd.operators.dense.matrix import DenseMatrix
+from streamsvd.operators.dense.chunks import (
+    ChunkFiles,
+    DecodedChunks,
+    PlainChunks,
+    gone,
+    regular_cuts,
+)
 from streamsvd.readers.arrays.anndata import from_group
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
@@ -45,7 +50,7 @@ def from_zarr(node: Any, location: Location | None = None, key: str | None = Non
         # A lost chunk of indptr fails its own check, since it must rise.
         return ZarrVector(node[name], place(name) or name, zeros_expected=name.endswith("indptr"))
 
-    def dense(name: str) -> DenseMatrix:
+    def dense(name: str) -> Operator:
         return _dense(node[name] if name else node, place(name))
 
     if hasattr(node, "shape"):
@@ -69,7 +74,7 @@ class ZarrVector:
         return (rows.astype(str) if rows.dtype.kind == "S" else rows).astype(self.dtype, copy=False)
 
 
-def _dense(array: Any, location: Location | None) -> DenseMatrix:
+def _dense(array: Any, location: Location | None) -> Operator:
     what = location or "The Zarr array"
     require_matrix(array.shape, array.dtype, what)
     absent, plain = _absent_chunks(array, what), _plain_form(array)
@@ -82,11 +87,11 @@ def _dense(array: Any, location: Location | None) -> DenseMatrix:
                 _require_files(array, location, absent, rows, columns)
             return window
 
-        return DenseMatrix(DecodedChunks(array.shape, array.chunks, array.dtype, read))
+        return Operator(DecodedChunks(array.shape, array.chunks, array.dtype, read))
     dtype, order = plain
     pattern = array.metadata.encode_chunk_key((0, 1)).replace("0", "{0}").replace("1", "{1}")
-    layout = Layout(location, pattern, order, 0, array.chunks, absent, array.fill_value)
-    return DenseMatrix(PlainChunks(regular_cuts(array.shape, array.chunks), dtype, layout))
+    layout = ChunkFiles(location, pattern, order, 0, array.chunks, absent, array.fill_value)
+    return Operator(PlainChunks(regular_cuts(array.shape, array.chunks), dtype, layout))
 
 
 def _plain_form(array: Any) -> tuple[np.dtype[Any], str] | None:

@@ -14,7 +14,7 @@ from streamsvd.ingest.numbering import number_ids
 from streamsvd.ingest.parts import Parsed, ParsedPart, read_entries
 from streamsvd.ingest.pipeline import Prepared, Recipe, StorePath, ingest
 from streamsvd.ingest.stages import Stages
-from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.operators.stored import SparseMatrix
 from streamsvd.readers.edges.options import Column, EdgeOptions, EdgeSource
 from streamsvd.readers.edges.records import parse_text
 from streamsvd.readers.edges.sniffing import HASHTAG_ADVICE, sniff_edges
@@ -117,7 +117,7 @@ def read_edgelist(
 
         identity = {"inputs": frame_fingerprint(edges, options)} | asdict(options)
     inspect = partial(edge_recipe, edges, options)
-    return SparseMatrix.from_store(ingest(inspect, identity, store, overwrite, storage_options))
+    return SparseMatrix(ingest(inspect, identity, store, overwrite, storage_options))
 
 
 def edge_recipe(edges: Any, options: EdgeOptions) -> Recipe:

@@ -24,7 +24,7 @@ from streamsvd.ingest.pipeline import (
 from streamsvd.ingest.sorting import Block, Merging
 from streamsvd.ingest.stages import Stages
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.operators.stored import SparseMatrix
 from streamsvd.readers.edges.records import RecordLayout, parse_text
 from streamsvd.readers.text.files import InputFile, find_files, identity_of
 from streamsvd.readers.text.lines import estimate_lines, head_lines, line_error
@@ -65,7 +65,7 @@ def read_mtx(
         raise InputError(f"read_mtx reads one file, but was given {1 + len(others)}, from {file}.")
     name = None if dtype is None else checked_dtype(dtype).name
     identity = identity_of([file], {"format": "Matrix Market", "dtype": name})
-    return SparseMatrix.from_store(
+    return SparseMatrix(
         ingest(partial(mtx_recipe, file, name), identity, store, overwrite, storage_options)
     )
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.matrix import DenseMatrix
 from streamsvd.operators.table.parts import (
     ArrowPart,
     MatrixPart,
@@ -21,11 +20,11 @@ from streamsvd.operators.table.parts import (
     ParquetPart,
     write_part,
 )
-from streamsvd.operators.table.table import Table, require_columns
+from streamsvd.operators.table.rows import require_columns
+from streamsvd.operators.table.table import Table
 from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.arrays.zarr_arrays import ZarrVector
-from streamsvd.readers.checking import is_counted
-from streamsvd.readers.frames import arrow_columns, kind_of, read_footer
+from streamsvd.readers.frames import arrow_columns, is_counted, kind_of, read_footer
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.numbers import is_number
 from streamsvd.runtime.location import Location
@@ -60,21 +59,21 @@ def _from_panels(panels: Mapping[str, Panel], grain: int, what: object) -> Table
         else:
             columns[name] = panel
     shapes = {panel.shape for panel in columns.values()}
-    if len(shapes) != 1 or len(shape := shapes.pop()) != 1:
+    if len(shapes) != 1 or len(shapes.pop()) != 1:
         raise InputError(f"{what} is not a table: it must hold arrays that are all of one length.")
     kinds = {name: "number" if columns[name].dtype.kind in "biuf" else "text" for name in columns}
-    return Table([PanelsPart(columns, shape[0], grain)], kinds)
+    return Table([PanelsPart(columns, grain)], kinds)
 
 
 def from_matrix(A: Operator) -> Table:
     if isinstance(A, Table):
         return A
-    if not isinstance(A, DenseMatrix):
+    if not A.traits.dense:
         raise InputError(f"A table must be dense, which this is not: {A!r}.")
     names = A.col_labels.read(0, A.shape[1])
     positions = {name: at for at, name in enumerate(_distinct(names))}
     kinds = dict.fromkeys(positions, "number")
-    return Table([MatrixPart(A.cells, positions)], kinds, A.dtype, A.row_labels)
+    return Table([MatrixPart(A.source, positions)], kinds, A.dtype, A.row_labels)
 
 
 def from_pandas(frame: Any) -> Table:

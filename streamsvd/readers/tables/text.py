@@ -15,7 +15,8 @@ import pyarrow.csv
 
 from streamsvd.errors import InputError
 from streamsvd.operators.table.parts import ParquetPart, parquet_writer
-from streamsvd.operators.table.table import Table, require_columns
+from streamsvd.operators.table.rows import require_columns
+from streamsvd.operators.table.table import Table
 from streamsvd.panels.sweeps import add_up
 from streamsvd.readers.tables.layout import (
     LONGEST_ROW,

@@ -9,12 +9,12 @@ import zarr
 from numpy.testing import assert_allclose
 
 import streamsvd as ss
-from streamsvd.operators.dense import matrix as dense
+from streamsvd.operators import products
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("f4", 13), ("f4", 32), ("f8", 13)])
 def test_the_thin_kernel_agrees_with_blas(dtype, width, monkeypatch):
-    monkeypatch.setattr(dense, "_LEAST_CELLS_FOR_A_KERNEL", 0)
+    monkeypatch.setattr(products, "_LEAST_CELLS_FOR_A_KERNEL", 0)
     rng = np.random.default_rng(0)
     whole = rng.normal(size=(2301, 1103)).astype(dtype)
     for M in whole, np.asfortranarray(whole)[3:, 2:], whole[:9, :5]:

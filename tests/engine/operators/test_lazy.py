@@ -1,4 +1,4 @@
-"""Every chain of lazy operators agrees with the same steps on a NumPy array."""
+"""Each lazy operation: its accuracy, its ids, its cost and its refusals."""
 
 import numpy as np
 import pytest
@@ -6,89 +6,8 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streamsvd as ss
-from streamsvd.operators.base import Fold
 from streamsvd.panels.arrays import load
-from streamsvd.panels.sweeps import Output
 from streamsvd.runtime.scheduler import job
-from streamsvd.storage.arrays import MemoryArray
-
-
-def choice(rng, length):
-    kind = rng.integers(4)
-    if kind == 0:
-        return None
-    if kind == 1:
-        return np.append(rng.random(length - 1) < 0.8, True)
-    return rng.permutation(length)[: length * 3 // 4 + 1] if kind == 2 else slice(None, None, 2)
-
-
-def random_step(rng, A, M, entries_only):
-    """One lazy step on `A`, and the same on the array `M`."""
-    n, m = M.shape
-    steps = ["T", "scale", "select", "diagonal"] + (["map"] if entries_only else ["center", "low"])
-    step = rng.choice(steps)
-    if step == "scale":
-        left, right = rng.normal(size=n), rng.normal(size=m)
-        return [
-            (A.scale(rows=left), left[:, None] * M),
-            (A.scale(columns=right), M * right),
-            (A.scale(left, 2.0), 2 * left[:, None] * M),
-        ][rng.integers(3)]
-    if step == "select":
-        rows, columns = choice(rng, n), choice(rng, m)
-        part = M if rows is None else M[rows]
-        return A.select(rows, columns), part if columns is None else part[:, columns]
-    if step == "diagonal" and n == m:
-        diagonal = rng.normal(size=n)
-        return A.add_diagonal(diagonal), M + np.diag(diagonal)
-    if step == "map":
-        return A.map(np.tanh), np.tanh(M)
-    if step == "center":
-        return A.center(), M - M.mean(axis=0)
-    if step == "low":
-        left, right = rng.normal(size=(n, 2)), rng.normal(size=(m, 2))
-        return A.add_low_rank(left, right), M + left @ right.T
-    return A.T, M.T
-
-
-def assert_fold_agrees(A, M, rng):
-    left, right = rng.normal(size=M.shape[0]), rng.normal(size=M.shape[1])
-
-    def visit(entries, sums, by_row, by_column):
-        terms = by_row[entries.rows] * entries.values**2 * by_column[entries.columns]
-        np.add.at(sums[:, 0], entries.rows, terms)
-        return np.array([terms.sum(), 0])
-
-    def finish(sums, by_row, out):
-        out[:] = sums[:, 0] + by_row
-        return np.array([0, len(sums)])
-
-    panels = [MemoryArray(left)], [MemoryArray(right)]
-    (out,), total = A.fold(
-        Fold("test", visit, Output(1, float), *panels, finish, [Output(None, float)])
-    )
-    expected = left * (M**2 @ right)
-    assert_allclose(load(out), expected + left, atol=1e-9)
-    assert_allclose(total, [expected.sum(), len(M)], atol=1e-8)
-    assert_allclose(load(A.row_sums(2)), (M**2).sum(axis=1), atol=1e-9)
-
-
-@pytest.mark.parametrize("make", [np.asarray, sp.csr_array])
-@pytest.mark.parametrize("seed", range(18))
-def test_chains_agree_with_numpy(make, seed, cramped):
-    rng = np.random.default_rng(seed)
-    shape = [(300, 40), (30, 280), (150, 150)][seed % 3]
-    M = rng.normal(size=shape) * (rng.random(shape) < 0.2)
-    with cramped(200_000 if seed % 4 < 2 else 10**8):
-        A = ss.as_operator(make(M))
-        for _ in range(4):
-            A, M = random_step(rng, A, M, entries_only=seed % 2)
-        X, Y = rng.normal(size=(M.shape[1], 3)), rng.normal(size=len(M))
-        assert_allclose(A @ X, M @ X, atol=1e-9)
-        assert_allclose(Y @ A, Y @ M, atol=1e-9)
-        assert_allclose(A.gram_operator() @ X, M.T @ (M @ X), atol=1e-7)
-        if seed % 2:
-            assert_fold_agrees(A, M, rng)
 
 
 @pytest.mark.parametrize("make", [np.asarray, sp.csr_array])

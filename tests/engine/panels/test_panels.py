@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import streamsvd as ss
-from streamsvd.operators.base import Fold
-from streamsvd.panels.arrays import as_panel, gather_rows, load, take_rows, to_array
+from streamsvd.operators.reads import Fold
+from streamsvd.panels.arrays import as_panel, load, to_array
 from streamsvd.panels.orthogonal import extend, orthonormalise
+from streamsvd.panels.rearranging import stack, take, take_rows
 from streamsvd.panels.sweeps import Output, map_rows
 from streamsvd.runtime.scheduler import job
 
@@ -49,7 +50,8 @@ def test_spilled_panels_read_like_arrays(cramped, scratch):
         doubled = map_rows("double", lambda block: 2 * block, as_panel(rows))
         assert (doubled.read(100, 3000) == 2 * rows[100:3000]).all()
         assert (take_rows(doubled, positions[::-1]) == 2 * rows[positions[::-1]]).all()
-        assert (gather_rows("pick", positions, doubled)[0] == 2 * rows[positions]).all()
+        both = stack(take(doubled, slice(4000, 5000)), as_panel(rows))
+        assert (both.read(990, 1010) == np.vstack([2 * rows[4990:], rows[:10]])).all()
         lazy = to_array(doubled)
     folder = doubled.location
     del doubled
@@ -65,18 +67,19 @@ def test_a_fold_sees_every_entry_once(cramped, tmp_path, workspace):
     matrix = sp.random_array((900, 1100), density=0.02, rng=rng)
     L, R = rng.normal(size=(900, 4)), rng.normal(size=(1100, 4))
 
-    def visit(entries, sums, left, right):
+    def visit(entries, block):
+        left, right = block.row_data["left"], block.column_data["right"]
         fitted = np.sum(left[entries.rows] * right[entries.columns], axis=1)
-        np.add.at(sums[:, 0], entries.rows, entries.values * fitted)
+        np.add.at(block.sums[:, 0], entries.rows, entries.values * fitted)
         return len(fitted)
 
-    def finish(sums, left, out):
-        out[:] = sums[:, 0] + left[:, 0]
+    def finish(sums, data, out):
+        out[:] = sums[:, 0] + data["left"][:, 0]
 
     with cramped(1 << 30):
         A = ss.as_operator(matrix)
     for operator, dense, left, right in [(A, matrix, L, R), (A.T, matrix.T, R, L)]:
-        panels = [as_panel(left)], [as_panel(np.asfortranarray(right))]
+        panels = {"left": as_panel(left)}, {"right": as_panel(np.asfortranarray(right))}
         fold = Fold("fit", visit, Output(40, float), *panels, finish, [Output(None, float)])
         with cramped(workspace):
             (out,), count = operator.fold(fold)

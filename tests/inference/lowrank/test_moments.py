@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
+from streamsvd import as_operator
 from streamsvd.inference.lowrank.moments import residual_moments, unpack
-from streamsvd.operators.sparse import SparseMatrix
 from streamsvd.panels.arrays import as_panel, load
 
 
@@ -22,7 +22,7 @@ def test_moments_equal_the_dense_sum(rank, k, shared, spills, cramped):
     expected = np.einsum("il,la,lb->iab", (matrix.toarray() - L @ R.T) ** 2, B, B)
 
     with cramped() if spills else nullcontext():
-        A, right = SparseMatrix.from_csr(matrix, np.float64), as_panel(R)
+        A, right = as_operator(matrix), as_panel(R)
         found = load(residual_moments(A, as_panel(L), right, right if shared else as_panel(B)))
 
     assert_allclose(unpack(found), expected, atol=1e-12 * expected.max())

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import streamsvd as ss
 from streamsvd.errors import InputError
 from streamsvd.ingest.pipeline import ingest_blocks
-from streamsvd.operators.sparse import SparseMatrix
+from streamsvd.operators.stored import SparseMatrix
 
 
 @pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric"])
@@ -84,9 +84,7 @@ def test_blocks_of_positions(cramped):
     values = rng.integers(-5, 5, 6000)
     loaders = [lambda i=i: [(rows[i::3], columns[i::3], values[i::3])] for i in range(3)]
     with cramped():
-        A = SparseMatrix.from_store(
-            ingest_blocks((200, 250), loaders, n_entries=100, dtype="float32")
-        )
+        A = SparseMatrix(ingest_blocks((200, 250), loaders, n_entries=100, dtype="float32"))
     expected = sp.coo_array((values, (rows, columns)), (200, 250))
     assert_array_equal(A.to_scipy().toarray(), expected.toarray())
     with pytest.raises(InputError, match="outside the shape"):

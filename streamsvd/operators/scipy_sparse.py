@@ -1,4 +1,4 @@
-"""Sparse matrices in memory as operators."""
+"""Sparse matrices in memory as sources."""
 
 from functools import partial
 from typing import Any
@@ -10,8 +10,9 @@ from streamsvd.errors import InputError, NotFiniteError
 from streamsvd.ingest.entry_blocks import require_pointers, sort_compressed, sort_coordinates
 from streamsvd.kernels.entries import first_unsorted_row
 from streamsvd.kernels.spans import Array, cut
-from streamsvd.operators.sparse import SparseMatrix
-from streamsvd.readers.checking import labelled
+from streamsvd.operators.dense.cells import cells_in_memory
+from streamsvd.operators.source import Source
+from streamsvd.operators.sparse import Tiled
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job, run
 from streamsvd.storage.arrays import MemoryArray
@@ -20,12 +21,17 @@ _WHAT = "The sparse matrix"
 _ENTRIES_A_TASK = 1 << 22
 
 
-def from_sparse(x: Any, what: object = _WHAT) -> SparseMatrix:
+def source_of(x: Any) -> Source:
+    """A sparse matrix or a NumPy array."""
+    if hasattr(x, "tocsr"):
+        return tiles_of(x)
+    array = np.asarray(x)
+    require_matrix(array.shape, array.dtype, "The array")
+    return cells_in_memory(array)
+
+
+def tiles_of(x: Any, what: object = _WHAT) -> Tiled:
     """Check a sparse matrix and copy it into tiles: in memory if they fit, or else in scratch."""
-    if hasattr(x, "iloc"):
-        if any(dtype.fill_value != 0 for dtype in x.dtypes):
-            raise InputError("A sparse frame's fill value must be 0. Use frame.sparse.to_dense().")
-        return labelled(from_sparse(x.sparse.to_coo()), x.index, x.columns)
     require_matrix(x.shape, x.dtype, what)
     matrix = to_scipy(x)
     if matrix.format not in ("csr", "csc"):
@@ -36,7 +42,7 @@ def from_sparse(x: Any, what: object = _WHAT) -> SparseMatrix:
             _check_coordinates(matrix, what)
             if not fits_in_memory(matrix.nnz, dtype, copies=2):
                 panels = map(MemoryArray, (*matrix.coords, matrix.data))
-                return SparseMatrix.from_store(sort_coordinates(matrix.shape, *panels))
+                return Tiled.from_store(sort_coordinates(matrix.shape, *panels))
             matrix = _widened(matrix, dtype).tocsr()
         if len(matrix.indptr) != matrix.shape[axis] + 1 or len(matrix.indices) != len(matrix.data):
             raise InputError(f"{what} is damaged: its indptr, indices and data differ in length.")
@@ -48,24 +54,13 @@ def from_sparse(x: Any, what: object = _WHAT) -> SparseMatrix:
         if not fits_in_memory(n_entries, dtype, copies=1 if canonical else 2):
             used = slice(0, matrix.indptr[-1])
             panels = map(MemoryArray, (matrix.indptr, matrix.indices[used], matrix.data[used]))
-            return SparseMatrix.from_store(sort_compressed(matrix.shape, axis, *panels, what=what))
+            return Tiled.from_store(sort_compressed(matrix.shape, axis, *panels, what=what))
         rows = _widened(matrix.T if axis else matrix, dtype, copy=not canonical)
         if not canonical:
             rows.has_sorted_indices = rows.has_canonical_format = False
             rows.sum_duplicates()
-        tiled = SparseMatrix.from_csr(rows, dtype)
+        tiled = Tiled.from_csr(rows, dtype)
     return tiled.T if axis else tiled
-
-
-def from_networkx(graph: Any) -> SparseMatrix:
-    """The adjacency matrix, by the edges' ``weight``, with the nodes as ids in their own order."""
-    import networkx
-
-    if not len(graph):
-        raise InputError("The graph has no nodes.")
-    integers = all(isinstance(node, int | np.integer) for node in graph)
-    ids = np.array(list(graph)) if integers else np.array(list(map(str, graph)), object)
-    return labelled(from_sparse(networkx.to_scipy_sparse_array(graph, dtype=float)), ids, ids)
 
 
 def to_scipy(x: Any) -> Any:

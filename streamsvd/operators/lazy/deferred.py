@@ -1,0 +1,83 @@
+"""Sources that are read from a copy, which is made when it is first needed."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from numpy.typing import DTypeLike
+
+from streamsvd.errors import ResourceError
+from streamsvd.operators.dense.cells import DENSE
+from streamsvd.operators.products import multiply
+from streamsvd.operators.source import CellReader, EntryReader, Source, Traits, Walk
+from streamsvd.runtime.scheduler import job
+from streamsvd.storage.arrays import Panel
+
+
+class Deferred(Source):
+    """The source that `make` gives, once. Products come from `lazy` instead, if there is one."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        make: Callable[[], Source],
+        traits: Traits = DENSE,
+        lazy: Source | None = None,
+    ) -> None:
+        super().__init__(shape, dtype, traits)
+        self._make, self._lazy, self._flipped = make, lazy, False
+        self._made: list[Source] = []  # shared with the transpose
+
+    @property
+    def T(self) -> Source:
+        transpose = copy.copy(self)
+        transpose.shape, transpose._flipped = self.shape[::-1], not self._flipped
+        return transpose
+
+    def cells(self, walk: Walk) -> CellReader:
+        return self._turned(self._current()).cells(walk)
+
+    def entries(self, walk: Walk) -> EntryReader:
+        return self._turned(self._current()).entries(walk)
+
+    def product(self, X: Panel) -> Panel:
+        return multiply(self._turned(self._lazy or self._current()), X)
+
+    def known_sums(self, power: int) -> Panel | None:
+        return None if self._lazy is None else self._turned(self._lazy).known_sums(power)
+
+    def _current(self) -> Source:
+        if not self._made:
+            self._made.append(self._make())
+        return self._made[0]
+
+    def _turned(self, A: Source) -> Source:
+        return A.T if self._flipped else A
+
+
+class CopiedOnReturn(Deferred):
+    """`A`, which is dear to read. A job that comes back to it makes a copy, and reads that.
+
+    The copy ends with the job, since `A` may be a view of an array that its owner changes.
+    """
+
+    def __init__(self, A: Source, make_copy: Callable[[Source], Source]) -> None:
+        super().__init__(A.shape, A.stored, partial(make_copy, A), A.traits, A)
+        self.A = A
+
+    def product(self, X: Panel) -> Panel:
+        return multiply(self._turned(self._current()), X)
+
+    def _current(self) -> Source:
+        with job("copy") as running:
+            copies = running.copies
+            if self.A not in copies:
+                copies[self.A] = None
+            elif copies[self.A] is None:
+                copies[self.A] = self.A
+                with suppress(ResourceError):  # with no room for a copy, the work is only slower
+                    copies[self.A] = self._make()
+            current: Source = copies[self.A] or self.A
+            return current

@@ -1,0 +1,177 @@
+"""Sums of matrices, among them centring and diagonal and low-rank updates."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from streamsvd.kernels.moments import standardise_cells
+from streamsvd.kernels.spans import Array
+from streamsvd.operators.copying import sparse_copy
+from streamsvd.operators.forms import as_cells
+from streamsvd.operators.lazy.deferred import Deferred
+from streamsvd.operators.lazy.entrywise import Edited, Scaled
+from streamsvd.operators.products import multiply
+from streamsvd.operators.source import (
+    CellReader,
+    Entries,
+    EntryReader,
+    Reader,
+    Source,
+    Traits,
+    Walk,
+    empty_like,
+    part_memo,
+)
+from streamsvd.panels.algebra import cross, filled, scale_rows
+from streamsvd.panels.sweeps import Memo, Output, cast, lazy
+from streamsvd.storage.arrays import Panel
+
+
+def added(A: Source, B: Source, cancels: bool = False) -> Source:
+    """``A + B``. If the terms may nearly cancel, products lose no digits to float32."""
+    total = _Sum(A, B, cancels)
+    if total.traits.dense or not total.traits.has_entries:
+        return total
+    # Entries that both terms store must be seen once, and only a sort brings them together.
+    return Deferred(total.shape, total.dtype, partial(sparse_copy, total), total.traits, total)
+
+
+def plus_low_rank(A: Source, left: Panel, right: Panel, cancels: bool = False) -> Source:
+    """``A + left right'``, which has only products unless `A` is dense."""
+    return added(A, _LowRank(left, right, A), cancels or A.traits.reads_cells)
+
+
+def centred(A: Source, means: Panel, scales: Panel | None, cancels: bool) -> Source:
+    """``(A - means) / scales``, by columns."""
+    means = cast(means, np.float64)
+    factors = scales and lazy(np.reciprocal, cast(scales, np.float64))
+    if A.traits.reads_cells:  # one kernel is more than twice as fast as a sum of two sources
+        ones = filled(means.shape, 1.0)
+        return Edited(A, standardise, columns={"means": means, "factors": factors or ones})
+    if factors is not None:
+        A, means = Scaled(A, None, factors), lazy(np.multiply, means, factors)
+    right = lazy(lambda rows: rows[:, None], means)
+    return plus_low_rank(A, filled((A.shape[0], 1), -1.0), right, cancels)
+
+
+def standardise(values: Array, means: Array, factors: Array, gap: float = np.nan) -> Array:
+    """``(values - means) * factors``, rounded once, with `gap` for NaN. For `Operator.edit`."""
+    out = empty_like(values)
+    cells, target, by_row = np.atleast_2d(values), np.atleast_2d(out), values.ndim == 2
+    by_row = by_row and means.shape != (1, values.shape[1])
+    if not target.flags.c_contiguous:
+        cells, target, by_row = cells.T, target.T, not by_row
+    cells, means, factors = map(np.ascontiguousarray, (cells, means.ravel(), factors.ravel()))
+    standardise_cells(cells, means, factors, gap, by_row, target)
+    return out
+
+
+class _Sum(Source):
+    """Its entries are those of both terms, so some are repeated."""
+
+    def __init__(self, A: Source, B: Source, cancels: bool) -> None:
+        traits = Traits.shared([A.traits, B.traits]).reweighted
+        if traits.has_entries and (A.traits.dense or B.traits.dense):
+            traits = replace(traits, dense=True, has_gaps=False)
+        super().__init__(A.shape, np.result_type(A.dtype, B.dtype), traits)
+        self.A, self.B, self.cancels = A, B, cancels
+
+    @property
+    def T(self) -> Source:
+        return _Sum(self.A.T, self.B.T, self.cancels)
+
+    def cells(self, walk: Walk) -> CellReader:
+        halved, dtype = walk._replace(share=walk.share / 2), self.dtype
+        first, second = (as_cells(term).cells(halved) for term in (self.A, self.B))
+
+        def read(rows: slice, columns: slice, memo: Memo) -> Array:
+            window = first.read(rows, columns, part_memo(memo, 0))
+            other = second.read(rows, columns, part_memo(memo, 1))
+            return np.asarray(np.add(window, other, out=empty_like(window, dtype), dtype=dtype))
+
+        extent = max(first.extent[0], second.extent[0]), max(first.extent[1], second.extent[1])
+        return Reader(read, extent, max(first.grain, second.grain), flipped=first.flipped)
+
+    def entries(self, walk: Walk) -> EntryReader:
+        first, second = self.A.entries(walk), self.B.entries(walk)
+
+        def read(rows: slice, columns: slice, memo: Memo) -> Iterator[Entries]:
+            terms = enumerate((first, second))
+            return chain(*(term.read(rows, columns, part_memo(memo, at)) for at, term in terms))
+
+        return replace(first, read=read)
+
+    def product(self, X: Panel) -> Panel | None:
+        if self.cancels and self.traits.reads_cells:
+            return None
+        operand = cast(X, np.float64) if self.cancels else X
+        terms = multiply(self.A, operand), multiply(self.B, operand)
+        return lazy(_plus, *terms, out=Output(X.shape[1], X.dtype))
+
+    def known_sums(self, power: int) -> Panel | None:
+        if power != 1 or (first := self.A.known_sums(1)) is None:
+            return None
+        return (second := self.B.known_sums(1)) and lazy(np.add, first, second)
+
+
+class _LowRank(Source):
+    """``left right'``, as an update of `A`: its cells are worth reading only if `A`'s are."""
+
+    def __init__(self, left: Panel, right: Panel, A: Source) -> None:
+        traits = Traits(A.traits.dense, has_entries=A.traits.dense, cheap_passes=True)
+        super().__init__((left.shape[0], right.shape[0]), A.dtype, traits)
+        self.left, self.right, self._updated = left, right, A
+
+    @property
+    def T(self) -> Source:
+        return _LowRank(self.right, self.left, self._updated)
+
+    def cells(self, walk: Walk) -> CellReader:
+        left, right = self.left, cast(self.right, np.float64)
+
+        def read(rows: slice, columns: slice, _: Memo) -> Array:
+            across = right.read(columns.start, columns.stop)
+            return np.asarray(np.dot(left.read(rows.start, rows.stop), across.T))
+
+        return Reader(read, self.shape)
+
+    def product(self, X: Panel) -> Panel:
+        weights = cross([cast(self.right, np.float64)], cast(X, np.float64)).astype(X.dtype)
+        out = Output(X.shape[1], X.dtype)
+        return lazy(lambda rows: np.dot(rows, weights), cast(self.left, X.dtype), out=out)
+
+
+class Diagonal(Source):
+    def __init__(self, values: Panel, dtype: DTypeLike) -> None:
+        super().__init__(values.shape * 2, dtype, Traits(cheap_passes=True))
+        self.values = values
+
+    @property
+    def T(self) -> Source:
+        return self
+
+    def entries(self, walk: Walk) -> EntryReader:
+        diagonal = cast(self.values, self.dtype)
+
+        def read(rows: slice, columns: slice, _: Memo) -> Iterator[Entries]:
+            start = max(rows.start, columns.start)
+            values = diagonal.read(start, max(min(rows.stop, columns.stop), start))
+            if len(at := np.flatnonzero(values).astype(np.int32)):
+                piece = Entries(at, at.copy(), values[at])
+                yield piece.moved(start - rows.start, start - columns.start)
+
+        return Reader(read, self.shape, (1 << 12, 1))
+
+    def product(self, X: Panel) -> Panel:
+        return scale_rows(X, self.values)
+
+    def known_sums(self, power: int) -> Panel | None:
+        return cast(self.values, np.float64) if power == 1 else None
+
+
+def _plus(first: Array, second: Array) -> Array:
+    return np.asarray(np.add(first, second, out=empty_like(first)))

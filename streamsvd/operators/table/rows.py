@@ -1,0 +1,176 @@
+"""A table's columns, and the route of a pass over its rows."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from streamsvd.errors import InputError
+from streamsvd.kernels.spans import Array, cut, length
+from streamsvd.operators.dense.cells import PanelCells
+from streamsvd.operators.lazy.stacks import stacked
+from streamsvd.operators.reads import sweep_blocks
+from streamsvd.operators.source import Source
+from streamsvd.operators.table.parts import Part
+from streamsvd.operators.traversal import Route, one_pass, rows_a_task
+from streamsvd.panels.sweeps import Combine, Memo, Output, Swept, add_up, block_height
+from streamsvd.runtime.memory import return_freed_memory
+from streamsvd.runtime.scheduler import current_plan, job
+
+#: Some rows of a table: for each column, float64 numbers or an Arrow string array.
+Batch = dict[str, Any]
+
+# For a cell as it is decoded and converted. Text is a guess.
+CELL_BYTES = {"number": 32, "text": 128}
+_LEAST_ROWS_A_TASK = 1 << 15
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """`doubts` has the error for each column of text that was probably meant as numbers."""
+
+    parts: Sequence[Part]
+    kinds: Mapping[str, str]
+    doubts: Mapping[str, str]
+
+    @property
+    def n_rows(self) -> int:
+        return sum(part.n_rows for part in self.parts)
+
+    def sweep(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        columns: Sequence[str],
+        outputs: Sequence[Output] = (),
+        combine: Combine = add_up,
+        row_bytes: int = 0,
+    ) -> Swept:
+        """One pass of ``function(batch, first_row, *output_blocks)``."""
+        if not columns:
+            raise InputError("A pass over a table needs at least one column.")
+        require_columns(columns, list(self.kinds))
+        self._require_certain(columns)
+        with job(name):
+            written = sum(out.row_bytes for out in outputs)
+            route = self._route({name: self.kinds[name] for name in columns}, row_bytes, written)
+            swept = sweep_blocks(name, route, function, (), outputs, combine=combine)
+        if self.n_rows > 1 << 20:
+            return_freed_memory()
+        return swept
+
+    def as_matrix(self, columns: Sequence[str], dtype: DTypeLike) -> Source:
+        self._require_certain(self.kinds)
+
+        def gather(batch: Batch, _: int, out: Array) -> None:
+            out[...] = np.array(list(batch.values()), dtype).T
+
+        most = max(current_plan().task_bytes // max(self._column_bytes(), 1), 16)
+        groups = [columns[part] for part in cut(slice(0, len(columns)), most)]
+        with one_pass("gather"):
+            swept = [self.sweep("gather", gather, at, [Output(len(at), dtype)]) for at in groups]
+        return stacked([PanelCells(group.panels[0]) for group in swept], 1)
+
+    def _route(self, kinds: Mapping[str, str], row_bytes: int, written: int) -> Route:
+        plan, decoding = current_plan(), len(kinds) * self._column_bytes()
+        plan.require(plan.threads * decoding, f"Reading {len(kinds):,} columns at once")
+        size = row_bytes + written + sum(CELL_BYTES[kind] for kind in kinds.values())
+        step = block_height(size, min(plan.task_bytes // 2, 1 << 26))
+        parts = [part.prepared() for part in self.parts]
+        tops = np.array([0, *accumulate(part.n_rows for part in parts)])
+        spans = _spans(parts, plan.workers)
+        stops = np.array([span.stop for share in spans for span in share])
+
+        def blocks(band: slice, memo: Memo) -> Iterator[tuple[slice, Batch]]:
+            """A span is decoded once from its start, however many bands it has."""
+            if memo.get("at") != band.start:
+                number = int(np.searchsorted(tops, band.start, "right")) - 1
+                stop, top = stops[np.searchsorted(stops, band.start, "right")], tops[number]
+                rows = slice(int(band.start - top), int(stop - top))
+                memo.update(at=band.start, stop=stop, rest=None)
+                memo["batches"] = batches(parts[number], kinds, rows, step)
+            while (start := memo["at"]) < band.stop:
+                batch = memo["rest"] or next(memo["batches"])
+                count, room = len(next(iter(batch.values()))), band.stop - start
+                memo["rest"] = (
+                    {name: batch[name][room:] for name in batch} if count > room else None
+                )
+                memo["at"] += min(count, room)
+                yield slice(start, memo["at"]), {name: batch[name][:room] for name in batch}
+            if band.stop == memo["stop"]:
+                memo.clear()
+
+        height = max(rows_a_task(self.n_rows, 0, written), step) if written else self.n_rows
+        shares = [[band for span in share for band in cut(span, height)] for share in spans]
+        return Route(blocks, shares, decoding + plan.task_bytes // 2)
+
+    def _column_bytes(self) -> int:
+        return max((part.column_bytes for part in self.parts), default=0)
+
+    def _require_certain(self, columns: Iterable[str]) -> None:
+        for column in columns:
+            if column in self.doubts:
+                raise InputError(self.doubts[column])
+
+
+def batches(part: Part, kinds: Mapping[str, str], rows: slice, step: int) -> Iterator[Batch]:
+    for arrays in part.batches(list(kinds), rows, step):
+        pairs = zip(kinds.items(), arrays, strict=True)
+        yield {name: _converted(array, kind) for (name, kind), array in pairs}
+
+
+def require_columns(
+    names: Sequence[str], known: Sequence[str], where: object = "The table"
+) -> None:
+    """Refuse a name that is not among `known`."""
+    present = set(known)
+    for name in names:
+        if name not in present:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"{where} has no column {name!r}.{hint} It has: {some(known, 30)}.")
+
+
+def some(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _spans(parts: Sequence[Part], workers: int) -> list[list[slice]]:
+    """For each task, its spans of rows, none of which crosses from one part to the next."""
+    n_rows = sum(part.n_rows for part in parts)
+    share = max(math.ceil(n_rows / (4 * workers)), _LEAST_ROWS_A_TASK)
+    share = math.ceil(n_rows / math.ceil(n_rows / share)) if n_rows else share  # all alike
+    shares: list[list[slice]] = []
+    taken, top = share, 0
+    for part in parts:
+        grain = part.grain
+        # A task must decode a row group from its start, so one is split only to fill workers.
+        pieces = max(round(grain / max(4 * share, _LEAST_ROWS_A_TASK)), 1)
+        step = math.ceil(grain / pieces) if grain > share else share // grain * grain
+        for rows in cut(slice(top, top := top + part.n_rows), step):
+            if taken + length(rows) > share:
+                shares.append([])
+                taken = 0
+            shares[-1].append(rows)
+            taken += length(rows)
+    return shares
+
+
+def _converted(array: Any, kind: str) -> Any:
+    if isinstance(array, np.ndarray) and kind == "number":
+        return np.ascontiguousarray(array, np.float64)
+    import pyarrow as pa
+
+    if isinstance(array, np.ndarray):
+        array = pa.array(array, from_pandas=True)
+    elif isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if kind == "text":
+        return array.cast(pa.string())
+    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
