@@ -7,10 +7,8 @@ from typing import Any, Self
 import pandas as pd
 from sklearn.base import BaseEstimator
 
-from streamsvd.errors import warn
-from streamsvd.operators.table.table import Table
-from streamsvd.readers.tables.reading import as_table
-from streamsvd.runtime.scheduler import job
+from streamsvd import engine
+from streamsvd.engine import Table
 
 from .reporting import Summary
 
@@ -20,8 +18,8 @@ class CausalEstimator(BaseEstimator):  # type: ignore[misc]
 
     @contextmanager
     def _reading(self, source: Any) -> Iterator[Table]:
-        with job(type(self).__name__) as running:
-            table, before = as_table(source), running.passes
+        with engine.job(type(self).__name__) as running:
+            table, before = engine.as_table(source), running.passes
             yield table
             self.n_passes_ = running.passes - before
 
@@ -29,7 +27,7 @@ class CausalEstimator(BaseEstimator):  # type: ignore[misc]
         self.n_rows_, self.n_rows_dropped_ = n_rows, table.shape[0] - n_rows
         self._warnings = [str(concern) for concern in concerns]
         for concern in concerns:
-            warn(str(concern), type(concern))
+            engine.warn(str(concern), type(concern))
         return self
 
     def _rows_used(self) -> str:

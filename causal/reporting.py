@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.plotting import literal
+from streamsvd import engine
+from streamsvd.engine import Array, InputError
 
 
 class OverlapWarning(UserWarning):
@@ -45,4 +44,4 @@ def draw_surface(ax: Any, x: Array, y: Array, effects: Array, label: str) -> Non
     reach = np.abs(np.nan_to_num(effects)).max() or 1.0
     ax.set_facecolor("0.8")
     mesh = ax.pcolormesh(x, y, effects, cmap="RdBu_r", vmin=-reach, vmax=reach, shading="nearest")
-    ax.figure.colorbar(mesh, ax=ax, label=literal(label))
+    ax.figure.colorbar(mesh, ax=ax, label=engine.literal(label))

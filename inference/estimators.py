@@ -2,8 +2,7 @@
 
 from sklearn.base import BaseEstimator
 
-from streamsvd.panels.pickling import SelfContained
-from streamsvd.storage.arrays import Panel
+from streamsvd.engine import Panel, SelfContained
 
 
 class PanelEstimator(SelfContained, BaseEstimator):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from .rows import Batch, Level, show
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone, is_classifier
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array, InputError
 
 from .features import Feature, encode
 from .rows import Batch, Folds, positions_by_code

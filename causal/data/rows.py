@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.random import random_uniform
-from streamsvd.kernels.spans import Array
+from streamsvd import engine
+from streamsvd.engine import Array
 
 Level = str | float
 # The levels that name a group of rows.
@@ -146,9 +145,9 @@ def describe_group(names: Sequence[str], key: Sequence[Level]) -> str:
     return " and ".join(f"{name} = {show(level)}" for name, level in zip(names, key, strict=True))
 
 
-@kernel
+@engine.kernel
 def _uniforms_at(seed: int, index: Array) -> Array:
     out = np.empty(len(index))
     for position in range(len(index)):
-        out[position] = random_uniform(seed, index[position])
+        out[position] = engine.random_uniform(seed, index[position])
     return out

@@ -7,13 +7,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import InputError
-from streamsvd.operators.table.rows import require_columns
-from streamsvd.operators.table.table import Table
-from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.sweeps import add_up
-from streamsvd.runtime.scheduler import current_plan
+from streamsvd import engine
+from streamsvd.engine import InputError, Table
 
 from .rows import Batch, Block, Folds, Names, as_names
 
@@ -34,9 +29,9 @@ class StudySettings:
         return cls(**{field.name: getattr(estimator, field.name) for field in fields(cls)})
 
     def __post_init__(self) -> None:
-        require_count("n_folds", self.n_folds, 2)
-        require_count("sample_size", self.sample_size, 1)
-        require_choice("missing", self.missing, ("raise", "drop"))
+        engine.require_count("n_folds", self.n_folds, 2)
+        engine.require_count("sample_size", self.sample_size, 1)
+        engine.require_choice("missing", self.missing, ("raise", "drop"))
 
 
 @dataclass(frozen=True)
@@ -67,12 +62,12 @@ class Study:
                     raise InputError(f"Column {name!r} is given as {role_of[name]} and as {role}.")
                 role_of[name] = role
         coded = as_names(categorical)
-        require_columns([*role_of, *coded], table.columns)
+        engine.require_columns([*role_of, *coded], table.columns)
         categories = {name for name in role_of if name in coded or table.kinds[name] == "text"}
         for role in numeric:
             for name in categories.intersection(roles[role]):
                 raise InputError(f"Column {name!r} is categorical, but {role} must be numeric.")
-        folds = Folds(settings.n_folds, draw_seed(settings.random_state))
+        folds = Folds(settings.n_folds, engine.draw_seed(settings.random_state))
         return cls(table, tuple(role_of), frozenset(categories), settings, folds)
 
     @property
@@ -84,7 +79,7 @@ class Study:
         self,
         name: str,
         visit: Callable[[Batch], Total],
-        combine: Callable[[Total, Total], Total] = add_up,
+        combine: Callable[[Total, Total], Total] = engine.add_up,
     ) -> Total:
         """`visit` of the complete rows of every block, combined in row order. One pass."""
         on_block = partial(_visit_complete_rows, visit, self.settings.missing == "drop")
@@ -93,7 +88,7 @@ class Study:
 
     def require_room(self, purpose: str, *, summed: int = 0, held: int = 0) -> None:
         """Refuse a fit whose passes add up `summed` bytes, or that holds `held` between them."""
-        plan = current_plan()
+        plan = engine.current_plan()
         tasks = min(4 * plan.workers, self.table.shape[0] // 32_768 + 1)
         # A pass holds one partial sum for each task, and two more for each that is running.
         plan.require(max((tasks + 2 * min(plan.threads, tasks)) * summed, held), purpose)

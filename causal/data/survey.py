@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamsvd.errors import InputError
+from streamsvd.engine import InputError
 
 from .features import Scatter, features_of
 from .rows import Batch, Key, Level, show

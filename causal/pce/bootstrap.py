@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from scipy.special import pdtr
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..data.features import pseudo_inverse, weighted_gram
 from ..data.rows import BOOTSTRAP_STREAM, Batch

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import ClassVar
 
-from streamsvd.errors import InputError
+from streamsvd.engine import InputError
 
 GAUSSIAN, FGM, FRANK, CLAYTON = range(4)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..reporting import BiasWarning, OverlapWarning
 from .nuisances import LEARNED_CLIP

@@ -1,7 +1,6 @@
 """Localized principal causal effects (thesis, chapter 3)."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array, InputError
 
 from ..base import CausalEstimator
 from ..data.learners import is_learner
@@ -24,7 +22,6 @@ from .settings import PCESettings
 from .setup import Arms
 
 
-@dataclass(eq=False, repr=False)
 class LocalPCE(CausalEstimator):
     """The effect of a binary treatment among units whose intermediate would be near (m1, m0).
 
@@ -82,18 +79,32 @@ class LocalPCE(CausalEstimator):
     n_rows_, n_rows_dropped_, n_passes_ : int
     """
 
-    copula: Copula | Sequence[Copula]
-    bandwidth: float | str = "localized"
-    _: KW_ONLY
-    nuisances: str = "by_arm"
-    propensity_model: Any = None
-    outcome_model: Any = None
-    n_bootstrap: int = 0
-    level: float = 0.95
-    n_folds: int = 5
-    sample_size: int = 200_000
-    missing: str = "raise"
-    random_state: Any = 0
+    def __init__(
+        self,
+        copula: Copula | Sequence[Copula],
+        bandwidth: float | str = "localized",
+        *,
+        nuisances: str = "by_arm",
+        propensity_model: Any = None,
+        outcome_model: Any = None,
+        n_bootstrap: int = 0,
+        level: float = 0.95,
+        n_folds: int = 5,
+        sample_size: int = 200_000,
+        missing: str = "raise",
+        random_state: Any = 0,
+    ) -> None:
+        self.copula = copula
+        self.bandwidth = bandwidth
+        self.nuisances = nuisances
+        self.propensity_model = propensity_model
+        self.outcome_model = outcome_model
+        self.n_bootstrap = n_bootstrap
+        self.level = level
+        self.n_folds = n_folds
+        self.sample_size = sample_size
+        self.missing = missing
+        self.random_state = random_state
 
     def fit(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..data.learners import is_learner
 from ..data.study import Study

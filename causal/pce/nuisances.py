@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array, InputError
 
 from ..data.features import Feature, Standardized, block_diagonal, describe, encode, pseudo_inverse
 from ..data.learners import CrossFitted

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.plotting import axes_or_new, literal
+from streamsvd import engine
+from streamsvd.engine import Array, InputError
 
 from ..reporting import draw_surface
 from .copulas import Copula
@@ -22,7 +21,7 @@ def surface(fit: PrincipalEffects, copula: Copula | None, ax: Any) -> Any:
     grid = strata.pivot(index="m1", columns="m0", values="estimate")
     if min(grid.shape) < 2:
         raise InputError("A surface needs a grid of strata. Fit without `strata` to get one.")
-    ax = axes_or_new(ax)
+    ax = engine.axes_or_new(ax)
     draw_surface(ax, grid.columns.to_numpy(), grid.index.to_numpy(), grid.to_numpy(), _label(fit))
     ax.axline((grid.columns[0],) * 2, slope=1, color="0.3", linestyle=":", linewidth=1)
     ax.set(xlabel=_axis(fit, "m0"), ylabel=_axis(fit, "m1"), title=f"Copula {name}")
@@ -34,7 +33,9 @@ def dissociative(fit: PrincipalEffects, ax: Any) -> Any:
     if chosen.empty:
         raise InputError("No fitted stratum has m1 = m0. Add some to `strata`.")
     ax = _slice(fit, chosen, ax)
-    ax.set(xlabel=literal(f"{fit.intermediate} in either arm (m1 = m0)"), title="Dissociative")
+    ax.set(
+        xlabel=engine.literal(f"{fit.intermediate} in either arm (m1 = m0)"), title="Dissociative"
+    )
     return ax
 
 
@@ -54,16 +55,16 @@ def associative(fit: PrincipalEffects, m0: float | None, ax: Any) -> Any:
 
 
 def overlap(fit: PrincipalEffects, ax: Any) -> Any:
-    ax = axes_or_new(ax)
+    ax = engine.axes_or_new(ax)
     for arm in ("control", "treated"):
         ax.stairs(fit.overlap[arm], np.linspace(0, 1, 101), fill=True, alpha=0.5, label=arm)
-    ax.set(xlabel=literal(f"propensity of {fit.treatment}"), ylabel="rows", title="Overlap")
+    ax.set(xlabel=engine.literal(f"propensity of {fit.treatment}"), ylabel="rows", title="Overlap")
     ax.legend()
     return ax
 
 
 def _slice(fit: PrincipalEffects, chosen: Any, ax: Any) -> Any:
-    ax = axes_or_new(ax)
+    ax = engine.axes_or_new(ax)
     ax.axhline(0, color="0.3", linewidth=0.8)
     frames = _by_copula(fit, chosen.sort_values("m1", kind="stable"))
     nudge = 0.012 * np.ptp(chosen.m1.to_numpy())  # keeps the copulas' intervals apart
@@ -71,7 +72,7 @@ def _slice(fit: PrincipalEffects, chosen: Any, ax: Any) -> Any:
         x = frame.m1 + nudge * (position - (len(frames) - 1) / 2)
         reach = frame.upper - frame.estimate
         ax.errorbar(x, frame.estimate, reach, marker="o", markersize=4, capsize=2, label=name)
-    ax.set_ylabel(literal(f"{_label(fit)}, {100 * fit.settings.level:g}% interval"))
+    ax.set_ylabel(engine.literal(f"{_label(fit)}, {100 * fit.settings.level:g}% interval"))
     ax.legend(title="copula")
     return ax
 
@@ -91,6 +92,6 @@ def _label(fit: PrincipalEffects) -> str:
 
 
 def _axis(fit: PrincipalEffects, which: str) -> str:
-    return literal(
+    return engine.literal(
         f"{fit.intermediate} if {'treated' if which == 'm1' else 'not treated'} ({which})"
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import InputError
+from streamsvd import engine
+from streamsvd.engine import InputError
 
 from ..data.learners import is_learner
 from ..data.study import StudySettings
@@ -44,8 +44,8 @@ class PCESettings(StudySettings):
             raise InputError(
                 f"bandwidth is {width!r}; give a positive number, 'localized' or 'pointwise'."
             )
-        require_choice("nuisances", self.nuisances, ("by_arm", "pooled"))
-        require_count("n_bootstrap", self.n_bootstrap, 2 if self.n_bootstrap else 0)
+        engine.require_choice("nuisances", self.nuisances, ("by_arm", "pooled"))
+        engine.require_count("n_bootstrap", self.n_bootstrap, 2 if self.n_bootstrap else 0)
         normal_quantile(self.level)
         given = self.propensity_model
         known = isinstance(given, str) or (isinstance(given, float) and 0 < given < 1)

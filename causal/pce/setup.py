@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array, InputError
 
 from ..data.features import Standardized, describe, features_of, fit_logistic, weighted_gram
 from ..data.learners import cross_fit, is_learner

@@ -6,9 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.runtime.memory import pool
+from streamsvd import engine
+from streamsvd.engine import Array
 
 from ..data.features import weighted_gram
 from ..data.rows import Batch
@@ -60,7 +59,7 @@ def row_terms(
     """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, _TOTALS)."""
     seen = tile.arm[span], tile.intermediate[span]
     window = windows(nuisances.beta @ tile.design[:, span], nuisances.sds, *seen)
-    terms = pool.empty((_ROW_TERMS, *window.shape[:2]), float)
+    terms = engine.pool.empty((_ROW_TERMS, *window.shape[:2]), float)
     totals = np.zeros((len(window), _TOTALS))
     fitted = share[span], outcome[0][span], np.ascontiguousarray(outcome[1][:, span])
     reach = NEARBY_BANDWIDTHS * windows.bandwidth
@@ -161,7 +160,7 @@ def _scores(tile: Tile, nuisances: ArmModels, share: Array, residual: Array) -> 
     width = len(tile.design)
     in_arm = np.stack([1.0 - tile.arm, tile.arm])
     misses, errors = (tile.intermediate - nuisances.beta @ tile.design) * in_arm, residual * in_arm
-    scores = pool.empty((5 * width + 4, len(share)), float)
+    scores = engine.pool.empty((5 * width + 4, len(share)), float)
     alpha, beta, spread, gamma = np.split(scores, [width, 3 * width, 3 * width + 2])
     gamma = gamma.reshape(2, width + 1, -1)
     np.multiply(tile.design, tile.arm - share, out=alpha)
@@ -179,7 +178,7 @@ def _add_overlap(tile: Tile, share: Array, sums: Sums) -> None:
     sums["extreme"] += np.count_nonzero((share <= LEARNED_CLIP) | (share >= 1 - LEARNED_CLIP))
 
 
-@kernel(fastmath={"contract"})
+@engine.kernel(fastmath={"contract"})
 def _terms(
     window: Array,
     strata: Array,

@@ -10,9 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.runtime.memory import pool
+from streamsvd import engine
+from streamsvd.engine import Array
 
 from .copulas import CLAYTON, FGM, FRANK, GAUSSIAN, Copula
 
@@ -59,7 +58,7 @@ class StratumWindows:
     def _evaluate(
         self, means: Array, sds: Array, arm: Array, observed: Array, with_masses: bool
     ) -> tuple[Array, Array]:
-        window = pool.empty((len(self.strata), len(arm), CHANNELS), float)
+        window = engine.pool.empty((len(self.strata), len(arm), CHANNELS), float)
         given = (self.strata, self.bandwidth, self.copula.parameter, means, sds, arm, observed)
         if self.copula.family == GAUSSIAN:
             _closed_form(*given, window)
@@ -75,7 +74,7 @@ def gauss_hermite(count: int) -> tuple[Array, Array]:
     return abscissae, weights / weights.sum()
 
 
-@kernel(fastmath={"contract", "arcp"})
+@engine.kernel(fastmath={"contract", "arcp"})
 def _closed_form(
     strata: Array,
     h: float,
@@ -126,7 +125,7 @@ def _closed_form(
             )
 
 
-@kernel
+@engine.kernel
 def _margin(family: int, theta: float, score: float) -> tuple[float, float]:
     """The parts of the density that depend on one normal score alone: an argument and a factor."""
     u = max(0.5 * math.erfc(-score / math.sqrt(2)), _TINY)
@@ -139,7 +138,7 @@ def _margin(family: int, theta: float, score: float) -> tuple[float, float]:
     return math.expm1(exponent), exponent * (1 + 1 / theta)
 
 
-@kernel(fastmath={"contract", "arcp"})
+@engine.kernel(fastmath={"contract", "arcp"})
 def _densities(
     family: int, theta: float, argument: float, factor: float, others: Array, out: Array
 ) -> None:
@@ -157,7 +156,7 @@ def _densities(
             out[k] = theta * whole * factor * others[1, k] / (whole - argument * others[0, k]) ** 2
 
 
-@kernel(fastmath={"contract", "reassoc"})
+@engine.kernel(fastmath={"contract", "reassoc"})
 def _quadrature(
     strata: Array,
     h: float,
@@ -246,7 +245,7 @@ def _quadrature(
                 out[D_WEIGHT + 2 * kind + other] = _dot(density, slopes[other, kind])
 
 
-@kernel(fastmath={"contract", "reassoc"})
+@engine.kernel(fastmath={"contract", "reassoc"})
 def _dot(left: Array, right: Array) -> float:
     total = 0.0
     for index in range(len(left)):

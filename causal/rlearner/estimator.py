@@ -3,23 +3,20 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.runtime.location import Location
-from streamsvd.storage.records import Record
+from streamsvd.engine import Location, Record
 
 from ..base import CausalEstimator
 from ..data.rows import Level, Names, as_names, describe_group, show
 from ..data.study import Study
 from ..data.survey import survey
 from ..reporting import Summary, normal_quantile
-from . import plots, queries
-from . import saving as r_saving
+from . import plots, queries, saving
 from .fit import fit_strata
 from .settings import RLearnerSettings, Roles
 from .surface import Effects
@@ -27,7 +24,6 @@ from .surface import Effects
 _MOST_STRATA = 50
 
 
-@dataclass(eq=False, repr=False)
 class RLearner(CausalEstimator):
     """The effect of dose t against a reference dose, as a function of covariates x.
 
@@ -82,24 +78,44 @@ class RLearner(CausalEstimator):
         Complete rows, rows with missing values, and passes over the table.
     """
 
-    reference: Level
-    _: KW_ONLY
-    method: str = "limit"
-    sieve: str = "auto"
-    n_intervals: int | tuple[int, int] | None = None
-    knots: str | Mapping[str, Sequence[float]] = "auto"
-    undersmooth: bool = True
-    rho: float | None = None
-    outcome_model: Any = None
-    treatment_model: Any = None
-    treatment_law: Any = None
-    nuisance_intervals: int | None = None
-    nuisance_interactions: bool = True
-    stratify: bool = True
-    n_folds: int = 5
-    sample_size: int = 200_000
-    missing: str = "raise"
-    random_state: Any = 0
+    def __init__(
+        self,
+        reference: Level,
+        *,
+        method: str = "limit",
+        sieve: str = "auto",
+        n_intervals: int | tuple[int, int] | None = None,
+        knots: str | Mapping[str, Sequence[float]] = "auto",
+        undersmooth: bool = True,
+        rho: float | None = None,
+        outcome_model: Any = None,
+        treatment_model: Any = None,
+        treatment_law: Any = None,
+        nuisance_intervals: int | None = None,
+        nuisance_interactions: bool = True,
+        stratify: bool = True,
+        n_folds: int = 5,
+        sample_size: int = 200_000,
+        missing: str = "raise",
+        random_state: Any = 0,
+    ) -> None:
+        self.reference = reference
+        self.method = method
+        self.sieve = sieve
+        self.n_intervals = n_intervals
+        self.knots = knots
+        self.undersmooth = undersmooth
+        self.rho = rho
+        self.outcome_model = outcome_model
+        self.treatment_model = treatment_model
+        self.treatment_law = treatment_law
+        self.nuisance_intervals = nuisance_intervals
+        self.nuisance_interactions = nuisance_interactions
+        self.stratify = stratify
+        self.n_folds = n_folds
+        self.sample_size = sample_size
+        self.missing = missing
+        self.random_state = random_state
 
     def fit(
         self,
@@ -236,16 +252,16 @@ class RLearner(CausalEstimator):
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the fit to a Zarr folder, without the rows and without any learner or law."""
         check_is_fitted(self)
-        state = {key: getattr(self, name) for key, name in r_saving.ATTRIBUTES.items()}
+        state = {key: getattr(self, name) for key, name in saving.ATTRIBUTES.items()}
         state |= {"parameters": self._plain_parameters(), "tuning": self.tuning_.to_dict("list")}
-        r_saving.FORMAT.write(Location.of(path), Record(state=state), overwrite)
+        saving.FORMAT.write(Location.of(path), Record(state=state), overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a fit that `save` wrote."""
-        state = r_saving.FORMAT.read(Location.of(path)).state
+        state = saving.FORMAT.read(Location.of(path)).state
         model = cls(**state["parameters"])
-        for key, name in r_saving.ATTRIBUTES.items():
+        for key, name in saving.ATTRIBUTES.items():
             setattr(model, name, state[key])
         model.tuning_ = pd.DataFrame(state["tuning"])
         return model

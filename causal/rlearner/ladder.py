@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from streamsvd.errors import InputError
+from streamsvd.engine import InputError
 
 from ..data.learners import is_learner
 from ..splines.bases import EffectBasis, Sieve

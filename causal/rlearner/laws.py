@@ -8,8 +8,7 @@ import pandas as pd
 from scipy import stats
 from scipy.special import expit
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array, InputError
 
 from ..data.features import Feature, Scatter, Standardized, fit_logistic, pseudo_inverse
 from ..data.learners import Predictor

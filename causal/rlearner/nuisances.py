@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.runtime.scheduler import current_plan
+from streamsvd import engine
+from streamsvd.engine import Array, InputError
 
 from ..data.features import features_of
 from ..data.learners import Predictor, cross_fit, is_learner
@@ -162,7 +161,7 @@ def _with_models(
     dose, named, folds = nuisances.dose, settings.precomputed, sample.folds
     features = features_of(sample.covariates, sample.group.levels)
     if settings.learns or isinstance(settings.treatment_law, str):
-        current_plan().require_locally(
+        engine.current_plan().require_locally(
             32 * len(rows) * (len(features) + dose.size),
             f"Fitting models to {len(rows):,} rows (sample_size) of {len(features)} features",
         )

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
+from streamsvd import engine
+from streamsvd.engine import Array
 
 from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis, Sieve
@@ -153,7 +153,7 @@ def _add_gram(grams: dict[int, Array], cell: int, products: Array) -> None:
         grams[cell] = products.T @ products
 
 
-@kernel
+@engine.kernel
 def _fill_products(values: Array, residuals: Array, positions: Array, out: Array) -> None:
     width = residuals.shape[1] - 1
     for slot in range(len(positions)):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from streamsvd.errors import InputError
-from streamsvd.plotting import axes_or_new, literal
+from streamsvd import engine
+from streamsvd.engine import InputError
 
 from ..data.rows import Level, describe_group
 from ..reporting import OverlapWarning, draw_surface
@@ -46,7 +46,7 @@ def curves(effects: Effects, reference: Level, x: Any, level: float, ax: Any) ->
     if not isinstance(rows, pd.DataFrame) or len(rows) > _MOST_CURVES:
         raise InputError(f"Give a DataFrame or dict of at most {_MOST_CURVES} rows, one a curve.")
     grid, extent = effects.dose_grid, _largest(effects, {})[1].support.dose
-    found, ax = _quietly(effects, rows, grid, level), axes_or_new(ax)
+    found, ax = _quietly(effects, rows, grid, level), engine.axes_or_new(ax)
     atoms = {atom for fit in effects.surfaces.values() for atom in fit.support.dose.bins.atoms}
     apart = np.array([extent.bins.degree < 2 or dose in atoms for dose in grid])
     along = _positions(extent, grid, ax.xaxis)
@@ -65,7 +65,7 @@ def curves(effects: Effects, reference: Level, x: Any, level: float, ax: Any) ->
             points, nudge = curve[apart], 0.01 * np.ptp(along) * (row - (len(rows) - 1) / 2)
             reach = points.upper - points.estimate
             ax.errorbar(along[apart] + nudge, points.estimate, reach, fmt="o", capsize=2, **style)
-    ax.set_ylabel(literal(f"{_label(effects, reference)}, {100 * level:g}% interval"))
+    ax.set_ylabel(engine.literal(f"{_label(effects, reference)}, {100 * level:g}% interval"))
     if effects.columns:
         ax.legend()
     return ax
@@ -82,7 +82,7 @@ def surface(
     held = {name: value for name, value in (held | dict(at)).items() if name != across.name}
     found = _quietly(effects, pd.DataFrame(held | {across.name: across.grid}), along.grid, None)
     values = found.estimate.mask(found.outside).to_numpy().reshape(len(across.grid), -1)
-    ax = axes_or_new(ax)
+    ax = engine.axes_or_new(ax)
     x, y = _positions(along, along.grid, ax.xaxis), _positions(across, across.grid, ax.yaxis)
     draw_surface(ax, x, y, values, _label(effects, reference))
     ax.set_title(_listed(held))
@@ -90,7 +90,7 @@ def surface(
 
 
 def overlap(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax: Any) -> Any:
-    (stratum, fitted), ax = _largest(effects, at), axes_or_new(ax)
+    (stratum, fitted), ax = _largest(effects, at), engine.axes_or_new(ax)
     support = fitted.support
     x, columns = _bins(support.dose, ax.xaxis)
     if support.modifiers:
@@ -107,7 +107,7 @@ def overlap(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax:
         ax.axvline(fitted.reference, color="C3", linestyle="--", label="reference")
         ax.legend()
     where = f" where {describe_group(list(stratum), tuple(stratum.values()))}" if stratum else ""
-    ax.set_title(literal(f"Overlap{where}"))
+    ax.set_title(engine.literal(f"Overlap{where}"))
     return ax
 
 
@@ -141,10 +141,10 @@ def _extent(fitted: Surface, modifier: str | None) -> Extent:
 
 def _positions(extent: Extent, values: Any, axis: Any) -> Any:
     """Where `values` go on a Matplotlib axis, which gets its label and any category names."""
-    axis.set_label_text(literal(extent.name))
+    axis.set_label_text(engine.literal(extent.name))
     if extent.bins.degree:
         return np.array(values)
-    axis.set_ticks(range(len(values)), [literal(_short(value)) for value in values])
+    axis.set_ticks(range(len(values)), [engine.literal(_short(value)) for value in values])
     return np.arange(len(values))
 
 
@@ -162,7 +162,7 @@ def _short(value: Any) -> str:
 
 
 def _listed(values: Mapping[str, Any]) -> str:
-    return literal(", ".join(f"{name} = {_short(value)}" for name, value in values.items()))
+    return engine.literal(", ".join(f"{name} = {_short(value)}" for name, value in values.items()))
 
 
 def _label(effects: Effects, reference: Level) -> str:

@@ -8,13 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from streamsvd.errors import InputError, warn
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.table.rows import require_columns
-from streamsvd.operators.table.table import Table
-from streamsvd.panels.sweeps import add_up
-from streamsvd.readers.tables.reading import as_table
-from streamsvd.runtime.scheduler import current_plan, job
+from streamsvd import engine
+from streamsvd.engine import Array, InputError, Table
 
 from ..data.rows import Batch, Block, Key
 from ..reporting import OverlapWarning, intervals, standard_errors
@@ -56,7 +51,7 @@ def _open_query(
         if effects.columns:
             raise InputError(f"The effect depends on {', '.join(effects.columns)}: pass a table.")
         x = {"row": [0.0]}
-    table = as_table(as_frame(x))
+    table = engine.as_table(as_frame(x))
     treatment, kind = effects.treatment, effects.kinds[effects.treatment]
     if t is not None and grid is not None:
         raise InputError("Give t or grid, not both.")
@@ -71,7 +66,7 @@ def _open_query(
     wanted = {name: effects.kinds[name] for name in effects.columns} | (
         {t: kind} if is_column else {}
     )
-    require_columns([*effects.columns, *extra], table.columns)
+    engine.require_columns([*effects.columns, *extra], table.columns)
     for name, fitted in wanted.items():
         if table.kinds[name] != fitted:
             raise InputError(
@@ -93,7 +88,7 @@ def _open_query(
     return table, Query(effects, columns, each=as_column(given))
 
 
-@job("effect")
+@engine.job("effect")
 def row_effects(effects: Effects, x: Any, t: Any, grid: Any, level: float | None) -> Any:
     """Intervals at `level`, or with None the predicting fit's estimates alone."""
     if x is None and np.ndim(t) == 1 and grid is None:
@@ -120,7 +115,7 @@ def row_effects(effects: Effects, x: Any, t: Any, grid: Any, level: float | None
     return result if with_doses else _indexed_like(x, result)
 
 
-@job("best_dose")
+@engine.job("best_dose")
 def best_doses(effects: Effects, x: Any, grid: Any, sign: float, level: float) -> Any:
     table, query = _open_query(effects, x, None, effects.dose_grid if grid is None else grid)
     candidates, no_dose = pd.Series(np.asarray(query.grid)), (*NO_ESTIMATE, -1.0)
@@ -138,7 +133,7 @@ def best_doses(effects: Effects, x: Any, grid: Any, sign: float, level: float) -
     return _indexed_like(x, _tall_frame(table, query, answer, no_dose, frame))
 
 
-@job("average")
+@engine.job("average")
 def average_effects(
     effects: Effects, x: Any, t: Any, grid: Any, by: list[str], level: float
 ) -> pd.DataFrame:
@@ -146,7 +141,11 @@ def average_effects(
     table, query = _open_query(effects, x, t, grid, by)
     visit = partial(_segment_sums, query, by)
     segments = table.fold_rows(
-        "average", visit, query.columns, lambda a, b: _check_segments(add_up(a, b)), row_bytes=200
+        "average",
+        visit,
+        query.columns,
+        lambda a, b: _check_segments(engine.add_up(a, b)),
+        row_bytes=200,
     )
     records = []
     for segment in sorted(segments, key=lambda key: [(part is None, part) for part in key]):
@@ -178,7 +177,7 @@ def average_effects(
         records.append(pd.DataFrame(labels | found | counts))
     result = pd.concat(records, ignore_index=True)
     if outside_rows := int(result.rows_outside.sum()):
-        warn(
+        engine.warn(
             f"{outside_rows:,} effects in these averages are outside the data (see rows_outside). "
             "Those beyond its range are left out; those in poor overlap are extrapolated.",
             OverlapWarning,
@@ -214,7 +213,7 @@ def _tall_frame(
 
     width = len(blank)
     panel = table.map_rows("effect", visit, query.columns, width, 48 * query.n_doses + 200)
-    if 48 * width * table.shape[0] > current_plan().result_bytes:
+    if 48 * width * table.shape[0] > engine.current_plan().result_bytes:
         import dask.dataframe as dd
 
         step = max(1_000_000 // width, 1)
@@ -225,7 +224,7 @@ def _tall_frame(
         )
     result = frame(panel.read(0, panel.shape[0]), 0)
     if outside := int(result.outside.sum()):
-        warn(
+        engine.warn(
             f"{outside:,} of {len(result):,} effects are flagged as outside: "
             f"{int(result.estimate.isna().sum()):,} have a value that is missing or beyond the "
             "fitted data, and no estimate; any others have hardly any similar rows at that dose.",
@@ -258,7 +257,7 @@ def _segment_sums(query: Query, by: list[str], block: Block, start: int) -> dict
                 thin[covered] = surface.thin(tile).sum(axis=0)[dose.bin_of(doses.where(covered))]
             total = np.zeros((basis.shape[0], right.size))
             basis.modifiers(tile).add_cross(right, total)
-            sums = add_up(sums, {key: {"basis": total, "used": len(tile), "thin": thin}})
+            sums = engine.add_up(sums, {key: {"basis": total, "used": len(tile), "thin": thin}})
         segments[segment] = sums
         _check_segments(segments)
     return segments

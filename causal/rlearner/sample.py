@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamsvd.errors import InputError
+from streamsvd.engine import InputError
 
 from ..data.rows import Batch, Folds, Key, Level, describe_group, show
 from ..data.survey import Group

@@ -1,6 +1,6 @@
 """The keys under which a fit is saved. A field that is renamed keeps its key: see `Form`."""
 
-from streamsvd.storage.records import Form, RecordFormat
+from streamsvd.engine import Form, RecordFormat
 
 from ..splines.bases import Axis, EffectBasis, Sieve
 from .support import Extent, Support

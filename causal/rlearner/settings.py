@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import InputError
+from streamsvd import engine
+from streamsvd.engine import InputError
 
 from ..data.learners import is_learner
 from ..data.rows import Level, as_names
@@ -60,17 +60,17 @@ class RLearnerSettings(StudySettings):
         super().__post_init__()
         if not isinstance(self.reference, str | Real | np.bool_):
             raise InputError(f"reference is {self.reference!r}; give the dose to compare with.")
-        require_choice("method", self.method, ("limit", "thesis"))
-        require_choice("sieve", self.sieve, ("auto", "tensor", "additive", "pairwise"))
+        engine.require_choice("method", self.method, ("limit", "thesis"))
+        engine.require_choice("sieve", self.sieve, ("auto", "tensor", "additive", "pairwise"))
         if self.nuisance_intervals is not None:
-            require_count("nuisance_intervals", self.nuisance_intervals, 1)
+            engine.require_count("nuisance_intervals", self.nuisance_intervals, 1)
         if self.n_intervals is not None:
             if np.shape(self.n_intervals) not in ((), (2,)):
                 raise InputError(
                     "n_intervals is one integer, or two: for the modifiers and the dose."
                 )
             for count in np.ravel(self.n_intervals).tolist():
-                require_count("n_intervals", count, 1)
+                engine.require_count("n_intervals", count, 1)
                 if count > MOST_COEFFICIENTS:
                     raise InputError(f"n_intervals is {count:,}; the basis would be too large.")
         if isinstance(self.knots, Mapping):
@@ -98,7 +98,7 @@ class RLearnerSettings(StudySettings):
         if law is not None and treatment is not None:
             raise InputError("Give treatment_law or treatment_model, not both.")
         if isinstance(law, str):
-            require_choice("treatment_law", law, FITTED_LAWS)
+            engine.require_choice("treatment_law", law, FITTED_LAWS)
         elif not (law is None or callable(law) or hasattr(law, "ppf")):
             raise InputError(
                 f"treatment_law is {law!r}; give a frozen scipy.stats distribution, a function "

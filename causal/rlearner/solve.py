@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, eigh
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..splines.bases import EffectBasis
 from .ladder import THESIS_INTERVALS, Ladder, Rung

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..data.rows import Batch, Level
 from ..splines.bases import Axis

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..data.rows import Batch, Key, Level
 from ..reporting import standard_errors

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
+from streamsvd import engine
+from streamsvd.engine import Array, InputError
 
 from ..data.features import block_diagonal
 from ..data.rows import Batch, Level
@@ -155,7 +154,7 @@ def checked_knots(knots: ArrayLike, name: str) -> tuple[float, ...]:
     return tuple(values.tolist())
 
 
-@kernel(fastmath={"contract"})
+@engine.kernel(fastmath={"contract"})
 def _splines(x: Array, knots: Array, index: Array, value: Array) -> None:
     last = len(knots) - 1
     for row in range(len(x)):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..data.features import pseudo_inverse
 from ..data.rows import Batch, Folds

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array
 
 from ..data.rows import Batch
 from .variables import Variable

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.kernels.vectors import add_scaled, load, prefetch, store, zeros
-from streamsvd.runtime.memory import pool
+from streamsvd import engine
+from streamsvd.engine import Array, simd
 
 _LANES = 8
 
@@ -73,7 +71,7 @@ class SparseRows:
         """Each row times its group's matrix, or times the one matrix if there are no groups."""
         matrices, groups = self._grouped(matrices, groups)
         width = matrices.shape[2]
-        padded = pool.empty((*matrices.shape[:2], width + -width % _LANES), float)  # aligned
+        padded = engine.pool.empty((*matrices.shape[:2], width + -width % _LANES), float)  # aligned
         padded[..., :width], padded[..., width:] = matrices, 0
         out = np.empty(self.n_rows * width + _LANES)
         _times(self.index, self.value, groups, padded, width, out)
@@ -102,22 +100,22 @@ def symmetric(upper: Array) -> Array:
     return np.asarray(np.triu(upper) + np.triu(upper, 1).swapaxes(-1, -2))
 
 
-@kernel
+@engine.kernel
 def _add_rows(index: Array, value: Array, out: Array) -> None:
     for row in range(index.shape[1]):
         for entry in range(len(index)):
             out[row, index[entry, row]] += value[entry, row]
 
 
-@kernel(inline="always")
+@engine.kernel(inline="always")
 def _read_ahead(index: Array, value: Array, row: int) -> None:
     """The processor cannot follow one stream for each entry by itself."""
     for entry in range(row % 8, len(index), 8):
-        prefetch(index, entry * index.shape[1] + row + 32)
-        prefetch(value, entry * index.shape[1] + row + 16)
+        simd.prefetch(index, entry * index.shape[1] + row + 32)
+        simd.prefetch(value, entry * index.shape[1] + row + 16)
 
 
-@kernel
+@engine.kernel
 def _times(
     index: Array, value: Array, groups: Array, matrices: Array, width: int, out: Array
 ) -> None:
@@ -130,14 +128,14 @@ def _times(
             starts[entry] = (groups[row] * size + index[entry, row]) * padded
             factors[entry] = value[entry, row]
         for column in range(0, padded, _LANES):
-            total = zeros(out, lanes)
+            total = simd.zeros(out, lanes)
             for entry in range(len(index)):
-                part = load(matrices, starts[entry] + column, lanes)
-                total = add_scaled(total, factors[entry], part)
-            store(out, row * width + column, total)
+                part = simd.load(matrices, starts[entry] + column, lanes)
+                total = simd.add_scaled(total, factors[entry], part)
+            simd.store(out, row * width + column, total)
 
 
-@kernel(fastmath={"contract"})
+@engine.kernel(fastmath={"contract"})
 def _add_cross(
     left_index: Array,
     left: Array,
@@ -169,7 +167,7 @@ def _add_cross(
                 first[columns[other]] += a * factors[other]
 
 
-@kernel(fastmath={"contract", "reassoc"})
+@engine.kernel(fastmath={"contract", "reassoc"})
 def _quadratic_forms(index: Array, value: Array, matrix: Array) -> Array:
     out = np.zeros(index.shape[1])
     for row in range(len(out)):

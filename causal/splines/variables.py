@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
+from streamsvd.engine import Array, InputError
 
 from ..data.rows import Level
 from ..data.survey import Group

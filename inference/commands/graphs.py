@@ -7,29 +7,11 @@ from typing import Any
 import click
 import numpy as np
 
-from streamsvd.cli.common import (
-    Command,
-    Rank,
-    abridged,
-    aligned,
-    check_outputs,
-    choice_option,
-    inputs_argument,
-    load_input,
-    say,
-    solving_options,
-    with_options,
-)
+from streamsvd import engine
+from streamsvd.cli import common
 from streamsvd.cli.reading import reading_options
 from streamsvd.datasets import BlockModel
-from streamsvd.errors import InputError
-from streamsvd.operators.base import Operator
-from streamsvd.panels.algebra import take_columns
-from streamsvd.runtime.scheduler import job
-from streamsvd.runtime.scratch import Scratch
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import Panel
-from streamsvd.storage.export import write_columns
+from streamsvd.engine import InputError, Operator, Panel, Scratch, Solver
 
 from ..graphs.clustering import communities
 from ..graphs.components import largest_component
@@ -40,27 +22,27 @@ _LISTED = 12
 _output = click.option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr.")
 
 
-def _graph_options(command: Command) -> Command:
-    return with_options(
+def _graph_options(command: common.Command) -> common.Command:
+    return common.with_options(
         command,
         click.option("--regularization", default=1.0, help="Mean degrees added to each [1]."),
         click.option("--largest-component", "largest", is_flag=True, help="Leave the others out."),
         reading_options,
-        solving_options,
+        common.solving_options,
     )
 
 
 @click.command()
-@inputs_argument
+@common.inputs_argument
 @click.option(
-    "-k", "n_clusters", type=Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
+    "-k", "n_clusters", type=common.Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
 )
 @_output
 @click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
-@choice_option("--method", communities.METHODS, "adjacency is Algorithm 2 of the thesis.")
+@common.choice_option("--method", communities.METHODS, "adjacency is Algorithm 2 of the thesis.")
 @click.option("--dimensions", "n_components", type=click.IntRange(1), help="Eigenvectors [k].")
-@choice_option("--assign-labels", communities.ASSIGNMENTS)
-@choice_option("--which", communities.ORDERS, "Eigenvalues.")
+@common.choice_option("--assign-labels", communities.ASSIGNMENTS)
+@common.choice_option("--which", communities.ORDERS, "Eigenvalues.")
 @click.option("--max-refinements", type=click.IntRange(0), help="Block-model rounds at most [20].")
 @click.option("--tol", type=float, default=1e-3, show_default=True)
 @_graph_options
@@ -82,24 +64,26 @@ def cluster(
         bipartite=reading.get("bipartite"), random_state=seed, **given
     )
     outputs = [output, column_output]
-    with job("cluster"):
+    with engine.job("cluster"):
         A = _open_graph(inputs, outputs, **reading)
         if column_output and not Graph(A, options.bipartite).bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")
         found = communities.find_communities(A, options)
         _write(outputs, found.tables())
-    say(aligned(_describe(found) | _written(outputs, found.graph.bipartite)))
+    common.say(common.aligned(_describe(found) | _written(outputs, found.graph.bipartite)))
 
 
 @click.command()
-@inputs_argument
-@click.option("-k", "n_components", type=Rank("auto", "elbow"), default="2", help="Dimensions [2].")
+@common.inputs_argument
+@click.option(
+    "-k", "n_components", type=common.Rank("auto", "elbow"), default="2", help="Dimensions [2]."
+)
 @_output
 @click.option("--column-output", metavar="FILE", help="The same for receivers, or columns.")
-@choice_option("--method", positions.METHODS)
+@common.choice_option("--method", positions.METHODS)
 @click.option("--scaled", is_flag=True, help="Multiply by the square roots of the values.")
 @click.option("--covariance", is_flag=True, help="Add the columns cov_I_J, for J <= I.")
-@choice_option("--plugin", positions.PLUGINS)
+@common.choice_option("--plugin", positions.PLUGINS)
 @click.option("--tol", type=float, default=1e-4, show_default=True)
 @_graph_options
 def embed(
@@ -127,13 +111,16 @@ def embed(
             columns |= {f"cov_{row}": _triangle_row(packed, row) for row in range(found.solve.k)}
         return columns
 
-    with job("embed") as running:
+    with engine.job("embed") as running:
         A = _open_graph(inputs, outputs, **reading)
         found = positions.embed_graph(A, rng=seed, **options)
         _write(outputs, [table(side) if outputs[side] else {} for side in (0, -1)])
-    facts = {"graph": _size(found.graph), "values": abridged(found.solve.values, _LISTED, ".4g")}
+    facts = {
+        "graph": _size(found.graph),
+        "values": common.abridged(found.solve.values, _LISTED, ".4g"),
+    }
     facts["passes"] = str(running.passes)
-    say(aligned(facts | _written(outputs, found.graph.kind != "undirected")))
+    common.say(common.aligned(facts | _written(outputs, found.graph.kind != "undirected")))
 
 
 @click.command()
@@ -141,7 +128,7 @@ def embed(
 @click.option("--edges", type=click.IntRange(1), help="Lines of text [20 for each node].")
 @click.option("-k", "n_clusters", type=click.IntRange(1), default=10, show_default=True)
 @_output
-@solving_options
+@common.solving_options
 def demo(
     nodes: int,
     edges: int | None,
@@ -152,20 +139,24 @@ def demo(
     seed: int,
 ) -> None:
     """Generate an edge list with known communities, then read it and find them."""
-    check_outputs([output], overwrite, ())
+    common.check_outputs([output], overwrite, ())
     model = BlockModel(nodes, edges or 20 * nodes, n_clusters, seed=seed)
     with Scratch("demo") as folder:
-        say(f"Writing {model.n_edges:,} edges among {nodes:,} nodes in {n_clusters} communities.")
+        common.say(
+            f"Writing {model.n_edges:,} edges among {nodes:,} nodes in {n_clusters} communities."
+        )
         text = (folder / "edges.txt").url
         model.write(text)
-        say(f"Running the same as: streamsvd cluster edges.txt -k {n_clusters}\n")
+        common.say(f"Running the same as: streamsvd cluster edges.txt -k {n_clusters}\n")
         start = time.perf_counter()
         options = communities.ClusteringOptions(n_clusters, solver=solver, random_state=seed)
-        found = communities.find_communities(load_input(text), options)
+        found = communities.find_communities(common.load_input(text), options)
         _write([output], found.tables())
         seconds = time.perf_counter() - start
     agreement = f"{_rand_index(found, model):.4f} (adjusted Rand index; 1 is perfect)"
-    say(aligned(_describe(found) | {"seconds": f"{seconds:.1f}", "agreement": agreement}))
+    common.say(
+        common.aligned(_describe(found) | {"seconds": f"{seconds:.1f}", "agreement": agreement})
+    )
 
 
 def _open_graph(
@@ -175,23 +166,23 @@ def _open_graph(
     largest: bool,
     **reading: Any,
 ) -> Operator:
-    check_outputs(outputs, overwrite, inputs)
-    A = load_input(inputs, **reading)
+    common.check_outputs(outputs, overwrite, inputs)
+    A = common.load_input(inputs, **reading)
     ignored = A.report.get("ignored_columns")
     if ignored and "weight" not in reading and not getattr(A, "weighted", True):
-        say(f"Read without weights, ignoring {', '.join(map(str, ignored))}. See --weight.")
+        common.say(f"Read without weights, ignoring {', '.join(map(str, ignored))}. See --weight.")
     return largest_component(A) if largest else A
 
 
 def _write(outputs: list[str | None], tables: list[dict[str, Panel]]) -> None:
     for output, table in zip(outputs, tables, strict=False):
         if output is not None:
-            write_columns(output, table)
+            engine.write_columns(output, table)
 
 
 def _triangle_row(packed: Panel, row: int) -> Panel:
     first = row * (row + 1) // 2
-    return take_columns(packed, slice(first, first + row + 1))
+    return engine.take_columns(packed, slice(first, first + row + 1))
 
 
 def _size(graph: Graph) -> str:
@@ -203,7 +194,7 @@ def _describe(found: communities.Communities) -> dict[str, str]:
     return {
         "graph": _size(found.graph),
         "clusters": str(len(found.sizes)),
-        "sizes": abridged(found.sizes, _LISTED, ","),
+        "sizes": common.abridged(found.sizes, _LISTED, ","),
         "unlabelled": f"{found.n_unlabelled:,}",
         "modularity": f"{found.modularity:.4f}",
         "passes": str(found.n_passes),

@@ -7,42 +7,29 @@ from typing import Any
 import click
 import numpy as np
 
-from streamsvd.cli.common import (
-    Rank,
-    abridged,
-    aligned,
-    check_outputs,
-    choice_option,
-    end_if_dry_run,
-    inputs_argument,
-    load_input,
-    say,
-    solving_options,
-)
+from streamsvd import engine
+from streamsvd.cli import common
 from streamsvd.cli.inputs import CommandInput
 from streamsvd.cli.reading import reading_options
-from streamsvd.errors import InputError
-from streamsvd.operators.base import Operator
-from streamsvd.operators.table.table import Table
-from streamsvd.panels.arrays import as_panel
-from streamsvd.panels.sweeps import map_rows
-from streamsvd.plotting import axes_or_new
-from streamsvd.readers.tables.reading import read_table
-from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import MemoryArray, Panel
-from streamsvd.storage.export import write_columns
-from streamsvd.storage.group import Store, is_store
-from streamsvd.storage.ids import Ids
+from streamsvd.engine import (
+    Ids,
+    InputError,
+    Location,
+    MemoryArray,
+    Operator,
+    Panel,
+    Solver,
+    Store,
+    Table,
+)
 
 _LISTED = 8
 _PICTURES = (".png", ".pdf", ".svg")
 
 
 @click.command()
-@inputs_argument
-@click.option("-k", "--rank", type=Rank("auto"), default="auto", show_default=True)
+@common.inputs_argument
+@click.option("-k", "--rank", type=common.Rank("auto"), default="auto", show_default=True)
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
 @click.option("-n", type=click.IntRange(1), default=10, help="Recommendations for each row [10].")
@@ -54,11 +41,15 @@ _PICTURES = (".png", ".pdf", ".svg")
     default=0.95,
     help="Of the intervals [0.95].",
 )
-@choice_option("--kind", ["rating", "mean"], "Intervals for a new rating, or for the true entry.")
-@choice_option("--method", ["variational", "one-shot"], "one-shot is Algorithm 3 of the thesis.")
+@common.choice_option(
+    "--kind", ["rating", "mean"], "Intervals for a new rating, or for the true entry."
+)
+@common.choice_option(
+    "--method", ["variational", "one-shot"], "one-shot is Algorithm 3 of the thesis."
+)
 @click.option("--plot", metavar="PICTURE", help="Draw the intervals' calibration.")
 @reading_options
-@solving_options
+@common.solving_options
 def complete(
     inputs: tuple[str, ...],
     rank: Any,
@@ -93,14 +84,14 @@ def complete(
         )
     outputs = {"model": output, "recommendations": recommendations, "predictions": predictions}
     _check_outputs(outputs, plot, overwrite, *inputs, *filter(None, [pairs]))
-    with job("complete"):
+    with engine.job("complete"):
         wanted = _read_pairs(pairs, reading) if pairs else None
         place = Location.of(inputs[0])
-        if len(inputs) == 1 and is_store(place) and Store(place).kind == saving.FORMAT.kind:
-            end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
+        if len(inputs) == 1 and engine.is_store(place) and Store(place).kind == saving.FORMAT.kind:
+            common.end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
             model = MatrixCompletion.load(inputs[0])
         else:
-            A = load_input(
+            A = common.load_input(
                 inputs, **({} if "directed" in reading else {"bipartite": True}) | reading
             )
             model = MatrixCompletion(rank, method=method, solver=solver, random_state=seed).fit(A)
@@ -112,17 +103,19 @@ def complete(
             lower, upper = model.predict_interval(*wanted, level=level, kind=kind)
             columns = {"row": wanted[0], "column": wanted[1], "estimate": model.predict(*wanted)}
             columns |= {"lower": lower, "upper": upper}
-            write_columns(predictions, {name: MemoryArray(columns[name]) for name in columns})
+            engine.write_columns(
+                predictions, {name: MemoryArray(columns[name]) for name in columns}
+            )
         if plot:
             model.plot_calibration().figure.savefig(plot)
     shape = "{:,} x {:,}".format(*model.shape_) + ", symmetric" * model.symmetric_
     facts = {"matrix": f"{shape}, {model.n_observed_:,} observed", "rank": model.rank_}
     facts |= {"passes": model.n_passes_, "validation": model.validation_ or "too few entries"}
-    say(aligned(facts | _written(outputs | {"plot": plot})))
+    common.say(common.aligned(facts | _written(outputs | {"plot": plot})))
 
 
 @click.command()
-@inputs_argument
+@common.inputs_argument
 @click.option(
     "-k",
     "n_components",
@@ -147,10 +140,14 @@ def complete(
 )
 @click.option("--log1p", is_flag=True, help="Take log(1 + x), after --row-sum.")
 @click.option("--standardize", is_flag=True, help="Give each feature unit variance.")
-@choice_option("--method", ["centered", "hollow"], "hollow is Algorithm 4 of the thesis.")
-@choice_option("--diagonal", ["observed", "imputed"], "imputed is HeteroPCA, for unequal noise.")
-@choice_option("--absent", ["zero", "missing"], "What an entry that a sparse matrix lacks is.")
-@solving_options
+@common.choice_option("--method", ["centered", "hollow"], "hollow is Algorithm 4 of the thesis.")
+@common.choice_option(
+    "--diagonal", ["observed", "imputed"], "imputed is HeteroPCA, for unequal noise."
+)
+@common.choice_option(
+    "--absent", ["zero", "missing"], "What an entry that a sparse matrix lacks is."
+)
+@common.solving_options
 def pca(
     inputs: tuple[str, ...],
     n_components: float,
@@ -181,7 +178,7 @@ def pca(
     if transpose and (id_column or color):
         raise click.UsageError("--id and --color describe a table's rows, so not with --transpose.")
     count = int(n_components) if n_components.is_integer() else n_components
-    with job("pca"):
+    with engine.job("pca"):
         named = [name for name in (id_column, color) if name]
         A, labels, facts = _open_samples(
             inputs, named, list(filter(None, drop.split(","))), missing, recode
@@ -193,16 +190,16 @@ def pca(
         model = PCA(count, random_state=seed, **options)
         if output:
             ids = MemoryArray(labels[id_column]) if id_column else A.row_labels
-            write_columns(output, {"id": ids, "pc": as_panel(model.fit_transform(A))})
+            engine.write_columns(output, {"id": ids, "pc": engine.as_panel(model.fit_transform(A))})
         else:
             model.fit(A)
         if loadings:
             columns = {"mean": model.mean_, "scale": model.scale_, "pc": model.components_.T}
-            panels = {name: as_panel(column) for name, column in columns.items()}
-            write_columns(loadings, {"feature": A.col_labels} | panels)
+            panels = {name: engine.as_panel(column) for name, column in columns.items()}
+            engine.write_columns(loadings, {"feature": A.col_labels} | panels)
         if plot:
             shown = min(model.n_components_, 2)
-            axes = np.atleast_1d(axes_or_new(ncols=shown, figsize=(5.5 * shown, 4.2)))
+            axes = np.atleast_1d(engine.axes_or_new(ncols=shown, figsize=(5.5 * shown, 4.2)))
             model.plot_explained_variance(axes[0])
             if shown == 2:
                 model.plot_scores(A, labels.get(color), ax=axes[1])
@@ -211,15 +208,15 @@ def pca(
     facts = {
         "data": f"{A.shape[0]:,} samples x {A.shape[1]:,} features, {gaps:.1%} missing"
     } | facts
-    facts["explained"] = f"{abridged(ratios, _LISTED, '.1%')} ({ratios.sum():.1%} in all)"
+    facts["explained"] = f"{common.abridged(ratios, _LISTED, '.1%')} ({ratios.sum():.1%} in all)"
     facts["passes"] = str(model.n_passes_)
-    say(aligned(facts | _written(outputs | {"plot": plot})))
+    common.say(common.aligned(facts | _written(outputs | {"plot": plot})))
 
 
 def _check_outputs(
     outputs: dict[str, str | None], plot: str | None, overwrite: bool, *sources: str
 ) -> None:
-    check_outputs([name for name in outputs.values() if name], overwrite, sources)
+    common.check_outputs([name for name in outputs.values() if name], overwrite, sources)
     if plot:
         if not plot.lower().endswith(_PICTURES) or not Path(plot).parent.is_dir():
             raise InputError(f"{plot} must end in {', '.join(_PICTURES)}, in a folder that exists.")
@@ -231,12 +228,12 @@ def _check_outputs(
 
 def _read_pairs(path: str, reading: dict[str, Any]) -> tuple[Any, Any]:
     """The columns that hold the training ids' names, or else the first two."""
-    names = read_table(path).columns
+    names = engine.read_table(path).columns
     if len(names) < 2:
         raise InputError(f"{path} needs a column of row ids and a column of column ids.")
     given = reading.get("source"), reading.get("target")
     chosen = [str(name) for name in given] if set(given) <= set(names) else list(names[:2])
-    frame = read_table(path, columns=chosen, text=chosen).to_frame()
+    frame = engine.read_table(path, columns=chosen, text=chosen).to_frame()
     return Ids.plain(frame[chosen[0]]).array, Ids.plain(frame[chosen[1]]).array
 
 
@@ -247,30 +244,30 @@ def _open_samples(
     missing: tuple[str, ...],
     recode: str | None,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
-    """The data; the table's columns `named`, which are no features; and what to say of them."""
+    """The data; the table's columns `named`, which are no features; and what to common.say of them."""
     first = CommandInput([inputs[0]], {})
     if first.format == "mtx" or (first.in_place and not isinstance(first.load(), Table)):
         if named or dropped or missing or recode or len(inputs) > 1:
             raise click.UsageError(
                 "--id, --color, --drop, --missing, --recode and several INPUTs need tables."
             )
-        return load_input(inputs), {}, {}
-    table = read_table(
+        return common.load_input(inputs), {}, {}
+    table = engine.read_table(
         inputs[0] if len(inputs) == 1 else list(inputs), text=named + dropped, missing=missing
     )
     A = table[[name for name in table.columns if name not in named + dropped]]
     if recode:
         A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode.split(",")))
-    end_if_dry_run(A.facts)
+    common.end_if_dry_run(A.facts)
     frame = table[list(dict.fromkeys(named))].to_frame() if named else {}
-    facts = {"features": abridged(A.col_ids, _LISTED)}
+    facts = {"features": common.abridged(A.col_ids, _LISTED)}
     if text := [name for name in A.columns if A.kinds[name] == "text"]:
-        facts["ignored text"] = abridged(text, _LISTED)
+        facts["ignored text"] = common.abridged(text, _LISTED)
     return A, {name: Ids.plain(frame[name]).array for name in named}, facts
 
 
 def _row_factors(A: Operator, total: float) -> Panel:
-    return map_rows("scale", lambda sums: total / np.where(sums == 0, 1, sums), A.row_sums())
+    return engine.map_rows("scale", lambda sums: total / np.where(sums == 0, 1, sums), A.row_sums())
 
 
 def _written(outputs: dict[str, str | None]) -> dict[str, str]:

@@ -8,22 +8,8 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.operators.table.table import Table
-from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.arrays import to_array
-from streamsvd.panels.pickling import SelfContained
-from streamsvd.panels.rearranging import take_rows
-from streamsvd.panels.sweeps import lazy
-from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.export import require_output, write_columns
-from streamsvd.storage.ids import find_ids
+from streamsvd import engine
+from streamsvd.engine import Array, InputError, Location, Operator, SelfContained, Solver, Table
 
 from ..lowrank import plots as matrix_plots
 from ..lowrank.observed import unobserved_ids
@@ -114,8 +100,8 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: None = None) -> Self:
         """Fit to a weighted edge list from `read_edgelist`, or anything `as_operator` takes."""
         options = self.get_params(deep=False)
-        settings = CompletionSettings(seed=draw_seed(options.pop("random_state")), **options)
-        with job("complete"):
+        settings = CompletionSettings(seed=engine.draw_seed(options.pop("random_state")), **options)
+        with engine.job("complete"):
             return self._adopt(fit(_as_matrix(X), settings))
 
     def predict(self, row_ids: Any, col_ids: Any) -> Any:
@@ -123,7 +109,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
 
         An id that the fit did not meet is taken for a typical row or column with few entries.
         """
-        with job("predict"):
+        with engine.job("predict"):
             rows, columns, shape = self._positions(row_ids, col_ids)
             return np.clip(self._model.means(rows, columns), *self.bounds_).reshape(shape)[()]
 
@@ -137,13 +123,13 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         """Lower and upper ends for a new ``"rating"`` of each pair, or for its true ``"mean"``."""
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
             raise InputError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
-        require_choice("kind", kind, ("rating", "mean"))
+        engine.require_choice("kind", kind, ("rating", "mean"))
         if kind == "rating" and self._model.noise is None:
             raise InputError(
                 "The one-shot method learns the noise from held-out entries, and this fit had "
                 "none. Ask for kind='mean', or raise validation_fraction."
             )
-        with job("predict"):
+        with engine.job("predict"):
             rows, columns, shape = self._positions(row_ids, col_ids)
             means, variances, noise = self._model.moments(rows, columns)
         variances = variances + noise if kind == "rating" else variances
@@ -161,26 +147,26 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         """
         import pandas as pd
 
-        require_count("n", n, 1)
+        engine.require_count("n", n, 1)
         model, ids = self._model, _as_ids(row_ids).ravel()
-        with job("recommend") as running:
+        with engine.job("recommend") as running:
             size = BYTES_A_LINE * min(n, self.shape_[1]) * len(ids)
             running.plan.require_locally(size, "This table (write_recommendations has no limit)")
             seen = self._fitted.seen if skip_seen else None
-            table = recommendations(model, seen, find_ids(model.rows.ids, ids), n)
+            table = recommendations(model, seen, engine.find_ids(model.rows.ids, ids), n)
             table["row"] = ids[table["row"]]
-            table["column"] = take_rows(model.columns.ids, table["column"])
+            table["column"] = engine.take_rows(model.columns.ids, table["column"])
         return pd.DataFrame(table)
 
     def write_recommendations(
         self, path: str | os.PathLike[str], n: int = 10, *, overwrite: bool = False
     ) -> None:
         """Write `recommend`'s table for every row to CSV, Parquet or Zarr, block by block."""
-        require_count("n", n, 1)
-        require_output(path, overwrite)
-        with job("recommend"):
+        engine.require_count("n", n, 1)
+        engine.require_output(path, overwrite)
+        with engine.job("recommend"):
             table = all_recommendations(self._model, self._fitted.seen, n)
-            write_columns(path, table, overwrite=overwrite)
+            engine.write_columns(path, table, overwrite=overwrite)
 
     def fold_in(self, row_ids: Any, col_ids: Any, values: Any) -> Self:
         """Add new rows, such as new users, from their entries. Nothing else in the model moves.
@@ -196,7 +182,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         rows, columns, numbers = (array.ravel() for array in entries)
         if np.isinf(numbers).any():
             raise InputError(f"values[{np.isinf(numbers).argmax()}] is infinite.")
-        with job("complete"):
+        with engine.job("complete"):
             model, seen = fold_in(model, fitted.prior, fitted.seen, rows, columns, numbers)
         return self._adopt(replace(fitted, model=model, seen=seen))
 
@@ -238,20 +224,22 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
 
     @property
     def row_ids_(self) -> Any:
-        return to_array(self._model.rows.ids)
+        return engine.to_array(self._model.rows.ids)
 
     @property
     def col_ids_(self) -> Any:
-        return to_array(self._model.columns.ids)
+        return engine.to_array(self._model.columns.ids)
 
     @property
     def row_factors_(self) -> Any:
         scale = self._model.scale
-        return to_array(lazy(lambda rows: rows * scale, self._model.rows.panels["factors"]))
+        return engine.to_array(
+            engine.lazy(lambda rows: rows * scale, self._model.rows.panels["factors"])
+        )
 
     @property
     def col_factors_(self) -> Any:
-        return to_array(self._model.columns.panels["factors"])
+        return engine.to_array(self._model.columns.panels["factors"])
 
     @property
     def unobserved_rows_(self) -> Array:
@@ -279,7 +267,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
 
     def _positions(self, row_ids: Any, col_ids: Any) -> tuple[Array, Array, tuple[int, ...]]:
         sides = (self._model.rows, _as_ids(row_ids)), (self._model.columns, _as_ids(col_ids))
-        found = (find_ids(side.ids, ids.ravel()).reshape(ids.shape) for side, ids in sides)
+        found = (engine.find_ids(side.ids, ids.ravel()).reshape(ids.shape) for side, ids in sides)
         rows, columns = _broadcast(*found)
         return rows.ravel(), columns.ravel(), rows.shape
 
@@ -290,7 +278,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
 
 
 def _as_matrix(X: Any) -> Operator:
-    A, names = as_operator(X), getattr(X, "columns", None)
+    A, names = engine.as_operator(X), getattr(X, "columns", None)
     whole = getattr(getattr(names, "dtype", None), "kind", None) == "i"
     if isinstance(A, Table) and whole and A.shape == X.shape:
         # A table's names are text, but a pivoted frame's are ids, and stay integers.

@@ -4,12 +4,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from streamsvd.checks import require_between, require_choice, require_count
-from streamsvd.errors import ConvergenceWarning, InputError, warn
-from streamsvd.operators.base import Operator
-from streamsvd.operators.pattern import Pattern
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver
+from streamsvd import engine
+from streamsvd.engine import ConvergenceWarning, InputError, Operator, Pattern, Solver
 
 from ..lowrank.observed import Observed, Split
 from .model import Model
@@ -36,15 +32,15 @@ class CompletionSettings:
     seed: int
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, ("variational", "one-shot"))
+        engine.require_choice("method", self.method, ("variational", "one-shot"))
         if self.rank != "auto":
-            require_count("rank, unless it is 'auto',", self.rank, 1)
-        require_count("max_rank", self.max_rank, 1)
-        require_count("max_iter", self.max_iter, 1)
-        require_between("validation_fraction", self.validation_fraction, 0, 0.5)
-        require_between("tol", self.tol, 0, 1)
+            engine.require_count("rank, unless it is 'auto',", self.rank, 1)
+        engine.require_count("max_rank", self.max_rank, 1)
+        engine.require_count("max_iter", self.max_iter, 1)
+        engine.require_between("validation_fraction", self.validation_fraction, 0, 0.5)
+        engine.require_between("tol", self.tol, 0, 1)
         if self.sampling_rate is not None:
-            require_between("sampling_rate", self.sampling_rate, 1e-15, 1)
+            engine.require_between("sampling_rate", self.sampling_rate, 1e-15, 1)
             if self.method != "one-shot":
                 raise InputError("sampling_rate goes with method='one-shot'.")
 
@@ -54,13 +50,13 @@ class CompletionSettings:
 
 
 def fit(A: Operator, settings: CompletionSettings) -> Fitted:
-    with job("complete") as running:
+    with engine.job("complete") as running:
         first_pass = running.passes
         facts = survey(A)
         facts.require_rank(settings.fixed_rank or 1)
         empty = A.shape[0] - facts.rows.nonempty, A.shape[1] - facts.columns.nonempty
         if any(empty):
-            warn(
+            engine.warn(
                 f"{empty[0]:,} row(s) and {empty[1]:,} column(s) have no observed entry, and are "
                 "predicted like unseen ids. See unobserved_rows_ and unobserved_columns_.",
             )
@@ -99,7 +95,7 @@ class _Fitting:
             facts, settings.fixed_rank, *limits, settings.solver, settings.seed
         ).fit(data)
         if not state.converged:
-            warn(
+            engine.warn(
                 f"The noise variance was still changing after {state.sweeps} sweeps. Raise "
                 "max_iter or tol.",
                 ConvergenceWarning,
@@ -120,7 +116,7 @@ class _Fitting:
                 trial = fit_one_shot(self.A, self.facts, self.training, model.rank, *options)
             validation, noise = validate(trial, held_out, self.facts.mean)
             if validation.rmse > validation.baseline_rmse:
-                warn(
+                engine.warn(
                     f"The one-shot estimate is worse than the mean: {validation}. It needs dense, "
                     "uniform sampling; the default method does not.",
                 )

@@ -5,12 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.panels.rearranging import take_rows
-from streamsvd.panels.sweeps import block_height
-from streamsvd.runtime.scheduler import run
-from streamsvd.storage.arrays import Panel, row_bytes
+from streamsvd import engine
+from streamsvd.engine import Array, Panel
 
 from ..lowrank.regressions import trace_weights
 
@@ -35,7 +31,7 @@ class Side:
 
     def take(self, name: str, positions: Array) -> Array:
         """Rows of one panel. Position -1 stands for an unseen id."""
-        rows = take_rows(self.panels[name], np.maximum(positions, 0))
+        rows = engine.take_rows(self.panels[name], np.maximum(positions, 0))
         rows[positions < 0] = self.unseen[name]
         return rows
 
@@ -70,7 +66,9 @@ class Model:
 
     def _in_blocks(self, rows: Array, columns: Array, with_variances: bool) -> Array:
         names = self.rows.panels if with_variances else ["factors"]
-        step = block_height(8 * sum(row_bytes(self.rows.panels[name]) for name in names))
+        step = engine.block_height(
+            8 * sum(engine.row_bytes(self.rows.panels[name]) for name in names)
+        )
         out = np.empty((3 if with_variances else 1, len(rows)))
         # Neighbouring rows are read together from a model that is on disk.
         order = np.argsort(rows, kind="stable")
@@ -79,7 +77,7 @@ class Model:
             part = order[start : start + step]
             out[:, part] = self._block(rows[part], columns[part], with_variances)
 
-        run("predict", fill, range(0, len(rows), step), local=True)
+        engine.run("predict", fill, range(0, len(rows), step), local=True)
         return out
 
     def _block(self, rows: Array, columns: Array, with_variances: bool) -> Array:
@@ -117,7 +115,7 @@ class Model:
         return replace(self, noise=None if variance is None else variance / self.scale**2)
 
 
-@kernel(fastmath={"contract", "reassoc"})
+@engine.kernel(fastmath={"contract", "reassoc"})
 def _variances(
     rows: Array,
     columns: Array,

@@ -7,14 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.pattern import Pattern
-from streamsvd.panels.rearranging import stack
-from streamsvd.panels.sweeps import map_rows
-from streamsvd.readers.opening import as_operator
-from streamsvd.storage.arrays import MemoryArray
-from streamsvd.storage.ids import Ids, find_ids
+from streamsvd import engine
+from streamsvd.engine import Array, Ids, InputError, MemoryArray, Pattern
 
 from ..lowrank.observed import Observed
 from .model import Model, Side
@@ -34,12 +28,12 @@ def fold_in(
     rows, names = pd.factorize(row_ids)
     if (rows < 0).any():
         raise InputError(f"row_ids[{np.argmin(rows)}] is missing.")
-    if (known := find_ids(model.rows.ids, names) >= 0).any():
+    if (known := engine.find_ids(model.rows.ids, names) >= 0).any():
         raise InputError(
             f"Row {names[known].tolist()[0]!r} is already in the model. fold_in adds new rows; "
             "give it another id, or fit again."
         )
-    columns = find_ids(model.columns.ids, col_ids)
+    columns = engine.find_ids(model.columns.ids, col_ids)
     usable = (columns >= 0) & ~np.isnan(values)
     if not usable.any():
         raise InputError("None of the values is in a column that the model knows.")
@@ -48,15 +42,19 @@ def fold_in(
     if matrix.nnz < usable.sum():
         raise InputError("A row has two values for one column. Keep one of them.")
     added = as_side(_posterior(model, prior, matrix), Ids.plain(names), axis=0)
-    panels = {name: stack(panel, added.panels[name]) for name, panel in model.rows.panels.items()}
-    side = Side(stack(model.rows.ids, added.ids), panels, model.rows.unseen)
-    return replace(model, rows=side), seen.above(Pattern.of(as_operator(matrix), matrix.nnz))
+    panels = {
+        name: engine.stack(panel, added.panels[name]) for name, panel in model.rows.panels.items()
+    }
+    side = Side(engine.stack(model.rows.ids, added.ids), panels, model.rows.unseen)
+    return replace(model, rows=side), seen.above(Pattern.of(engine.as_operator(matrix), matrix.nnz))
 
 
 def _posterior(model: Model, prior: Prior, matrix: Any) -> Posterior:
     assert model.noise is not None
     used = np.unique(matrix.indices)
-    data = Observed(as_operator(matrix[:, used].astype(np.float64)), model.shift, model.scale)
+    data = Observed(
+        engine.as_operator(matrix[:, used].astype(np.float64)), model.shift, model.scale
+    )
     entries = np.diff(matrix.indptr).astype(np.float64)
     counts = Counts(MemoryArray(entries), len(entries), entries.min(), entries.max())
     blank = starting(counts, counts.panel, np.diag(prior.covariance), model.noise)
@@ -67,6 +65,6 @@ def _posterior(model: Model, prior: Prior, matrix: Any) -> Posterior:
     rows = replace(blank, prior=prior)
     for _ in range(_ROUNDS):
         fitted = regress(data, rows, columns)
-        noise_ratios = map_rows("noise", partial(prior.ratios, model.noise), fitted[2])
+        noise_ratios = engine.map_rows("noise", partial(prior.ratios, model.noise), fitted[2])
         rows = replace(rows, means=fitted[0], covariances=fitted[1], ratios=noise_ratios)
     return rows

@@ -4,13 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import ConvergenceWarning, InputError, warn
-from streamsvd.operators.base import Operator
-from streamsvd.panels.algebra import column_norms, combine_columns
-from streamsvd.panels.sweeps import lazy, map_rows, materialise
-from streamsvd.solvers.api import eigh, svd
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import ConvergenceWarning, InputError, Operator, Panel, Solver
 
 from ..lowrank.moments import residual_moments
 from ..lowrank.observed import Observed, Split
@@ -38,7 +33,9 @@ def fit_one_shot(
     # In units of the entries' size, so that fourth powers stay within float32.
     scale = float(np.hypot(facts.mean, facts.deviation))
     data = Observed(A, 0.0, scale * rate * (split.high - split.low), split, facts.symmetric)
-    found: Any = (eigh if facts.symmetric else svd)(data, rank or "auto", solver=solver, rng=seed)
+    found: Any = (engine.eigh if facts.symmetric else engine.svd)(
+        data, rank or "auto", solver=solver, rng=seed
+    )
     if not found.k:
         raise InputError(
             "No singular value stands above the noise of sampling, so the one-shot method finds "
@@ -47,13 +44,13 @@ def fit_one_shot(
     _warn_if_unsettled(data, found)
     if facts.symmetric:
         U = V = found.vectors
-        Z = materialise("product", data.apply(U))
-        L = map_rows("factors", lambda u, z: np.hstack([u, z]) / 2, U, Z)
-        R = map_rows("factors", lambda u, z: np.hstack([z, u]), U, Z)
+        Z = engine.materialise("product", data.apply(U))
+        L = engine.map_rows("factors", lambda u, z: np.hstack([u, z]) / 2, U, Z)
+        R = engine.map_rows("factors", lambda u, z: np.hstack([z, u]), U, Z)
         of_rows = of_columns = residual_moments(data, L, R, U)
     else:
         U, V = found.left, found.right
-        (L,), R = combine_columns([U], np.diag(found.s)), V
+        (L,), R = engine.combine_columns([U], np.diag(found.s)), V
         of_rows, of_columns = residual_moments(data, L, V, V), residual_moments(data.T, V, L, U)
     rows = _side(A.row_labels, facts.rows, L, U, of_rows)
     columns = _side(A.col_labels, facts.columns, R, V, of_columns)
@@ -65,7 +62,7 @@ def fit_one_shot(
 
 def _side(ids: Panel, counts: Counts, factors: Panel, vectors: Panel, moments: Panel) -> Side:
     panels = {"factors": factors, "means": vectors, "covariances": moments}
-    panels |= {"noise": lazy(np.ones_like, counts.panel), "counts": counts.panel}
+    panels |= {"noise": engine.lazy(np.ones_like, counts.panel), "counts": counts.panel}
     unseen = {name: np.zeros((1, *panel.shape[1:])) for name, panel in panels.items()}
     return Side(ids, panels, unseen | {"noise": np.ones(1)})
 
@@ -75,10 +72,10 @@ def _warn_if_unsettled(data: Observed, found: Any) -> None:
     if residuals is None:  # a fixed-power SVD does not measure them
         image = data.apply(found.right)
         weights = np.vstack([np.eye(found.k), -np.diag(found.s)])
-        residuals = column_norms(combine_columns([image, found.left], weights)[0])
+        residuals = engine.column_norms(engine.combine_columns([image, found.left], weights)[0])
     gap = abs(found.values[-1]) - abs(found.next_value or 0)
     if residuals.max() > _UNSETTLED * gap:
-        warn(
+        engine.warn(
             f"The solver's residual, {residuals.max():.2g}, is not small beside the gap "
             f"after value {found.k}, {gap:.2g}, so the intervals may be too narrow. Raise the "
             "solver's power, or lower the rank.",

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.panels.sweeps import Output, combined, lazy, map_rows
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Operator, Output, Panel
 
 from ..lowrank.moments import unpack
 from ..lowrank.regressions import TermLayout, pack, solve
@@ -72,8 +70,10 @@ class Posterior:
         return replace(
             self,
             prior=self.prior._replace(trend=trend, covariance=covariance),
-            means=lazy(lambda rows: rows @ W, self.means),
-            covariances=lazy(lambda rows: pack(narrow.T @ unpack(rows) @ narrow), self.covariances),
+            means=engine.lazy(lambda rows: rows @ W, self.means),
+            covariances=engine.lazy(
+                lambda rows: pack(narrow.T @ unpack(rows) @ narrow), self.covariances
+            ),
             spread=W.T @ self.spread @ W,
         )
 
@@ -93,8 +93,8 @@ def starting(counts: Counts, means: Panel, variances: Array, noise: float) -> Po
     size = len(variances)
     prior = Prior(np.zeros((2, size)), np.diag(variances), (counts.fewest, counts.most))
     packed = TermLayout(size, np.float32).packed
-    zeros = lazy(lambda rows: np.zeros((len(rows), packed), np.float32), counts.panel)
-    ones = lazy(np.ones_like, counts.panel)
+    zeros = engine.lazy(lambda rows: np.zeros((len(rows), packed), np.float32), counts.panel)
+    ones = engine.lazy(np.ones_like, counts.panel)
     return Posterior(counts, prior, means, zeros, ones, noise, np.diag(variances))
 
 
@@ -113,7 +113,7 @@ def update(data: Operator, rows: Posterior, columns: Posterior) -> Posterior:
 
     moments = totals.weighted_products / n_entries
     spread = moments[2:, 2:] - np.outer(moments[0, 2:], moments[0, 2:])
-    ratios = map_rows("noise", partial(prior.ratios, noise), misfits)
+    ratios = engine.map_rows("noise", partial(prior.ratios, noise), misfits)
     return Posterior(rows.counts, prior, means, covariances, ratios, noise, spread)
 
 
@@ -169,9 +169,11 @@ def regress(
 
     def finish(sums: Array, known: Mapping[str, Array], *outputs: Array) -> Any:
         blocks, parts = (sums, known["counts"], known["ratios"], *outputs), layout.slices(len(sums))
-        return combined(solve_slice(*(block[at] for block in blocks)) for at in parts)
+        return engine.combined(solve_slice(*(block[at] for block in blocks)) for at in parts)
 
-    table = lazy(terms, columns.means, columns.covariances, columns.ratios, out=layout.output)
+    table = engine.lazy(
+        terms, columns.means, columns.covariances, columns.ratios, out=layout.output
+    )
     outputs = [Output(layout.size, np.float64), Output(layout.packed, layout.dtype)]
     outputs.append(Output(2, np.float64))
     known = {"counts": rows.counts.panel, "ratios": rows.ratios}

@@ -5,13 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.pattern import Pattern
-from streamsvd.panels.rearranging import stack, take_rows
-from streamsvd.panels.sweeps import Output, lazy, materialise
-from streamsvd.runtime.scheduler import current_plan, run
-from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+from streamsvd import engine
+from streamsvd.engine import Array, MemoryArray, Output, Panel, Pattern
 
 from .model import Model
 
@@ -34,20 +29,20 @@ def recommendations(model: Model, seen: Pattern | None, rows: Array, n: int) -> 
 def all_recommendations(model: Model, seen: Pattern | None, n: int) -> dict[str, Panel]:
     """That table for every row, with ids, as panels that spill if they must."""
     n_rows, parts = model.rows.ids.shape[0], []
-    step = max(current_plan().task_bytes // (BYTES_A_LINE * n), 1)
+    step = max(engine.current_plan().task_bytes // (BYTES_A_LINE * n), 1)
     for start in range(0, n_rows, step):
         lines = recommendations(model, seen, np.arange(start, min(start + step, n_rows)), n)
         lines["row"] += start
         parts.append(
             {
-                name: materialise("keep", lazy(np.asarray, MemoryArray(column)))
+                name: engine.materialise("keep", engine.lazy(np.asarray, MemoryArray(column)))
                 for name, column in lines.items()
             }
         )
-    table = {name: stack(*(part[name] for part in parts)) for name in parts[0]}
+    table = {name: engine.stack(*(part[name] for part in parts)) for name in parts[0]}
     for name, side in (("row", model.rows), ("column", model.columns)):
-        table[name] = lazy(
-            partial(take_rows, side.ids), table[name], out=Output(None, side.ids.dtype)
+        table[name] = engine.lazy(
+            partial(engine.take_rows, side.ids), table[name], out=Output(None, side.ids.dtype)
         )
     return table
 
@@ -77,19 +72,23 @@ def _best_columns(model: Model, seen: Pattern | None, rows: Array, n: int) -> Ar
                 _offer(new, first, offsets[low:], skipped, own[part], scores[part], columns[part])
         columns[...] = np.take_along_axis(columns, np.lexsort((columns, -scores)), axis=1)
 
-    sizes = _BYTES_A_SEEN_ENTRY * model.rows.take("counts", rows) + 32 * n + 2 * row_bytes(factors)
-    run("recommend", rank, _blocks(sizes), local=True)
+    sizes = (
+        _BYTES_A_SEEN_ENTRY * model.rows.take("counts", rows)
+        + 32 * n
+        + 2 * engine.row_bytes(factors)
+    )
+    engine.run("recommend", rank, _blocks(sizes), local=True)
     return best
 
 
 def _blocks(sizes: Array) -> list[tuple[int, int]]:
     """Runs of rows whose `sizes`, in bytes, fit a task."""
-    budget = current_plan().task_bytes / 2
+    budget = engine.current_plan().task_bytes / 2
     turns = np.cumsum(np.maximum(sizes, budget / _MOST_ROWS)) // budget
     return list(pairwise([0, *(np.flatnonzero(np.diff(turns)) + 1), len(sizes)]))
 
 
-@kernel
+@engine.kernel
 def _offer(
     new: Array,
     first_column: int,

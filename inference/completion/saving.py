@@ -5,12 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.operators.pattern import Pattern
-from streamsvd.panels.arrays import load
-from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import job
-from streamsvd.storage.arrays import MemoryArray, total_bytes
-from streamsvd.storage.records import Form, Record, RecordFormat
+from streamsvd import engine
+from streamsvd.engine import Form, Location, MemoryArray, Pattern, Record, RecordFormat
 
 from .model import Model, Side
 from .posterior import Prior
@@ -54,10 +50,10 @@ def read(location: Location) -> tuple[Fitted, dict[str, Any]]:
     """The model and its parameters. Arrays are read now if there is room, and otherwise on use."""
     record = FORMAT.read(location)
     facts, panels = record.facts, dict(record.panels)
-    with job("load") as running:
-        for name in sorted(panels, key=lambda name: total_bytes(panels[name])):
-            if running.plan.holds_panel(total_bytes(panels[name])):
-                panels[name] = MemoryArray(load(panels[name]))
+    with engine.job("load") as running:
+        for name in sorted(panels, key=lambda name: engine.total_bytes(panels[name])):
+            if running.plan.holds_panel(engine.total_bytes(panels[name])):
+                panels[name] = MemoryArray(engine.load(panels[name]))
 
     def side(name: str) -> Side:
         unseen = {key: np.array(row) for key, row in facts[f"unseen_{name}"].items()}

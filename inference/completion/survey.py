@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.kernels.tiling import add_row_powers
-from streamsvd.operators.base import Operator
-from streamsvd.operators.reads import Block, Fold
-from streamsvd.operators.source import Entries
-from streamsvd.panels.arrays import first_difference
-from streamsvd.panels.moments import Moments
-from streamsvd.panels.sweeps import Output, lazy, reduce_rows
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import (
+    Array,
+    Block,
+    Entries,
+    Fold,
+    InputError,
+    Moments,
+    Operator,
+    Output,
+    Panel,
+)
 
 from ..lowrank.observed import Observed
 
@@ -74,7 +76,7 @@ def survey(A: Operator) -> Survey:
         low, high = values.min(), values.max()
         if math.isinf(low) or math.isinf(high):
             raise InputError("The matrix holds infinity. Leave missing entries out, or use NaN.")
-        add_row_powers(entries.rows, values, 0, block.sums)
+        engine.add_row_powers(entries.rows, values, 0, block.sums)
         at_low, at_high = (int(np.count_nonzero(values == end)) for end in (low, high))
         return _Values(Moments.of(values), low, at_low, high, at_high)
 
@@ -83,10 +85,10 @@ def survey(A: Operator) -> Survey:
     _check(A, values)
     number, mean = int(values.moments.counts), float(values.moments.means)
     deviation = math.sqrt(values.moments.squares / number)
-    rows = _counts(lazy(np.ravel, row_counts))
+    rows = _counts(engine.lazy(np.ravel, row_counts))
     # Shifted so that no observed entry is zero, which makes the pattern count too.
     symmetric = A.symmetric or (
-        (A.shape[0] == A.shape[1] and not first_difference(A.row_labels, A.col_labels))
+        (A.shape[0] == A.shape[1] and not engine.first_difference(A.row_labels, A.col_labels))
         and Observed(A, values.low - deviation, deviation).is_symmetric()
     )
     columns = rows if symmetric else _counts(Observed(A).T.row_sums(0))
@@ -134,5 +136,5 @@ def _counts(panel: Panel) -> Counts:
         some = counts[counts > 0]
         return [(len(some), some.min(), some.max())] if len(some) else []
 
-    nonempty, fewest, most = zip(*reduce_rows("survey", summary, panel), strict=True)
+    nonempty, fewest, most = zip(*engine.reduce_rows("survey", summary, panel), strict=True)
     return Counts(panel, sum(nonempty), float(min(fewest)), float(max(most)))

@@ -5,9 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.reads import Block, Fold
-from streamsvd.operators.source import Entries
+from streamsvd.engine import Array, Block, Entries, Fold
 
 from ..lowrank.observed import Observed
 from .model import Model

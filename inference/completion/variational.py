@@ -7,14 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from streamsvd.errors import ResourceError, TieWarning, warn
-from streamsvd.kernels.spans import Array
-from streamsvd.panels.algebra import column_norms, scale_rows
-from streamsvd.panels.sweeps import lazy, map_rows, materialise
-from streamsvd.solvers.api import svd
-from streamsvd.solvers.problem import Solver
-from streamsvd.solvers.rsrsvd import RsRSVD
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Panel, ResourceError, RsRSVD, Solver, TieWarning
 
 from ..lowrank.observed import Observed
 from ..lowrank.regressions import pack
@@ -126,22 +120,22 @@ class Variational:
         """A start from the singular vectors of the residuals, scaled against uneven sampling."""
         sides = offsets.rows, offsets.columns
         weights = [_sampling_weights(side.counts, self.facts.n_observed) for side in sides]
-        rows = {"a": lazy(np.ravel, sides[0].means), "s": weights[0]}
-        columns = {"b": lazy(np.ravel, sides[1].means), "t": weights[1]}
+        rows = {"a": engine.lazy(np.ravel, sides[0].means), "s": weights[0]}
+        columns = {"b": engine.lazy(np.ravel, sides[1].means), "t": weights[1]}
         residuals = data.edit(_weighted_residuals, rows, columns, np.float32)
         solver = self.solver or RsRSVD(power=1, n_sketches=1, width=rank + 2 + -(rank + 2) % 16)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TieWarning)
-            found = svd(residuals, rank, tol=0.01, solver=solver, rng=self.seed)
-        directions = scale_rows(found.right, weights[1])
+            found = engine.svd(residuals, rank, tol=0.01, solver=solver, rng=self.seed)
+        directions = engine.scale_rows(found.right, weights[1])
         variance = math.sqrt(offsets.noise / (2 * rank))
-        sizes = math.sqrt(variance * self.facts.columns.nonempty) / column_norms(directions)
+        sizes = math.sqrt(variance * self.facts.columns.nonempty) / engine.column_norms(directions)
 
         def start(side: Posterior, means: Panel) -> Posterior:
             variances = np.append(np.full(rank, variance), side.prior.covariance[-1, -1])
             return starting(side.counts, means, variances, offsets.noise / 2)
 
-        means = map_rows(
+        means = engine.map_rows(
             "start", lambda y, b: np.hstack([y * sizes, b]), directions, sides[1].means
         )
         return State(start(sides[0], sides[0].means), start(sides[1], means))
@@ -169,9 +163,9 @@ def factors_of(axis: int, means: Array) -> Array:
 def as_side(posterior: Posterior, ids: Panel, axis: int) -> Side:
     prior = posterior.prior
     panels = {
-        "factors": map_rows("factors", partial(factors_of, axis), posterior.means),
-        "means": materialise("factors", posterior.means),
-        "covariances": materialise("factors", posterior.covariances),
+        "factors": engine.map_rows("factors", partial(factors_of, axis), posterior.means),
+        "means": engine.materialise("factors", posterior.means),
+        "covariances": engine.materialise("factors", posterior.covariances),
         "noise": posterior.ratios,
         "counts": posterior.counts.panel,
     }
@@ -189,13 +183,13 @@ def _joined(side: Side, other: Side, weight: float) -> Side:
     def join(first: Array, second: Array) -> Array:
         return np.asarray(weight * np.hstack([first, second]))
 
-    factors = map_rows("factors", join, side.panels["factors"], other.panels["factors"])
+    factors = engine.map_rows("factors", join, side.panels["factors"], other.panels["factors"])
     unseen = join(side.unseen["factors"], other.unseen["factors"])
     return Side(side.ids, {**side.panels, "factors": factors}, {**side.unseen, "factors": unseen})
 
 
 def _no_factors(counts: Counts) -> Posterior:
-    zeros = lazy(lambda rows: np.zeros((len(rows), 1)), counts.panel)
+    zeros = engine.lazy(lambda rows: np.zeros((len(rows), 1)), counts.panel)
     return starting(counts, zeros, np.array([1 / _OFFSET_SHRINKAGE]), 1.0)
 
 
@@ -205,7 +199,7 @@ def _weighted_residuals(values: Array, a: Array, b: Array, s: Array, t: Array) -
 
 def _sampling_weights(counts: Counts, n_observed: int) -> Panel:
     typical = n_observed / counts.nonempty
-    return lazy(lambda entries: (entries + typical) ** -0.5, counts.panel)
+    return engine.lazy(lambda entries: (entries + typical) ** -0.5, counts.panel)
 
 
 def _is_reviving(variances_before: Array, state: State) -> bool:
@@ -220,6 +214,6 @@ def _root(covariance: Array) -> Array:
 
 
 def _warn_of_cap(rank: int, remedy: str) -> None:
-    warn(
+    engine.warn(
         f"All {rank} factors are strong, so the matrix may have more. {remedy} to try.",
     )

@@ -5,17 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.operators.reads import Block, Fold
-from streamsvd.operators.source import Entries
-from streamsvd.panels.arrays import to_array
-from streamsvd.panels.sweeps import Output, block_height, lazy
-from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.memory import pool
-from streamsvd.runtime.scheduler import job
-from streamsvd.storage.arrays import Panel, new_array
+from streamsvd import engine
+from streamsvd.engine import Array, Block, Entries, Fold, Operator, Output, Panel
 
 from .graph import Graph
 
@@ -27,8 +18,8 @@ def connected_components(A: Any) -> Any:
     rows and then the columns. It takes about four passes (at most ``log2(n) + 1``), twice as many
     if `A` is not symmetric, and 4 bytes a node in the calling process.
     """
-    with job("components"):
-        return to_array(find_components(Graph(as_operator(A)))[0])
+    with engine.job("components"):
+        return engine.to_array(find_components(Graph(engine.as_operator(A)))[0])
 
 
 def largest_component(A: Any) -> Operator:
@@ -36,12 +27,12 @@ def largest_component(A: Any) -> Operator:
 
     The cost is that of `connected_components`.
     """
-    with job("components"):
-        graph = Graph(as_operator(A))
+    with engine.job("components"):
+        graph = Graph(engine.as_operator(A))
         components, largest = find_components(graph)
-        rows, columns = graph.sides(lazy(lambda block: block == largest, components))
-        kept = to_array(rows)
-        return graph.A.select(kept, to_array(columns) if graph.bipartite else kept)
+        rows, columns = graph.sides(engine.lazy(lambda block: block == largest, components))
+        kept = engine.to_array(rows)
+        return graph.A.select(kept, engine.to_array(columns) if graph.bipartite else kept)
 
 
 def find_components(graph: Graph) -> tuple[Panel, int]:
@@ -50,15 +41,15 @@ def find_components(graph: Graph) -> tuple[Panel, int]:
     As in Boruvka's algorithm, a pass finds for each node one neighbour in another component, so
     the number of unfinished components at least halves.
     """
-    with job("components") as running:
+    with engine.job("components") as running:
         running.plan.require_locally(4 * graph.n_nodes, "Finding the components")
         # A root holds its component's size, negated; any other node holds its parent.
-        parents = pool.empty((graph.n_nodes,), np.int32)
+        parents = engine.pool.empty((graph.n_nodes,), np.int32)
         parents[:] = -1
-        edges = np.append(np.arange(0, len(parents), block_height(16)), len(parents))
+        edges = np.append(np.arange(0, len(parents), engine.block_height(16)), len(parents))
         spans = list(pairwise(edges.tolist()))
         while True:
-            components = new_array(parents.shape, np.int32, edges)
+            components = engine.new_array(parents.shape, np.int32, edges)
             for start, stop in spans:
                 with components.writing(start, stop) as block:
                     _fill_roots(parents, start, block)
@@ -77,7 +68,7 @@ def _other_components(A: Operator, own: Panel, theirs: Panel) -> Panel:
     return A.fold(fold).panels[0]
 
 
-@kernel
+@engine.kernel
 def _note_others(
     rows: Array, columns: Array, values: Array, found: Array, own: Array, theirs: Array
 ) -> None:
@@ -87,7 +78,7 @@ def _note_others(
             found[row, 0] = max(found[row, 0], other + 1)
 
 
-@kernel
+@engine.kernel
 def _root(parents: Array, node: int) -> int:
     while parents[node] >= 0:
         if parents[parents[node]] >= 0:
@@ -96,13 +87,13 @@ def _root(parents: Array, node: int) -> int:
     return node
 
 
-@kernel
+@engine.kernel
 def _fill_roots(parents: Array, start: int, out: Array) -> None:
     for row in range(len(out)):
         out[row] = _root(parents, start + row)
 
 
-@kernel
+@engine.kernel
 def _join(parents: Array, start: int, others: Array) -> int:
     joined = 0
     for row in range(len(others)):

@@ -8,11 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from streamsvd.operators.base import Operator
-from streamsvd.readers.opening import as_operator
-from streamsvd.solvers.results import EighResult, SVDResult
-from streamsvd.storage.arrays import Panel
-from streamsvd.storage.export import to_frame, write_columns
+from streamsvd import engine
+from streamsvd.engine import EighResult, Operator, Panel, SVDResult
 
 from ..estimators import PanelEstimator
 from . import plots as graph_plots
@@ -24,13 +21,13 @@ class GraphEstimator(PanelEstimator, ABC):
 
         After ``id`` is ``cluster`` for a clustering, and ``x_0``, ``x_1``, ... for an embedding.
         """
-        return to_frame(self._table(side))
+        return engine.to_frame(self._table(side))
 
     def write(
         self, path: str | os.PathLike[str], side: str = "rows", *, overwrite: bool = False
     ) -> None:
         """Write `to_frame`'s table block by block, as CSV, Parquet or Zarr by the name's ending."""
-        write_columns(path, self._table(side), overwrite=overwrite)
+        engine.write_columns(path, self._table(side), overwrite=overwrite)
 
     def plot_spectrum(self, ax: Any = None) -> Any:
         """The values found; with the noise edge if their number was chosen by ``"auto"``."""
@@ -48,7 +45,7 @@ class GraphEstimator(PanelEstimator, ABC):
     def _operator(self, X: Any) -> Operator:
         if type(X) in (np.ndarray, list) or sp.issparse(X):
             X = validate_data(self, X, accept_sparse=["csr", "csc", "coo"])
-        A = as_operator(X)
+        A = engine.as_operator(X)
         self.n_features_in_ = A.shape[1]
         return A
 

@@ -6,19 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvd.checks import require_finite
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.operators.reads import Fold
-from streamsvd.operators.source import Entries
-from streamsvd.operators.table.table import Table
-from streamsvd.panels.arrays import first_difference
-from streamsvd.panels.rearranging import stack, take
-from streamsvd.panels.sweeps import lazy, map_rows, reduce_rows
-from streamsvd.readers.edges.options import known_ends
-from streamsvd.storage.arrays import Panel
-from streamsvd.storage.ids import Positions
+from streamsvd import engine
+from streamsvd.engine import Array, Entries, Fold, InputError, Operator, Panel, Positions, Table
 
 # A few rows of two or three whole numbers may as well be a small bipartite graph.
 _MOST_AMBIGUOUS_ROWS = 50
@@ -44,7 +33,9 @@ class Graph:
         A.require_entries("A graph")
         _refuse_listed_edges(A)
         if bipartite is None:
-            bipartite = not square or first_difference(A.row_labels, A.col_labels) is not None
+            bipartite = (
+                not square or engine.first_difference(A.row_labels, A.col_labels) is not None
+            )
         elif not (bipartite or square):
             raise InputError(f"A {A.shape[0]} x {A.shape[1]} matrix can only be a bipartite graph.")
         if 0 in A.shape:
@@ -70,7 +61,7 @@ class Graph:
             found: Weights = self.A.fold(Fold("weights", visit)).total or Weights(0, 0, 0)
         else:
             found = Weights(count := self.A.nnz, count, 0)
-        require_finite(np.array(found))
+        engine.require_finite(np.array(found))
         return found
 
     @cached_property
@@ -101,7 +92,7 @@ class Graph:
         if not self.bipartite:
             return nodes, nodes
         n_rows = self.A.shape[0]
-        return take(nodes, slice(0, n_rows)), take(nodes, slice(n_rows, self.n_nodes))
+        return engine.take(nodes, slice(0, n_rows)), engine.take(nodes, slice(n_rows, self.n_nodes))
 
     def over_edges(
         self,
@@ -115,7 +106,11 @@ class Graph:
         if self.kind == "undirected":
             return forward
         backward = product(self.A.T, columns, rows)
-        return stack(forward, backward) if self.bipartite else lazy(merge, forward, backward)
+        return (
+            engine.stack(forward, backward)
+            if self.bipartite
+            else engine.lazy(merge, forward, backward)
+        )
 
     def neighbour_sums(self, nodes: Panel) -> Panel:
         return self.over_edges(lambda A, _, X: A.apply(X), nodes, np.add)
@@ -137,13 +132,15 @@ def regularised_laplacian(
         raise InputError(f"regularization must be a number of at least 0, not {regularization!r}.")
 
     def factors(degrees: Panel) -> Panel:
-        total, connected = reduce_rows("degrees", lambda d: (d.sum(), (d > 0).sum()), degrees)
+        total, connected = engine.reduce_rows(
+            "degrees", lambda d: (d.sum(), (d > 0).sum()), degrees
+        )
         shift = regularization * total / connected
 
         def inverse_root(block: Array) -> Array:
             return (1 / np.sqrt(np.where(block > 0, block + shift, np.inf))).astype(dtype)
 
-        return map_rows("degrees", inverse_root, degrees)
+        return engine.map_rows("degrees", inverse_root, degrees)
 
     dtype = A.dtype
     rows = factors(row_degrees)
@@ -165,7 +162,7 @@ def _refuse_listed_edges(A: Operator) -> None:
     n_rows, n_cols = A.shape
     if not A.traits.dense or n_rows == n_cols:
         return
-    named = isinstance(A, Table) and (known_ends(A.columns) or "text" in A.kinds.values())
+    named = isinstance(A, Table) and (engine.known_ends(A.columns) or "text" in A.kinds.values())
     if not named:
         if n_cols not in (2, 3) or n_rows <= _MOST_AMBIGUOUS_ROWS:
             return

@@ -4,14 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.plotting import axes_or_new, literal
-from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.api import eigh, svd
-from streamsvd.solvers.rank import CANDIDATES, choose_rank, survey_spectrum
-from streamsvd.solvers.results import EighResult, SVDResult
+from streamsvd import engine
+from streamsvd.engine import Array, EighResult, InputError, SVDResult
 
 _MOST_IN_LEGEND = 12
 
@@ -28,13 +22,13 @@ def plot_spectrum(source: Any, ax: Any = None) -> Any:
         spectrum = np.array(details.get("spectrum", [*source.values, *following]))
         edges = details.get("noise_edges")
     else:
-        with job("spectrum"):
-            A = as_operator(source)
-            solve: Any = eigh if A.is_symmetric() else svd
-            count = min(CANDIDATES, *A.shape)
-            source = survey_spectrum(lambda k, tol: solve(A, k, tol=tol, rng=0), count)
-            k, spectrum, edges = choose_rank(A, source)
-    ax, places = axes_or_new(ax), np.arange(1, len(spectrum) + 1)
+        with engine.job("spectrum"):
+            A = engine.as_operator(source)
+            solve: Any = engine.eigh if A.is_symmetric() else engine.svd
+            count = min(engine.CANDIDATES, *A.shape)
+            source = engine.survey_spectrum(lambda k, tol: solve(A, k, tol=tol, rng=0), count)
+            k, spectrum, edges = engine.choose_rank(A, source)
+    ax, places = engine.axes_or_new(ax), np.arange(1, len(spectrum) + 1)
     for name, colour, part in (("kept", "C0", places <= k), ("left out", "0.6", places > k)):
         for sign, marker, negative in (("", "o", False), (", negative", "v", True)):
             if (shown := part & ((spectrum < 0) == negative)).any():
@@ -52,7 +46,7 @@ def plot_convergence(result: SVDResult | EighResult, ax: Any = None) -> Any:
     """The worst relative residual of a result of `svd` or `eigh`, by pass. Returns the axes."""
     if not result.history:
         raise InputError("This solve measured no residuals, as svd with a fixed power does not.")
-    ax = axes_or_new(ax)
+    ax = engine.axes_or_new(ax)
     ax.semilogy(*np.transpose(result.history), "o-", markersize=4)
     ax.set(xlabel="passes over the data", ylabel="worst relative residual")
     ax.locator_params(axis="x", integer=True)
@@ -60,7 +54,7 @@ def plot_convergence(result: SVDResult | EighResult, ax: Any = None) -> Any:
 
 
 def plot_blocks(blocks: Array, ax: Any = None) -> Any:
-    ax = axes_or_new(ax)
+    ax = engine.axes_or_new(ax)
     from matplotlib.colors import LogNorm
 
     expected = np.outer(np.abs(blocks).sum(1), np.abs(blocks).sum(0)) / np.abs(blocks).sum()
@@ -83,7 +77,7 @@ def plot_points(
     level: float,
     ax: Any = None,
 ) -> Any:
-    ax = axes_or_new(ax)
+    ax = engine.axes_or_new(ax)
     import pandas as pd
     from matplotlib import colormaps
     from matplotlib.patches import Ellipse
@@ -96,7 +90,7 @@ def plot_points(
     ax.scatter(*points[:, plane].T, size, colours[groups], alpha=0.6, lw=0, rasterized=True)
     if labels is not None and len(names) <= _MOST_IN_LEGEND:
         for name, colour in zip(names, colours, strict=True):
-            ax.plot([], [], "o", c=colour, label=literal(name))
+            ax.plot([], [], "o", c=colour, label=engine.literal(name))
     for number, (x, y, width, height, angle) in enumerate(zip(*ellipses.values(), strict=True)):
         label = None if number else f"{100 * level:g}% ellipses"
         ax.add_patch(Ellipse((x, y), width, height, angle=angle, fill=False, lw=0.8, label=label))

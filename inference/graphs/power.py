@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from streamsvd.errors import InputError
+from streamsvd.engine import InputError
 
 
 class PowerAdvice(NamedTuple):

@@ -9,17 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.kernels.vectors import add_scaled, element, load, prefetch, store
-from streamsvd.operators.base import Operator
-from streamsvd.operators.reads import Block, Fold
-from streamsvd.operators.source import Entries
-from streamsvd.panels.algebra import widen
-from streamsvd.panels.sweeps import Output, lazy, sweep
-from streamsvd.runtime.memory import pool
-from streamsvd.runtime.scheduler import current_plan, job
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Block, Entries, Fold, Operator, Output, Panel, simd
 
 _LANES = (0, 0, 0, 0)
 _STEP = len(_LANES)
@@ -52,7 +43,7 @@ def residual_moments(A: Operator, L: Panel, R: Panel, B: Panel) -> Panel:
 
     def prepared(panel: Panel) -> Panel:
         width = int(_padded(panel.shape[1]))
-        return lazy(np.asarray, widen(panel, width), out=Output(width, dtype))
+        return engine.lazy(np.asarray, engine.widen(panel, width), out=Output(width, dtype))
 
     def visit(entries: Entries, block: Block) -> None:
         left, right = block.row_data["L"], block.column_data["R"]
@@ -63,7 +54,7 @@ def residual_moments(A: Operator, L: Panel, R: Panel, B: Panel) -> Panel:
         for part in cached_slices(len(sums)):
             out[part] = sums[part][:, kept] + outer_rows(left[part, : L.shape[1]]) @ weights
 
-    with job("moments"):
+    with engine.job("moments"):
         weights = squared_fit_weights(R, B).astype(dtype)
         held = {"R": prepared(R)} | ({} if B is R else {"B": prepared(B)})
         sums, packed = Output(int(lengths.sum()), dtype), Output(len(kept), dtype)
@@ -74,11 +65,11 @@ def residual_moments(A: Operator, L: Panel, R: Panel, B: Panel) -> Panel:
 def squared_fit_weights(R: Panel, B: Panel) -> Array:
     """`W` such that ``outer_rows(L) @ W`` is, packed, the sum of ``(L_i' R_l)^2 b_l b_l'``."""
     rows, columns = np.tril_indices(R.shape[1])
-    plan = current_plan()
+    plan = engine.current_plan()
     size = 4 * len(rows) * B.shape[1] * (B.shape[1] + 1)
     plan.require(4 * size * (plan.workers + 1), f"Finding variances in {B.shape[1]} dimensions")
     on_block = partial(_fourth_moments, B is R)
-    total: Array = sweep("moments", on_block, [R] if B is R else [R, B]).total
+    total: Array = engine.sweep("moments", on_block, [R] if B is R else [R, B]).total
     total[rows != columns] *= 2
     return total
 
@@ -86,7 +77,7 @@ def squared_fit_weights(R: Panel, B: Panel) -> Array:
 def outer_rows(block: Array) -> Array:
     """``x x'``, packed, for each row ``x``."""
     k = block.shape[1]
-    out = pool.empty((len(block), k * (k + 1) // 2), block.dtype)
+    out = engine.pool.empty((len(block), k * (k + 1) // 2), block.dtype)
     _fill_outer(np.ascontiguousarray(block), out)
     return out
 
@@ -117,7 +108,7 @@ def _fourth_moments(same: bool, *blocks: Array) -> Array:
     return np.asarray(sum(map(on_slice, cached_slices(len(blocks[0])))))
 
 
-@kernel
+@engine.kernel
 def _fill_outer(block: Array, out: Array) -> None:
     k = np.uint64(block.shape[1])
     for row in range(len(block)):
@@ -128,7 +119,7 @@ def _fill_outer(block: Array, out: Array) -> None:
                 place += np.uint64(1)
 
 
-@kernel
+@engine.kernel
 def _add_stored_terms(
     rows: Array, columns: Array, values: Array, L: Array, R: Array, B: Array, k: int, sums: Array
 ) -> None:
@@ -136,18 +127,20 @@ def _add_stored_terms(
     rank, width, last = L.shape[1], B.shape[1], len(rows) - 1
     for entry in range(len(rows)):
         later = columns[min(entry + _LOOK_AHEAD, last)]
-        prefetch(R, later * rank)
-        prefetch(R, later * rank + rank - 1)
-        prefetch(B, later * width)
+        simd.prefetch(R, later * rank)
+        simd.prefetch(R, later * rank + rank - 1)
+        simd.prefetch(B, later * width)
         row, column, value = rows[entry], columns[entry], values[entry]
         fit = 0.0
         for factor in range(rank):
-            fit += element(L, row * rank + factor) * element(R, column * rank + factor)
+            fit += simd.element(L, row * rank + factor) * simd.element(R, column * rank + factor)
         weight = value * (value - 2 * fit)
         source, target = column * width, row * sums.shape[1]
         for first in range(k):
-            scale = weight * element(B, source + first)
+            scale = weight * simd.element(B, source + first)
             for second in range(0, first + 1, _STEP):
-                term = load(B, source + second, _LANES)
-                store(sums, target, add_scaled(load(sums, target, _LANES), scale, term))
+                term = simd.load(B, source + second, _LANES)
+                simd.store(
+                    sums, target, simd.add_scaled(simd.load(sums, target, _LANES), scale, term)
+                )
                 target += _STEP

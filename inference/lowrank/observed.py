@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.random import random_uniform
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.operators.forms import as_entries
-from streamsvd.operators.source import Entries, Reader, Source, Walk
-from streamsvd.panels.sweeps import reduce_rows
-from streamsvd.runtime.memory import pool
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Entries, Operator, Panel, Reader, Source, Walk
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,9 @@ class Observed(Operator):
         rule = _Rule(
             int(split.seed), float(split.low), float(split.high), float(shift), 1 / float(unit)
         )
-        source = _ObservedEntries(as_entries(A.source), rule._replace(mirrored=bool(symmetric)))
+        source = _ObservedEntries(
+            engine.as_entries(A.source), rule._replace(mirrored=bool(symmetric))
+        )
         super().__init__(source, A.row_labels, A.col_labels, symmetric)
 
 
@@ -74,7 +69,7 @@ class _ObservedEntries(Source):
 
         def read(rows: slice, columns: slice, memo: dict[Any, Any]) -> Iterator[Entries]:
             for piece in reader.read(rows, columns, memo):
-                values = pool.empty(piece.values.shape, np.float64)
+                values = engine.pool.empty(piece.values.shape, np.float64)
                 if count := _keep_observed(*piece, values, rows.start, columns.start, rule):
                     yield piece._replace(values=values).take(slice(count))
 
@@ -83,11 +78,11 @@ class _ObservedEntries(Source):
 
 def unobserved_ids(ids: Panel, counts: Panel) -> Array:
     """The ids whose count of observed entries is zero."""
-    parts = reduce_rows("unobserved", lambda names, seen: [names[seen == 0]], ids, counts)
+    parts = engine.reduce_rows("unobserved", lambda names, seen: [names[seen == 0]], ids, counts)
     return np.concatenate(parts)
 
 
-@kernel
+@engine.kernel
 def _keep_observed(
     rows: Array,
     columns: Array,
@@ -107,7 +102,7 @@ def _keep_observed(
         i, j = first_row + np.int64(rows[entry]), first_column + np.int64(columns[entry])
         if i > j if mirrored else transposed:
             i, j = j, i
-        draw = random_uniform(seed, (i << 31) + j)  # type: ignore[arg-type]
+        draw = engine.random_uniform(seed, (i << 31) + j)  # type: ignore[arg-type]
         # Written whether kept or not, as a branch on random draws would be mispredicted.
         rows[count], columns[count] = rows[entry], columns[entry]
         kept_values[count] = (np.float64(values[entry]) - shift) * factor

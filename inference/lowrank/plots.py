@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
-from streamsvd.plotting import axes_or_new, literal
+from streamsvd import engine
+from streamsvd.engine import Array
 
 _MOST_GROUPS = 20
 
 
 def plot_calibration(coverage: Mapping[float, float], n_entries: int, ax: Any = None) -> Any:
-    ax = axes_or_new(ax, figsize=(4.6, 4.4))
+    ax = engine.axes_or_new(ax, figsize=(4.6, 4.4))
     grid = np.linspace(0, 1, 101)
     reach = 1.96 * np.sqrt(grid * (1 - grid) / n_entries)
     label = "exact, within sampling error"
@@ -25,7 +25,7 @@ def plot_calibration(coverage: Mapping[float, float], n_entries: int, ax: Any = 
 
 
 def plot_explained_variance(ratios: Array, ax: Any = None) -> Any:
-    ax = axes_or_new(ax, figsize=(5.6, 3.8))
+    ax = engine.axes_or_new(ax, figsize=(5.6, 3.8))
     numbers = np.arange(1, len(ratios) + 1)
     ax.bar(numbers, ratios, label="each")
     ax.plot(numbers, np.cumsum(ratios), ".-", color="C1", label="cumulative")
@@ -40,7 +40,7 @@ def plot_scores(points: Array, titles: list[str], groups: Array | None, ax: Any 
     """Scores coloured by category, or along a scale if `groups` are many numbers."""
     import pandas as pd
 
-    ax = axes_or_new(ax, figsize=(5.6, 4.4))
+    ax = engine.axes_or_new(ax, figsize=(5.6, 4.4))
     style = {"s": float(np.clip(12_000 / len(points), 2, 20)), "alpha": 0.7, "linewidths": 0}
     if groups is None:
         ax.scatter(*points.T, **style)
@@ -56,7 +56,11 @@ def plot_scores(points: Array, titles: list[str], groups: Array | None, ax: Any 
         if len(names) <= _MOST_GROUPS:
             handles = dots.legend_elements(num=None)[0]
             ax.legend(
-                handles, map(literal, names), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
+                handles,
+                map(engine.literal, names),
+                loc="upper left",
+                bbox_to_anchor=(1, 1),
+                frameon=False,
             )
     ax.set(xlabel=titles[0], ylabel=titles[1])
     return ax

@@ -10,26 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.kernels.vectors import (
-    Lanes,
-    add_scaled,
-    element,
-    lanes_of,
-    load,
-    prefetch,
-    store,
-    zeros,
-)
-from streamsvd.operators.reads import Block, Fold
-from streamsvd.operators.source import Entries
-from streamsvd.panels.sweeps import Output
-from streamsvd.runtime.memory import pool
-from streamsvd.runtime.scheduler import current_plan
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Block, Entries, Fold, Output, Panel, simd
 
-_DOUBLES = lanes_of(8)
+_DOUBLES = simd.lanes_of(8)
 _CACHE_LINE = 64
 _LOOK_AHEAD = 6
 _SLICE_NUMBERS = 1 << 17
@@ -72,7 +56,7 @@ class TermLayout:
         self, means: Array, covariances: Array | None, weights: Array, offsets: bool
     ) -> Array:
         """A block of terms. With `offsets`, the last coefficient is ``b`` and ``f`` ends in 1."""
-        out = pool.empty(self.output.shape(len(means)), self.dtype)
+        out = engine.pool.empty(self.output.shape(len(means)), self.dtype)
         _fill_terms(means, covariances, weights, offsets, *self.parts, out)
         return out
 
@@ -101,7 +85,7 @@ class TermLayout:
 
     def require_room(self, purpose: str) -> None:
         """Refuse solves that cannot fit."""
-        plan = current_plan()
+        plan = engine.current_plan()
         plan.require(plan.threads * 64 * self.packed, purpose)
 
 
@@ -116,7 +100,7 @@ def solve(
     size = h.shape[1]
     prior_means = np.broadcast_to(prior_means, h.shape)
     means = h / noise[:, None] + prior_means @ precision
-    covariances = pool.empty((len(h), size * (size + 1) // 2), np.float64)
+    covariances = engine.pool.empty((len(h), size * (size + 1) // 2), np.float64)
     _invert_and_multiply(H, 1 / noise, pack(precision), means, covariances)
     # The normal equations give theta' H theta and trace(H C) without another look at H.
     pull = np.einsum("ij,ij->i", means @ precision, prior_means - means)
@@ -125,9 +109,9 @@ def solve(
     return means, covariances, np.maximum(misfit, 0)
 
 
-def _line_lanes(dtype: Any) -> Lanes:
+def _line_lanes(dtype: Any) -> simd.Lanes:
     """The lanes of a vector as long as a cache line."""
-    return lanes_of(_CACHE_LINE // np.dtype(dtype).itemsize)
+    return simd.lanes_of(_CACHE_LINE // np.dtype(dtype).itemsize)
 
 
 def _whole_lines(width: int, dtype: Any) -> int:
@@ -146,7 +130,7 @@ def trace_weights(size: int) -> Array:
     return pack(2 - np.eye(size))
 
 
-@kernel
+@engine.kernel
 def _fill_terms(
     means: Array,
     covariances: Array | None,
@@ -182,7 +166,7 @@ def _fill_terms(
             terms[packed + size] = weight * covariances[row, packed - 1]
 
 
-@kernel
+@engine.kernel
 def _add_terms(
     rows: Array,
     columns: Array,
@@ -191,28 +175,34 @@ def _add_terms(
     second: int,
     third: int,
     sums: Array,
-    lanes: Lanes,
+    lanes: simd.Lanes,
 ) -> None:
     width, last, flat = terms.shape[1], len(rows) - 1, sums.reshape(-1)
     for entry in range(len(rows)):
-        later = element(columns, min(entry + _LOOK_AHEAD, last)) * width
+        later = simd.element(columns, min(entry + _LOOK_AHEAD, last)) * width
         source, target = columns[entry] * width, rows[entry] * width
-        prefetch(terms, later + third)
-        residual = values[entry] - element(terms, source + third)
+        simd.prefetch(terms, later + third)
+        residual = values[entry] - simd.element(terms, source + third)
         for lane in range(0, second, len(lanes)):
-            prefetch(terms, later + lane)
-            term = load(terms, source + lane, lanes)
-            store(sums, target + lane, add_scaled(load(sums, target + lane, lanes), 1, term))
+            simd.prefetch(terms, later + lane)
+            term = simd.load(terms, source + lane, lanes)
+            simd.store(
+                sums, target + lane, simd.add_scaled(simd.load(sums, target + lane, lanes), 1, term)
+            )
         for lane in range(second, third, len(lanes)):
-            prefetch(terms, later + lane)
-            term = load(terms, source + lane, lanes)
-            store(sums, target + lane, add_scaled(load(sums, target + lane, lanes), residual, term))
+            simd.prefetch(terms, later + lane)
+            term = simd.load(terms, source + lane, lanes)
+            simd.store(
+                sums,
+                target + lane,
+                simd.add_scaled(simd.load(sums, target + lane, lanes), residual, term),
+            )
         flat[np.uint64(target + third)] += 1
-        weight = element(terms, source + third + 1)
+        weight = simd.element(terms, source + third + 1)
         flat[np.uint64(target + third + 1)] += weight * residual * residual
 
 
-@kernel(fastmath={"contract"})
+@engine.kernel(fastmath={"contract"})
 def _invert_and_multiply(
     H: Array, gains: Array, precision: Array, vectors: Array, inverses: Array
 ) -> None:
@@ -237,13 +227,13 @@ def _invert_and_multiply(
                 factor, target = -work[a, pivot] * inverse, np.int64(a) * width
                 if a != pivot:
                     for lane in range(0, width, step):
-                        total = load(work, target + lane, _DOUBLES)
-                        term = load(work, source + lane, _DOUBLES)
-                        store(work, target + lane, add_scaled(total, factor, term))
+                        total = simd.load(work, target + lane, _DOUBLES)
+                        term = simd.load(work, source + lane, _DOUBLES)
+                        simd.store(work, target + lane, simd.add_scaled(total, factor, term))
                     work[a, pivot] = factor
             for lane in range(source, source + width, step):
-                term = load(work, lane, _DOUBLES)
-                store(work, lane, add_scaled(zeros(work, _DOUBLES), inverse, term))
+                term = simd.load(work, lane, _DOUBLES)
+                simd.store(work, lane, simd.add_scaled(simd.zeros(work, _DOUBLES), inverse, term))
             work[pivot, pivot] = inverse
         place = np.uint64(0)
         for a in range(size):

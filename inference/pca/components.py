@@ -5,18 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.errors import ConvergenceWarning, InputError, warn
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.panels.algebra import column_norms, combine_columns, cross, gaussian, scale_rows
-from streamsvd.panels.arrays import load
-from streamsvd.panels.orthogonal import orthonormalise
-from streamsvd.panels.sweeps import map_rows, materialise
-from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.scheduler import current_plan
-from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd import engine
+from streamsvd.engine import (
+    Array,
+    ConvergenceWarning,
+    InputError,
+    MemoryArray,
+    Operator,
+    Panel,
+    Solver,
+)
 
 from .features import Features, Scaling
 
@@ -60,9 +58,9 @@ class Decomposition:
             found = _leading(self._gram(Y) / freedom, k)
             # Squaring must not have cost the last component its digits.
             rounding = np.finfo(self._product_dtype).eps * found.values[0]
-            if rounding <= 10 * default_tolerance(Y.dtype) * found.values[-1]:
+            if rounding <= 10 * engine.default_tolerance(Y.dtype) * found.values[-1]:
                 return found
-        result = svd(Y, k, tol=self.tol, **self._options)
+        result = engine.svd(Y, k, tol=self.tol, **self._options)
         values = result.s.astype(np.float64) ** 2 / freedom
         return Spectrum(values, result.right, result.converged, result.left)
 
@@ -72,7 +70,7 @@ class Decomposition:
         if isinstance(Q, np.ndarray):
             return _leading(Q, k)
         tol = _GAPPY_TOLERANCE if self.tol is None else self.tol
-        result = eigh(Q, k, which="largest", tol=tol, **self._options)
+        result = engine.eigh(Q, k, which="largest", tol=tol, **self._options)
         return Spectrum(result.values.astype(np.float64), result.vectors, result.converged)
 
     def as_published(self, k: int) -> Spectrum:
@@ -80,7 +78,7 @@ class Decomposition:
         counts, n = self.features.moments.counts, self.A.shape[0]
         rates = np.full(len(counts), counts.mean() / n)
         Q = self._estimate(k, rates, n, np.zeros(len(counts)), may_form=False)
-        result = eigh(Q, k, tol=self.tol, **self._options)
+        result = engine.eigh(Q, k, tol=self.tol, **self._options)
         return Spectrum(result.values.astype(np.float64), result.vectors, result.converged)
 
     def with_imputed_diagonal(self, k: int) -> Spectrum:
@@ -94,7 +92,7 @@ class Decomposition:
         zeros = np.zeros(self.A.shape[1])
         Q = self._estimate(k, self._shrunken_rates(), self.features.n_samples - 1, zeros)
         tol = _IMPUTED_TOLERANCE if self.tol is None else self.tol
-        return _impute_diagonal(as_operator(Q), k, tol, self.seed)
+        return _impute_diagonal(engine.as_operator(Q), k, tol, self.seed)
 
     @property
     def _variances(self) -> Array:
@@ -124,7 +122,7 @@ class Decomposition:
         return Y.gram_operator().add_diagonal(diagonal - own)
 
     def _forms_matrix(self, k: int) -> bool:
-        (n, d), plan = self.A.shape, current_plan()
+        (n, d), plan = self.A.shape, engine.current_plan()
         few = d <= n and d <= max(_FEW_FEATURES, 8 * k)
         fits = 64 * plan.workers * d * d <= min(plan.free_bytes, plan.result_bytes)
         return self.A.traits.reads_cells and self.solver is None and few and fits
@@ -167,28 +165,34 @@ def _leading(matrix: Array, k: int) -> Spectrum:
 def _impute_diagonal(hollow: Operator, k: int, tol: float, seed: int) -> Spectrum:
     """Subspace iteration, since an operator that changes between passes spoils a Krylov basis."""
     size, dtype = hollow.shape[0], hollow.dtype
-    product, diagonal = gaussian(size, min(k + 10, size), dtype, seed), np.zeros(size)
+    product, diagonal = engine.gaussian(size, min(k + 10, size), dtype, seed), np.zeros(size)
 
     def with_diagonal(product: Panel, block: Panel) -> Panel:
-        return map_rows("diagonal", np.add, product, scale_rows(block, MemoryArray(diagonal)))
+        return engine.map_rows(
+            "diagonal", np.add, product, engine.scale_rows(block, MemoryArray(diagonal))
+        )
 
-    for step in range(MAX_PASSES):
-        block, _ = orthonormalise(product, seed)
-        bare = materialise("product", hollow.apply(block))
-        projected = cross([block], with_diagonal(bare, block))
+    for step in range(engine.MAX_PASSES):
+        block, _ = engine.orthonormalise(product, seed)
+        bare = engine.materialise("product", hollow.apply(block))
+        projected = engine.cross([block], with_diagonal(bare, block))
         values, rotation = np.linalg.eigh((projected + projected.T) / 2)
         values, rotation = values[::-1][:k], rotation[:, ::-1][:, :k]
-        (vectors,) = combine_columns([block], rotation)
+        (vectors,) = engine.combine_columns([block], rotation)
         if step:
             explained = np.maximum(values, 0)
-            diagonal = load(map_rows("diagonal", lambda u, by=explained: u**2 @ by, vectors))
+            diagonal = engine.load(
+                engine.map_rows("diagonal", lambda u, by=explained: u**2 @ by, vectors)
+            )
         product = with_diagonal(bare, block)
-        (misfit,) = combine_columns([product, vectors], np.vstack([rotation, -np.diag(values)]))
+        (misfit,) = engine.combine_columns(
+            [product, vectors], np.vstack([rotation, -np.diag(values)])
+        )
         allowed = np.maximum(tol * np.abs(values), 100 * np.finfo(dtype).eps * np.abs(values).max())
-        if step > 1 and (column_norms(misfit) <= allowed).all():
+        if step > 1 and (engine.column_norms(misfit) <= allowed).all():
             return Spectrum(values, vectors)
-    warn(
-        f"The imputed diagonal was still changing after {MAX_PASSES} steps. Ask for fewer "
+    engine.warn(
+        f"The imputed diagonal was still changing after {engine.MAX_PASSES} steps. Ask for fewer "
         "components, or raise tol.",
         ConvergenceWarning,
     )

@@ -9,19 +9,19 @@ import scipy.sparse as sp
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from streamsvd.errors import InputError, NotFiniteError
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.operators.table.table import Table
-from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.arrays import as_panel, first_difference, load, to_array
-from streamsvd.panels.rearranging import take_rows
-from streamsvd.panels.sweeps import Output, cast, lazy
-from streamsvd.readers.opening import as_operator
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import MemoryArray, Panel
-from streamsvd.storage.ids import Positions
+from streamsvd import engine
+from streamsvd.engine import (
+    Array,
+    InputError,
+    MemoryArray,
+    NotFiniteError,
+    Operator,
+    Output,
+    Panel,
+    Positions,
+    Solver,
+    Table,
+)
 
 from ..estimators import PanelEstimator
 from ..lowrank import plots as matrix_plots
@@ -104,13 +104,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
 
     def fit(self, X: Any, y: None = None) -> Self:
         """Find the components of `X`: anything that `as_operator` takes."""
-        with job("pca"):
+        with engine.job("pca"):
             self._fit(self._operator(X, reset=True))
         return self
 
     def fit_transform(self, X: Any, y: None = None) -> Any:
         """`fit`, then the scores of `X`."""
-        with job("pca"):
+        with engine.job("pca"):
             A = self._operator(X, reset=True)
             scores = self._fit(A).scores
             return self._finished(self._scores(A) if scores is None else scores, A)
@@ -122,22 +122,26 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         array.
         """
         check_is_fitted(self)
-        with job("pca"):
+        with engine.job("pca"):
             A = self._operator(X, reset=False)
             return self._finished(self._scores(A), A)
 
     def inverse_transform(self, X: Any) -> Any:
         """The samples, in the original units, that the scores `X` stand for."""
         check_is_fitted(self)
-        scores = as_panel(X if hasattr(X, "dask") else check_array(X, dtype=["float64", "float32"]))
+        scores = engine.as_panel(
+            X if hasattr(X, "dask") else check_array(X, dtype=["float64", "float32"])
+        )
         if scores.shape[1:] != (self.n_components_,):
             raise InputError(f"Scores need {self.n_components_} columns, not shape {scores.shape}.")
         dtype = np.result_type(scores.dtype, self.mean_)
-        with job("pca"):
-            weights = (load(self._panels["vectors"]).T * self.scale_).astype(dtype)
+        with engine.job("pca"):
+            weights = (engine.load(self._panels["vectors"]).T * self.scale_).astype(dtype)
             weights *= self._score_scales[:, None]
             restored = partial(_restored, weights, self.mean_)
-            return to_array(lazy(restored, scores, out=Output(self.n_features_in_, dtype)))
+            return engine.to_array(
+                engine.lazy(restored, scores, out=Output(self.n_features_in_, dtype))
+            )
 
     def impute(self, X: Any) -> Any:
         """Dense `X` with each NaN replaced by its expected value, given the rest of its row.
@@ -146,14 +150,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         array.
         """
         check_is_fitted(self)
-        with job("pca"):
+        with engine.job("pca"):
             A = self._operator(X, reset=False)
             if not A.traits.dense:
                 raise InputError("impute fills the NaNs of dense data. Use MatrixCompletion.")
             means, scales = map(MemoryArray, self._scaling[:2])
             columns = {"vectors": self._panels["vectors"], "means": means, "scales": scales}
             inputs, outputs = [self._latent.coordinates(A)], [Output(A.shape[1], A.dtype)]
-            result = to_array(
+            result = engine.to_array(
                 A.sweep_rows("impute", _fill, inputs, outputs, columns=columns).panels[0]
             )
         if _is_frame(X) and isinstance(result, np.ndarray):
@@ -172,13 +176,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         check_is_fitted(self)
         if len(components) != 2 or not set(components) <= set(range(self.n_components_)):
             raise InputError(f"components must be two of 0 to {self.n_components_ - 1}.")
-        with job("pca"):
+        with engine.job("pca"):
             A = self._operator(X, reset=False)
             n_rows = A.shape[0]
             if groups is not None and len(groups) != n_rows:
                 raise InputError(f"There are {len(groups):,} groups for {n_rows:,} samples.")
             shown = np.random.default_rng(0).choice(n_rows, min(n_rows, _MOST_POINTS), False)
-            points = (take_rows(self._scores(A), shown) / self._score_scales)[:, components]
+            points = (engine.take_rows(self._scores(A), shown) / self._score_scales)[:, components]
         titles = [
             f"component {at + 1} ({self.explained_variance_ratio_[at]:.1%})" for at in components
         ]
@@ -188,13 +192,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
     def _fit(self, A: Operator) -> Fit:
         options = self.get_params(deep=False)
         del options["whiten"]
-        found = fit(A, Settings(seed=draw_seed(options.pop("random_state")), **options))
+        found = fit(A, Settings(seed=engine.draw_seed(options.pop("random_state")), **options))
         latent, dtype, counts = found.latent, A.dtype, found.features.moments.counts
         self._panels = {"vectors": latent.vectors}
         if not isinstance(A.col_labels, Positions):
             self._panels["ids"] = A.col_labels
         self._scaling, self._variances, self._noise = latent.scaling, latent.variances, latent.noise
-        self.components_ = to_array(cast(latent.vectors, dtype)).T
+        self.components_ = engine.to_array(engine.cast(latent.vectors, dtype)).T
         self.eigenvalues_ = found.eigenvalues.astype(dtype)
         self.explained_variance_ = latent.variances.astype(dtype)
         self.explained_variance_ratio_ = found.ratios.astype(dtype)
@@ -223,7 +227,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
     def _scores(self, A: Operator) -> Panel:
         if A.traits.dense or self.absent == "zero":
             try:
-                return self._scaling.complete(A).apply(cast(self._panels["vectors"], A.dtype))
+                return self._scaling.complete(A).apply(
+                    engine.cast(self._panels["vectors"], A.dtype)
+                )
             except NotFiniteError:
                 pass  # NaN is a gap; infinity is refused again below
         return self._latent.scores(A)
@@ -231,8 +237,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
     def _finished(self, scores: Panel, A: Operator) -> Any:
         scales = self._score_scales
         if self.whiten:
-            scores = lazy(lambda rows: rows / scales, scores)
-        return to_array(cast(scores, A.dtype))
+            scores = engine.lazy(lambda rows: rows / scales, scores)
+        return engine.to_array(engine.cast(scores, A.dtype))
 
     def _operator(self, X: Any, reset: bool) -> Operator:
         in_memory = isinstance(X, np.ndarray | list | tuple) or sp.issparse(X)
@@ -246,7 +252,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
             self.feature_names_in_ = np.asarray(X.col_ids, object)
         elif reset:
             self.__dict__.pop("feature_names_in_", None)
-        A = as_operator(X)
+        A = engine.as_operator(X)
         if _is_frame(X) and isinstance(A, Table) and 0 < A.shape[1] < X.shape[1]:
             text = next(name for name in A.columns if A.kinds[name] == "text")
             raise InputError(f"Column {text!r} is not numeric. Drop it, or code it as numbers.")
@@ -272,7 +278,7 @@ def _is_frame(X: Any) -> bool:
 
 
 def _require_same_ids(fitted: Panel, given: Panel) -> None:
-    if wrong := first_difference(fitted, given):
+    if wrong := engine.first_difference(fitted, given):
         raise InputError(
             f"X has the feature {wrong[1]!r} where the fit had {wrong[0]!r}. Features must "
             "be the same, in the same order."

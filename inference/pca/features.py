@@ -6,15 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvd.errors import InputError
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.operators.lazy.sums import standardise
-from streamsvd.panels.arrays import load
-from streamsvd.panels.moments import Moments
-from streamsvd.panels.sweeps import reduce_rows
-from streamsvd.runtime.scheduler import current_plan
-from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd import engine
+from streamsvd.engine import Array, InputError, MemoryArray, Moments, Operator, Panel
 
 _BYTES_A_FEATURE = 96
 
@@ -53,7 +46,7 @@ class Scaling(NamedTuple):
     def observed(self, A: Operator, gap: float = np.nan) -> Operator:
         """The stored entries of `A` standardised, with `gap` for NaN. Absent ones stay absent."""
         data = {"means": MemoryArray(self.means), "factors": MemoryArray(1 / self.scales)}
-        return A.edit(partial(standardise, gap=gap), columns=data)
+        return A.edit(partial(engine.standardise, gap=gap), columns=data)
 
     def filled(self, A: Operator) -> Operator:
         """`observed`, with zeros in the gaps, for products."""
@@ -63,9 +56,11 @@ class Scaling(NamedTuple):
 def describe(A: Operator, absent_is_missing: bool) -> Features:
     """One pass, or two for sparse data with gaps."""
     n_rows, n_features = A.require_entries("PCA").shape
-    current_plan().require_locally(_BYTES_A_FEATURE * n_features, f"PCA of {n_features:,} features")
+    engine.current_plan().require_locally(
+        _BYTES_A_FEATURE * n_features, f"PCA of {n_features:,} features"
+    )
     panel, row_counts = A.T.row_moments(absent_is_zero=not absent_is_missing)
-    moments = Moments(*load(panel).T.copy())
+    moments = Moments(*engine.load(panel).T.copy())
     if not np.isfinite(moments.squares.sum()):
         raise InputError("The data holds infinity, or values too large to square.")
     if (moments.counts == n_rows).all():
@@ -76,4 +71,4 @@ def describe(A: Operator, absent_is_missing: bool) -> Features:
             "and the other for zero. Fill the gaps, or pass absent='missing'."
         )
     row_counts = row_counts or A.row_sums(0)
-    return Features(moments, row_counts, reduce_rows("count", np.count_nonzero, row_counts))
+    return Features(moments, row_counts, engine.reduce_rows("count", np.count_nonzero, row_counts))

@@ -7,17 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.checks import require_between, require_choice
-from streamsvd.errors import InputError, TieWarning, warn
-from streamsvd.kernels.dense import column_extremes
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.panels.algebra import combine_columns, take_columns
-from streamsvd.panels.sweeps import lazy, reduce_rows
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver
-from streamsvd.solvers.signs import leading_signs
-from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd import engine
+from streamsvd.engine import Array, InputError, MemoryArray, Operator, Panel, Solver, TieWarning
 
 from ..lowrank.observed import unobserved_ids
 from .components import Decomposition, Spectrum
@@ -41,11 +32,11 @@ class Settings:
     seed: int
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, ("centered", "hollow"))
-        require_choice("diagonal", self.diagonal, ("observed", "imputed"))
-        require_choice("absent", self.absent, ("zero", "missing"))
+        engine.require_choice("method", self.method, ("centered", "hollow"))
+        engine.require_choice("diagonal", self.diagonal, ("observed", "imputed"))
+        engine.require_choice("absent", self.absent, ("zero", "missing"))
         if self.tol is not None:
-            require_between("tol", self.tol, 0, 1)
+            engine.require_between("tol", self.tol, 0, 1)
         k = self.n_components
         whole = isinstance(k, int | np.integer) and not isinstance(k, bool) and k >= 1
         if not (whole or k is None or (isinstance(k, float | np.floating) and 0 < k < 1)):
@@ -75,7 +66,7 @@ class Fit:
 
 
 def fit(A: Operator, settings: Settings) -> Fit:
-    with job("pca") as running:
+    with engine.job("pca") as running:
         first_pass = running.passes
         if isinstance(settings.n_components, int | np.integer):
             _require_components(settings.n_components, *A.shape)
@@ -93,11 +84,11 @@ def fit(A: Operator, settings: Settings) -> Fit:
         )
 
         signs, variances = _signs(found.vectors), np.maximum(found.values, 0)
-        (vectors,) = combine_columns([found.vectors], np.diag(signs))
+        (vectors,) = engine.combine_columns([found.vectors], np.diag(signs))
         scores, most = None, min(features.n_samples, n_features)
         if found.unit_scores is not None and settings.solver is None:
             lengths = signs * np.sqrt(variances * (A.shape[0] - 1))
-            scores = lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
+            scores = engine.lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
         if features.complete:
             left = most - len(variances)
             noise = max(total - variances.sum(), 0) / left if left else 0.0
@@ -132,17 +123,17 @@ def _spectrum(
             found = solve(count)
         k = int(np.count_nonzero(np.cumsum(np.maximum(found.values, 0)) <= wanted * total)) + 1
         if k <= count or count == most:
-            scores = found.unit_scores and take_columns(found.unit_scores, slice(0, k))
-            vectors = take_columns(found.vectors, slice(0, k))
+            scores = found.unit_scores and engine.take_columns(found.unit_scores, slice(0, k))
+            vectors = engine.take_columns(found.vectors, slice(0, k))
             return Spectrum(found.values[:k], vectors, found.converged, scores)
         count = min(3 * count, most)
 
 
 def _signs(vectors: Panel) -> Array:
     """The sign of each largest loading, as in scikit-learn, unless only rounding decides it."""
-    high, low = reduce_rows("signs", column_extremes, vectors, combine=np.maximum)
+    high, low = engine.reduce_rows("signs", engine.column_extremes, vectors, combine=np.maximum)
     tied = np.isclose(high, low, rtol=1e-6, atol=0)
-    return np.where(tied, leading_signs(vectors) if tied.any() else 1, np.sign(high - low))
+    return np.where(tied, engine.leading_signs(vectors) if tied.any() else 1, np.sign(high - low))
 
 
 def _require_components(k: Any, samples: int, features: int) -> None:
@@ -169,7 +160,7 @@ def _report_unobserved(A: Operator, features: Features) -> tuple[Array, Array]:
     samples = unobserved_ids(A.row_labels, features.row_counts)
     columns = unobserved_ids(A.col_labels, MemoryArray(features.moments.counts))
     if len(samples) or len(columns):
-        warn(
+        engine.warn(
             f"{len(samples):,} sample(s) and {len(columns):,} feature(s) have no observed entry, "
             "and get zero scores or loadings. See unobserved_samples_ and unobserved_features_.",
         )

@@ -4,11 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.operators.reads import Fold
-from streamsvd.panels.sweeps import Output, lazy, reduce_rows
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Fold, Operator, Output, Panel
 
 from ..lowrank.regressions import TermLayout, solve
 from .features import Features, Scaling
@@ -45,7 +42,7 @@ class Latent:
         """The projection of each row once its gaps are imputed: ordinary PCA if it has none."""
         variances, noise = self._floored()
         # The normal equations turn U'(observed + imputed) into this multiple of z.
-        return lazy(lambda z: z * (1 + noise / variances), self.coordinates(A))
+        return engine.lazy(lambda z: z * (1 + noise / variances), self.coordinates(A))
 
     def with_learned_noise(self, A: Operator, features: Features) -> "Latent":
         """With the noise variance fitted by EM to evenly spaced rows, in one pass at most."""
@@ -61,7 +58,7 @@ class Latent:
                 parts = (model._solve(layout, block[part])[1] for part in layout.slices(len(block)))
                 return np.array([sum(parts), layout.counts(block).sum()])
 
-            squares, entries = reduce_rows("noise", misfit, sums)
+            squares, entries = engine.reduce_rows("noise", misfit, sums)
             fitted = replace(fitted, noise=squares / entries if entries else fitted.noise)
         return fitted
 
@@ -70,7 +67,7 @@ class Latent:
             return layout.terms(vectors.astype(float), None, np.ones(len(vectors)), offsets=False)
 
         layout.require_room(f"Scoring samples with gaps on {layout.size} components")
-        return layout.fold("scores", lazy(terms, self.vectors, out=layout.output))
+        return layout.fold("scores", engine.lazy(terms, self.vectors, out=layout.output))
 
     def _solve(self, layout: TermLayout, sums: Array) -> tuple[Array, float]:
         variances, noise = self._floored()

@@ -5,16 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.kernels.dense import add_product
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.products import vector_width
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.reads import Block, Fold
-from streamsvd.operators.source import Entries
-from streamsvd.panels.algebra import cross
-from streamsvd.panels.sweeps import Output, lazy, sweep
-from streamsvd.runtime.memory import pool
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Block, Entries, Fold, Output, Panel
 
 from ..graph import Graph
 from .kmeans import Partition
@@ -82,14 +74,16 @@ def refine(
     if not max_rounds:
         return partition, 0
     k, dtype = len(partition.sizes), graph.A.dtype
-    width = vector_width(k, dtype)
+    width = engine.vector_width(k, dtype)
     # Against the graph's heavy edges, a node with only light ones would seem to have no evidence.
     cells = max(graph.A.shape) * (1 + graph.directed)
-    worth = lazy(partial(_edge_worth, cells), graph.degrees, graph.square_degrees)
-    members = lazy(partial(_one_hot, width, dtype), partition.labels, out=Output(width, dtype))
+    worth = engine.lazy(partial(_edge_worth, cells), graph.degrees, graph.square_degrees)
+    members = engine.lazy(
+        partial(_one_hot, width, dtype), partition.labels, out=Output(width, dtype)
+    )
     for rounds in range(1, max_rounds + 1):
         counts = graph.neighbour_sums(members)
-        blocks = cross([members], counts)[:k, :k] * _overall_worth(graph) + 0.5
+        blocks = engine.cross([members], counts)[:k, :k] * _overall_worth(graph) + 0.5
         step = partial(_step, counts, members, partition, worth, keep_all)
         if rounds == 1:
             pooled = _pooling_is_sound(blocks)
@@ -122,7 +116,7 @@ def _step(
     inputs = [counts, worth, members, partition.labels]
     while True:
         update = partial(_update, weights, prior, fixed)
-        (labels, new_members), (sizes, moved, reached) = sweep(
+        (labels, new_members), (sizes, moved, reached) = engine.sweep(
             "refine", update, inputs, outputs, work_bytes=16 * width
         )
         emptied = (sizes == 0) & (partition.sizes > 0)
@@ -157,26 +151,26 @@ def _pooling_is_sound(blocks: Array) -> bool:
 
 
 def _one_hot(width: int, dtype: np.dtype[np.floating], labels: Array) -> Array:
-    out = pool.empty((len(labels), width), dtype)
+    out = engine.pool.empty((len(labels), width), dtype)
     out[...] = 0
     _mark(labels, out)
     return out
 
 
 def _update(rates: Array, prior: Array, fixed: Array, counts: Array, *blocks: Array) -> Any:
-    scores, sizes = pool.empty(counts.shape, counts.dtype), np.zeros(len(prior), np.int64)
-    add_product(scores, counts, rates, fresh=True)
+    scores, sizes = engine.pool.empty(counts.shape, counts.dtype), np.zeros(len(prior), np.int64)
+    engine.add_product(scores, counts, rates, fresh=True)
     return sizes, *_update_rows(scores, prior, fixed, sizes, *blocks)
 
 
-@kernel
+@engine.kernel
 def _mark(labels: Array, out: Array) -> None:
     for row in range(len(labels)):
         if labels[row] >= 0:
             out[row, labels[row]] = 1
 
 
-@kernel
+@engine.kernel
 def _update_rows(
     scores: Array,
     prior: Array,
@@ -219,7 +213,7 @@ def _update_rows(
     return moved, reached
 
 
-@kernel
+@engine.kernel
 def _add_blocks(
     rows: Array, columns: Array, values: Array, row_labels: Array, column_labels: Array, out: Array
 ) -> None:

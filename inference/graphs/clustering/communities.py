@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import InputError, TieWarning, warn
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.panels.algebra import draw_seed
-from streamsvd.panels.rearranging import stack
-from streamsvd.panels.sweeps import map_rows
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.api import eigh, svd
-from streamsvd.solvers.problem import Solver
-from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey_spectrum
-from streamsvd.solvers.results import EighResult, SVDResult
-from streamsvd.solvers.rsrsvd import RsRSVD
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import (
+    Array,
+    EighResult,
+    InputError,
+    Operator,
+    Panel,
+    RsRSVD,
+    Solver,
+    SVDResult,
+    TieWarning,
+)
 
 from ..graph import Graph, regularised_laplacian, two_sided_laplacian
 from . import blocks, kmeans
@@ -57,15 +55,15 @@ class ClusteringOptions:
     random_state: Any = None
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, METHODS)
-        require_choice("assign_labels", self.assign_labels, ASSIGNMENTS)
-        require_choice("which", self.which, ORDERS)
-        require_count("n_init", self.n_init, 1)
+        engine.require_choice("method", self.method, METHODS)
+        engine.require_choice("assign_labels", self.assign_labels, ASSIGNMENTS)
+        engine.require_choice("which", self.which, ORDERS)
+        engine.require_count("n_init", self.n_init, 1)
         if self.n_clusters not in ("auto", "elbow"):
-            require_count("n_clusters, unless 'auto' or 'elbow',", self.n_clusters, 1)
+            engine.require_count("n_clusters, unless 'auto' or 'elbow',", self.n_clusters, 1)
         for name, least in (("n_components", 1), ("max_refinements", 0)):
             if getattr(self, name) is not None:
-                require_count(name, getattr(self, name), least)
+                engine.require_count(name, getattr(self, name), least)
 
     @property
     def as_published(self) -> bool:
@@ -97,7 +95,7 @@ class Communities(NamedTuple):
 
 def find_communities(A: Operator, options: ClusteringOptions) -> Communities:
     """Embed, cluster the rows, and refine. See `SpectralClustering`."""
-    with job("cluster") as running:
+    with engine.job("cluster") as running:
         first_pass = running.passes
         graph = Graph(A, options.bipartite)
         _check(graph, options)
@@ -143,22 +141,22 @@ def _count_clusters(graph: Graph, options: ClusteringOptions) -> tuple[int, dict
 
     def leading(count: int, tol: float | None) -> Any:
         if graph.kind != "undirected":
-            return svd(matrix, count, tol=tol, **_solver_arguments(options))
+            return engine.svd(matrix, count, tol=tol, **_solver_arguments(options))
         which: Any = "largest" if options.which == "largest" else "magnitude"
-        return eigh(matrix, count, which=which, tol=tol, **_solver_arguments(options))
+        return engine.eigh(matrix, count, which=which, tol=tol, **_solver_arguments(options))
 
-    for count in (CANDIDATES, _MOST_CANDIDATES):
-        survey = survey_spectrum(leading, min(count, *matrix.shape))
-        choice = choose_rank(matrix, survey, options.n_clusters)
-        if not is_cut_short(matrix, choice):
+    for count in (engine.CANDIDATES, _MOST_CANDIDATES):
+        survey = engine.survey_spectrum(leading, min(count, *matrix.shape))
+        choice = engine.choose_rank(matrix, survey, options.n_clusters)
+        if not engine.is_cut_short(matrix, choice):
             break
     else:
-        warn(
+        engine.warn(
             f"At least {choice.k} eigenvalues stand above the noise, and n_clusters='auto' looks "
             "no further. Give a number, or 'elbow' for the coarse structure.",
         )
     if choice.k < 2 and options.n_clusters == "auto":
-        warn(
+        engine.warn(
             "No communities stand above the noise, so there is one cluster. A very sparse graph "
             "may still have some: give a number of clusters, or 'elbow'.",
         )
@@ -176,8 +174,8 @@ def _first_partition(graph: Graph, options: ClusteringOptions, k: int) -> tuple[
     def solve(count: int, order: Any, tol: float) -> Solve:
         arguments: dict[str, Any] = _solver_arguments(options) | {"solver": solver, "tol": tol}
         if graph.bipartite:
-            return svd(matrix, count, **arguments)
-        return eigh(matrix, count, which=order, **arguments)
+            return engine.svd(matrix, count, **arguments)
+        return engine.eigh(matrix, count, which=order, **arguments)
 
     first = solve(options.n_components or k, which, options.tol)
     importance = _importance(graph, options, first, k)
@@ -214,7 +212,9 @@ def _rival_negative_value(graph: Graph, options: ClusteringOptions, found: Solve
     if last - abs(found.next_value or 0) > 0.1 * top:  # all of them stand clear of the noise
         return 0.0
     negated = _matrix(graph, options, sign=-1)
-    (lowest,) = eigh(negated, 1, which="largest", tol=0.05, **_solver_arguments(options)).values
+    (lowest,) = engine.eigh(
+        negated, 1, which="largest", tol=0.05, **_solver_arguments(options)
+    ).values
     return float(lowest) if lowest > 1.1 * last else 0.0
 
 
@@ -230,13 +230,15 @@ def _has_gap(solve: Solve, ratio: float = 1.1) -> bool:
 
 
 def _vectors(graph: Graph, solve: Solve) -> Panel:
-    return stack(*solve.panels) if graph.bipartite else solve.panels[0]
+    return engine.stack(*solve.panels) if graph.bipartite else solve.panels[0]
 
 
 def _importance(graph: Graph, options: ClusteringOptions, solve: Solve, k: int) -> Panel:
     if not options.as_published:
         return audible_leverage(graph, _vectors(graph, solve), whole_components=k == 1)
-    return map_rows("leverage", lambda block: (block > 0).astype(np.float32), graph.square_degrees)
+    return engine.map_rows(
+        "leverage", lambda block: (block > 0).astype(np.float32), graph.square_degrees
+    )
 
 
 def _cluster_rows(
@@ -249,7 +251,7 @@ def _cluster_rows(
     points = _vectors(graph, solve)
     if not options.as_published:
         points = unit_rows(points, np.abs(solve.values / solve.values[0]))
-    seed = draw_seed(options.random_state)
+    seed = engine.draw_seed(options.random_state)
     sample, rng = kmeans.draw_sample(points, importance, k, seed), np.random.default_rng(seed)
     if len(sample.points) < k:
         raise InputError(
@@ -274,4 +276,6 @@ def _cluster_rows(
 def _by_size(partition: Partition) -> Partition:
     order = np.argsort(-partition.sizes, kind="stable")
     renamed = np.append(np.argsort(order), -1).astype(np.int32)
-    return Partition(map_rows("number", renamed.take, partition.labels), partition.sizes[order])
+    return Partition(
+        engine.map_rows("number", renamed.take, partition.labels), partition.sizes[order]
+    )

@@ -5,11 +5,8 @@ from typing import Any, Self
 from sklearn.base import ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.checks import require_choice
-from streamsvd.panels.arrays import as_panel, to_array
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Panel, Solver
 
 from .. import plots as graph_plots
 from ..estimator import GraphEstimator
@@ -111,12 +108,12 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any = None) -> Self:
         """Cluster the graph whose adjacency matrix is `X`."""
         options = ClusteringOptions(**self.get_params(deep=False))
-        with job("cluster"):
+        with engine.job("cluster"):
             A = self._operator(X)
             found = find_communities(A, options)
             rows, columns = found.graph.sides(found.labels)
-            self.labels_ = to_array(rows)
-            self.column_labels_ = self.labels_ if columns is rows else to_array(columns)
+            self.labels_ = engine.to_array(rows)
+            self.column_labels_ = self.labels_ if columns is rows else engine.to_array(columns)
         self._panels = {"rows": A.row_labels}
         if found.graph.bipartite:
             self._panels["columns"] = A.col_labels
@@ -133,9 +130,12 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
 
     def _table(self, side: str) -> dict[str, Panel]:
         check_is_fitted(self)
-        require_choice("side", side, ("rows", "columns"))
+        engine.require_choice("side", side, ("rows", "columns"))
         labels = self.labels_ if side == "rows" else self.column_labels_
-        return {"id": self._panels.get(side, self._panels["rows"]), "cluster": as_panel(labels)}
+        return {
+            "id": self._panels.get(side, self._panels["rows"]),
+            "cluster": engine.as_panel(labels),
+        }
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.random import uniforms
-from streamsvd.kernels.spans import Array
-from streamsvd.panels.sweeps import Output, reduce_rows, sweep
-from streamsvd.runtime.scheduler import current_plan
-from streamsvd.storage.arrays import Panel
-from streamsvd.storage.ids import Positions
+from streamsvd import engine
+from streamsvd.engine import Array, Output, Panel, Positions
 
 _MOST_STEPS = 100
 _SETTLED = 1e-4
@@ -41,22 +36,22 @@ def draw_sample(points: Panel, importance: Panel, n_clusters: int, seed: int) ->
     With leverage as importance, a small cluster is sampled as well as a large one.
     """
     size = max(5000, 100 * n_clusters)
-    count, total = reduce_rows(
+    count, total = engine.reduce_rows(
         "sample", lambda rows: ((rows > 0).sum(), rows.sum(dtype=float)), importance
     )
     needed = 24 * min(size, count) * (points.shape[1] + n_clusters)
-    current_plan().require_locally(needed, f"K-means with {n_clusters} clusters")
+    engine.current_plan().require_locally(needed, f"K-means with {n_clusters} clusters")
 
     def pick(positions: Array, block: Array) -> list[tuple[Array, ...]]:
         chance = (block > 0).astype(float)
         if count > size:
             chance = np.minimum(size / 2 * (chance / count + block / total), 1)
-        kept = np.flatnonzero(uniforms(seed, positions[0], len(block)) < chance)
+        kept = np.flatnonzero(engine.uniforms(seed, positions[0], len(block)) < chance)
         rows = points.read(int(positions[0]), int(positions[-1]) + 1)
         return [(rows[kept], 1 / chance[kept], block[kept])]
 
     inputs, work_bytes = [Positions(points.shape[0]), importance], 40 + 16 * points.shape[1]
-    parts = sweep("sample", pick, inputs, work_bytes=work_bytes).total
+    parts = engine.sweep("sample", pick, inputs, work_bytes=work_bytes).total
     return Sample(*(np.concatenate(part, dtype=np.float64) for part in zip(*parts, strict=True)))
 
 
@@ -71,7 +66,7 @@ def assign(points: Panel, importance: Panel, centres: Array) -> Partition:
 
     work_bytes = 32 + 8 * (k + points.shape[1])
     outputs = [Output(None, np.int32)]
-    swept = sweep("cluster", on_block, [points, importance], outputs, work_bytes=work_bytes)
+    swept = engine.sweep("cluster", on_block, [points, importance], outputs, work_bytes=work_bytes)
     return Partition(swept.panels[0], swept.total)
 
 
@@ -185,7 +180,7 @@ class _Search:
         return np.asarray(self.weights * (np.sqrt(clipped) if self.medians else clipped))
 
 
-@kernel
+@engine.kernel
 def _nearest_two(products: Array, centre_squares: Array) -> tuple[Array, Array, Array]:
     """The nearest centre, and ``|c|^2 - 2 x'c`` for it and for the next."""
     labels = np.empty(len(products), np.int32)
@@ -201,7 +196,7 @@ def _nearest_two(products: Array, centre_squares: Array) -> tuple[Array, Array, 
     return labels, first, second
 
 
-@kernel
+@engine.kernel
 def _weighted_means(points: Array, weights: Array, labels: Array, previous: Array) -> Array:
     sums, totals = np.zeros(previous.shape), np.zeros(len(previous))
     for row in range(len(points)):

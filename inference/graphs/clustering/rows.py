@@ -4,11 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.panels.sweeps import Output, lazy, map_rows, reduce_rows
-from streamsvd.runtime.memory import pool
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import Array, Output, Panel
 
 from ..components import find_components
 from ..graph import Graph
@@ -25,7 +22,7 @@ def audible_leverage(graph: Graph, vectors: Panel, whole_components: bool = Fals
     The rows of a component that holds no eigenvector are the solver's error. Components are
     looked for only if some rows are faint. With `whole_components`, no row of the others is 0.
     """
-    leverage = map_rows("leverage", lambda rows: np.einsum("ij,ij->i", rows, rows), vectors)
+    leverage = engine.map_rows("leverage", lambda rows: np.einsum("ij,ij->i", rows, rows), vectors)
     mean = vectors.shape[1] / graph.n_nodes
 
     def count_faint(block: Array, degrees: Array) -> int:
@@ -36,8 +33,8 @@ def audible_leverage(graph: Graph, vectors: Panel, whole_components: bool = Fals
             return np.where(counted > 0, np.maximum(block, _SILENT * mean), 0)
         return np.where((block >= _SILENT * mean) & (counted > 0), block, 0)
 
-    if not reduce_rows("leverage", count_faint, leverage, graph.degrees):
-        return lazy(audible, leverage, graph.degrees)
+    if not engine.reduce_rows("leverage", count_faint, leverage, graph.degrees):
+        return engine.lazy(audible, leverage, graph.degrees)
     components, _ = find_components(graph)
 
     def by_component(block: Array, names: Array) -> dict[int, float]:
@@ -47,25 +44,27 @@ def audible_leverage(graph: Graph, vectors: Panel, whole_components: bool = Fals
         return dict(zip(distinct[kept].tolist(), sums[kept].tolist(), strict=True))
 
     n_nodes = graph.n_nodes
-    totals = reduce_rows("leverage", by_component, leverage, components)
+    totals = engine.reduce_rows("leverage", by_component, leverage, components)
     heard = np.array([name for name, total in totals.items() if total > _LEAST_LEVERAGE])
-    counted = lazy(lambda names, d: np.isin(names, heard) & (d > 0), components, graph.degrees)
-    return map_rows("leverage", audible, leverage, counted)
+    counted = engine.lazy(
+        lambda names, d: np.isin(names, heard) & (d > 0), components, graph.degrees
+    )
+    return engine.map_rows("leverage", audible, leverage, counted)
 
 
 def unit_rows(vectors: Panel, weights: Array) -> Panel:
     """Columns times `weights`, then rows scaled to length 1; lazily."""
     out = Output(vectors.shape[1], vectors.dtype)
-    return lazy(partial(_unit_rows, weights), vectors, out=out)
+    return engine.lazy(partial(_unit_rows, weights), vectors, out=out)
 
 
 def _unit_rows(weights: Array, rows: Array) -> Array:
-    out = pool.empty(rows.shape, rows.dtype)
+    out = engine.pool.empty(rows.shape, rows.dtype)
     _fill_unit_rows(np.ascontiguousarray(rows), weights.astype(rows.dtype), out)
     return out
 
 
-@kernel
+@engine.kernel
 def _fill_unit_rows(rows: Array, weights: Array, out: Array) -> None:
     for row in range(len(rows)):
         squares = 0.0

@@ -8,18 +8,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.checks import require_choice
-from streamsvd.errors import InputError, ResourceError
-from streamsvd.kernels.spans import Array
-from streamsvd.panels.arrays import as_panel, to_array
-from streamsvd.panels.rearranging import take_rows
-from streamsvd.panels.sweeps import lazy
-from streamsvd.plotting import literal
-from streamsvd.readers.frames import is_counted
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.problem import Solver
-from streamsvd.storage.arrays import Panel
-from streamsvd.storage.ids import find_ids
+from streamsvd import engine
+from streamsvd.engine import Array, InputError, Panel, ResourceError, Solver
 
 from ...lowrank.moments import unpack
 from .. import plots as graph_plots
@@ -101,13 +91,15 @@ class SpectralEmbedding(GraphEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Embed the graph whose adjacency matrix is `X`."""
         options = self.get_params(deep=False)
-        require_choice("plugin", options.pop("plugin"), PLUGINS)
-        with job("embed") as running:
+        engine.require_choice("plugin", options.pop("plugin"), PLUGINS)
+        with engine.job("embed") as running:
             A, first_pass = self._operator(X), running.passes
             found = embed_graph(A, rng=options.pop("random_state"), **options)
-            self.embedding_ = self.sender_embedding_ = to_array(found.points(0))
+            self.embedding_ = self.sender_embedding_ = engine.to_array(found.points(0))
             one_sided = found.graph.kind == "undirected"
-            self.receiver_embedding_ = self.embedding_ if one_sided else to_array(found.points(-1))
+            self.receiver_embedding_ = (
+                self.embedding_ if one_sided else engine.to_array(found.points(-1))
+            )
             passes = running.passes - first_pass
         self._found = found
         self._panels = {"ids 0": A.row_labels} | ({} if one_sided else {"ids -1": A.col_labels})
@@ -125,12 +117,14 @@ class SpectralEmbedding(GraphEstimator):
         For all nodes it is a Dask array beyond the memory limit.
         """
         index = self._side(side)
-        with job("covariance"):
+        with engine.job("covariance"):
             packed = self._covariances(index)
             if ids is not None:
-                return unpack(take_rows(packed, self._positions(ids, index)))
+                return unpack(engine.take_rows(packed, self._positions(ids, index)))
             k = self.n_components_
-            flat = to_array(lazy(lambda rows: unpack(rows).reshape(-1, k * k), packed))
+            flat = engine.to_array(
+                engine.lazy(lambda rows: unpack(rows).reshape(-1, k * k), packed)
+            )
         return flat.reshape(-1, k, k)
 
     def ellipses(
@@ -153,7 +147,7 @@ class SpectralEmbedding(GraphEstimator):
         index = self._side(side)
         positions = self._positions(ids, index)
         shapes = self._ellipses(positions, level, index, self._plane(dimensions))
-        return pd.DataFrame({"id": take_rows(self._ids(index), positions)} | shapes)
+        return pd.DataFrame({"id": engine.take_rows(self._ids(index), positions)} | shapes)
 
     def plot(
         self,
@@ -175,24 +169,28 @@ class SpectralEmbedding(GraphEstimator):
         points, rng = self._points(index), np.random.default_rng(0)
         n_nodes = points.shape[0]
         shown = rng.choice(n_nodes, min(n_nodes, _MOST_POINTS), replace=False)
-        if hasattr(labels, "reindex") and not is_counted(labels.index):
-            labels = labels.reindex(take_rows(self._ids(index), shown))
+        if hasattr(labels, "reindex") and not engine.is_counted(labels.index):
+            labels = labels.reindex(engine.take_rows(self._ids(index), shown))
             if labels.isna().all():
                 raise InputError("The index of labels holds none of the graph's ids.")
             labels = labels.to_numpy()
         elif labels is not None:
             if len(labels) != n_nodes:
                 raise InputError(f"labels has {len(labels)} entries for {n_nodes} nodes.")
-            labels = take_rows(as_panel(labels), shown)
+            labels = engine.take_rows(engine.as_panel(labels), shown)
         circled = shown[: _MOST_ELLIPSES if self.method == "adjacency" else 0]
         if ids is not None:
             circled = self._positions(ids, index)
         shapes = self._ellipses(circled, level, index, plane) if len(circled) else {}
-        ax = graph_plots.plot_points(take_rows(points, shown), plane, labels, shapes, level, ax)
+        ax = graph_plots.plot_points(
+            engine.take_rows(points, shown), plane, labels, shapes, level, ax
+        )
         if ids is not None and 0 < len(circled) <= _MOST_ELLIPSES:
-            names = take_rows(self._ids(index), circled)
+            names = engine.take_rows(self._ids(index), circled)
             for name, x, y in zip(names, shapes["x"], shapes["y"], strict=True):
-                ax.annotate(literal(name), (x, y), (3, 3), textcoords="offset points", size=8)
+                ax.annotate(
+                    engine.literal(name), (x, y), (3, 3), textcoords="offset points", size=8
+                )
         return ax
 
     @cached_property
@@ -202,21 +200,21 @@ class SpectralEmbedding(GraphEstimator):
 
     def _side(self, side: str) -> int:
         check_is_fitted(self)
-        require_choice("side", side, _SIDES)
+        engine.require_choice("side", side, _SIDES)
         return 0 if side in ("rows", "senders") or self.kind_ == "undirected" else -1
 
     def _ids(self, side: int) -> Panel:
         return self._panels[f"ids {side}"]
 
     def _points(self, side: int) -> Panel:
-        return as_panel(self.receiver_embedding_ if side else self.embedding_)
+        return engine.as_panel(self.receiver_embedding_ if side else self.embedding_)
 
     def _table(self, side: str) -> dict[str, Panel]:
         index = self._side(side)
         return {"id": self._ids(index), "x": self._points(index)}
 
     def _positions(self, ids: Any, side: int) -> Array:
-        positions = find_ids(self._ids(side), ids)
+        positions = engine.find_ids(self._ids(side), ids)
         if (positions < 0).any():
             unknown = np.atleast_1d(np.asarray(ids, object))[positions < 0]
             raise InputError(f"{len(unknown)} id(s) are not in the graph, such as {unknown[0]!r}.")
@@ -248,8 +246,10 @@ class SpectralEmbedding(GraphEstimator):
     ) -> dict[str, Array]:
         if not 0 < level < 1:
             raise InputError(f"level must be between 0 and 1, not {level!r}.")
-        x, y = take_rows(self._points(side), positions)[:, plane].T
-        covariances = unpack(take_rows(self._covariances(side), positions))[:, plane][:, :, plane]
+        x, y = engine.take_rows(self._points(side), positions)[:, plane].T
+        covariances = unpack(engine.take_rows(self._covariances(side), positions))[:, plane][
+            :, :, plane
+        ]
         variances, axes = np.linalg.eigh(covariances.astype(float))
         quantile = -2 * np.log1p(-level)  # of chi-square with two degrees of freedom
         height, width = 2 * np.sqrt(quantile * np.maximum(variances, 0)).T

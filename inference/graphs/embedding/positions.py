@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import ConvergenceWarning, InputError, warn
-from streamsvd.kernels.jit import kernel
-from streamsvd.kernels.spans import Array
-from streamsvd.operators.base import Operator
-from streamsvd.panels.sweeps import Output, lazy, reduce_rows, sweep
-from streamsvd.runtime.scheduler import job
-from streamsvd.solvers.api import eigh, svd
-from streamsvd.solvers.results import EighResult, SVDResult
-from streamsvd.storage.arrays import Panel
+from streamsvd import engine
+from streamsvd.engine import (
+    Array,
+    ConvergenceWarning,
+    EighResult,
+    InputError,
+    Operator,
+    Output,
+    Panel,
+    SVDResult,
+)
 
 from ...lowrank.moments import cached_slices, outer_rows, residual_moments, squared_fit_weights
 from ..graph import Graph, two_sided_laplacian
@@ -53,16 +54,18 @@ class Embedding:
         own, others = self.solve.panels[side], self.solve.panels[0 if side else -1]
         if not 1e-8 < abs(values[0]) < 1e8:  # squares could leave float32's range
             own, others = (
-                lazy(np.asarray, p, out=Output(len(values), float)) for p in (own, others)
+                engine.lazy(np.asarray, p, out=Output(len(values), float)) for p in (own, others)
             )
         fit = _scale_columns(own, values)
-        with job("covariance"):
+        with engine.job("covariance"):
             if plugin == "graph":
                 _require_binary(self.graph)
                 moments = _bernoulli_moments(A, fit, others)
             else:
                 moments = residual_moments(A, fit, others, others)
-            totals = reduce_rows("covariance", lambda block: block.sum(0, dtype=float), moments)
+            totals = engine.reduce_rows(
+                "covariance", lambda block: block.sum(0, dtype=float), moments
+            )
         _check_assumptions(self.solve, np.sqrt(np.abs(totals[rows == columns])) / np.abs(values))
         factors = self.scales / values
         return _scale_columns(moments, factors[rows] * factors[columns])
@@ -78,21 +81,23 @@ def embed_graph(
     **solving: Any,
 ) -> Embedding:
     """See `SpectralEmbedding`. `solving` goes to `eigh` or `svd`."""
-    require_choice("method", method, METHODS)
+    engine.require_choice("method", method, METHODS)
     if n_components not in ("auto", "elbow"):
-        require_count("n_components, unless 'auto' or 'elbow',", n_components, 1)
+        engine.require_count("n_components, unless 'auto' or 'elbow',", n_components, 1)
         if n_components > min(A.shape):
             raise InputError(
                 f"n_components={n_components} is too many for a graph of {A.shape[0]} x "
                 f"{A.shape[1]} node(s)."
             )
-    with job("embed"):
+    with engine.job("embed"):
         graph, matrix = Graph(A), A
         graph.require_edges()
         if method == "regularized":
             graph.require_no_negatives("method='adjacency'")
             matrix = two_sided_laplacian(graph, regularization)
-        solve = (eigh if graph.kind == "undirected" else svd)(matrix, n_components, **solving)
+        solve = (engine.eigh if graph.kind == "undirected" else engine.svd)(
+            matrix, n_components, **solving
+        )
     if solve.k == 0:
         raise InputError("No eigenvalue stands above the noise edge. Give n_components a number.")
     scales = np.sqrt(np.abs(solve.values.astype(float))) if scaled else np.ones(solve.k)
@@ -100,7 +105,7 @@ def embed_graph(
 
 
 def require_ellipses(method: str, plugin: str) -> None:
-    require_choice("plugin", plugin, PLUGINS)
+    engine.require_choice("plugin", plugin, PLUGINS)
     if method != "adjacency":
         raise InputError(
             "The normal limit behind covariances and ellipses holds for the adjacency matrix, not "
@@ -111,7 +116,7 @@ def require_ellipses(method: str, plugin: str) -> None:
 def _scale_columns(panel: Panel, factors: Array) -> Panel:
     if (factors == 1).all():
         return panel
-    return lazy(partial(np.multiply, factors.astype(panel.dtype)), panel)
+    return engine.lazy(partial(np.multiply, factors.astype(panel.dtype)), panel)
 
 
 def _require_binary(graph: Graph) -> None:
@@ -134,39 +139,41 @@ def _bernoulli_moments(A: Operator, fit: Panel, others: Panel) -> Panel:
             _flag_indefinite(out[part], block.shape[1], indefinite[part])
         return int(indefinite.sum())
 
-    linear = reduce_rows("moments", third_moments, others).astype(dtype)
+    linear = engine.reduce_rows("moments", third_moments, others).astype(dtype)
     quadratic = squared_fit_weights(others, others).astype(dtype)
     outputs = [Output(linear.shape[1], dtype), Output(None, bool)]
-    (moments, indefinite), count = sweep("moments", on_block, [fit], outputs)
+    (moments, indefinite), count = engine.sweep("moments", on_block, [fit], outputs)
     if not count:
         return moments
-    warn(
+    engine.warn(
         f"For {count:,} node(s) the fitted edge probabilities leave [0, 1] so far that the graph "
         "plug-in is no covariance. They are given the general plug-in.",
     )
     general = residual_moments(A, fit, others, others)
-    return lazy(lambda bad, *both: np.where(bad[:, None], *both), indefinite, general, moments)
+    return engine.lazy(
+        lambda bad, *both: np.where(bad[:, None], *both), indefinite, general, moments
+    )
 
 
 def _check_assumptions(solve: SVDResult | EighResult, errors: Array) -> None:
     """`errors` is the statistical error of each unit vector."""
     if errors.max() > _NEAR_THE_NOISE:
         weak = int(np.argmax(errors > _NEAR_THE_NOISE))
-        warn(
+        engine.warn(
             f"Eigenvalue {weak + 1} is too near the noise for the normal limit, so ellipses will "
             "cover less than they state. Lower n_components, or use 'auto'.",
         )
     elif solve.residuals is not None:
         gaps = np.abs(solve.values) - abs(solve.next_value or 0)
         if (solve.residuals > gaps * np.maximum(_TOLERABLE_SHARE * errors, 1e-4)).any():
-            warn(
+            engine.warn(
                 "The solver's error is not small beside the statistical error, so ellipses will "
                 "cover less than they state. Lower tol, or raise the power (see advise_power).",
                 ConvergenceWarning,
             )
 
 
-@kernel
+@engine.kernel
 def _flag_indefinite(packed: Array, k: int, out: Array) -> None:
     """By elimination, for all rows at once so that the loops vectorise."""
     work = np.ascontiguousarray(packed.T)

@@ -23,7 +23,7 @@ from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scheduler import current_plan, job
 
 #: Some rows of a table: for each column, float64 numbers or an Arrow string array.
-Batch = dict[str, Any]
+Columns = dict[str, Any]
 
 # For a cell as it is decoded and converted. Text is a guess.
 CELL_BYTES = {"number": 32, "text": 128}
@@ -67,7 +67,7 @@ class TableRows:
     def as_matrix(self, columns: Sequence[str], dtype: DTypeLike) -> Source:
         self._require_certain(self.kinds)
 
-        def gather(batch: Batch, _: int, out: Array) -> None:
+        def gather(batch: Columns, _: int, out: Array) -> None:
             out[...] = np.array(list(batch.values()), dtype).T
 
         most = max(current_plan().task_bytes // max(self._column_bytes(), 1), 16)
@@ -86,7 +86,7 @@ class TableRows:
         spans = _spans(parts, plan.workers)
         stops = np.array([span.stop for share in spans for span in share])
 
-        def blocks(band: slice, memo: Memo) -> Iterator[tuple[slice, Batch]]:
+        def blocks(band: slice, memo: Memo) -> Iterator[tuple[slice, Columns]]:
             """A span is decoded once from its start, however many bands it has."""
             if memo.get("at") != band.start:
                 number = int(np.searchsorted(tops, band.start, "right")) - 1
@@ -118,7 +118,7 @@ class TableRows:
                 raise InputError(self.doubts[column])
 
 
-def batches(part: Part, kinds: Mapping[str, str], rows: slice, step: int) -> Iterator[Batch]:
+def batches(part: Part, kinds: Mapping[str, str], rows: slice, step: int) -> Iterator[Columns]:
     for arrays in part.batches(list(kinds), rows, step):
         pairs = zip(kinds.items(), arrays, strict=True)
         yield {name: _converted(array, kind) for (name, kind), array in pairs}

@@ -15,7 +15,7 @@ from streamsvd.operators.source import Source
 from streamsvd.operators.table.parts import MatrixPart, Part
 from streamsvd.operators.table.rows import (
     CELL_BYTES,
-    Batch,
+    Columns,
     TableRows,
     batches,
     require_columns,
@@ -130,7 +130,7 @@ class Table(Operator):
     def fold_rows(
         self,
         name: str,
-        function: Callable[[Batch, int], Any],
+        function: Callable[[Columns, int], Any],
         columns: Iterable[str],
         combine: Combine = add_up,
         row_bytes: int = 0,
@@ -146,14 +146,14 @@ class Table(Operator):
     def map_rows(
         self,
         name: str,
-        function: Callable[[Batch, int], Array],
+        function: Callable[[Columns, int], Array],
         columns: Iterable[str],
         width: int,
         row_bytes: int = 0,
     ) -> Panel:
         """The float64 panel whose rows are ``function(block, start)``. See `fold_rows`."""
 
-        def fill(batch: Batch, start: int, out: Array) -> None:
+        def fill(batch: Columns, start: int, out: Array) -> None:
             out[...] = function(batch, start).reshape(-1, width)
 
         outputs = [Output(width, np.float64)]

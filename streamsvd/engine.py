@@ -1,0 +1,91 @@
+"""All that an estimator needs of the engine. docs/design.md shows how to write one.
+
+Estimators import nothing else from it, so what is not named here may change in any release.
+"""
+
+# ruff: noqa: F401, I001
+
+# Matrices, and their three reads
+from streamsvd.operators.base import Operator
+from streamsvd.operators.forms import as_entries
+from streamsvd.operators.lazy.sums import standardise
+from streamsvd.operators.pattern import Pattern
+from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.source import Entries, Reader, Source, Traits, Walk
+from streamsvd.operators.table.rows import require_columns
+from streamsvd.operators.table.table import Table
+from streamsvd.readers.edges.options import known_ends
+from streamsvd.readers.frames import is_counted
+from streamsvd.readers.opening import as_operator
+from streamsvd.readers.tables.reading import as_table, read_table
+
+# Panels
+from streamsvd.kernels.spans import Array
+from streamsvd.panels.algebra import (
+    column_norms,
+    combine_columns,
+    cross,
+    draw_seed,
+    gaussian,
+    scale_rows,
+    take_columns,
+    widen,
+)
+from streamsvd.panels.arrays import as_panel, first_difference, load, to_array
+from streamsvd.panels.moments import Moments
+from streamsvd.panels.orthogonal import orthonormalise
+from streamsvd.panels.pickling import SelfContained
+from streamsvd.panels.rearranging import stack, take, take_rows
+from streamsvd.panels.sweeps import (
+    Output,
+    add_up,
+    block_height,
+    cast,
+    combined,
+    lazy,
+    map_rows,
+    materialise,
+    reduce_rows,
+    sweep,
+)
+from streamsvd.storage.arrays import MemoryArray, Panel, new_array, row_bytes, total_bytes
+from streamsvd.storage.ids import Ids, Positions, find_ids
+
+# Solvers
+from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
+from streamsvd.solvers.problem import Solver
+from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey_spectrum
+from streamsvd.solvers.results import EighResult, SVDResult
+from streamsvd.solvers.rsrsvd import RsRSVD
+from streamsvd.solvers.signs import leading_signs
+
+# Kernels
+from streamsvd.kernels import vectors as simd
+from streamsvd.kernels.dense import add_product, column_extremes
+from streamsvd.kernels.jit import kernel
+from streamsvd.kernels.products import vector_width
+from streamsvd.kernels.random import random_uniform, uniforms
+from streamsvd.kernels.tiling import add_row_powers
+
+# Jobs, and their memory
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.memory import pool
+from streamsvd.runtime.scheduler import current_plan, job, run
+from streamsvd.runtime.scratch import Scratch
+
+# Saving and writing
+from streamsvd.storage.export import require_output, to_frame, write_columns
+from streamsvd.storage.group import Store, is_store
+from streamsvd.storage.records import Form, Record, RecordFormat
+
+# Checks, warnings and plots
+from streamsvd.checks import require_between, require_choice, require_count, require_finite
+from streamsvd.errors import (
+    ConvergenceWarning,
+    InputError,
+    NotFiniteError,
+    ResourceError,
+    TieWarning,
+    warn,
+)
+from streamsvd.plotting import axes_or_new, literal
