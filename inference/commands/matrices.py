@@ -244,7 +244,7 @@ def _open_samples(
     missing: tuple[str, ...],
     recode: str | None,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
-    """The data; the table's columns `named`, which are no features; and what to common.say of them."""
+    """The data; the table's columns `named`, which are no features; and what to say of them."""
     first = CommandInput([inputs[0]], {})
     if first.format == "mtx" or (first.in_place and not isinstance(first.load(), Table)):
         if named or dropped or missing or recode or len(inputs) > 1:

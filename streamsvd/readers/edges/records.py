@@ -108,7 +108,7 @@ def parse_text(layouts: Sequence[RecordLayout], folder: Location) -> Parsed:
 
 def _parse(folder: Location, size: int, item: tuple[int, tuple[RecordLayout, Piece]]) -> Parsed:
     index, (layout, piece) = item
-    reader = _Reader(layout, size)
+    reader = _BlockParser(layout, size)
     try:
         parts = write_parts(reader.blocks(piece), folder, str(index), size)
     except _BadLine as bad:
@@ -120,7 +120,7 @@ def _raise_first_error(layout: RecordLayout, size: int, bad: _BadLine | None) ->
     """Only a reader that starts from the top knows line numbers, and which fault comes first."""
     if bad is None:
         try:
-            for _ in _Reader(layout, size).blocks(Piece(layout.file, layout.start)):
+            for _ in _BlockParser(layout, size).blocks(Piece(layout.file, layout.start)):
                 pass
         except _BadLine as first:
             bad = first
@@ -130,7 +130,7 @@ def _raise_first_error(layout: RecordLayout, size: int, bad: _BadLine | None) ->
     raise line_error(layout.file, layout.lines_before + number, text, problem) from None
 
 
-class _Reader:
+class _BlockParser:
     """Reads one piece. A column is read as integers until it holds something else."""
 
     def __init__(self, layout: RecordLayout, part_size: int) -> None:
