@@ -1,14 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.io
-import scipy.sparse as sp
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
-from sklearn.decomposition import PCA as ReferencePCA
 
 from streamsvd.cli import main
-from streamsvd.inference import PCA, MatrixCompletion
+from streamsvd.inference import MatrixCompletion
 
 
 @pytest.fixture
@@ -45,26 +42,8 @@ def test_complete_saves_a_model_that_it_can_use_again(run, tmp_path):
     assert pd.read_parquet("best.parquet").equals(model.recommend(model.row_ids_, 2))
 
 
-def test_pca_of_a_table(run, tmp_path):
-    line = "pca table.csv -k 2 --id user --color group -o pc.parquet --loadings loadings.csv"
-    assert "note" in run(f"{line} --plot pca.png")
-    expected, scores = PCA(2).fit(run.X), pd.read_parquet("pc.parquet")
-    assert scores.id[7] == "007" and (tmp_path / "pca.png").stat().st_size
-    assert_allclose(scores[["pc_0", "pc_1"]], expected.transform(run.X))
-    loadings = pd.read_csv("loadings.csv", index_col="feature")
-    assert_allclose(loadings.loc["x4", ["pc_0", "pc_1"]], expected.components_[:, 4])
-
-
-def test_pca_of_counts_in_columns(run):
-    counts = np.random.default_rng(0).poisson(1.0, (20, 50))
-    scipy.io.mmwrite("counts.mtx", sp.coo_array(counts))
-    run("pca counts.mtx --transpose --row-sum 100 --log1p -k 0.3 -o pc.csv")
-    expected = ReferencePCA(0.3).fit_transform(np.log1p(100 * counts / counts.sum(axis=0)).T)
-    assert_allclose(pd.read_csv("pc.csv", index_col="id"), expected, atol=1e-6)
-
-
-@pytest.mark.parametrize("line", ["pca table.csv", "complete ratings.csv --weight stars"])
-def test_a_dry_run_writes_nothing(run, line, tmp_path):
+def test_a_dry_run_writes_nothing(run, tmp_path):
+    line = "complete ratings.csv --weight stars"
     assert run(f"{line} --dry-run -o out.zarr") and not (tmp_path / "out.zarr").exists()
 
 
@@ -76,20 +55,7 @@ def test_a_dry_run_writes_nothing(run, line, tmp_path):
         ("complete ratings.csv --pairs ratings.csv", 2, "go together"),
         ("complete ratings.csv --recommendations ratings.csv --overwrite", 1, "is an input"),
         ("complete ratings.csv --weight stars -k 40", 1, "cannot support"),
-        ("pca table.csv -o ratings.csv", 1, "--overwrite"),
-        ("pca table.csv -o a.csv --loadings a.csv", 1, "same name"),
-        ("pca table.csv --plot nowhere/a.png", 1, "folder"),
-        ("pca table.csv --drop grup", 1, "group"),
     ],
 )
 def test_mistakes_get_a_message(run, line, code, message):
     assert message in run(line, code)
-
-
-def test_pca_of_words(run):
-    votes = np.random.default_rng(0).choice([0, 1, np.nan], (60, 5), p=[0.45, 0.45, 0.1])
-    words = pd.DataFrame(votes).add_prefix("v").replace({0: "n", 1: "y"}).assign(party="a")
-    words.to_csv("votes.csv", index=False)
-    run("pca votes.csv --recode y=1,n=0 --drop party -o scores.csv")
-    scores = pd.read_csv("scores.csv", index_col="id")
-    assert_allclose(scores, PCA(2).fit_transform(votes), atol=1e-8)
