@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numpy.lib.stride_tricks import as_strided
 
 from streamsvd.kernels.dense import eight_rows, vector_bytes
 from streamsvd.kernels.jit import kernel
@@ -27,20 +28,22 @@ def thin_width(width: int, dtype: np.dtype[Any]) -> int | None:
 def add_thin_product(block: Array, thin: Array, out: Array) -> None:
     """``out += block @ thin``, without the packing on which BLAS spends most of its time.
 
-    `block` has any strides. The others are contiguous, and of a `thin_width`.
+    `block` has any positive strides. The others are contiguous, and of a `thin_width`.
     """
     across, along = (stride // block.itemsize for stride in block.strides)
     width, done = thin.shape[1], len(block) // 8 * 8
     lanes = lanes_of(min(width & -width, 128 // block.itemsize))
     run = _RUN_ALONG_LINES if along == 1 else _RUN_ACROSS_LINES
-    _add_thin_product(block[0, :1], across, along, done, run, thin, out, lanes)
+    reach = (len(block) - 1) * across + (block.shape[1] - 1) * along + 1
+    cells = as_strided(block, (reach,), (block.itemsize,))
+    _add_thin_product(cells, across, along, done, run, thin, out, lanes)
     if done < len(block):
         out[done:] += block[done:] @ thin
 
 
 @kernel
 def _add_thin_product(
-    corner: Array,
+    cells: Array,
     across: int,
     along: int,
     n_rows: int,
@@ -56,9 +59,9 @@ def _add_thin_product(
             first = row * across + low * along
             if along != 1:
                 for line in range(row // 8 % 2, count, 2):
-                    prefetch(corner, first + line * along + 48 * across)
+                    prefetch(cells, first + line * along + 48 * across)
             for lane in range(0, width, len(lanes)):
-                sums = eight_rows(corner, first, across, along, B, low * width + lane, count, lanes)
+                sums = eight_rows(cells, first, across, along, B, low * width + lane, count, lanes)
                 for offset in range(8):
                     at = (row + offset) * width + lane
                     store(out, at, add_scaled(load(out, at, lanes), 1, sums[offset]))

@@ -6,10 +6,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from streamsvd.kernels.vectors import pointer_to
+
 
 def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(64).as_pointer())
+    return pointer_to(context, builder, signature, arguments, ir.IntType(64), 8)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -33,11 +33,19 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, ir.VectorType(element, vector.count))
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
-    """Where element ``arguments[1]`` of the flattened array ``arguments[0]`` is."""
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+def pointer_to(
+    context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any, count: int
+) -> Any:
+    """Where element ``arguments[1]`` of the flattened array ``arguments[0]`` is.
+
+    When numba checks bounds, the `count` elements from there must be within the array.
+    """
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
     index = context.cast(builder, arguments[1], signature.args[1], types.intp)
-    return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
+    if count and context.enable_boundscheck:
+        starts = builder.sub(array.nitems, index.type(count - 1))
+        cgutils.do_boundscheck(context, builder, index, starts)
+    return builder.bitcast(builder.gep(array.data, [index]), pointee.as_pointer())
 
 
 @intrinsic
@@ -46,7 +54,8 @@ def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     vector = Vector(array.dtype, len(lanes))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, context.get_value_type(vector))
+        pointee = context.get_value_type(vector)
+        address = pointer_to(context, builder, signature, arguments, pointee, vector.count)
         return builder.load(address, align=array.dtype.bitwidth // 8)
 
     return vector(array, index, lanes), generate
@@ -58,7 +67,7 @@ def element(typing: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         number = context.get_value_type(array.dtype)
-        return builder.load(_address(context, builder, signature, arguments, number))
+        return builder.load(pointer_to(context, builder, signature, arguments, number, 1))
 
     return array.dtype(array, index), generate
 
@@ -66,7 +75,9 @@ def element(typing: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, arguments[2].type)
+        address = pointer_to(
+            context, builder, signature, arguments, arguments[2].type, vector.count
+        )
         builder.store(arguments[2], address, align=array.dtype.bitwidth // 8)
 
     return (types.void(array, index, vector), generate) if vector.dtype == array.dtype else None
@@ -107,7 +118,7 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Start loading the cache line at a flat `index`, which may be out of bounds."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, ir.IntType(8))
+        address = pointer_to(context, builder, signature, arguments, ir.IntType(8), 0)
         flag = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")

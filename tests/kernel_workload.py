@@ -1,0 +1,121 @@
+"""Small jobs that together reach every kernel. `test_bounds.py` runs them with bounds checked.
+
+Sizes are odd, so that tiles, blocks and vectors have ragged ends. Each new dtype or width costs
+a compilation, so a job should use few.
+"""
+
+import importlib
+import os
+import pkgutil
+import sys
+
+import dask
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from numba.extending import is_jitted
+
+import streamsvd as ss
+from streamsvd import causal, inference
+from streamsvd.datasets import BlockModel
+from streamsvd.kernels import blocks, dense
+
+CRAMPED = {"workspace": 1_500_000, "tile_side": 128, "chunk_entries": 1000}
+rng = np.random.default_rng(0)
+
+
+def edge_lists():
+    ends = rng.integers(301, size=(5003, 2))
+    names = {"dense": ends, "scattered": ends * 10**15, "text": np.char.add("é", ends.astype(str))}
+    for name, ids in names.items():
+        pd.DataFrame({"a": ids[:, 0], "b": ids[:, 1], "weight": 1.5}).to_csv(name, index=False)
+        ss.read_edgelist(name, directed=name == "text")
+    ss.read_edgelist("dense", directed=False, symmetrize="mean", duplicates="mean")
+    ss.read_edgelist("text", bipartite=True, weight=None)
+
+
+def operators():
+    A = ss.as_operator(sp.random_array((301, 203), density=0.1, rng=rng, format="csr"))
+    D = ss.as_operator(rng.normal(size=(301, 203)))
+    single = ss.as_operator(A.to_scipy().astype(np.float32))
+    ss.svd(single, 3, rng=0), ss.svd(single[:, 5::7], 3, rng=0)
+    for B in (
+        A,
+        A.T,
+        A + A / 2,
+        A @ A.T,
+        A[7::3, 1::2],
+        A[::-1],
+        ss.hstack([A, D]),
+        D,
+        D.T,
+        D.center(),
+    ):
+        B @ np.ones((B.shape[1], 8)), B.var(axis=0), B.sum(axis=1), B.to_scipy()
+    with dask.config.set({"streamsvd.workspace": 100_000}):
+        A @ np.ones((203, 40))  # too wide for a whole stripe
+    ss.as_operator(sp.csr_array(np.ones((3, 9001), np.float32))) @ np.ones(9001, np.float32)
+    np.save("wide.npy", rng.normal(size=(3, 1001)))
+    ss.open("wide.npy").T[:100].to_numpy()
+
+
+def thin_products():
+    """Which of these the engine uses depends on the processor and on sizes far above ours."""
+    block, out = rng.normal(size=(2051, 8)), np.zeros((2051, 8))
+    dense.add_product(out, block, dense.cross_product(block, block))
+    for part in block[:, 1:6], np.asfortranarray(block)[:, :5]:
+        blocks.add_thin_product(part, np.ones((5, 8)), out)
+
+
+def graphs():
+    BlockModel(n_nodes=701, n_edges=7001, n_blocks=3).write("graph.txt")
+    A = ss.read_edgelist("graph.txt")
+    inference.connected_components(A)
+    inference.SpectralClustering(3, random_state=0).fit(A)
+    for plugin in "general", "graph":
+        inference.SpectralEmbedding(3, plugin=plugin, random_state=0).fit(A).covariance()
+
+
+def low_rank():
+    full = 3 + rng.normal(size=(301, 2)) @ rng.normal(size=(2, 203))
+    full += 0.3 * rng.normal(size=full.shape)
+    seen = rng.random(full.shape) < 0.3
+    for R in sp.csr_array(full * seen), np.where(seen, full, np.nan):
+        inference.PCA(2, standardize=True, random_state=0).fit(R)
+        model = inference.MatrixCompletion(2, max_iter=3, tol=0.5, random_state=0).fit(R)
+        model.recommend([0, 300], n=3), model.predict_interval([0, 300], [202, 0])
+
+
+def causal_effects():
+    x, z, noise = rng.normal(size=3001), rng.integers(2, size=3001), rng.normal(size=(2, 3001))
+    frame = pd.DataFrame({"x": x, "z": z, "t": x + z + noise[0], "y": x + noise.sum(axis=0)})
+    curve = causal.RLearner(0.0, random_state=0)
+    curve.fit(frame, outcome="y", treatment="t", confounders=["x"]).effect(t=1.0)
+    roles = {"outcome": "y", "treatment": "z", "intermediate": "t", "covariates": ["x"]}
+    for copula in causal.GaussianCopula(0.5), causal.FrankCopula(2.0):
+        causal.LocalPCE(copula).fit(frame, strata=[(1, 0)], **roles)
+
+
+def kernels_not_compiled():
+    """numba compiles a kernel on its first use, unless it is inlined and so checked in callers."""
+    for package in ss, inference, causal:
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if found.name.endswith("__main__"):
+                continue
+            for name, value in vars(importlib.import_module(found.name)).items():
+                own = is_jitted(value) and value.py_func.__module__ == found.name
+                if own and not value.signatures and value.targetoptions.get("inline") != "always":
+                    yield f"{found.name}.{name}"
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    for settings in CRAMPED, {}:
+        with dask.config.set({f"streamsvd.{key}": value for key, value in settings.items()}):
+            for job in edge_lists, operators, thin_products, graphs, low_rank, causal_effects:
+                job()
+    if missed := sorted(set(kernels_not_compiled())):
+        sys.exit(
+            f"These kernels never ran with their bounds checked: {', '.join(missed)}. Add a line "
+            "to a job in tests/kernel_workload.py that reaches each of them on small data."
+        )
