@@ -77,19 +77,22 @@ def ingest_blocks(
     ids: dict[str, Panel] | None = None,
     store: StorePath = None,
     overwrite: bool = False,
+    gaps: bool = False,
 ) -> Store:
     """Sort blocks of entries into a store, or into scratch, within the memory limit.
 
     Each loader can be pickled and run again. It returns an iterable of ``(rows, columns,
     values)``, with positions from zero and None for values that are all 1. Repeats add.
-    `n_entries`, in all or for each loader, may be a guess. `ids` is as in `Prepared`.
+    `n_entries`, in all or for each loader, may be a guess. `ids` is as in `Prepared`, and
+    `gaps` as in `Merging`.
     """
     shape = int(shape[0]), int(shape[1])
-    checked = [partial(_checked_blocks, loader, shape) for loader in loaders]
+    checked = [partial(_checked_blocks, loader, shape, gaps) for loader in loaders]
     counts = (
         n_entries if isinstance(n_entries, list) else [n_entries / len(loaders) for _ in loaders]
     )
-    prepared, merging = Prepared(shape, checked, counts, ids=ids or {}), Merging(weighted=True)
+    prepared = Prepared(shape, checked, counts, ids=ids or {})
+    merging = Merging(weighted=True, gaps=gaps)
     recipe = Recipe(lambda _: prepared, merging, checked_dtype(dtype), int(sum(counts)), 0, shape)
     return ingest(lambda: recipe, None, store, overwrite)
 
@@ -218,13 +221,13 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
     describe_matrix(writer, shape, recipe.dtype, report=report, shared_ids=len(prepared.ids) == 1)
 
 
-def _checked_blocks(loader: Loader, shape: tuple[int, int]) -> Iterator[Block]:
+def _checked_blocks(loader: Loader, shape: tuple[int, int], gaps: bool) -> Iterator[Block]:
     for *positions, values in loader():
         rows, columns = (np.require(given, np.int64, ["C", "W"]) for given in positions)
         outside = (rows < 0) | (rows >= shape[0]) | (columns < 0) | (columns >= shape[1])
         faults = {f"lies outside the shape {shape}": outside}
         if values is not None:
-            faults["is NaN or infinite"] = ~np.isfinite(values)
+            faults["is NaN or infinite"] = np.isinf(values) if gaps else ~np.isfinite(values)
             if np.iscomplexobj(values):
                 raise InputError("Complex matrices are not supported.")
         for fault, found in faults.items():

@@ -45,12 +45,15 @@ class Merging:
     directions
         How an entry and its mirror image combine: ``"auto"``, ``"sum"``, ``"mean"`` or ``"max"``.
         With None they are repeats like any others.
+    gaps
+        Whether a value may be NaN, as in a working copy of a matrix with missing cells.
     """
 
     weighted: bool
     repeats: str = "sum"
     symmetric: bool = False
     directions: str | None = None
+    gaps: bool = False
 
     @property
     def value_columns(self) -> int:

@@ -55,7 +55,7 @@ def write_tiles(
         shape, tile, bits = shape[::-1], tile[::-1], (bits[1], bits[0], bits[3], bits[2])
     stored = dtype if sorter.merging.weighted else None
     arrays = create_tiles(writer, shape, tile, runs.total, stored, transpose=transpose)
-    orientation = _Orientation(arrays, runs, bits, halve, folder)
+    orientation = _Orientation(arrays, runs, bits, halve, sorter.merging.gaps, folder)
     ranges = _whole_chunks(arrays.entries, sorter.capacity)
     items = list(zip(ranges, runs.covering_windows(ranges), strict=True))
     written = run("write", orientation.write_entries, items, task_bytes=sorter.task_bytes)
@@ -77,6 +77,7 @@ class _Orientation:
     runs: Runs
     bits: Bits
     halve: bool
+    gaps: bool
     folder: Location
 
     def write_entries(self, item: tuple[range, Window]) -> _Written:
@@ -89,7 +90,7 @@ class _Orientation:
         if self.arrays.values is not None:
             with np.errstate(over="ignore"):
                 stored = values[:, 0].astype(self.arrays.values.dtype)
-            if not np.isfinite(stored).all():
+            if np.isinf(stored).any() if self.gaps else not np.isfinite(stored).all():
                 raise InputError(
                     f"A weight, or a sum of repeated ones, is too large for {stored.dtype}. "
                     "Rescale the weights, or pass dtype='float64'."

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -187,7 +188,7 @@ class Operator(Readable):
         return self.map(np.abs)
 
     def __pow__(self, exponent: float) -> "Operator":
-        return self.map(lambda values: values**exponent)
+        return self.map(partial(_raised, exponent))
 
     def __mul__(self, other: Any) -> "Operator":
         axis, factors = choices.broadcast(other, self.shape, "multiplied")
@@ -321,6 +322,10 @@ class Operator(Readable):
 
 
 _ALIGN = "Put them in one order with select(row_ids=..., col_ids=...)"
+
+
+def _raised(exponent: float, values: Array) -> Array:
+    return values**exponent
 
 
 def _operand(x: Any) -> Operator:

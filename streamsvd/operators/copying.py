@@ -1,7 +1,7 @@
 """Copies of any source that are quick to read: in memory if they fit, and otherwise in scratch."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from streamsvd.kernels.entries import place_in_rows
 from streamsvd.kernels.spans import Array, cut
 from streamsvd.operators.dense.cells import PanelCells
 from streamsvd.operators.forms import as_entries
+from streamsvd.operators.lazy.deferred import in_passing
 from streamsvd.operators.lazy.stacks import stacked
 from streamsvd.operators.products import is_tall, multiply
 from streamsvd.operators.reads import Block, Fold, fold_entries, sweep_blocks
@@ -28,7 +29,6 @@ from streamsvd.storage.group import Store
 
 #: For the rows and for the columns: the new place of each, or None if they stay.
 Places = tuple[Array | None, Array | None]
-Loader = Callable[[], Iterable[tuple[Array, Array, Array]]]
 
 _PRODUCT_WIDTH = 256
 
@@ -46,9 +46,9 @@ def dense_copy(A: Source) -> Source:
         out[...] = window
 
     rows = Output(A.shape[1], A.stored)
-    return PanelCells(
-        sweep_blocks("copy", cell_route(A, rows.row_bytes), keep, (), [rows]).panels[0]
-    )
+    with in_passing():
+        route = cell_route(A, rows.row_bytes)
+    return PanelCells(sweep_blocks("copy", route, keep, (), [rows]).panels[0])
 
 
 def column_groups(A: Source) -> Iterator[Panel]:
@@ -62,7 +62,7 @@ def sparse_copy(A: Source, places: Places = (None, None)) -> Tiled:
     counts = _counts(A)
     n_entries = int(reduce_rows("count", np.sum, counts))
     if not current_plan().holds_panel(4 * (n_entries * (4 + A.dtype.itemsize) + 8 * A.shape[0])):
-        return Tiled.from_store(sort_entries(A, n_entries, places))
+        return Tiled.from_store(sort_entries(A, n_entries, places, gaps=A.traits.has_gaps))
     matrix = to_csr(A, counts)
     if places[0] is not None:
         matrix = matrix[np.argsort(places[0])]
@@ -107,6 +107,7 @@ def to_csr(A: Source, counts: Panel | None = None) -> Any:
     return matrix
 
 
+@in_passing()
 def _counts(A: Source) -> Panel:
     """Each row's entries, with its gaps."""
 
@@ -118,6 +119,7 @@ def _counts(A: Source) -> Panel:
     )
 
 
+@in_passing()
 def _whole_rows(A: Source) -> Route:
     reader = as_entries(A, gaps=True).entries(Walk(0, 8))
     return entry_route(reader, A.shape[0], slice(0, A.shape[1]), 8)

@@ -15,7 +15,7 @@ from streamsvd.kernels.entries import add_entries_product
 from streamsvd.kernels.products import vector_width
 from streamsvd.kernels.spans import Array, within
 from streamsvd.operators.reads import Block, Fold, fold_entries, sweep_blocks
-from streamsvd.operators.source import Entries, Source, converted
+from streamsvd.operators.source import Entries, Source, converted, require_rows
 from streamsvd.operators.traversal import Blocks, cell_route, traverse
 from streamsvd.panels.algebra import take_columns, widen
 from streamsvd.panels.arrays import load
@@ -32,6 +32,7 @@ _LEAST_CELLS_FOR_A_KERNEL = 1 << 21
 
 def multiply(A: Source, X: Panel) -> Panel:
     """``A X`` in one pass, maybe lazy. `X` and the result share a dtype: `A`'s or float64."""
+    require_rows({"The operand": X}, A.shape[1])
     with job("product"):
         if (quicker := A.product(X)) is not None:
             return quicker
@@ -42,6 +43,7 @@ def multiply(A: Source, X: Panel) -> Panel:
 
 def multiply_gram(A: Source, X: Panel) -> Panel:
     """``A' (A X)``: one pass if `A` is dense and tall, and otherwise two."""
+    require_rows({"The operand": X}, A.shape[1])
     with job("product"):
         if not (A.traits.reads_cells and is_tall(A)):
             return multiply(A.T, multiply(A, X))

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamsvd.kernels.spans import Array, length, within
 from streamsvd.operators.forms import as_cells, as_entries
-from streamsvd.operators.source import Entries, Source, Walk, converted
+from streamsvd.operators.source import Entries, Source, Walk, converted, require_rows
 from streamsvd.operators.traversal import Route, cell_route, entry_route, one_pass, traverse
 from streamsvd.panels.holding import Held, windows
 from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, combined, panel_bytes
@@ -87,6 +87,8 @@ def fold_bands(
 
     The column panels are held a window at a time. Between windows, the sums wait in a panel.
     """
+    require_rows(fold.rows, shape[0])
+    require_rows(fold.columns, shape[1])
     panels, swept = list(fold.columns.values()), Swept([], None)
     with one_pass(fold.name):
         for columns in windows(panels, shape[1], multiple, shape[0] * fold.sums.row_bytes):
@@ -127,6 +129,8 @@ def sweep_cells(
     least_rows: int = 0,
 ) -> Swept:
     """See `Operator.sweep_rows`."""
+    require_rows({f"Input {at}": panel for at, panel in enumerate(inputs)}, A.shape[0])
+    require_rows(columns, A.shape[1])
     held, names, dtype = Held(list(columns.values()), slice(0, A.shape[1])), list(columns), A.dtype
 
     def on_block(window: Array, _: int, *others: Array) -> Any:

@@ -1,6 +1,6 @@
 """Where an operator's numbers come from. Every format and every lazy operation is a `Source`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -34,8 +34,8 @@ class Traits:
         Every stored entry is 1.
     has_gaps
         Though it is not dense, it may hold NaN, from a part that is.
-    dear_cells
-        Though it is dense, its cells cost far more than its products.
+    dear_entries
+        Its entries cost far more than its products, as those of a product of matrices do.
     """
 
     dense: bool = False
@@ -43,26 +43,27 @@ class Traits:
     cheap_passes: bool = False
     unweighted: bool = False
     has_gaps: bool = False
-    dear_cells: bool = False
+    dear_entries: bool = False
 
     @classmethod
     def shared(cls, parts: Sequence["Traits"]) -> "Traits":
         """Those of a matrix that is put together from `parts`."""
         dense = all(part.dense for part in parts)
         has_entries = all(part.has_entries for part in parts)
+        has_gaps = has_entries and not dense and any(part.dense or part.has_gaps for part in parts)
         return cls(
             dense,
             has_entries,
             all(part.cheap_passes for part in parts),
             all(part.unweighted for part in parts),
-            has_entries and not dense and any(part.dense or part.has_gaps for part in parts),
-            any(part.dear_cells for part in parts),
+            has_gaps,
+            not has_gaps and any(part.dear_entries for part in parts),
         )
 
     @property
     def reads_cells(self) -> bool:
         """Whether products are best formed from its cells."""
-        return self.dense and not self.dear_cells
+        return self.dense and not self.dear_entries
 
     @property
     def reweighted(self) -> "Traits":
@@ -218,6 +219,13 @@ def require_entries(A: Source, purpose: str = "This") -> None:
             "sparse matrix has after center or add_low_rank. Apply those last, or write a dense "
             "copy with to_zarr and open that."
         )
+
+
+def require_rows(panels: Mapping[str, Panel], n_rows: int) -> None:
+    """Kernels index these panels by the matrix's rows or columns, unchecked."""
+    for name, panel in panels.items():
+        if panel.shape[0] != n_rows:
+            raise InputError(f"{name} must have {n_rows:,} rows, not {panel.shape[0]:,}.")
 
 
 def part_memo(memo: Memo, part: object) -> Memo:

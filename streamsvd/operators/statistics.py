@@ -35,7 +35,7 @@ def variance(A: Source, whole: bool, ddof: int) -> Any:
 
 def centres(A: Source) -> tuple[Panel, bool]:
     """Each row's mean, and whether taking some mean off would cancel digits of float32."""
-    if not A.traits.has_entries or A.traits.dear_cells:
+    if not A.traits.has_entries or A.traits.dear_entries:
         return map_rows("means", partial(np.multiply, 1 / A.shape[1]), row_sums(A, 1)), True
     moments = row_moments(A, absent_is_zero=True).moments
     cancels = reduce_rows("means", lambda rows: Moments(*rows.T).cancels(), moments, combine=max)

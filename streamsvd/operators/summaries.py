@@ -42,7 +42,7 @@ def row_sums(A: Source, power: int) -> Panel:
 
     if (known := A.known_sums(power)) is not None:
         return known
-    if power == 1 and not A.traits.has_entries:
+    if power == 1 and (A.traits.dear_entries or not A.traits.has_entries):
         return lazy(np.ravel, multiply(A, filled((A.shape[1], 1), 1.0)))
     if not A.traits.dense:
         return lazy(np.ravel, fold_entries(A, Fold("sums", visit, Output(1, np.float64))).panels[0])

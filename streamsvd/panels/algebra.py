@@ -1,7 +1,8 @@
 """Linear algebra on tall panels, a sweep at a time. Small matrices are float64."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 from streamsvd.kernels.dense import add_product, cross_product, scale_block
 from streamsvd.kernels.random import fill_normal
 from streamsvd.kernels.spans import Array
-from streamsvd.panels.sweeps import Output, lazy, reduce_rows, sweep
+from streamsvd.panels.sweeps import Output, lazy, materialise, reduce_rows, sweep
 from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import Positions
@@ -44,6 +45,18 @@ def take_columns(panel: Panel, columns: slice) -> Panel:
     if range(panel.shape[1])[columns] == range(panel.shape[1]):
         return panel
     return lazy(lambda rows: rows[:, columns], panel)
+
+
+def as_column(vector: Panel) -> Panel:
+    return lazy(partial(np.expand_dims, axis=1), vector)
+
+
+def summed(terms: Iterator[Panel]) -> Panel:
+    """Their sum, of which the last addition is lazy. Only a few terms are held at once."""
+    total = next(terms)
+    for additions, term in enumerate(terms):
+        total = lazy(_plus, materialise("add", total) if additions else total, term)
+    return total
 
 
 def side_by_side(panels: Sequence[Panel]) -> Panel:
@@ -112,8 +125,15 @@ def identity(size: int, dtype: DTypeLike, columns: slice = slice(None)) -> Panel
 
 def filled(shape: tuple[int, ...], value: float) -> Panel:
     """A float64 constant, which takes no memory."""
-    rest = shape[1:]
-    return lazy(lambda rows: np.full((len(rows), *rest), float(value)), Positions(shape[0]))
+    return lazy(partial(_constant, shape[1:], float(value)), Positions(shape[0]))
+
+
+def _constant(row_shape: tuple[int, ...], value: float, rows: Array) -> Array:
+    return np.full((len(rows), *row_shape), value)
+
+
+def _plus(first: Array, second: Array) -> Array:
+    return np.asarray(np.add(first, second, out=pool.empty(first.shape, first.dtype)))
 
 
 def _scaled(rows: Array, factors: Array) -> Array:

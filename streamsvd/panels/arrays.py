@@ -64,10 +64,14 @@ def to_dask(panel: Panel) -> Any:
 
 
 def first_difference(first: Panel, second: Panel) -> tuple[Any, Any] | None:
-    """The first pair of unequal items of two equally long panels of ids, if there is one."""
+    """The first pair of unequal items of two equally long panels of ids, if there is one.
+
+    As in `find_ids`, numbers match text by their spelling.
+    """
 
     def on_block(left: Array, right: Array) -> tuple[Any, Any] | None:
-        at = np.flatnonzero(left != right)[:1]
+        at = np.flatnonzero(left != right)
+        at = at[left[at].astype(str) != right[at].astype(str)][:1]
         return next(zip(left[at].tolist(), right[at].tolist(), strict=True), None)
 
     if first is second or (isinstance(first, Positions) and isinstance(second, Positions)):

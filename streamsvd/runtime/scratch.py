@@ -36,6 +36,9 @@ class Scratch:
     def __getstate__(self) -> dict[str, Any]:
         return {"location": self.location}
 
+    def __deepcopy__(self, _: object) -> "Scratch":
+        return self  # so that the folder lasts as long as any copy of its owner
+
     def remove(self) -> None:
         self._finalizer()
 

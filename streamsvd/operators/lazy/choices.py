@@ -1,13 +1,13 @@
 """What users give the lazy operations, checked: choices of rows, and factors."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
+from streamsvd.panels.algebra import as_column
 from streamsvd.panels.arrays import as_panel, load
 from streamsvd.panels.rearranging import take_rows
 from streamsvd.panels.sweeps import (
@@ -20,22 +20,19 @@ from streamsvd.panels.sweeps import (
     sweep,
     sweep_bands,
 )
-from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.ids import Positions, find_ids
+
+_INDEX_STEP = 1 << 16
 
 
 class Selection:
     """`positions` gives each kept row's old number, and `places` each old row's new one, or -1."""
 
-    def __init__(self, positions: Panel, places: Callable[[], Panel], rising: bool = True) -> None:
-        self.positions, self._places, self.rising = positions, places, rising
+    def __init__(self, positions: Panel, places: Panel, rising: bool = True) -> None:
+        self.positions, self.places, self.rising = positions, places, rising
         self.size = positions.shape[0]
         self._spans: dict[int, list[slice]] = {}
-
-    @cached_property
-    def places(self) -> Panel:
-        return self._places()
 
     @property
     def is_span(self) -> bool:
@@ -188,7 +185,7 @@ def checked_panel(values: Any, length: int, name: str, *, columns: bool = False)
             f"{name} must be real and have {length:,} {'rows' if columns else 'items'}, but it "
             f"has dtype {panel.dtype} and shape {panel.shape}."
         )
-    return lazy(lambda rows: rows[:, None], panel) if len(panel.shape) == columns else panel
+    return as_column(panel) if len(panel.shape) == columns else panel
 
 
 _BY_ID = "To select by id, use select(row_ids=..., col_ids=...)."
@@ -206,23 +203,41 @@ def _checked_positions(given: Array, length: int, what: str) -> Array:
 
 def _from_positions(positions: Array, length: int) -> Selection:
     rising = bool((positions[1:] > positions[:-1]).all())
-    return Selection(MemoryArray(positions), partial(_places_of, positions, length), rising)
+    return Selection(MemoryArray(positions), _Places(positions, length), rising)
 
 
-def _places_of(positions: Array, length: int) -> Panel:
-    places = pool.empty((length,), np.int32)
-    places[:] = -1
-    places[positions] = np.arange(len(positions))
-    return MemoryArray(places)
+class _Places:
+    """The places of given positions, in memory that grows with them and not with the matrix."""
+
+    dtype = np.dtype(np.int32)
+
+    def __init__(self, positions: Array, length: int) -> None:
+        order = np.argsort(positions, kind="stable")
+        self.shape: tuple[int, ...] = (length,)
+        self.old, self.new = MemoryArray(positions[order]), MemoryArray(order.astype(np.int32))
+        self.index = np.searchsorted(self.old.array, range(0, length + _INDEX_STEP, _INDEX_STEP))
+
+    def read(self, start: int, stop: int) -> Array:
+        first, last = self.index[[start // _INDEX_STEP, -(-stop // _INDEX_STEP)]].tolist()
+        old = self.old.read(first, last)
+        low, high = np.searchsorted(old, (start, stop)).tolist()
+        places = np.full(stop - start, -1, np.int32)
+        places[old[low:high] - start] = self.new.read(first + low, first + high)
+        return places
 
 
 def _from_range(kept: range, length: int) -> Selection:
-    def places(old: Array) -> Array:
-        new, rest = np.divmod(old - kept.start, kept.step)
-        return np.where((rest == 0) & (new >= 0) & (new < len(kept)), new, -1).astype(np.int32)
+    positions = lazy(partial(_items_of, kept), Positions(len(kept)))
+    return Selection(positions, lazy(partial(_places_in, kept), Positions(length)), kept.step > 0)
 
-    positions = lazy(lambda new: kept.start + new * kept.step, Positions(len(kept)))
-    return Selection(positions, partial(lazy, places, Positions(length)), kept.step > 0)
+
+def _items_of(kept: range, new: Array) -> Array:
+    return np.asarray(kept.start + new * kept.step)
+
+
+def _places_in(kept: range, old: Array) -> Array:
+    new, rest = np.divmod(old - kept.start, kept.step)
+    return np.where((rest == 0) & (new >= 0) & (new < len(kept)), new, -1).astype(np.int32)
 
 
 def _from_mask(mask: Panel) -> Selection:
@@ -249,4 +264,4 @@ def _from_mask(mask: Panel) -> Selection:
     (places,), _ = sweep_bands("select", number, shares, [Output(None, np.int32)])
     numbers = Positions(int(before[-1]))
     (positions,), _ = sweep("select", locate, [numbers], [Output(None, np.int64)], work_bytes=32)
-    return Selection(positions, lambda: places)
+    return Selection(positions, places)

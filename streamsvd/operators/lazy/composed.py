@@ -30,7 +30,7 @@ def composed(A: Source, B: Source, gram: bool = False) -> Source:
         return lazy
     dense = traits.dense or traits.has_gaps
     make = partial(dense_copy, lazy) if dense else partial(_multiplied_out, A, B)
-    traits = replace(traits.reweighted, dense=dense, has_gaps=False, dear_cells=dense)
+    traits = replace(traits.reweighted, dense=dense, has_gaps=False, dear_entries=True)
     return Deferred(lazy.shape, lazy.dtype, make, traits, lazy)
 
 

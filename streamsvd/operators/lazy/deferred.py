@@ -1,9 +1,11 @@
 """Sources that are read from a copy, which is made when it is first needed."""
 
 import copy
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
+from typing import TypeVar
 
 from numpy.typing import DTypeLike
 
@@ -13,6 +15,19 @@ from streamsvd.operators.products import multiply
 from streamsvd.operators.source import CellReader, EntryReader, Source, Traits, Walk
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import Panel
+
+Original = TypeVar("Original", bound=Source)
+_in_passing = ContextVar("streamsvd_in_passing", default=False)
+
+
+@contextmanager
+def in_passing() -> Iterator[None]:
+    """Reads that serve a copy of the whole, for which it would not pay to copy its parts first."""
+    token = _in_passing.set(True)
+    try:
+        yield
+    finally:
+        _in_passing.reset(token)
 
 
 class Deferred(Source):
@@ -36,22 +51,26 @@ class Deferred(Source):
         transpose.shape, transpose._flipped = self.shape[::-1], not self._flipped
         return transpose
 
+    @property
+    def lazy(self) -> Source | None:
+        return self._lazy and self._turned(self._lazy)
+
     def cells(self, walk: Walk) -> CellReader:
-        return self._turned(self._current()).cells(walk)
+        return self.current().cells(walk)
 
     def entries(self, walk: Walk) -> EntryReader:
-        return self._turned(self._current()).entries(walk)
+        return self.current().entries(walk)
 
     def product(self, X: Panel) -> Panel:
-        return multiply(self._turned(self._lazy or self._current()), X)
+        return multiply(self.lazy or self.current(), X)
 
     def known_sums(self, power: int) -> Panel | None:
-        return None if self._lazy is None else self._turned(self._lazy).known_sums(power)
+        return None if (lazy := self.lazy) is None else lazy.known_sums(power)
 
-    def _current(self) -> Source:
+    def current(self) -> Source:
         if not self._made:
             self._made.append(self._make())
-        return self._made[0]
+        return self._turned(self._made[0])
 
     def _turned(self, A: Source) -> Source:
         return A.T if self._flipped else A
@@ -63,21 +82,21 @@ class CopiedOnReturn(Deferred):
     The copy ends with the job, since `A` may be a view of an array that its owner changes.
     """
 
-    def __init__(self, A: Source, make_copy: Callable[[Source], Source]) -> None:
+    def __init__(self, A: Original, make_copy: Callable[[Original], Source]) -> None:
         super().__init__(A.shape, A.stored, partial(make_copy, A), A.traits, A)
-        self.A = A
+        self.A: Source = A
 
     def product(self, X: Panel) -> Panel:
-        return multiply(self._turned(self._current()), X)
+        return multiply(self.current(), X)
 
-    def _current(self) -> Source:
+    def current(self) -> Source:
         with job("copy") as running:
             copies = running.copies
-            if self.A not in copies:
-                copies[self.A] = None
-            elif copies[self.A] is None:
-                copies[self.A] = self.A
-                with suppress(ResourceError):  # with no room for a copy, the work is only slower
-                    copies[self.A] = self._make()
-            current: Source = copies[self.A] or self.A
-            return current
+            if not _in_passing.get():
+                if self.A not in copies:
+                    copies[self.A] = None
+                elif copies[self.A] is None:
+                    copies[self.A] = self.A
+                    with suppress(ResourceError):  # with no room, the work is only slower
+                        copies[self.A] = self._make()
+            return self._turned(copies.get(self.A) or self.A)

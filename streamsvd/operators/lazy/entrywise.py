@@ -22,6 +22,7 @@ from streamsvd.operators.source import (
     empty_like,
     part_memo,
     require_entries,
+    require_rows,
 )
 from streamsvd.panels.algebra import scale_rows
 from streamsvd.panels.sweeps import Memo, cast, materialise
@@ -41,6 +42,8 @@ class Edited(Source):
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(A.shape, dtype or A.dtype, A.traits.reweighted)
+        require_rows(rows, A.shape[0])
+        require_rows(columns, A.shape[1])
         self.A, self.function, self.rows, self.columns = A, function, dict(rows), dict(columns)
 
     @property
@@ -57,7 +60,7 @@ class Edited(Source):
                     data = _read(sides[axis], span).items()
                     memo[axis] = span, {name: np.expand_dims(x, 1 - axis) for name, x in data}
             window = converted(reader.read(rows, columns, part_memo(memo, "edited")), given)
-            return np.asarray(function(window, **memo[0][1], **memo[1][1]), dtype)
+            return _shaped(function(window, **memo[0][1], **memo[1][1]), window.shape, dtype)
 
         return replace(reader, read=read)
 
@@ -73,7 +76,8 @@ class Edited(Source):
                 column_data = _read(by_column, span)
                 for piece in reader.read(rows, span, memo):
                     data = _gathered(row_data, piece.rows) | _gathered(column_data, piece.columns)
-                    values = np.asarray(function(piece.values, **data), dtype)
+                    values = _shaped(function(piece.values, **data), piece.rows.shape, dtype)
+                    values = np.require(values, requirements=["CONTIGUOUS", "WRITEABLE"])
                     yield piece._replace(values=values).moved(0, span.start - columns.start)
 
         return replace(reader, read=read)
@@ -118,6 +122,12 @@ def widest_span(walk: Walk, reader: EntryReader) -> int:
 
 def _read(panels: Mapping[str, Panel], span: slice) -> dict[str, Array]:
     return {name: panel.read(span.start, span.stop) for name, panel in panels.items()}
+
+
+def _shaped(values: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """What a user's function returned, in the shape that kernels take on trust."""
+    values = np.asarray(values, dtype)
+    return values if values.shape == shape else np.broadcast_to(values, shape)
 
 
 def _gathered(data: Mapping[str, Array], index: Array) -> dict[str, Array]:

@@ -38,20 +38,22 @@ def selected(A: Source, rows: Selection | None, columns: Selection | None) -> So
     if rows is None and columns is None:
         return A
     part, traits = _Selected(A, rows, columns), A.traits
-    if not traits.has_entries or traits.dear_cells:
+    if not traits.has_entries or (traits.dense and traits.dear_entries):
         return part
     if traits.dense:
         along, across = (rows, columns) if is_tall(A) else (columns, rows)
         in_place = across is None and along is not None and along.is_span
         return CopiedOnReturn(part, dense_copy) if part.is_small and not in_place else part
-    if all(choice is None or choice.rising for choice in (rows, columns)):
-        return CopiedOnReturn(part, sparse_copy) if part.is_small and not traits.has_gaps else part
+    worth_copying = part.is_small and not traits.has_gaps
+    if part.rising:
+        return CopiedOnReturn(part, sparse_copy) if worth_copying else part
     # Each band of reordered rows would need every tile, so the entries are sorted once.
-    return Deferred(part.shape, part.dtype, partial(_reordered, A, rows, columns), traits, part)
+    ordered = Deferred(part.shape, part.dtype, partial(_reordered, A, rows, columns), traits, part)
+    return CopiedOnReturn(ordered, Deferred.current) if worth_copying else ordered
 
 
 class _Selected(Source):
-    """Its entries can be read only if both selections rise."""
+    """Its entries can be read only if both selections are `rising`."""
 
     def __init__(self, A: Source, rows: Selection | None, columns: Selection | None) -> None:
         sides = zip((rows, columns), A.shape, strict=True)
@@ -59,6 +61,7 @@ class _Selected(Source):
         super().__init__(shape, A.stored, A.traits)
         self.A, self.rows, self.columns = A, rows, columns
         self.is_small = math.prod(shape) <= _SMALL * math.prod(A.shape)
+        self.rising = all(choice is None or choice.rising for choice in (rows, columns))
 
     @property
     def T(self) -> Source:
@@ -81,23 +84,27 @@ class _Selected(Source):
         return reader
 
     def product(self, X: Panel) -> Panel | None:
-        listed = self.traits.has_entries and not self.traits.dense and self._skips_most
-        if listed or self.traits.reads_cells:
+        traits = self.traits
+        # The parent's product reads everything, and in it a NaN that was left out would spread.
+        listed = self.rising and (self.is_small or traits.has_gaps)
+        if traits.reads_cells or (listed and traits.has_entries and not traits.dense):
             return None
-        product = multiply(self.A, X if self.columns is None else take(X, self.columns.places))
-        return product if self.rows is None else take(product, self.rows.positions)
+        if self.columns is not None:
+            X = take(_ready_for(self.columns, X), self.columns.places)
+        return self._kept_rows(multiply(self.A, X))
 
     def known_sums(self, power: int) -> Panel | None:
-        if self.columns is not None or self.rows is None:
-            return None
-        return (sums := self.A.known_sums(power)) and take(sums, self.rows.positions)
+        sums = self.A.known_sums(power) if self.columns is None else None
+        return sums and self._kept_rows(sums)
 
-    @property
-    def _skips_most(self) -> bool:
-        """Whether listing what is kept beats the parent's own product, which reads everything."""
-        rising = all(choice is None or choice.rising for choice in (self.rows, self.columns))
-        # In the parent's product, a NaN that was left out would still spread.
-        return rising and (self.is_small or self.traits.has_gaps)
+    def _kept_rows(self, panel: Panel) -> Panel:
+        rows = self.rows
+        return panel if rows is None else take(_ready_for(rows, panel), rows.positions)
+
+
+def _ready_for(choice: Selection, panel: Panel) -> Panel:
+    """Each block of reordered rows draws on the whole panel, which must not be computed anew."""
+    return panel if choice.rising else materialise("keep", panel)
 
 
 def _some_rows(reader: CellReader, choice: Selection) -> CellReader:

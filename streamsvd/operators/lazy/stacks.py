@@ -21,14 +21,19 @@ from streamsvd.operators.source import (
     transposed,
 )
 from streamsvd.operators.traversal import one_pass
+from streamsvd.panels.algebra import summed
 from streamsvd.panels.rearranging import stack, take
-from streamsvd.panels.sweeps import Memo, lazy, map_rows
+from streamsvd.panels.sweeps import Memo
 from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import Panel
 
 
 def stacked(parts: Sequence[Source], axis: int) -> Source:
-    return parts[0] if len(parts) == 1 else _Stacked(parts, axis)
+    """A stack that grows in a loop stays flat."""
+    flat: list[Source] = []
+    for part in parts:
+        flat += part.parts if isinstance(part, _Stacked) and part.axis == axis else [part]
+    return flat[0] if len(flat) == 1 else _Stacked(flat, axis)
 
 
 class _Stacked(Source):
@@ -89,17 +94,14 @@ class _Stacked(Source):
         with one_pass("product"):
             if self.axis == 0:
                 return stack(*(multiply(part, X) for part in self.parts))
-            total = None
-            for number, _, span in overlaps(self.edges, slice(0, self.shape[1])):
-                term = multiply(self.parts[number], take(X, span))
-                total = term if total is None else map_rows("product", np.add, total, term)
-            return total
+            spans = overlaps(self.edges, slice(0, self.shape[1]))
+            return summed(multiply(self.parts[at], take(X, span)) for at, _, span in spans)
 
     def known_sums(self, power: int) -> Panel | None:
         known = [sums for part in self.parts if (sums := part.known_sums(power)) is not None]
         if len(known) < len(self.parts):
             return None
-        return lazy(lambda *sums: np.sum(sums, axis=0), *known) if self.axis else stack(*known)
+        return summed(iter(known)) if self.axis else stack(*known)
 
     def _walk_of(self, part: Source, walk: Walk) -> Walk:
         """Parts that a task crosses all at once share its memory."""

@@ -1,9 +1,8 @@
 """Sums of matrices, among them centring and diagonal and low-rank updates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,21 +22,28 @@ from streamsvd.operators.source import (
     Source,
     Traits,
     Walk,
+    Window,
     empty_like,
     part_memo,
 )
-from streamsvd.panels.algebra import cross, filled, scale_rows
+from streamsvd.panels.algebra import as_column, cross, filled, scale_rows, summed
 from streamsvd.panels.sweeps import Memo, Output, cast, lazy
 from streamsvd.storage.arrays import Panel
 
 
 def added(A: Source, B: Source, cancels: bool = False) -> Source:
     """``A + B``. If the terms may nearly cancel, products lose no digits to float32."""
-    total = _Sum(A, B, cancels)
+    total = _Sum([A, B] if cancels else [*_terms(A), *_terms(B)], cancels)
     if total.traits.dense or not total.traits.has_entries:
         return total
-    # Entries that both terms store must be seen once, and only a sort brings them together.
+    # Entries that several terms store must be seen once, and only a sort brings them together.
     return Deferred(total.shape, total.dtype, partial(sparse_copy, total), total.traits, total)
+
+
+def _terms(A: Source) -> Sequence[Source]:
+    """A long sum stays flat, or each partial sum would be sorted and kept."""
+    inner = A.lazy if isinstance(A, Deferred) else A
+    return inner.terms if isinstance(inner, _Sum) and not inner.cancels else [A]
 
 
 def plus_low_rank(A: Source, left: Panel, right: Panel, cancels: bool = False) -> Source:
@@ -54,8 +60,7 @@ def centred(A: Source, means: Panel, scales: Panel | None, cancels: bool) -> Sou
         return Edited(A, standardise, columns={"means": means, "factors": factors or ones})
     if factors is not None:
         A, means = Scaled(A, None, factors), lazy(np.multiply, means, factors)
-    right = lazy(lambda rows: rows[:, None], means)
-    return plus_low_rank(A, filled((A.shape[0], 1), -1.0), right, cancels)
+    return plus_low_rank(A, filled((A.shape[0], 1), -1.0), as_column(means), cancels)
 
 
 def standardise(values: Array, means: Array, factors: Array, gap: float = np.nan) -> Array:
@@ -71,51 +76,58 @@ def standardise(values: Array, means: Array, factors: Array, gap: float = np.nan
 
 
 class _Sum(Source):
-    """Its entries are those of both terms, so some are repeated."""
+    """Its entries are those of all its terms, so some are repeated."""
 
-    def __init__(self, A: Source, B: Source, cancels: bool) -> None:
-        traits = Traits.shared([A.traits, B.traits]).reweighted
-        if traits.has_entries and (A.traits.dense or B.traits.dense):
+    def __init__(self, terms: Sequence[Source], cancels: bool) -> None:
+        traits = Traits.shared([term.traits for term in terms]).reweighted
+        if traits.has_entries and any(term.traits.dense for term in terms):
             traits = replace(traits, dense=True, has_gaps=False)
-        super().__init__(A.shape, np.result_type(A.dtype, B.dtype), traits)
-        self.A, self.B, self.cancels = A, B, cancels
+        super().__init__(terms[0].shape, np.result_type(*{term.dtype for term in terms}), traits)
+        self.terms, self.cancels = terms, cancels
 
     @property
     def T(self) -> Source:
-        return _Sum(self.A.T, self.B.T, self.cancels)
+        return _Sum([term.T for term in self.terms], self.cancels)
 
     def cells(self, walk: Walk) -> CellReader:
-        halved, dtype = walk._replace(share=walk.share / 2), self.dtype
-        first, second = (as_cells(term).cells(halved) for term in (self.A, self.B))
+        shared, dtype = walk._replace(share=walk.share / len(self.terms)), self.dtype
+        readers = [as_cells(term).cells(shared) for term in self.terms]
 
         def read(rows: slice, columns: slice, memo: Memo) -> Array:
-            window = first.read(rows, columns, part_memo(memo, 0))
-            other = second.read(rows, columns, part_memo(memo, 1))
-            return np.asarray(np.add(window, other, out=empty_like(window, dtype), dtype=dtype))
+            windows = _each(readers, rows, columns, memo)
+            total = next(windows)
+            out = empty_like(total, dtype)
+            for window in windows:
+                total = np.add(total, window, out=out, dtype=dtype)
+            return total
 
-        extent = max(first.extent[0], second.extent[0]), max(first.extent[1], second.extent[1])
-        return Reader(read, extent, max(first.grain, second.grain), flipped=first.flipped)
+        extent = max(one.extent[0] for one in readers), max(one.extent[1] for one in readers)
+        return Reader(read, extent, max(one.grain for one in readers), flipped=readers[0].flipped)
 
     def entries(self, walk: Walk) -> EntryReader:
-        first, second = self.A.entries(walk), self.B.entries(walk)
+        readers = [term.entries(walk) for term in self.terms]
 
         def read(rows: slice, columns: slice, memo: Memo) -> Iterator[Entries]:
-            terms = enumerate((first, second))
-            return chain(*(term.read(rows, columns, part_memo(memo, at)) for at, term in terms))
+            for pieces in _each(readers, rows, columns, memo):
+                yield from pieces
 
-        return replace(first, read=read)
+        return replace(readers[0], read=read)
 
     def product(self, X: Panel) -> Panel | None:
         if self.cancels and self.traits.reads_cells:
             return None
         operand = cast(X, np.float64) if self.cancels else X
-        terms = multiply(self.A, operand), multiply(self.B, operand)
-        return lazy(_plus, *terms, out=Output(X.shape[1], X.dtype))
+        return cast(summed(multiply(term, operand) for term in self.terms), X.dtype)
 
     def known_sums(self, power: int) -> Panel | None:
-        if power != 1 or (first := self.A.known_sums(1)) is None:
-            return None
-        return (second := self.B.known_sums(1)) and lazy(np.add, first, second)
+        known = [sums for term in self.terms if power == 1 and (sums := term.known_sums(1))]
+        return summed(iter(known)) if len(known) == len(self.terms) else None
+
+
+def _each(
+    readers: Sequence[Reader[Window]], rows: slice, columns: slice, memo: Memo
+) -> Iterator[Window]:
+    return (one.read(rows, columns, part_memo(memo, at)) for at, one in enumerate(readers))
 
 
 class _LowRank(Source):
@@ -171,7 +183,3 @@ class Diagonal(Source):
 
     def known_sums(self, power: int) -> Panel | None:
         return cast(self.values, np.float64) if power == 1 else None
-
-
-def _plus(first: Array, second: Array) -> Array:
-    return np.asarray(np.add(first, second, out=empty_like(first)))

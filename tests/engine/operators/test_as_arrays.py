@@ -1,5 +1,9 @@
 """Operators behave as a NumPy or SciPy user expects."""
 
+import copy
+import gc
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,8 +12,9 @@ import scipy.sparse.linalg as sla
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streamsvd as ss
+from streamsvd.operators.reads import Fold
 from streamsvd.runtime.scheduler import job
-from streamsvd.storage.arrays import ChunkedArray
+from streamsvd.storage.arrays import ChunkedArray, MemoryArray
 
 M = np.random.default_rng(0).poisson(0.7, (30, 12)).astype(float)
 ROWS, COLUMNS = [f"r{at}" for at in range(30)], [f"c{at}" for at in range(12)]
@@ -60,8 +65,9 @@ def named(A):
         "A.std(axis=-1)",
     ],
 )
-def test_expressions_agree_with_numpy(A, expression):
+def test_expressions_agree_with_numpy_after_pickling(A, expression):
     found, expected = (eval(expression, {"np": np, "M": M, "A": x}) for x in (A, M))
+    found = pickle.loads(pickle.dumps(found))
     assert np.shape(found) == np.shape(expected)
     assert_allclose(np.asarray(found), expected, atol=1e-12)
 
@@ -90,6 +96,58 @@ def test_means_and_variances_skip_missing_cells_and_survive_large_offsets():
     assert_allclose(A.mean(axis=0), means)
     assert_allclose(A.var(axis=0), variances, rtol=1e-6)
     assert_allclose(A.var(), np.nanvar(gappy), rtol=1e-6)
+
+
+@pytest.mark.parametrize("workspace", [20_000, 10**8])
+def test_gaps_survive_a_sort_in_memory_or_in_scratch(workspace, cramped):
+    gappy, S = np.where(M == 2, np.nan, M), sp.csr_array(np.hstack([M, M]))
+    A, whole = ss.hstack([sp.csr_array(M), gappy]), np.hstack([M, gappy])
+    with cramped(workspace):
+        for found, expected in (A[::-1], whole[::-1]), (A + S, whole + S):
+            assert_array_equal(found.to_numpy(), expected)
+            assert_allclose(found.mean(axis=1), np.nanmean(expected, axis=1))
+
+
+def test_numbers_agree_with_ids_of_the_same_spelling(A):
+    numbered = A.with_ids(col_ids=np.arange(12) + 5)
+    frame = pd.DataFrame(M, columns=np.arange(12) + 5)
+    assert_array_equal(ss.vstack([numbered, frame]).col_ids, numbered.col_ids)
+    with pytest.raises(ss.InputError, match="5 where another has '05'"):
+        ss.vstack([numbered, frame.rename(columns={5: "05"})])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda values, weights: 2,
+        lambda values, weights: weights,
+        lambda values, weights: np.broadcast_to(2.0, values.shape),
+        lambda values, weights: np.stack([values * 0 + 2, values], axis=-1)[..., 0],
+    ],
+)
+def test_an_edit_may_return_anything_that_broadcasts(A, function):
+    edited = A.edit(function, {"weights": MemoryArray(np.full(30, 2.0))})
+    expected = np.where(A.traits.dense | (M != 0), 2.0, 0)
+    assert_allclose(edited @ np.arange(12), expected @ np.arange(12))
+    assert_allclose(edited[:, ::3].to_numpy(), expected[:, ::3])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda A, short: A.apply(short),
+        lambda A, short: A.gram(short),
+        lambda A, short: A.edit(np.add, rows={"short": short}),
+        lambda A, short: A.edit(np.add, columns={"short": short}),
+        lambda A, short: A.fold(Fold("test", print, rows={"short": short})),
+        lambda A, short: A.fold(Fold("test", print, columns={"short": short})),
+        lambda A, short: A.sweep_rows("test", print, [short]),
+        lambda A, short: A.sweep_rows("test", print, columns={"short": short}),
+    ],
+)
+def test_a_panel_of_the_wrong_length_never_reaches_a_kernel(A, read):
+    with pytest.raises(ss.InputError, match="rows, not 5"):
+        read(A, MemoryArray(np.ones((5, 1))))
 
 
 def test_a_stack_of_sparse_and_dense_keeps_zeros_and_gaps_apart(tmp_path):
@@ -170,7 +228,10 @@ def test_tables_keep_their_text_under_row_selections_and_stacks(tmp_path):
         ss.read_table(M)[[0, 1]]
 
 
-def test_a_selection_skips_tiles_and_a_solve_copies_a_small_one(cramped, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kept", [slice(None, None, 5), slice(None, None, -5)])
+def test_a_selection_skips_tiles_and_a_solve_copies_a_small_one(
+    kept, cramped, tmp_path, monkeypatch
+):
     S = sp.random_array((1280, 1280), density=0.05, rng=0, format="csr")
     with cramped():
         ss.as_operator(S).to_zarr(tmp_path / "s.zarr")
@@ -191,8 +252,8 @@ def test_a_selection_skips_tiles_and_a_solve_copies_a_small_one(cramped, tmp_pat
         assert sum(loads) < 0.3 * n_chunks
     loads.clear()
     with job("test") as running:
-        found = ss.svd(A[:, ::5], 5, rng=0)
-    assert_allclose(found.s, np.linalg.svd(S[:, ::5].toarray(), compute_uv=False)[:5])
+        found = ss.svd(A[:, kept], 5, rng=0)
+    assert_allclose(found.s, np.linalg.svd(S[:, kept].toarray(), compute_uv=False)[:5])
     assert running.passes > 20 and sum(loads) < 4 * n_chunks
 
 
@@ -202,3 +263,10 @@ def test_a_selection_is_a_view_of_an_array_between_calls():
     before = ss.svd(part, 1, rng=0).s
     array *= 2
     assert_allclose(ss.svd(part, 1, rng=0).s, 2 * before)
+
+
+def test_a_deep_copy_outlives_the_original_in_scratch(cramped):
+    with cramped(5_000):
+        twin = copy.deepcopy(ss.as_operator(sp.coo_array(np.tile(M, (9, 9)))))
+    gc.collect()
+    assert_array_equal(twin.to_numpy(), np.tile(M, (9, 9)))

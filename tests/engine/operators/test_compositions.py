@@ -189,6 +189,14 @@ def test_chains_agree_on_workers(kind, client, cramped, tmp_path):
         assert_all_agree(*builder.chain(kind, 3), builder.rng)
 
 
+@pytest.mark.parametrize("kind", ["array", "csr", "sparse store"])
+def test_chains_agree_when_scratch_cannot_be_mapped(kind, cramped, tmp_path):
+    """As on several machines, where spilled panels are chunks."""
+    builder = Builder(len(kind), tmp_path)
+    with ss.config(scratch="memory://chains"), cramped(400_000):
+        assert_all_agree(*builder.chain(kind, 3), builder.rng)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_chains_are_stored_and_handed_to_dask(seed, cramped, tmp_path):
     builder = Builder(seed, tmp_path)
