@@ -8,6 +8,7 @@ import importlib
 import os
 import pkgutil
 import sys
+import warnings
 
 import dask
 import numpy as np
@@ -31,6 +32,8 @@ def edge_lists():
         pd.DataFrame({"a": ids[:, 0], "b": ids[:, 1], "weight": 1.5}).to_csv(name, index=False)
         ss.read_edgelist(name, directed=name == "text")
     ss.read_edgelist("dense", directed=False, symmetrize="mean", duplicates="mean")
+    pd.DataFrame(np.vstack([ends, ends[:, ::-1]]), columns=["a", "b"]).to_csv("both", index=False)
+    ss.read_edgelist("both", directed=False, duplicates="count")
     ss.read_edgelist("text", bipartite=True, weight=None)
 
 
@@ -110,6 +113,7 @@ def kernels_not_compiled():
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
+    warnings.simplefilter("ignore")  # the data are too few for good estimates
     for settings in CRAMPED, {}:
         with dask.config.set({f"streamsvd.{key}": value for key, value in settings.items()}):
             for job in edge_lists, operators, thin_products, graphs, low_rank, causal_effects:
