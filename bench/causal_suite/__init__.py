@@ -1,0 +1,1 @@
+"""Coverage of the causal estimators' defaults on designs that resemble real data."""

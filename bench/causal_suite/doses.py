@@ -1,0 +1,238 @@
+"""Designs for the R-learner. No modifier is named, so the truth is the population's curve.
+
+A design's function gives the covariates, the dose, and the outcome as a function of the dose.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from streamsvd.causal import RLearner
+
+DOSE_DESIGNS = {}
+
+
+@dataclass(frozen=True)
+class DoseDesign:
+    model: Callable
+    reference: float
+    doses: tuple
+    set_aside: bool
+    additive: bool
+
+    def draw(self, n, rng):
+        x, t, outcome = self.model(n, rng)
+        columns = x if isinstance(x, dict) else {f"x{j + 1}": row for j, row in enumerate(x)}
+        return pd.DataFrame(columns | {"t": t * 1.0, "y": outcome(t) * 1.0})
+
+    @cached_property
+    def truth(self):
+        """From a million units' potential outcomes."""
+        draws = (self.model(250_000, np.random.default_rng(seed))[2] for seed in range(4))
+        gains = [[np.mean(y(t) - 1.0 * y(self.reference)) for t in self.doses] for y in draws]
+        return np.mean(gains, axis=0)
+
+    def fit(self, rows, **options):
+        confounders = [name for name in rows if name not in ("t", "y")]
+        model = RLearner(self.reference, **options)
+        return model.fit(rows, outcome="y", treatment="t", confounders=confounders)
+
+    def estimate(self, rows, **options):
+        return self.fit(rows, **options).effect(grid=self.doses)
+
+
+def design(reference=0.0, doses=(-1.0, 1.0), *, set_aside=False, additive=False):
+    def register(model):
+        DOSE_DESIGNS[model.__name__] = DoseDesign(model, reference, doses, set_aside, additive)
+        return model
+
+    return register
+
+
+def index(x):
+    return x.sum(axis=0) / np.sqrt(len(x))
+
+
+def shared(x, g, rng):
+    """`g` drives both the dose and the outcome, and the effect is half the dose."""
+    noise = rng.normal(size=(2, len(g)))
+    return x, g + noise[0], lambda t: 0.5 * t + g + noise[1]
+
+
+def coin(chance, rng):
+    return rng.random(len(chance)) < chance
+
+
+def correlated(count, n, rng):
+    return np.sqrt(0.6) * rng.normal(size=(count, n)) + np.sqrt(0.4) * rng.normal(size=n)
+
+
+@design(additive=True)
+def linear(n, rng):
+    x = rng.normal(size=(10, n))
+    return shared(x, index(x), rng)
+
+
+@design(additive=True)
+def additive_curves(n, rng):
+    x, e = rng.normal(size=(5, n)), rng.normal(size=(2, n))
+    g = np.sin(2 * x[0]) + 0.5 * np.abs(x[1])
+    return x, g + 0.3 * x[2] + e[0], lambda t: t - 0.15 * t**2 + g + 0.3 * x[3] ** 2 + e[1]
+
+
+@design(doses=(1.0,), additive=True)
+def additive_binary(n, rng):
+    x, e = rng.normal(size=(6, n)), rng.normal(size=n)
+    return x, coin(expit(0.8 * index(x)), rng), lambda t: 0.5 * t + index(x) + x[0] ** 2 / 2 + e
+
+
+@design()
+def zero_or_year(n, rng):
+    x = np.where(rng.random(n) < 0.7, 0.0, rng.integers(1950, 2021, n))
+    e = rng.normal(size=(2, n))
+    return {"x": x}, e[0], lambda t: t * (x == 0) + e[1]
+
+
+@design(doses=(90.0, 110.0))
+def none_or_full_dose(n, rng):
+    x, e = rng.normal(size=(3, n)), rng.normal(size=n)
+    t = coin(expit(x[0]), rng) * rng.uniform(80, 120, n)
+    return x, t, lambda t: 0.01 * t + x[0] + e
+
+
+@design(doses=(1.0,))
+def rare_treatment(n, rng):
+    x, e = rng.normal(size=(20, n)), rng.normal(size=n)
+    s = index(x)
+    return x, coin(expit(1.2 * s - 2), rng), lambda t: 0.5 * t + np.exp(0.8 * s) + e
+
+
+@design(doses=(1.0,))
+def rare_outcome(n, rng):
+    x = rng.normal(size=(20, n))
+    y = coin(expit(1.5 * index(x) - 2), rng)
+    return x, coin(expit(1.2 * index(x) - 2), rng), lambda t: y
+
+
+@design(doses=(1.0, 2.0))
+def threshold(n, rng):
+    x = rng.normal(size=(5, n))
+    return shared(x, 2.0 * (x[0] > 0.5), rng)
+
+
+@design(doses=(1.0, 2.0))
+def quadrant(n, rng):
+    x = rng.normal(size=(5, n))
+    return shared(x, 2.0 * ((x[0] > 0) & (x[1] > 0)), rng)
+
+
+@design(doses=(1.0, 2.0))
+def any_flag(n, rng):
+    x = 1.0 * (rng.random((15, n)) < 0.05)
+    return shared(x, 2.0 * x.any(axis=0), rng)
+
+
+@design(doses=(1.0, 2.0))
+def oblique_step(n, rng):
+    x = rng.normal(size=(10, n))
+    return shared(x, 2.0 * (index(x) > 0), rng)
+
+
+@design(doses=(-2.0, 2.0))
+def sorted_on_gains(n, rng):
+    x, e = rng.normal(size=(1, n)), rng.normal(size=(2, n))
+    return x, x[0] + e[0], lambda t: x[0] + t * (0.5 + 0.5 * x[0]) + e[1]
+
+
+@design(doses=(1.0,))
+def binary_gains(n, rng):
+    x, e = rng.normal(size=(5, n)), rng.normal(size=n)
+    s = index(x)
+    return x, coin(expit(s - 1), rng), lambda t: t * (1 + s) + x[0] + e
+
+
+@design()
+def products(n, rng):
+    x = correlated(8, n, rng)
+    return shared(x, 0.6 * x[0] * x[1] + np.tanh(x[2]) * x[3], rng)
+
+
+@design(30.0, (20.0, 45.0))
+def wages(n, rng):
+    """Everything multiplies, income is top-coded, and noise grows with the level."""
+    age, income = rng.integers(18, 66, n), np.minimum(rng.lognormal(3.5, 0.7, n), 100)
+    region, e = rng.integers(6, size=n), rng.normal(size=(2, n))
+    level = (income / 33) ** 0.5 * np.exp(0.01 * (age - 40) + 0.08 * (region - 2.5))
+    x = {"age": age, "income": income, "region": np.array(list("abcdef"))[region]}
+    t = 30 * level**0.6 * np.exp(0.3 * e[0])
+    return x, t, lambda t: 4 * np.log(t) + 10 * level + 2 * level * e[1]
+
+
+@design()
+def unit_effects(n, rng):
+    unit, x = rng.integers(100, size=n), rng.normal(size=n)
+    columns = {"unit": np.arange(100).astype(str)[unit], "x": x}
+    return shared(columns, rng.normal(size=100)[unit] + 0.5 * x, rng)
+
+
+@design(5.0, (3.0, 8.0), set_aside=True, additive=True)
+def additive_skewed(n, rng):
+    x, e = rng.lognormal(0, 0.7, (4, n)), rng.standard_t(5, n)
+    t = rng.gamma(4, 1, n) + np.log(x[0]) + 0.8 * x[1]
+    return x, t, lambda t: 0.3 * t + np.sqrt(x[0]) + 0.5 * x[1] + e
+
+
+@design(doses=(1.0,), set_aside=True)
+def eligibility(n, rng):
+    age, income, kids = rng.integers(18, 80, n), rng.lognormal(3, 0.8, n), rng.poisson(1.2, n)
+    eligible, e = (age < 55) & (income < 30) & (kids > 0), rng.normal(size=n)
+    x = {"age": age, "income": income, "kids": kids, "other": rng.normal(size=n)}
+    t = coin(0.15 + 0.6 * eligible, rng)
+    return x, t, lambda t: 0.5 * t - 1.5 * eligible + 0.02 * age + 0.5 * np.log(income) + e
+
+
+@design(set_aside=True)
+def two_indices(n, rng):
+    x = correlated(12, n, rng)
+    return shared(x, np.tanh(index(x[:6])) + np.maximum(index(x[6:9] - x[9:]), 0), rng)
+
+
+@design(doses=(1.0, 2.0), set_aside=True)
+def city_centre(n, rng):
+    x = rng.uniform(-2, 2, (4, n))
+    return shared(x, 1.5 * (np.hypot(x[0], x[1]) < 1.2) + 0.3 * x[2], rng)
+
+
+@design(doses=(1.0, 2.0), set_aside=True)
+def worst_of_four(n, rng):
+    x = rng.normal(size=(6, n))
+    return shared(x, x[:4].max(axis=0), rng)
+
+
+@design(2.0, (1.0, 4.0), set_aside=True)
+def visits(n, rng):
+    """A count, whose effect is larger among those who have more."""
+    x, e = correlated(6, n, rng), rng.normal(size=n)
+    need = index(x) / np.sqrt(3)
+    t = rng.poisson(np.exp(0.8 + 0.4 * need))
+    return x, t, lambda t: t * (0.3 + 0.15 * need) + np.exp(0.5 * need) + e
+
+
+@design(set_aside=True)
+def uneven_spread(n, rng):
+    """The dose varies most where its effect is largest."""
+    x, e = rng.normal(size=(4, n)), rng.normal(size=(2, n))
+    t = 0.5 * x[0] + np.exp(0.3 * x[1]) * e[0]
+    return x, t, lambda t: t * (0.5 + 0.3 * x[1]) + x[0] + e[1]
+
+
+@design(set_aside=True)
+def missing_codes(n, rng):
+    x = rng.normal(size=(4, n))
+    unknown = rng.random((4, n)) < 0.06
+    g = np.where(unknown, 1.0, 0.5 * x).sum(axis=0) + (unknown[0] | (x[1] > 1)) * x[2] / 2
+    return shared(np.where(unknown, -999.0, x), g, rng)
