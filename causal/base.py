@@ -30,10 +30,15 @@ class CausalEstimator(BaseEstimator):  # type: ignore[misc]
             engine.warn(str(concern), type(concern))
         return self
 
+    def _rows_left_out(self) -> dict[str, int]:
+        """How many, for each reason."""
+        return {"dropped for missing values": self.n_rows_dropped_}
+
     def _rows_used(self) -> str:
-        used, dropped = self.n_rows_, self.n_rows_dropped_
-        gaps = f" of {used + dropped:,} ({dropped:,} dropped for missing values)" if dropped else ""
-        return f"Rows used: {used:,}{gaps}"
+        left_out, total = self._rows_left_out(), self.n_rows_ + self.n_rows_dropped_
+        reasons = ", ".join(f"{count:,} {why}" for why, count in left_out.items() if count)
+        used = f"Rows used: {total - sum(left_out.values()):,}"
+        return f"{used} of {total:,} ({reasons})" if reasons else used
 
     def _summary(self, parts: Iterable[str | pd.DataFrame], most_rows: int) -> Summary:
         shown = {"index": False, "float_format": "{:.4g}".format, "max_rows": most_rows}

@@ -168,6 +168,10 @@ class RLearner(CausalEstimator):
         concerns = [concern for fit in fits.values() for concern in fit.concerns]
         return self._conclude(table, n_rows, concerns)
 
+    def _rows_left_out(self) -> dict[str, int]:
+        extreme = int(self.tuning_.extreme_rows.sum())
+        return super()._rows_left_out() | {"left out as isolated extremes": extreme}
+
     def effect(self, x: Any = None, t: Any = None, *, grid: Any = None, level: float = 0.95) -> Any:
         """Effects with intervals, from the undersmoothed fit, in one pass over `x`.
 

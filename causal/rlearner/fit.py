@@ -76,7 +76,7 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
     return Stratum(
         label=sample.label,
         count=sample.group.count,
-        kept=sample.kept,
+        trimmed=sample.trimmed,
         folds=sample.folds,
         ladder=ladder,
         adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
@@ -151,6 +151,12 @@ def _concerns(
         stratum.adjustment.choice,
         stratum.adjustment.nuisances,
     )
+    if extreme := stratum.count - int(stratum.support.counts[-1].sum()):
+        names = " or ".join(repr(column.name) for column in stratum.trimmed)
+        yield OverlapWarning(
+            f"{extreme:,} of {stratum.count:,} rows{label} are left out, as their {names} lies "
+            "far from that of all the others. To keep them, cap such values or take logarithms."
+        )
     if tuning.short:
         yield BiasWarning(
             f"The effect{label} needs about the finest basis that fits, so it could not be fully "

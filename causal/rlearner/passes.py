@@ -13,6 +13,7 @@ from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis, Sieve
 from ..splines.regression import FoldSums
 from ..splines.sparse_rows import SparseRows
+from ..splines.variables import Variable
 from .ladder import Ladder
 from .nuisances import Adjustment
 from .sample import within
@@ -30,7 +31,7 @@ class Stratum:
 
     label: str
     count: int
-    kept: dict[str, tuple[float, float]]
+    trimmed: list[Variable]
     folds: Folds
     ladder: Ladder
     adjustment: Adjustment
@@ -43,7 +44,7 @@ class Stratum:
         width = fine.dose.size + (choice.sieve.entries if choice else 0)
         width += fine.modifiers.size if fine.modifiers.reduced else fine.modifiers.entries
         height = max(min(1_000_000 // width, 20_000), 500) | 1  # odd strides spread over the cache
-        for tile in within(rows, self.kept).tiles(height):
+        for tile in within(rows, self.trimmed).tiles(height):
             yield tile, self.folds(tile), choice.sieve(tile) if choice else None
 
 

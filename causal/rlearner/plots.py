@@ -97,8 +97,9 @@ def overlap(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax:
         across = _extent(fitted, modifier)
         counts = support.tables()[support.modifiers.index(across)] @ columns
         ax.set_facecolor("0.8")
-        y = _bins(across, ax.yaxis)[0]
-        mesh = ax.pcolormesh(x, y, np.ma.masked_equal(counts, 0), norm="log", shading="nearest")
+        y, lines = _bins(across, ax.yaxis)
+        counts = np.ma.masked_equal(lines.T @ counts, 0)
+        mesh = ax.pcolormesh(x, y, counts, norm="log", shading="nearest")
         ax.figure.colorbar(mesh, ax=ax, label="rows (grey: none)")
     else:
         ax.bar(x, support.counts[-1] @ columns, width=0.9 * np.diff(x).min())
@@ -149,12 +150,17 @@ def _positions(extent: Extent, values: Any, axis: Any) -> Any:
 
 
 def _bins(extent: Extent, axis: Any) -> tuple[Any, Any]:
-    """The bins' centres, and the matrix that adds each atom's count to the bin around it."""
+    """The bins' centres, and the matrix that adds each atom's count to any bin around it."""
     if extent.bins.degree < 2:
         return _positions(extent, extent.bins.knots, axis), np.eye(extent.n_bins)
-    edges = np.array(extent.bins.knots)
-    homes = [*range(len(edges) - 1), *np.searchsorted(edges[1:-1], extent.bins.atoms)]
-    return _positions(extent, (edges[1:] + edges[:-1]) / 2, axis), np.eye(len(edges) - 1)[homes]
+    edges, (low, high) = np.array(extent.bins.knots), extent.limits
+    centres = (edges[1:] + edges[:-1]) / 2
+    homes = [
+        centres[np.searchsorted(edges[1:-1], atom)] if low <= atom <= high else atom
+        for atom in extent.bins.atoms
+    ]
+    shown, slots = np.unique([*centres, *homes], return_inverse=True)
+    return _positions(extent, shown, axis), np.eye(len(shown))[slots]
 
 
 def _short(value: Any) -> str:

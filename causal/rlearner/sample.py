@@ -12,12 +12,14 @@ from ..splines.variables import Variable
 from .settings import RLearnerSettings, Roles
 
 _LEAST_ROWS = 30
+# Isolated extremes: the sample's rows at one end of a column, and the share over all columns.
+_MOST_EXTREMES, _MOST_EXTREME_SHARE = 10, 0.005
 
 
 @dataclass(frozen=True)
 class StratumSample:
     """`label` is like " where site = 'a'", or empty without strata. `covariates` has the
-    modifiers first, and `rows` is the group's sample within the ranges in `kept`.
+    modifiers first, and `rows` is the group's sample less the extremes of the `trimmed`.
     """
 
     label: str
@@ -25,7 +27,7 @@ class StratumSample:
     folds: Folds
     dose: Variable
     covariates: dict[str, Variable]
-    kept: dict[str, tuple[float, float]]
+    trimmed: list[Variable]
     rows: Batch
 
     @classmethod
@@ -42,28 +44,41 @@ class StratumSample:
                 )
             folds = Folds(len(levels), folds.seed, roles.fold, levels)
         require_rows(label, group.count, _LEAST_ROWS)
-        # Nuisances from outside describe all the rows, so none may be left out for its dose.
-        supplied = settings.treatment_law is not None or bool(settings.precomputed)
-        dose = Variable.of(roles.treatment, group, settings.knots, trim=not supplied, is_dose=True)
-        covariates = {
-            name: Variable.of(name, group, settings.knots, trim=True, is_dose=False)
-            for name in roles.modifiers + roles.confounders
-        }
+        spare = min(_MOST_EXTREMES, int(_MOST_EXTREME_SHARE * len(group.sample)))
+        while True:
+            dose, covariates = _variables(settings, roles, group, spare)
+            trimmed = [
+                column
+                for column in (dose, *covariates.values())
+                if column.is_continuous and (column.low, column.high) != group.ranges[column.name]
+            ]
+            rows = within(group.sample, trimmed)
+            if not spare or len(rows) >= (1 - _MOST_EXTREME_SHARE) * len(group.sample):
+                break
+            spare //= 2
         _check_dose(dose, settings.reference, label, group)
-        kept = {
-            column.name: (column.low, column.high)
-            for column in (dose, *covariates.values())
-            if column.is_continuous and (column.low, column.high) != group.ranges[column.name]
-        }
-        return cls(label, group, folds, dose, covariates, kept, within(group.sample, kept))
+        return cls(label, group, folds, dose, covariates, trimmed, rows)
 
 
-def within(rows: Batch, kept: dict[str, tuple[float, float]]) -> Batch:
+def within(rows: Batch, trimmed: list[Variable]) -> Batch:
     """The rows with no isolated extreme. Selecting on X and T leaves E[Y | X, T] as it is."""
     wanted = np.ones(len(rows), bool)
-    for name, (low, high) in kept.items():
-        wanted &= (rows[name] >= low) & (rows[name] <= high)
+    for column in trimmed:
+        wanted &= column.keeps(rows[column.name])
     return rows.where(wanted)
+
+
+def _variables(
+    settings: RLearnerSettings, roles: Roles, group: Group, spare: int
+) -> tuple[Variable, dict[str, Variable]]:
+    def variable(name: str, spare: int) -> Variable:
+        in_effect = name not in roles.confounders
+        return Variable.of(name, group, settings.knots, spare=spare, in_effect=in_effect)
+
+    # Nuisances from outside describe all the rows, so none may be left out for its dose.
+    supplied = settings.treatment_law is not None or bool(settings.precomputed)
+    dose = variable(roles.treatment, 0 if supplied else spare)
+    return dose, {name: variable(name, spare) for name in roles.modifiers + roles.confounders}
 
 
 def require_rows(label: str, count: int, needed: int) -> None:
@@ -95,8 +110,9 @@ def _check_dose(dose: Variable, reference: Level, label: str, group: Group) -> N
             )
         return
     low, high = dose.limits(group.count)
-    if isinstance(reference, str) or not low <= reference <= high:
+    if isinstance(reference, str) or not (low <= reference <= high or reference in dose.atoms):
+        apart = "".join(f", or is {atom:g}" for atom in dose.atoms if not low <= atom <= high)
         raise InputError(
             f"reference is {reference!r}, outside the data: {dose.name!r} runs from {dose.low:g} "
-            f"to {dose.high:g}{label}. Choose a reference that the data cover."
+            f"to {dose.high:g}{apart}{label}. Choose a reference that the data cover."
         )

@@ -50,7 +50,8 @@ class Extent:
         if self.bins.degree == 0:
             return np.asarray(rows.codes(self.name, self.bins.knots) >= 0)
         values = rows[self.name]
-        return np.asarray((values >= self.limits[0]) & (values <= self.limits[1]))
+        inside = (values >= self.limits[0]) & (values <= self.limits[1])
+        return np.asarray(inside | np.isin(values, self.bins.atoms))
 
     def bin_of(self, rows: Batch) -> Array:
         """For rows that it `contains`. Atoms have the last bins."""

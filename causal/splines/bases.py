@@ -50,8 +50,9 @@ class Axis:
         index, value = np.empty(shape, np.uint32), np.empty(shape)
         _splines(np.array(values, float), self._knot_array, index, value)
         for slot, atom in enumerate(self.atoms, self.size - len(self.atoms)):
-            hits = values == atom
-            index[:, hits], value[:, hits] = slot, np.eye(shape[0], 1)
+            # As for any other value, the row's entries are consecutive functions.
+            hits, back = values == atom, np.arange(self.degree, -1, -1)[:, None]
+            index[:, hits], value[:, hits] = slot - back, back == 0
         return SparseRows(index, value, self.size)
 
     def refinement(self, coarse: "Axis") -> Array:

@@ -14,7 +14,10 @@ from .bases import Axis, Knots, checked_knots
 
 # A numeric column with at most this many values gets a free coefficient for each.
 FEW_VALUES = 12
-_ATOM_SHARE = 0.1
+# A value with this share of the rows gets its own coefficient. That costs a confounder little.
+_ATOM_SHARE, _CONFOUNDER_ATOM_SHARE = 0.1, 0.02
+_MOST_ATOMS = 10
+_LEAST_CODE_ROWS = 5
 _GRID = np.linspace(0, 1, 961)
 
 
@@ -23,7 +26,8 @@ class Variable:
     """A column within one stratum.
 
     `fixed` is its axis if there is nothing to tune. Otherwise `quantiles` has the quantiles on an
-    even grid, with no tie counted as more than a small share, from `low` to `high`.
+    even grid, with no tie counted as more than a small share, from `low` to `high`. Any of
+    the `atoms` may lie beyond those, as a code such as -999 does, or a dose of none.
     """
 
     name: str
@@ -37,8 +41,12 @@ class Variable:
     even: bool = False
 
     @classmethod
-    def of(cls, name: str, group: Group, knots: Knots, *, trim: bool, is_dose: bool) -> "Variable":
-        """`knots` is the estimator's parameter. With `trim`, isolated extremes are left out."""
+    def of(
+        cls, name: str, group: Group, knots: Knots, *, spare: int = 0, in_effect: bool = False
+    ) -> "Variable":
+        """`knots` is the estimator's parameter. The range leaves out isolated extremes, but no
+        more than `spare` of the sample's rows at each end.
+        """
         if name in group.levels:
             commonest = sorted(group.levels[name].items(), key=lambda item: (-item[1], item[0]))
             axis = Axis(name, 0, tuple(sorted(group.levels[name])))
@@ -53,17 +61,18 @@ class Variable:
             return cls(name, Axis(name, int(low < high), levels), typical, low, high)
 
         atoms: tuple[float, ...] = ()
-        if is_dose and given is None:
-            atoms = tuple(
-                values[counts >= max(_ATOM_SHARE, 3 / len(values)) * counts.sum()].tolist()
-            )
-        if trim and given is None:
-            tail = min(10, len(values) // 4)
-            reach = 2 * (values[-1 - tail] - values[tail])
-            inside = (values >= values[tail] - reach) & (values <= values[-1 - tail] + reach)
-            low = low if low >= values[tail] - reach else float(values[inside][0])
-            high = high if high <= values[-1 - tail] + reach else float(values[inside][-1])
+        if given is None:
+            share = _ATOM_SHARE if in_effect else _CONFOUNDER_ATOM_SHARE
+            common = counts >= max(share, 3 / len(values)) * counts.sum()
+            common[np.argsort(-counts, kind="stable")[_MOST_ATOMS:]] = False
+            codes = _codes(values, counts)
+            atoms = tuple(values[common | codes].tolist())
+            values, counts = values[~codes], counts[~codes]
+            least, most = _reach(values, counts, spare)
+            inside = (values >= least) & (values <= most)
             values, counts = values[inside], counts[inside]
+            low = float(values[0]) if codes[0] or low < least else low
+            high = float(values[-1]) if codes[-1] or high > most else high
         weights = np.minimum(counts, max(counts[counts < counts.max()].sum() / 24, 1))
         ranks = np.cumsum(weights) - weights / 2
         quantiles = np.interp(ranks[0] + _GRID * (ranks[-1] - ranks[0]), ranks, values)
@@ -116,7 +125,8 @@ class Variable:
             return self.effect_axis([intervals])
         steps = np.arange(intervals + 1) / intervals
         shares = steps / 4 + 3 / 8 * (1 - np.cos(np.pi * steps))
-        return Axis(self.name, 2, tuple(np.interp(shares, _GRID, self.quantiles).tolist()))
+        knots = np.interp(shares, _GRID, self.quantiles)
+        return Axis(self.name, 2, tuple(knots.tolist()), self.atoms)
 
     def ranks(self, values: Array) -> Array:
         """Roughly uniform on [0, 1]."""
@@ -126,6 +136,12 @@ class Variable:
         knots = np.array(self.fixed.knots, float)
         return np.asarray(np.interp(values, knots, np.linspace(0, 1, len(knots))))
 
+    def keeps(self, values: Array) -> Array:
+        """Whether each value is no isolated extreme. The margin is for rows beyond the sample."""
+        margin = 0.1 * (self.bulk[1] - self.bulk[0])
+        inside = (values >= self.low - margin) & (values <= self.high + margin)
+        return np.asarray(inside | np.isin(values, self.atoms))
+
     def limits(self, n_rows: int) -> tuple[float, float]:
         """The range that counts as inside the data: a sample seldom reaches its own bounds."""
         margin = (0.02 + 5 / n_rows) * (self.bulk[1] - self.bulk[0]) if self.is_continuous else 0
@@ -134,3 +150,26 @@ class Variable:
     def free(self) -> "Variable":
         """As a confounder: knots given for the effect do not bind the nuisances."""
         return replace(self, fixed=None) if self.is_continuous else self
+
+
+def _codes(values: Array, counts: Array) -> Array:
+    """Which of the sorted `values` are repeated, and lie at an end far from all the others."""
+    first, last = 0, len(values) - 1
+    while last - first >= FEW_VALUES - 2:
+        rest = values[last - 1] - values[first + 1]
+        if counts[first] >= _LEAST_CODE_ROWS and values[first + 1] - values[first] > rest / 2:
+            first += 1
+        elif counts[last] >= _LEAST_CODE_ROWS and values[last] - values[last - 1] > rest / 2:
+            last -= 1
+        else:
+            break
+    return np.asarray((values < values[first]) | (values > values[last]))
+
+
+def _reach(values: Array, counts: Array, spare: int) -> tuple[float, float]:
+    """The bounds of isolated extremes: twice the span of all but `spare` rows at each end."""
+    ranks = [spare, counts.sum() - 1 - spare]
+    low, high = values[np.searchsorted(np.cumsum(counts), ranks, "right") % len(values)]
+    if not spare or np.count_nonzero((values >= low) & (values <= high)) < FEW_VALUES - 2:
+        return -np.inf, np.inf
+    return low - 2 * (high - low), high + 2 * (high - low)
