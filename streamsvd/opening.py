@@ -22,16 +22,17 @@ def open(
     ----------
     path
         A path or URL of a streamsvd store, a Zarr array (v2 or v3), AnnData as Zarr or ``.h5ad``,
-        or a ``.npy``, ``.npz`` (from `scipy.sparse.save_npz`), ``.h5`` or ``.mtx`` file.
+        a 10x folder, or a ``.npy``, ``.npz`` (from `scipy.sparse.save_npz`), ``.h5``, ``.nc`` or
+        ``.mtx`` file.
     storage_options
         fsspec options for a URL.
     key
-        Which matrix of a Zarr group or an HDF5 file, such as ``"layers/counts"``. For AnnData the
-        default is ``"X"``.
+        Which matrix of a Zarr group or an HDF5 or NetCDF file, such as ``"layers/counts"``, or
+        which type of feature of 10x counts. For AnnData the default is ``"X"``.
     """
     location = Location.of(path, storage_options)
     if key is None and holds_result(location):
         from streamsvd.solvers.results import read_result
 
-        return read_result(location.url, storage_options=location.options)
+        return read_result(location.url, storage_options=storage_options or location.options)
     return read_file(location, key)

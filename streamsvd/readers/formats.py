@@ -14,10 +14,12 @@ from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.operators.lazy.composed import ScipyOperator
 from streamsvd.operators.stored import SparseMatrix
+from streamsvd.readers.arrays import fields
 from streamsvd.readers.arrays.anndata import from_h5py, open_hdf5
 from streamsvd.readers.arrays.dask_arrays import from_dask
 from streamsvd.readers.arrays.files import from_array, from_dense_store, load_npz, open_npy
 from streamsvd.readers.arrays.sparse import from_networkx, from_sparse
+from streamsvd.readers.arrays.tenx import open_10x_folder, tenx_files
 from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
 from streamsvd.readers.edges.mtx import read_mtx
 from streamsvd.readers.frames import is_arrow, is_dask_frame, is_pandas
@@ -58,8 +60,8 @@ def read_file(location: Location, key: str | None = None) -> Operator:
     found = format_of(location)
     if key is None:
         return found.read(location)
-    if found.name not in ("hdf5", "zarr"):
-        raise InputError(f"key= is for Zarr groups and HDF5 files, and {location} is neither.")
+    if found.name not in ("hdf5", "zarr", "netcdf", "10x"):
+        raise InputError(f"key= is for Zarr groups, HDF5, NetCDF and 10x, but not for {location}.")
     return found.read(location, key)
 
 
@@ -72,12 +74,12 @@ def holds_result(location: Location) -> bool:
 
 
 def _named(pattern: str) -> Callable[[Location], object]:
-    return lambda location: re.search(pattern, str(location), re.IGNORECASE)
+    return lambda location: re.search(pattern, location.name, re.IGNORECASE)
 
 
 def _may_be_folder(location: Location) -> bool:
-    """A name after a query string would only lengthen the query."""
-    return location.is_local or "?" not in location.url
+    """What a query string fetches is a file, and its server may answer any name with it."""
+    return not (location.is_web and "?" in location.url) or location.name.endswith(".zarr")
 
 
 def _is_store(location: Location) -> bool:
@@ -94,6 +96,26 @@ def _is_zarr(location: Location) -> bool:
         return False
     # Some web servers answer any name below a file's with the file, or with a page.
     return any(marker.exists() and b"zarr_format" in marker.read() for marker in markers)
+
+
+def _is_10x(location: Location) -> bool:
+    with suppress(PermissionError):
+        return not _named(_ROWS)(location) and bool(tenx_files(location))
+    return False
+
+
+def _read_netcdf(location: Location, key: str | None = None) -> Operator:
+    _require_file(location)
+    field = fields.open_netcdf_field(location, key)
+    return fields.from_field(field, read_any, f"{field.name} in {location}")
+
+
+def _read_xarray(x: Any) -> Operator:
+    if hasattr(x, "data_vars"):
+        x = fields.choose_field(x, None, "The Dataset", "dataset[{!r}]")
+    if not hasattr(x, "variable"):
+        x = fields.import_xarray("a Variable").DataArray(x)
+    return fields.from_field(x, read_any, "The DataArray")
 
 
 def _read_zarr(location: Location, key: str | None = None) -> Operator:
@@ -113,14 +135,20 @@ def _read_store(location: Location) -> Operator:
 
 def _refuse_rows(location: Location) -> Operator:
     """Only the user knows whether rows are edges or the rows of a matrix."""
-    if holds_result(location) or not (_named(_ROWS)(location) or os.path.isfile(location.url)):
+    is_file = _named(_ROWS)(location) or not _may_be_folder(location) or location.is_file()
+    if holds_result(location) or not is_file:
         return _read_store(location)  # which says what it is, or what is missing
-    if "*" not in location.url and not location.exists():
-        raise FileNotFoundError(errno.ENOENT, "No such file", str(location))
+    if "*" not in location.url:
+        _require_file(location)
     raise InputError(
         f"{location} is not a saved matrix. If each of its rows is an edge or a rating, "
         "use read_edgelist; if each is a row of the matrix, use read_table."
     )
+
+
+def _require_file(location: Location) -> None:
+    if not location.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such file", str(location))
 
 
 def _of_library(name: str) -> Callable[[Any], bool]:
@@ -142,32 +170,34 @@ def _read_linear_operator(x: Any) -> Operator:
 
 
 def _read_anndata(x: Any) -> Operator:
-    if x.isbacked and not x.is_view:
-        return open_hdf5(Location.of(x.filename))
-    return read_any(x.X).with_ids(x.obs_names, x.var_names)
+    in_file = x.isbacked and not x.is_view
+    A = open_hdf5(Location.of(x.filename), "X") if in_file else read_any(x.X)
+    return A.with_ids(x.obs_names, x.var_names)
 
 
 # In each, the first that matches is the format.
 _FILES = (
     Format("hdf5", _named(r"\.(h5ad|h5|hdf5)$"), open_hdf5),
+    Format("netcdf", _named(r"\.(nc|nc3|nc4|cdf|netcdf)$"), _read_netcdf),
     Format("store", _is_store, _read_store),
     Format("zarr", _is_zarr, _read_zarr),
     Format("npy", _named(r"\.npy$"), open_npy),
     Format("npz", _named(r"\.npz$"), lambda location: from_sparse(load_npz(location))),
     Format("mtx", _named(_MATRIX_MARKET), read_mtx),
     Format("store", _named(r"\.zarr$"), _read_store),  # one that is unfinished or missing
+    Format("10x", _is_10x, open_10x_folder),
     Format("rows", lambda _: True, _refuse_rows),
 )
 _OBJECTS = (
     Format("operator", lambda x: isinstance(x, Operator), lambda x: x),
     Format("array", lambda x: isinstance(x, np.ndarray | list | tuple), from_array),
+    Format("xarray", _of_library("xarray"), _read_xarray),
     Format("sparse", _is_sparse, from_sparse),
     Format("pandas", is_pandas, tables.from_pandas),
     Format("dask frame", is_dask_frame, tables.from_dask_frame),
     Format("arrow", is_arrow, tables.from_arrow),
     Format("linear operator", _having("matmat", "rmatmat"), _read_linear_operator),
     Format("networkx", _of_library("networkx"), from_networkx),
-    Format("xarray", _of_library("xarray"), lambda x: read_any(x.data)),
     Format("dask array", _having("dask", "chunks"), from_dask),
     Format("zarr", _of_library("zarr"), from_zarr),
     Format("hdf5", _of_library("h5py"), from_h5py),

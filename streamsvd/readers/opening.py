@@ -14,9 +14,10 @@ def as_operator(x: Any) -> Operator:
     ----------
     x
         A NumPy array or memmap; a SciPy or `sparse` matrix; a Dask array of dense or sparse
-        chunks; a Zarr array or group; an h5py dataset or group; an AnnData; a frame; a NetworkX
-        graph; a SciPy `LinearOperator`; or a path that `open` takes. Dense arrays are used in
-        place. Sparse ones are copied once, and Dask arrays computed once, into memory or scratch.
+        chunks; a Zarr array or group; an h5py dataset or group; an AnnData; an xarray
+        `DataArray`; a frame; a NetworkX graph; a SciPy `LinearOperator`; or a path that `open`
+        takes. Dense arrays are used in place. Sparse ones are copied once, and Dask arrays
+        computed once, into memory or scratch.
     """
     A = read_any(x)
     if not A.shape[1]:

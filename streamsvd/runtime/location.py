@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
+import threading
 import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any
 
 from streamsvd.errors import InputError
-from streamsvd.runtime.settings import setting
+from streamsvd.runtime.protocols import link_options, protocols_of
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,13 @@ class Location:
         if isinstance(path, Location):
             return path
         url = os.fspath(path).removeprefix("file://")
+        inner, chained, last = url.rpartition("::")
+        if chained and "://" in inner and "://" not in last and "[" not in inner:
+            url = f"{inner}::file://{cls.of(last).url}"
         if "://" not in url:
             # Absolute, because workers have working directories of their own.
             return cls(os.path.abspath(os.path.expanduser(url)))
-        return cls(url.rstrip("/"), options or setting("storage_options", {}))
+        return cls(url.rstrip("/"), link_options(url, options))
 
     def __str__(self) -> str:
         if self.is_local:
@@ -43,10 +47,35 @@ class Location:
         return Location, (self.url, self.options)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url}/{name}", self.options)
+        return self.with_suffix(name if self.name.endswith("://") else f"/{name}")
 
     def with_suffix(self, suffix: str) -> "Location":
-        return Location(self.url + suffix, self.options)
+        before, path, after = self._pieces
+        return Location(before + path + suffix + after, self.options)
+
+    def beside(self, path: str) -> "Location":
+        """Another `path` of the same filesystem."""
+        if self.is_local:
+            return Location(path)
+        before, own, after = self._pieces
+        root = own.removesuffix(self.path.lstrip("/"))  # the scheme, and any host and password
+        return Location(before + root + path.lstrip("/") + after, self.options)
+
+    @property
+    def _pieces(self) -> tuple[str, str, str]:
+        """The URL that names the file, and what a chain or a query puts before and after it."""
+        if self.is_local:
+            return "", self.url, ""
+        pieces = re.fullmatch(
+            r"((?:\w+::)*)(https?://[^?]*|.*?(?=::\w+(?:://|::)|$))(.*)", self.url
+        )
+        assert pieces is not None
+        return pieces[1], pieces[2], pieces[3]
+
+    @property
+    def name(self) -> str:
+        """The part that ends in the file's extension."""
+        return self._pieces[1]
 
     @property
     def is_local(self) -> bool:
@@ -54,15 +83,29 @@ class Location:
 
     @property
     def is_web(self) -> bool:
-        return self.url.startswith(("http://", "https://"))
+        return self.name.startswith(("http://", "https://"))
+
+    @property
+    def sends_parts(self) -> bool:
+        """Many web servers ignore range requests, and an archive is unpacked from its start."""
+        return not (self.is_web or self._pieces[2])
 
     @cached_property
+    def _by_thread(self) -> threading.local:
+        return threading.local()
+
+    @property
     def _resolved(self) -> tuple[Any, str]:
+        """Each thread has its own, because a connection such as SFTP's cannot be shared."""
         import fsspec
 
-        # Other processes write here too, so a remembered listing would be stale.
-        fresh = {} if self.is_local else {"use_listings_cache": False}
-        filesystem, path = fsspec.core.url_to_fs(self.url, **(fresh | self.options))
+        if not hasattr(self._by_thread, "resolved"):
+            # Other processes write here too, so a remembered listing would be stale. SFTP
+            # remembers none, and refuses the option.
+            lists = not self.is_local and protocols_of(self.url)[0] not in ("sftp", "ssh")
+            options = ({"use_listings_cache": False} if lists else {}) | self.options
+            self._by_thread.resolved = fsspec.core.url_to_fs(self.url, **options)
+        filesystem, path = self._by_thread.resolved
         return filesystem, path
 
     @property
@@ -85,6 +128,15 @@ class Location:
     def exists(self) -> bool:
         return os.path.exists(self.url) if self.is_local else self.filesystem.exists(self.path)
 
+    def is_folder(self) -> bool:
+        """Whether it can be listed, which an address on the web is not taken to be."""
+        if self.is_local:
+            return os.path.isdir(self.url)
+        return not self.is_web and bool(self.filesystem.isdir(self.path))
+
+    def is_file(self) -> bool:
+        return self.exists() and not self.is_folder()
+
     def size(self) -> int:
         return os.path.getsize(self.url) if self.is_local else self.filesystem.size(self.path)
 
@@ -93,6 +145,8 @@ class Location:
         if self.is_local:
             return sorted(os.listdir(self.url))
         paths = self.filesystem.ls(self.path, detail=False)
+        # S3's console makes a folder as an empty object, which is listed within that folder.
+        paths = [path for path in paths if path != f"{self.path}/"]
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def open(self) -> IO[bytes]:

@@ -38,7 +38,9 @@ def config(
         Folder or URL in which ingests and solves record their progress, so that a run that was
         killed continues when it is started again.
     storage_options
-        fsspec options for URLs that are given none of their own, such as scratch.
+        fsspec options for URLs that are given none of their own, such as scratch. Give them by
+        protocol, as in ``{"s3": {"anon": True}}``. Otherwise they go to the protocol that their
+        names belong to, or else to that of scratch, or else to any object store.
     threads
         Tasks run at once without a cluster. By default one for each core.
     progress

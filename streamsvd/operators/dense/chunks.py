@@ -262,7 +262,7 @@ def _read_into(file: Location, out: Array, start: int) -> int:
     return len(content)
 
 
-def gone(file: Location) -> StoreError:
+def gone(file: object) -> StoreError:
     return StoreError(f"{file} was there when the matrix was opened, but is gone.")
 
 

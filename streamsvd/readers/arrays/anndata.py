@@ -1,9 +1,11 @@
-"""Matrices in HDF5 files, and AnnData's layout in those and in Zarr."""
+"""Matrices in HDF5 files, and the layouts of AnnData and 10x in those and in Zarr."""
 
 import errno
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,10 @@ from streamsvd.errors import InputError, StoreError
 from streamsvd.ingest.entry_blocks import require_lengths, require_pointers, sort_compressed
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.chunks import ChunkFiles, DecodedChunks, PlainChunks, regular_cuts
+from streamsvd.operators.dense.chunks import ChunkFiles, PlainChunks, regular_cuts
 from streamsvd.operators.scipy_sparse import fits_in_memory, tiles_of
 from streamsvd.operators.stored import SparseMatrix
+from streamsvd.readers.arrays import fields, tenx
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
@@ -46,19 +49,48 @@ def open_hdf5(location: Location, key: str | None = None) -> Operator:
     with _hdf5(location) as file:
 
         def vector(name: str) -> _Dataset:
+            _require_sources(file, name, location)
             return _Dataset(location, name, file[name].shape, file[name].dtype)
 
         def dense(name: str) -> Operator:
-            stored = file[name]
-            shape, dtype, offset = stored.shape, stored.dtype, stored.id.get_offset()
-            require_matrix(shape, dtype, f"{name} in {location}")
-            if stored.chunks is None and offset is not None:
+            panel, stored, what = vector(name), file[name], f"{name} in {location}"
+            shape = fields.matrix_shape(stored.shape, stored.dtype, what)
+            offset, packing = stored.id.get_offset(), fields.packing_of(stored.attrs)
+            # Behind an external link, the offset is into another file.
+            in_place = stored.chunks is None and stored.file == file and not stored.external
+            if in_place and offset is not None and not packing:
                 layout = ChunkFiles(location, "", offset=offset)
-                return Operator(PlainChunks(regular_cuts(shape, shape), dtype, layout))
-            chunk = stored.chunks or (1, shape[1])
-            return Operator(DecodedChunks(shape, chunk, dtype, vector(name).window))
+                return Operator(PlainChunks(regular_cuts(shape, shape), stored.dtype, layout))
+            return fields.from_windows(stored, stored.chunks, panel.window, packing, what)
 
+        for name in [key] if key else file:
+            _require_links(file, name, location)
         return from_group(file, key, location, vector, dense)
+
+
+def _require_links(file: Any, name: str, location: Location) -> None:
+    """Given a stream, HDF5 follows an external link into that same stream."""
+    steps = name.strip("/").split("/")
+    for path in accumulate(steps, "{}/{}".format):
+        target = getattr(file.get(path, getlink=True), "filename", None)
+        if target and not (location.is_local and file.get(path) is not None):
+            raise InputError(
+                f"{path} in {location} is a link to {target}, which cannot be reached from there. "
+                "Open that file, or put both in one local folder."
+            )
+
+
+def _require_sources(file: Any, name: str, location: Location) -> None:
+    """HDF5 reads a missing source of a virtual dataset as its fill value."""
+    _require_links(file, name, location)
+    stored = file[name]
+    for source in {at.file_name for at in stored.virtual_sources()} if stored.is_virtual else ():
+        beside = os.path.join(os.path.dirname(stored.file.filename), source)
+        if source != "." and not (location.is_local and any(map(os.path.exists, (beside, source)))):
+            raise InputError(
+                f"{name} in {location} takes its values from {source}, which cannot be reached "
+                "from there. Put both in one local folder."
+            )
 
 
 def from_group(
@@ -69,12 +101,18 @@ def from_group(
     dense: Callable[[str], Operator],
 ) -> Operator:
     """The matrix `key` of an h5py or Zarr group. The functions open its arrays by name."""
+    if "matrix" in group and tenx.is_10x_group(group["matrix"]) and key not in set(group):
+        return _from_10x(group, "matrix", key, what, vector)
     if key is None:
         names = [] if _sparse_format(group) else list(group)
         key = "" if _sparse_format(group) else names[0] if len(names) == 1 else "X"
     if key and key not in group:
         raise InputError(f"{what} has no {key!r}. Pass key=; it holds: {', '.join(sorted(group))}.")
     node = group[key] if key else group
+    if tenx.is_10x_group(node):
+        return _from_10x(group, key, "matrix", what, vector)
+    if "pandas_type" in node.attrs:
+        raise InputError(f"{key!r} in {what} is a frame. Read it with pandas.read_hdf.")
     A: Operator
     if hasattr(node, "shape"):
         A = dense(key)
@@ -83,9 +121,24 @@ def from_group(
         shape = tuple(map(int, node.attrs.get("shape", node.attrs.get("h5sparse_shape", ()))))
         A = _from_compressed(shape, int(kind == "csc"), panels, f"{key} in {what}" if key else what)
     else:
-        raise InputError(f"{key!r} in {what} is not a matrix. It holds: {', '.join(sorted(node))}.")
+        inside = ", ".join(f"{key}/{name}" for name in sorted(node))
+        raise InputError(f"{key!r} in {what} is not a matrix. Pass key=; it holds: {inside}.")
     axes = _AXES.get(key.partition("/")[0], (None, None))
     return A.with_ids(*(_names(group, *pair) for pair in zip(axes, A.shape, strict=True)))
+
+
+def _from_10x(
+    group: Any, name: str, kind: str | None, what: object, vector: Callable[[str], Panel]
+) -> Operator:
+    """Genes x cells by columns is cells x genes by rows. Before version 3, all were genes."""
+    node = group[name]
+    panels = [vector(f"{name}/{part}") for part in ("indptr", "indices", "data")]
+    A = _from_compressed(tuple(node["shape"][:].tolist())[::-1], 0, panels, what)
+    genes = node["genes"] if "genes" in node else node["features/id"]
+    A = A.with_ids(_text(node["barcodes"]), _text(genes))
+    if "genes" in node:
+        return A
+    return tenx.of_one_type(A, _text(node["features/feature_type"]), kind, what)
 
 
 def _sparse_format(node: Any) -> str | None:
@@ -120,10 +173,12 @@ def _names(group: Any, axis: str | None, length: int) -> Array | None:
     else:
         index = frame.get(frame.attrs.get("_index", "_index"))
         index = index if index is None or hasattr(index, "shape") else index.get("values")
-    if index is None or index.shape != (length,):
-        return None
+    return None if index is None or index.shape != (length,) else _text(index)
+
+
+def _text(index: Any) -> Array:
     names = (name.decode() if isinstance(name, bytes) else name for name in index[:].tolist())
-    return np.fromiter(names, object, length)
+    return np.fromiter(names, object, index.shape[0])
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from streamsvd.operators.lazy.deferred import Deferred
 from streamsvd.operators.scipy_sparse import to_scipy
 from streamsvd.operators.source import Source
 from streamsvd.operators.stored import SparseMatrix
-from streamsvd.readers.arrays.zarr_arrays import from_zarr
+from streamsvd.readers.arrays.zarr_arrays import from_stored_values
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run_on_chunks
@@ -37,7 +37,7 @@ def from_dask(x: Any) -> Operator:
     require_matrix(x.shape, x.dtype, "The Dask array")
     original = x.dask.get(f"original-{x.name}")
     if x.name.startswith("from-zarr") and getattr(original, "shape", None) == x.shape:
-        return from_zarr(original)
+        return from_stored_values(original)
     # Dask assumes dense chunks wherever it was not told otherwise, so the first is looked at.
     if isinstance(x._meta, np.ndarray) and _starts_dense(x):
         return Operator(Deferred(x.shape, float_dtype(x.dtype), partial(_dense_cells, x)))

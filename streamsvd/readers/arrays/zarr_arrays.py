@@ -1,23 +1,17 @@
 """Zarr arrays that other programs wrote, in format 2 or 3."""
 
-import math
-from contextlib import suppress
-from itertools import product
+import base64
+from functools import partial
 from typing import Any
+from urllib.parse import parse_qsl
 
 import numpy as np
 
-from streamsvd.checks import require_matrix
-from streamsvd.errors import InputError, StoreError, warn
+from streamsvd.errors import InputError, StoreError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.dense.chunks import (
-    ChunkFiles,
-    DecodedChunks,
-    PlainChunks,
-    gone,
-    regular_cuts,
-)
+from streamsvd.operators.dense.chunks import ChunkFiles, PlainChunks, regular_cuts
+from streamsvd.readers.arrays import fields
 from streamsvd.readers.arrays.anndata import from_group
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
@@ -26,22 +20,20 @@ from streamsvd.runtime.location import Location
 def open_zarr(location: Location) -> Any:
     import zarr
 
-    options = None if location.is_local else location.options or None
+    url, options = location.url, location.options
+    if location.is_web and "?" in url:  # Zarr would put each file's name after the query
+        url, _, query = url.partition("?")
+        options = options | {"params": parse_qsl(query, keep_blank_values=True)}
     try:
-        return zarr.open(location.url, mode="r", storage_options=options)
+        return zarr.open(url, mode="r", storage_options=options or None)
     except (ValueError, KeyError, TypeError) as error:
-        cause = str(error).replace(location.url, str(location))
+        cause = str(error).replace(url, str(location))
         raise StoreError(f"The Zarr metadata of {location} cannot be read: {cause}") from None
 
 
 def from_zarr(node: Any, location: Location | None = None, key: str | None = None) -> Operator:
     """An array, or the matrix `key` of a group. `location` is where `node` is, if known."""
-    from zarr.storage import LocalStore
-
-    if location is None and isinstance(node.store, LocalStore):
-        location = Location.of(node.store.root / node.path)
-    if location is not None:
-        require_visible(location, "the Zarr store")
+    location = _visible_place(node, location)
 
     def place(name: str) -> Location | None:
         return location / name if location and name else location
@@ -51,46 +43,91 @@ def from_zarr(node: Any, location: Location | None = None, key: str | None = Non
         return ZarrVector(node[name], place(name) or name, zeros_expected=name.endswith("indptr"))
 
     def dense(name: str) -> Operator:
-        return _dense(node[name] if name else node, place(name))
+        array = node[name] if name else node
+        return _dense(array, place(name), _packing(array))
 
     if hasattr(node, "shape"):
         if key is not None:
             raise InputError(f"key= is for groups, but {location or 'this'} is a Zarr array.")
         return dense("")
-    return from_group(node, key, location or "The Zarr group", vector, dense)
+    what = location or "The Zarr group"
+    if not has_fields(node, key):
+        return from_group(node, key, what, vector, dense)
+    group, slash, name = (key or "").rpartition("/")
+    field = fields.open_zarr_field(node[group] if group else node, name or None, what)
+    return fields.with_coordinates(dense(f"{group}{slash}{field.name}"), field)
+
+
+def from_stored_values(array: Any) -> Operator:
+    """An array's numbers as they are stored, which is how Dask reads them."""
+    return _dense(array, _visible_place(array, None), {})
+
+
+def has_fields(root: Any, key: str | None = None) -> bool:
+    """Whether xarray wrote the group that holds `key`: all its arrays name their dimensions."""
+    parent = (key or "").rpartition("/")[0]
+    group = root.get(parent) if parent else root
+    if not hasattr(group, "arrays") or {"streamsvd", "encoding-type"} & set(root.attrs):
+        return False
+    named = [
+        "_ARRAY_DIMENSIONS" in array.attrs or getattr(array.metadata, "dimension_names", None)
+        for _, array in group.arrays()
+        if array.ndim
+    ]
+    return bool(named) and all(named)
+
+
+def _visible_place(node: Any, location: Location | None) -> Location | None:
+    from zarr.storage import LocalStore
+
+    if location is None and isinstance(node.store, LocalStore):
+        location = Location.of(node.store.root / node.path)
+    if location is not None:
+        require_visible(location, "the Zarr store")
+    return location
+
+
+def _packing(array: Any) -> dict[str, Any]:
+    """xarray keeps `_FillValue` as format 2's fill value, and in format 3 as base64 if a float."""
+    attributes = dict(array.attrs)
+    if "_ARRAY_DIMENSIONS" in attributes and array.metadata.zarr_format == 2:
+        attributes.setdefault("_FillValue", array.fill_value)
+    if isinstance(fill := attributes.get("_FillValue"), str):
+        is_encoded = fill.endswith("=")
+        attributes["_FillValue"] = (
+            np.frombuffer(base64.b64decode(fill), "<f8")[0] if is_encoded else float(fill)
+        )
+    return fields.packing_of(attributes)
 
 
 class ZarrVector:
     """A Zarr array as a panel."""
 
     def __init__(self, array: Any, what: object, zeros_expected: bool = False) -> None:
-        self.array, self.shape, self.what = array, tuple(array.shape), what
+        from streamsvd.readers.arrays.zarr_chunks import absent_chunks, guarded
+
+        self.array = guarded(array, absent_chunks(array, what, zeros_expected), what)
+        self.shape, self.what = tuple(array.shape), what
         self.dtype = np.dtype(object if array.dtype.kind in "OSUT" else array.dtype)
-        if not zeros_expected:
-            _absent_chunks(array, what)
 
     def read(self, start: int, stop: int) -> Array:
         rows = _decoded(self.array, self.what, slice(start, stop))
         return (rows.astype(str) if rows.dtype.kind == "S" else rows).astype(self.dtype, copy=False)
 
 
-def _dense(array: Any, location: Location | None) -> Operator:
+def _dense(array: Any, location: Location | None, packing: dict[str, Any]) -> Operator:
+    from streamsvd.readers.arrays.zarr_chunks import absent_chunks, fill_of, guarded
+
     what = location or "The Zarr array"
-    require_matrix(array.shape, array.dtype, what)
-    absent, plain = _absent_chunks(array, what), _plain_form(array)
-    # Web servers may not list their files, or send parts of them.
-    if location is None or plain is None or location.is_web:
-
-        def read(rows: slice, columns: slice) -> Array:
-            window = _decoded(array, what, rows, columns)
-            if location is not None and location.is_local:
-                _require_files(array, location, absent, rows, columns)
-            return window
-
-        return Operator(DecodedChunks(array.shape, array.chunks, array.dtype, read))
+    fields.matrix_shape(array.shape, array.dtype, what)
+    absent = absent_chunks(array, what)
+    plain = None if packing or array.ndim > 2 else _plain_form(array)
+    if location is None or plain is None or not location.sends_parts:
+        window = partial(_decoded, guarded(array, absent, what), what)
+        return fields.from_windows(array, array.chunks, window, packing, what)
     dtype, order = plain
     pattern = array.metadata.encode_chunk_key((0, 1)).replace("0", "{0}").replace("1", "{1}")
-    layout = ChunkFiles(location, pattern, order, 0, array.chunks, absent, array.fill_value)
+    layout = ChunkFiles(location, pattern, order, 0, array.chunks, absent, fill_of(array))
     return Operator(PlainChunks(regular_cuts(array.shape, array.chunks), dtype, layout))
 
 
@@ -104,52 +141,11 @@ def _plain_form(array: Any) -> tuple[np.dtype[Any], str] | None:
     return array.dtype.newbyteorder(">" if endian == "big" else "<"), "C"
 
 
-def _absent_chunks(array: Any, what: object) -> frozenset[Any]:
-    """Zarr does not write a chunk that is all fill value, so a lost one looks the same."""
-    from zarr.core.sync import sync
-    from zarr.storage import MemoryStore
-
-    async def keys() -> set[str]:
-        return {key.removeprefix(prefix) async for key in array.store.list_prefix(prefix)}
-
-    prefix = f"{array.path}/" if array.path else ""
-    stored: set[str] = set()
-    if not isinstance(array.store, MemoryStore):
-        with suppress(FileNotFoundError, PermissionError):
-            stored = sync(keys())
-    if not stored:  # a listing would at least show the metadata
-        return frozenset()
-    files = array.shards or array.chunks
-    grid = [range(math.ceil(size / step)) for size, step in zip(array.shape, files, strict=True)]
-    key_of = array.metadata.encode_chunk_key
-    absent = [index for index in product(*grid) if key_of(index) not in stored]
-    if absent:
-        total = math.prod(map(len, grid))
-        lacking = (
-            f"{what} lacks {len(absent):,} of its {total:,} chunks, such as {key_of(absent[0])}"
-        )
-        if array.fill_value is None:
-            raise StoreError(f"{lacking}, and has no fill value to stand for them.")
-        warn(
-            f"{lacking}. They are read as its fill value, {array.fill_value}, which is right if "
-            "they held nothing else, and wrong if they were lost or the write did not finish.",
-        )
-    return frozenset(absent)
-
-
-def _require_files(array: Any, folder: Location, absent: frozenset[Any], *window: slice) -> None:
-    sides = zip(window, array.shards or array.chunks, strict=True)
-    for index in product(*(range(span.start // n, math.ceil(span.stop / n)) for span, n in sides)):
-        file = folder / array.metadata.encode_chunk_key(index)
-        if index not in absent and not file.exists():
-            raise gone(file)
-
-
 def _decoded(array: Any, what: object, *window: slice) -> Array:
     try:
         return np.asarray(array[window])
     except (ValueError, RuntimeError, EOFError, OSError) as error:
-        if isinstance(error, OSError) and error.errno is not None:
+        if isinstance(error, StoreError) or getattr(error, "errno", None) is not None:
             raise
         rows = f"rows {window[0].start:,} to {window[0].stop - 1:,}"
         raise StoreError(f"{what} has a damaged chunk within {rows}: {error}") from None

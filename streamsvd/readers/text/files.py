@@ -9,7 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,23 @@ _SIGNATURES = {
     "parquet": rb"PAR1[\x00-\x08\x0e-\x1f]",
     "zip": rb"PK\x03\x04",
 }
-_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
+_VERSION_FIELDS = (
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "updated",
+    "created",
+    "CRC",
+)
+# Tables whose folders also hold the files of earlier versions, and a way to read each.
+_LOGGED_TABLES = {
+    "_delta_log": "a Delta table. Pass deltalake.DeltaTable(path).to_pyarrow_dataset()",
+    ".hoodie": "a Hudi table. Export it as plain Parquet",
+}
+# Markers, checksums and the like, and what stands for a folder in an object store.
+_NOT_DATA = re.compile(r"/(\.|_(?![^/]*=))|(/|_\$folder\$)$")
 
 
 @dataclass(frozen=True)
@@ -58,8 +74,7 @@ class InputFile:
     @property
     def is_seekable(self) -> bool:
         """Whether tasks can share the text out by byte ranges."""
-        # Many web servers ignore range requests.
-        return self.format == "plain" and self.encoding is None and not self.location.is_web
+        return self.format == "plain" and self.encoding is None and self.location.sends_parts
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -85,7 +100,7 @@ def find_files(
 ) -> list[InputFile]:
     """Expand a path, URL, folder or glob, or a list of them. Matches come sorted by name.
 
-    Within a folder, names that start with ``.`` or ``_`` are left out, as in Spark and Arrow.
+    A folder or a wildcard leaves out names that start with ``.`` or ``_``, as Spark and Arrow do.
     """
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources or not all(isinstance(one, str | os.PathLike | Location) for one in sources):
@@ -101,7 +116,7 @@ def find_files(
         encoding = None if is_utf8 else encoding
     locations = [Location.of(one, storage_options) for one in sources]
     for location in locations:
-        if location.url.lower().endswith(".zarr"):
+        if location.name.lower().endswith(".zarr"):
             raise InputError(f"{location} is a Zarr store. Use streamsvd.open on it.")
     return [_describe(match, encoding) for location in locations for match in _expand(location)]
 
@@ -111,27 +126,50 @@ def _expand(location: Location) -> list[Location]:
         return [location]
     with _reading(location):
         filesystem, path = location.filesystem, location.path
-        if filesystem.exists(path):
-            matches = [path]
-        else:
-            matches = sorted(filesystem.glob(path)) if glob.has_magic(path) else []
-        paths = []
-        for match in matches:
-            if filesystem.isdir(match):
-                inside = sorted(filesystem.find(match))
-                paths += [name for name in inside if not re.search(r"/[._]", name[len(match) :])]
-            else:
-                paths.append(match)
+        is_pattern = glob.has_magic(path) and not filesystem.exists(path)
+        if not is_pattern and not filesystem.exists(path):
+            raise FileNotFoundError
+        if not is_pattern and not location.is_folder():
+            return [location]
+        root = re.split(r"/?[^/]*[*?\[]", path)[0] if is_pattern else path
+        matches = sorted(filesystem.glob(path)) if is_pattern else [path]
+        if _is_data(path, root):  # unless the pattern itself asks for such names
+            matches = [name for name in matches if _is_data(name, root)]
+        _refuse_logged_table(location.beside(root))
+        paths = [name for match in matches for name in _files_in(location.beside(match))]
     if not paths:
-        problem = "holds no files" if matches else "does not exist"
-        raise InputError(f"{location} {'matches no file' if glob.has_magic(path) else problem}.")
-    if paths == [path]:
-        return [location]
-    if location.is_local:
-        return [Location(name) for name in paths]
-    # What stands before the path (scheme, host, password) is the same for every match.
-    prefix = location.url.removesuffix(path.lstrip("/"))
-    return [Location(prefix + name.lstrip("/"), location.options) for name in paths]
+        raise InputError(f"{location} {'matches no file' if is_pattern else 'holds no files'}.")
+    return [location.beside(name) for name in dict.fromkeys(paths)]
+
+
+def _is_data(path: str, root: str) -> bool:
+    return path == root or not _NOT_DATA.search("/" + path[len(root) :].lstrip("/"))
+
+
+def _files_in(match: Location) -> list[str]:
+    if not match.is_folder():
+        return [match.path]
+    if match.is_local:  # fsspec does not follow links to folders
+        walk = os.walk(match.path, followlinks=True)
+        inside = [
+            f"{folder}/{name}".replace(os.sep, "/") for folder, _, names in walk for name in names
+        ]
+    else:
+        inside = match.filesystem.find(match.path)
+    for name in inside:
+        for log in _LOGGED_TABLES:
+            if f"/{log}/" in name[len(match.path) :]:
+                _refuse_logged_table(match.beside(name.rpartition(f"/{log}/")[0]))
+    return sorted(name for name in inside if _is_data(name, match.path))
+
+
+def _refuse_logged_table(folder: Location) -> None:
+    for log, advice in _LOGGED_TABLES.items():
+        with suppress(PermissionError):
+            if (folder / log).exists():
+                raise InputError(
+                    f"{folder} is {advice}: its files also hold rows that were changed or deleted."
+                )
 
 
 def _describe(location: Location, encoding: str | None) -> InputFile:
@@ -151,7 +189,8 @@ def _describe(location: Location, encoding: str | None) -> InputFile:
     found = next((name for name, sign in _SIGNATURES.items() if re.match(sign, start)), "plain")
     if found == "zip":
         raise InputError(
-            f"{location} is a zip archive or a workbook. Unpack it, or save it as CSV."
+            f"{location} is a zip archive or a workbook. Read an archive's files as "
+            f"'zip://*::{location}', and save a workbook as CSV."
         )
     return InputFile(location, size, found, version, encoding)
 
