@@ -214,7 +214,7 @@ class Operator(Readable):
     def __sub__(self, other: Any) -> "Operator":
         if choices.is_matrix(other, self.shape):
             return self + -_operand(other)
-        return self.__add__(-1.0 * (other if hasattr(other, "dask") else np.asarray(other)))
+        return self.__add__(-1.0 * choices.as_array(other))
 
     def __rsub__(self, other: Any) -> "Operator":
         return (-self).__add__(other)
@@ -223,7 +223,7 @@ class Operator(Readable):
 
     def __matmul__(self, other: Any) -> Any:
         """An array for an array; for an operator or a sparse matrix, a lazy operator."""
-        if isinstance(other, Operator) or hasattr(other, "tocsr"):
+        if choices.is_operator_or_sparse(other):
             B = _operand(other)
             what = "The first factor's columns and the second's rows"
             agreed((self.col_labels, B.row_labels), what, _ALIGN)

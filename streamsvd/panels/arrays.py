@@ -2,9 +2,10 @@
 
 import uuid
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+from dask.base import is_dask_collection
 
 from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import block_height, reduce_rows
@@ -16,12 +17,14 @@ from streamsvd.storage.ids import Positions
 
 def as_panel(array: Any) -> Panel:
     """A panel, a NumPy array, or an array that `to_array` returned, as a panel."""
-    if hasattr(array, "read"):
-        panel: Panel = array
-        return panel
-    if hasattr(array, "dask"):
-        return _Computed(array)
-    return MemoryArray(np.asarray(array))
+    if is_panel(array):
+        return array
+    return _Computed(array) if is_dask_collection(array) else MemoryArray(np.asarray(array))
+
+
+def is_panel(value: Any) -> TypeGuard[Panel]:
+    # The class is asked, because a pandas Series has an attribute for each word in its index.
+    return hasattr(type(value), "read") and hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 def load(panel: Panel) -> Array:
@@ -71,8 +74,8 @@ def first_difference(first: Panel, second: Panel) -> tuple[Any, Any] | None:
 
     def on_block(left: Array, right: Array) -> tuple[Any, Any] | None:
         at = np.flatnonzero(left != right)
-        at = at[left[at].astype(str) != right[at].astype(str)][:1]
-        return next(zip(left[at].tolist(), right[at].tolist(), strict=True), None)
+        pairs = zip(left[at].tolist(), right[at].tolist(), strict=True)
+        return next((pair for pair in pairs if str(pair[0]) != str(pair[1])), None)
 
     if first is second or (isinstance(first, Positions) and isinstance(second, Positions)):
         return None

@@ -4,7 +4,9 @@ from dataclasses import fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from streamsvd.panels.arrays import as_panel, load
+from dask.base import is_dask_collection
+
+from streamsvd.panels.arrays import as_panel, is_panel, load
 from streamsvd.storage.arrays import MemoryArray
 
 
@@ -25,9 +27,9 @@ class SelfContained:
 
 
 def _in_memory(value: Any) -> Any:
-    if hasattr(value, "dask"):
+    if is_dask_collection(value):
         return load(as_panel(value))
-    if all(hasattr(value, name) for name in ("read", "shape", "dtype")):
+    if is_panel(value):
         return MemoryArray(load(value))
     if is_dataclass(value) and not isinstance(value, type):
         parts = {item.name: getattr(value, item.name) for item in fields(value) if item.init}

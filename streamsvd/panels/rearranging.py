@@ -9,8 +9,10 @@ import numpy as np
 from streamsvd.kernels.spans import Array, length, overlaps, within
 from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+from streamsvd.storage.ids import TextIds
 
 _REACH_BYTES = 1 << 22
+_REACH_OF_TEXT = 1 << 18
 
 
 def stack(*panels: Panel) -> Panel:
@@ -83,6 +85,11 @@ class _Taken:
         index = self.rows.read(start, stop)
         if isinstance(self.source, MemoryArray):
             rows = self.source.array[index]
+        elif isinstance(self.source, TextIds):  # only the wanted ids become Python strings
+            rows = np.empty(len(index), object)
+            for group, span in nearby_groups(index, _REACH_OF_TEXT):
+                text = self.source.read_arrow(span.start, span.stop).take(index[group] - span.start)
+                rows[group] = text.to_numpy(zero_copy_only=False)
         else:
             allocate = np.empty if self.dtype.hasobject else pool.empty
             rows = allocate((len(index), *self.shape[1:]), self.dtype)

@@ -1,13 +1,14 @@
 """Row and column ids: positions, 64-bit integers or text."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from streamsvd.kernels.spans import Array
-from streamsvd.storage.arrays import MemoryArray, Panel
+from streamsvd.kernels.spans import Array, cut
+from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel
 from streamsvd.storage.group import Store, StoreWriter
 
 _BLOCK = 1 << 16
@@ -92,10 +93,37 @@ def write_ids(writer: StoreWriter, name: str, ids: Panel) -> None:
     """Store `ids` as the array `name`, or text as `name`/offsets and `name`/text."""
     if ids.dtype.kind in "iu":
         writer.add(name, ids)
-        return
-    text = ids if isinstance(ids, TextIds) else encode_text(ids.read(0, ids.shape[0]))
-    writer.add(f"{name}/offsets", text.offsets)
-    writer.add(f"{name}/text", text.text)
+    elif isinstance(ids, TextIds):
+        writer.add(f"{name}/offsets", ids.offsets)
+        writer.add(f"{name}/text", ids.text)
+    else:  # read twice, since the size of the text must be known before it is written
+        offsets = writer.create(f"{name}/offsets", (ids.shape[0] + 1,), np.int64)
+        _write_pieces(offsets, _text_offsets(ids))
+        size = int(offsets.read(ids.shape[0], ids.shape[0] + 1)[0])
+        text = (block.text.read(0, block.text.shape[0]) for block in _encoded_blocks(ids))
+        _write_pieces(writer.create(f"{name}/text", (size,), np.uint8), text)
+
+
+def _encoded_blocks(ids: Panel) -> Iterator[TextIds]:
+    for span in cut(slice(0, ids.shape[0]), _BLOCK):
+        yield encode_text(ids.read(span.start, span.stop))
+
+
+def _text_offsets(ids: Panel) -> Iterator[Array]:
+    yield (ends := np.zeros(1, np.int64))
+    for block in _encoded_blocks(ids):
+        yield (ends := ends[-1] + block.offsets.read(1, block.offsets.shape[0]))
+
+
+def _write_pieces(array: ChunkedArray, pieces: Iterable[Array]) -> None:
+    """Fill `array` from consecutive pieces of any length."""
+    start, held = 0, np.empty(0, array.dtype)
+    for piece in pieces:
+        held = np.concatenate([held, piece])
+        whole = len(held) - len(held) % array.chunk_rows
+        array.write(start, held[:whole])
+        start, held = start + whole, held[whole:]
+    array.write(start, held)
 
 
 def read_ids(store: Store, name: str, length: int) -> Panel:

@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from dask.base import is_dask_collection
 
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
+from streamsvd.operators.core import Readable
 from streamsvd.panels.algebra import as_column
 from streamsvd.panels.arrays import as_panel, load
 from streamsvd.panels.rearranging import take_rows
@@ -51,7 +53,7 @@ class Selection:
     def sorted(self) -> tuple["Selection", Array]:
         """The same rows in rising order, and the place that each of those has here."""
         positions = load(self.positions)
-        order = np.argsort(positions)
+        order = np.argsort(positions).astype(np.int32)
         return _from_positions(positions[order], self.places.shape[0]), order
 
 
@@ -115,17 +117,26 @@ def are_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) is slice and bool(first == second))
 
 
+def is_operator_or_sparse(x: Any) -> bool:
+    return isinstance(x, Readable) or hasattr(type(x), "tocsr")
+
+
+def as_array(x: Any) -> Any:
+    """A Dask array stays as it is, since it may not fit in memory."""
+    return x if is_dask_collection(x) else np.asarray(x)
+
+
 def is_matrix(x: Any, shape: tuple[int, int]) -> bool:
     """Whether `x` is a term in its own right, and not a row or a column to repeat."""
-    if hasattr(x, "tocsr") or hasattr(x, "source"):
+    if is_operator_or_sparse(x):
         return True
     return np.ndim(x) == 2 and (np.shape(x) == shape or 1 not in np.shape(x))
 
 
 def broadcast(x: Any, shape: tuple[int, int], verb: str) -> tuple[int, Any]:
     """A number, or a vector with the axis that it runs along, by NumPy's rules."""
-    if not (hasattr(x, "tocsr") or hasattr(x, "source")):
-        x = x if hasattr(x, "dask") else np.asarray(x)
+    if not is_operator_or_sparse(x):
+        x = as_array(x)
         if x.dtype.kind in "biuf":
             if x.shape in ((), (1,), (1, 1)):
                 return 0, float(x.sum())
@@ -195,7 +206,7 @@ def _checked_positions(given: Array, length: int, what: str) -> Array:
     if (outside := given[(given < -length) | (given >= length)]).size:
         raise InputError(f"Position {outside[0]} is out of range for {length:,} {what}.")
     positions = given.astype(np.int64) % length
-    ordered = np.sort(positions, kind="stable")
+    ordered = np.sort(positions)
     if (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
         raise InputError(f"Position {repeated[0]} is given twice among the {what}.")
     return positions
@@ -203,19 +214,23 @@ def _checked_positions(given: Array, length: int, what: str) -> Array:
 
 def _from_positions(positions: Array, length: int) -> Selection:
     rising = bool((positions[1:] > positions[:-1]).all())
-    return Selection(MemoryArray(positions), _Places(positions, length), rising)
+    if rising:
+        places = _Places(positions, Positions(len(positions)), length)
+    else:
+        order = np.argsort(positions).astype(np.int32)
+        places = _Places(positions[order], MemoryArray(order), length)
+    return Selection(MemoryArray(positions), places, rising)
 
 
 class _Places:
-    """The places of given positions, in memory that grows with them and not with the matrix."""
+    """The `new` places of the rising positions `old`. It takes no memory for the other rows."""
 
     dtype = np.dtype(np.int32)
 
-    def __init__(self, positions: Array, length: int) -> None:
-        order = np.argsort(positions, kind="stable")
+    def __init__(self, old: Array, new: Panel, length: int) -> None:
         self.shape: tuple[int, ...] = (length,)
-        self.old, self.new = MemoryArray(positions[order]), MemoryArray(order.astype(np.int32))
-        self.index = np.searchsorted(self.old.array, range(0, length + _INDEX_STEP, _INDEX_STEP))
+        self.old, self.new = MemoryArray(old), new
+        self.index = np.searchsorted(old, range(0, length + _INDEX_STEP, _INDEX_STEP))
 
     def read(self, start: int, stop: int) -> Array:
         first, last = self.index[[start // _INDEX_STEP, -(-stop // _INDEX_STEP)]].tolist()

@@ -72,6 +72,16 @@ def test_expressions_agree_with_numpy_after_pickling(A, expression):
     assert_allclose(np.asarray(found), expected, atol=1e-12)
 
 
+def test_a_series_is_a_vector_whatever_the_words_in_its_index(A):
+    words = ["read", "source", "dask", "columns", "shape", "tocsr", *"abcdef"]
+    weights = pd.Series(np.arange(1.0, 13), words)
+    plain = weights.to_numpy()
+    assert_allclose(A[:, weights > 4], M[:, 4:])
+    assert_allclose(A.scale(columns=weights) / weights, M)
+    assert_allclose(A * weights - weights, M * plain - plain)
+    assert_allclose(A @ weights, M @ plain)
+
+
 def test_scipy_matrices_are_terms_and_factors(A):
     S = sp.csr_array(M)
     for found, expected in (A + S, 2 * M), (S - A, 0 * M), (A @ S.T, M @ M.T):

@@ -105,3 +105,22 @@ def test_a_permutation_computes_each_row_of_a_product_once():
     A = ss.Operator(Doubling((n, n), float, Traits(has_entries=False)))
     assert_array_equal(A[order] @ x, 2 * x[order])
     assert sum(computed) == n
+
+
+@pytest.mark.parametrize("form", ["selected", "reordered", "stacked", "empty"])
+def test_text_ids_are_written_a_block_at_a_time(form, tmp_path, monkeypatch):
+    n, chosen = 300_001, slice(None, 0, -1) if form == "reordered" else slice(1, None)
+    names = np.array(["" if form == "empty" else f"é{row}" for row in range(n)], object)
+    ss.as_operator(np.ones((n, 1))).with_ids(names).to_zarr(tmp_path / "whole")
+    A, reads = ss.open(tmp_path / "whole"), []
+    part = ss.vstack([A[1:9], A[9:]]) if form == "stacked" else A[chosen]
+    read = type(part.row_labels).read
+
+    def noted(panel, start, stop):
+        reads.append(stop - start)
+        return read(panel, start, stop)
+
+    monkeypatch.setattr(type(part.row_labels), "read", noted)
+    part.to_zarr(tmp_path / "part")
+    assert 0 < max(reads) < n / 4
+    assert_array_equal(ss.open(tmp_path / "part").row_ids, names[chosen])
