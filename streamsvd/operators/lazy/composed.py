@@ -34,6 +34,14 @@ def composed(A: Source, B: Source, gram: bool = False) -> Source:
     return Deferred(lazy.shape, lazy.dtype, make, traits, lazy)
 
 
+def factors_of(A: Source) -> tuple[Source, Source] | None:
+    """The two factors, if `A` is a product that can be multiplied out."""
+    lazy = A.lazy if isinstance(A, Deferred) else None
+    if isinstance(lazy, Gram):
+        return lazy.A.T, lazy.A
+    return (lazy.A, lazy.B) if isinstance(lazy, _Product) else None
+
+
 class _Product(Source):
     def __init__(self, A: Source, B: Source) -> None:
         traits = Traits.shared([A.traits, B.traits]).products_only

@@ -12,6 +12,7 @@ from streamsvd.kernels.spans import Array, cut, length
 from streamsvd.operators.copying import dense_copy, sparse_copy
 from streamsvd.operators.dense.cells import BLOCK_CELLS
 from streamsvd.operators.lazy.choices import Selection
+from streamsvd.operators.lazy.composed import composed, factors_of
 from streamsvd.operators.lazy.deferred import CopiedOnReturn, Deferred
 from streamsvd.operators.lazy.entrywise import widest_span
 from streamsvd.operators.products import is_tall, multiply
@@ -37,6 +38,8 @@ def selected(A: Source, rows: Selection | None, columns: Selection | None) -> So
     """``A[rows][:, columns]``, where None stands for all."""
     if rows is None and columns is None:
         return A
+    if factors := factors_of(A):  # a few rows of a product need not wait for all of it
+        return composed(selected(factors[0], rows, None), selected(factors[1], None, columns))
     part, traits = _Selected(A, rows, columns), A.traits
     if not traits.has_entries or (traits.dense and traits.dear_entries):
         return part

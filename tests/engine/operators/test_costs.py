@@ -70,6 +70,14 @@ def test_sums_of_a_product_do_not_multiply_it_out(A, copies):
     assert (tall @ tall.T).mean() == 1
 
 
+def test_part_of_a_product_is_multiplied_out_alone(A, copies):
+    for product, expected in (A @ A.T, S @ S.T), ((A @ A.T[:, 1:]).T, S[1:] @ S.T):
+        assert_allclose(product[[7, 2]][:, 5:].to_numpy(), expected.toarray()[[7, 2], 5:])
+    assert max(min(shape) for shape in copies()) == 2
+    tall = ss.as_operator(np.ones((3_000_000, 1), np.float32))
+    assert (tall @ tall.T)[:3, -4:].var() == 0
+
+
 def test_a_few_positions_take_little_memory_among_many():
     tracemalloc.start()
     before, places = pool.pinned, choose([200_000_000, 7, -1], 2**28, "rows").places
