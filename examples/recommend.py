@@ -29,7 +29,7 @@ model = MatrixCompletion(random_state=0).fit(R)
 print(f"Rank {model.rank_}. {model.validation_}.\n")
 
 # A visitor who loves the three films that a typical user would, and is not in the file.
-favourites = model.recommend("nobody in particular", n=3)["column"]
+favourites = model.recommend("nobody in particular", n=3, allow_unseen=True)["column"]
 model.fold_in("visitor", favourites, 5.0)
 
 best = model.recommend([model.row_ids_[0], "visitor"], n=5)

@@ -9,7 +9,7 @@ Estimators import nothing else from it, so what is not named here may change in 
 from streamsvd.operators.base import Operator
 from streamsvd.operators.forms import as_entries
 from streamsvd.operators.lazy.sums import standardise
-from streamsvd.operators.pattern import Pattern
+from streamsvd.operators.pattern import Pattern, tiled
 from streamsvd.operators.reads import Block, Fold
 from streamsvd.operators.source import Entries, Reader, Source, Traits, Walk
 from streamsvd.operators.table.rows import require_columns

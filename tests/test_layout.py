@@ -26,6 +26,7 @@ LAYERS = [
     "cli",
     "__main__ inference.estimators causal.reporting",
     "inference.lowrank causal.base causal.data",
+    "inference.ranking",
     "inference.graphs inference.completion inference.pca causal.splines",
     "inference.commands causal.pce causal.rlearner",
 ]

@@ -65,7 +65,7 @@ def components(A):
 
 def completed(A):
     model = MatrixCompletion(2, max_iter=4, tol=0.5, random_state=0).fit(A)
-    best = model.recommend(A.row_ids[:20], n=3)["column"].to_numpy(float)
+    best = model.recommend(A.row_ids[:20], n=3, by="rating")["column"].to_numpy(float)
     return np.hstack([model.predict(A.row_ids[:200], A.col_ids[:200]), best])
 
 

@@ -56,7 +56,7 @@ def completion_answers(path):
         "estimates": model.predict(*pairs),
         "means": model.predict_interval(*pairs, kind="mean"),
         "ratings": model.noise_variance_ and model.predict_interval(*pairs),
-        "unseen": model.recommend(rows, n=model.shape_[1]),
+        "unseen": model.recommend(rows, n=model.shape_[1], by="rating"),
     }
     if model.method == "variational" and not model.symmetric_:
         answers["newcomer"] = model.fold_in(-7, columns[:3], [1, 2, 4]).predict(-7, columns)

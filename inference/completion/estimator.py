@@ -2,23 +2,32 @@
 
 import os
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError, Location, Operator, SelfContained, Solver, Table
+from streamsvd.engine import Array, InputError, Location, Pattern, SelfContained, Solver
 
 from ..lowrank import plots as matrix_plots
+from ..lowrank.lists import Lists
 from ..lowrank.observed import unobserved_ids
+from ..lowrank.questions import as_ids, as_matrix, candidates, in_pairs, locate, new_entries
+from ..lowrank.sides import plain_parameters
 from . import saving
 from .fitting import CompletionSettings, fit
+from .interest import interest_in, is_informative
 from .model import Model
 from .newcomers import fold_in
-from .ranking import BYTES_A_LINE, all_recommendations, recommendations
 from .validation import interval
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Order = Literal["interest", "rating"]
 
 
 class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
@@ -102,23 +111,26 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         options = self.get_params(deep=False)
         settings = CompletionSettings(seed=engine.draw_seed(options.pop("random_state")), **options)
         with engine.job("complete"):
-            return self._adopt(fit(_as_matrix(X), settings))
+            return self._adopt(fit(as_matrix(X), settings))
 
-    def predict(self, row_ids: Any, col_ids: Any) -> Any:
+    def predict(self, row_ids: ArrayLike, col_ids: ArrayLike, *, allow_unseen: bool = False) -> Any:
         """The estimate for each pair of ids. The two broadcast, as NumPy arrays do.
 
         An id that the fit did not meet is taken for a typical row or column with few entries.
+        Unless `allow_unseen`, that gives a warning, and asking mostly for such ids is an error.
         """
         with engine.job("predict"):
-            rows, columns, shape = self._positions(row_ids, col_ids)
-            return np.clip(self._model.means(rows, columns), *self.bounds_).reshape(shape)[()]
+            rows, columns, shape = self._positions(row_ids, col_ids, allow_unseen)
+            return self._model.estimates(rows, columns).reshape(shape)[()]
 
     def predict_interval(
         self,
-        row_ids: Any,
-        col_ids: Any,
+        row_ids: ArrayLike,
+        col_ids: ArrayLike,
         level: float = 0.95,
         kind: Literal["rating", "mean"] = "rating",
+        *,
+        allow_unseen: bool = False,
     ) -> tuple[Any, Any]:
         """Lower and upper ends for a new ``"rating"`` of each pair, or for its true ``"mean"``."""
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
@@ -130,14 +142,35 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
                 "none. Ask for kind='mean', or raise validation_fraction."
             )
         with engine.job("predict"):
-            rows, columns, shape = self._positions(row_ids, col_ids)
+            rows, columns, shape = self._positions(row_ids, col_ids, allow_unseen)
             means, variances, noise = self._model.moments(rows, columns)
         variances = variances + noise if kind == "rating" else variances
         lower, upper = interval(means, variances, float(level), self.bounds_)
         return lower.reshape(shape)[()], upper.reshape(shape)[()]
 
-    def recommend(self, row_ids: Any, n: int = 10, *, skip_seen: bool = True) -> Any:
-        """The `n` columns with the highest estimates for each row, among those it has not seen.
+    def recommend(
+        self,
+        row_ids: ArrayLike,
+        n: int = 10,
+        *,
+        by: Order = "interest",
+        among: ArrayLike | None = None,
+        skip_seen: bool = True,
+        allow_unseen: bool = False,
+    ) -> "pd.DataFrame":
+        """The best `n` columns for each row, among those that it has not seen.
+
+        Parameters
+        ----------
+        by
+            ``"interest"`` lists what the row is most likely to pick, as `Recommender` does from
+            the pattern of observed entries; the first such call fits that ranking. ``"rating"``
+            lists the highest estimates. It also stands in where the pattern is no better a guide
+            than chance.
+        among
+            The ids of the only columns that may be listed.
+        allow_unseen
+            As for `predict`.
 
         Returns
         -------
@@ -145,30 +178,29 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
             ``row``, ``rank`` (from 1), ``column`` and ``estimate``, in the order asked for. A row
             with fewer than `n` columns left has fewer lines.
         """
-        import pandas as pd
-
         engine.require_count("n", n, 1)
-        model, ids = self._model, _as_ids(row_ids).ravel()
-        with engine.job("recommend") as running:
-            size = BYTES_A_LINE * min(n, self.shape_[1]) * len(ids)
-            running.plan.require_locally(size, "This table (write_recommendations has no limit)")
-            seen = self._fitted.seen if skip_seen else None
-            table = recommendations(model, seen, engine.find_ids(model.rows.ids, ids), n)
-            table["row"] = ids[table["row"]]
-            table["column"] = engine.take_rows(model.columns.ids, table["column"])
-        return pd.DataFrame(table)
+        model, ids = self._model, as_ids(row_ids).ravel()
+        with engine.job("recommend"):
+            rows = locate(model.rows, ids, "row", "They get a typical row's list.", allow_unseen)
+            chosen = candidates(model.columns, among, allow_unseen)
+            return self._lists(by, chosen, skip_seen).frame(ids, rows, n)
 
     def write_recommendations(
-        self, path: str | os.PathLike[str], n: int = 10, *, overwrite: bool = False
+        self,
+        path: str | os.PathLike[str],
+        n: int = 10,
+        *,
+        by: Order = "interest",
+        among: ArrayLike | None = None,
+        overwrite: bool = False,
     ) -> None:
         """Write `recommend`'s table for every row to CSV, Parquet or Zarr, block by block."""
         engine.require_count("n", n, 1)
         engine.require_output(path, overwrite)
         with engine.job("recommend"):
-            table = all_recommendations(self._model, self._fitted.seen, n)
-            engine.write_columns(path, table, overwrite=overwrite)
+            self._lists(by, candidates(self._model.columns, among)).write(path, n, overwrite)
 
-    def fold_in(self, row_ids: Any, col_ids: Any, values: Any) -> Self:
+    def fold_in(self, row_ids: ArrayLike, col_ids: ArrayLike, values: ArrayLike) -> Self:
         """Add new rows, such as new users, from their entries. Nothing else in the model moves.
 
         The three arguments broadcast. Entries in columns that the model lacks are passed over.
@@ -178,12 +210,9 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
             raise InputError(
                 "fold_in needs the variational method and a matrix that is not symmetric."
             )
-        entries = _broadcast(_as_ids(row_ids), _as_ids(col_ids), np.asarray(values, np.float64))
-        rows, columns, numbers = (array.ravel() for array in entries)
-        if np.isinf(numbers).any():
-            raise InputError(f"values[{np.isinf(numbers).argmax()}] is infinite.")
         with engine.job("complete"):
-            model, seen = fold_in(model, fitted.prior, fitted.seen, rows, columns, numbers)
+            names, entries = new_entries(model.columns, row_ids, col_ids, values)
+            model, seen = fold_in(model, fitted.prior, fitted.seen, names, entries)
         return self._adopt(replace(fitted, model=model, seen=seen))
 
     def save(
@@ -199,11 +228,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         parameters, `solver` and a `random_state` that is not an integer are left out.
         """
         check_is_fitted(self)
-        given = {
-            name: value.item() if isinstance(value, np.generic) else value
-            for name, value in self.get_params(deep=False).items()
-            if isinstance(value, str | int | float | np.number)
-        }
+        given = plain_parameters(self.get_params(deep=False))
         saving.write(Location.of(path, storage_options), self._fitted, given, overwrite)
 
     @classmethod
@@ -265,38 +290,33 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         self.shape_ = model.rows.ids.shape[0], model.columns.ids.shape[0]
         return self
 
-    def _positions(self, row_ids: Any, col_ids: Any) -> tuple[Array, Array, tuple[int, ...]]:
-        sides = (self._model.rows, _as_ids(row_ids)), (self._model.columns, _as_ids(col_ids))
-        found = (engine.find_ids(side.ids, ids.ravel()).reshape(ids.shape) for side, ids in sides)
-        rows, columns = _broadcast(*found)
+    def _lists(self, by: Order, among: Array | None, skip_seen: bool = True) -> Lists:
+        engine.require_choice("by", by, ("interest", "rating"))
+        model, seen = self._model, self._fitted.seen
+        sides = model.rows, model.columns
+        if by == "interest":
+            interest = interest_in(model, seen, self._fitted.interest)
+            self._fitted = replace(self._fitted, interest=interest)
+            if is_informative(interest):
+                sides = interest.rows, interest.columns
+        lookup = (seen if skip_seen else Pattern()).lookup
+        return Lists(*sides, lookup, model.symmetric, among, model.estimates)
+
+    def _positions(
+        self, row_ids: ArrayLike, col_ids: ArrayLike, allow_unseen: bool
+    ) -> tuple[Array, Array, tuple[int, ...]]:
+        asked = {"row": (self._model.rows, row_ids), "column": (self._model.columns, col_ids)}
+        rows, columns = in_pairs(
+            *(
+                locate(
+                    side, as_ids(ids), what, f"They are taken for typical {what}s.", allow_unseen
+                )
+                for what, (side, ids) in asked.items()
+            )
+        )
         return rows.ravel(), columns.ravel(), rows.shape
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
-
-
-def _as_matrix(X: Any) -> Operator:
-    A, names = engine.as_operator(X), getattr(X, "columns", None)
-    whole = getattr(getattr(names, "dtype", None), "kind", None) == "i"
-    if isinstance(A, Table) and whole and A.shape == X.shape:
-        # A table's names are text, but a pivoted frame's are ids, and stay integers.
-        return A.with_ids(col_ids=np.asarray(names, np.int64))
-    return A
-
-
-def _as_ids(ids: Any) -> Array:
-    array = np.asarray(ids)
-    # NumPy would turn the 7 in [7, "a"] into text, and pad every name to the longest.
-    return np.asarray(ids, object) if array.dtype.kind == "U" else array
-
-
-def _broadcast(*arrays: Array) -> tuple[Array, ...]:
-    try:
-        return tuple(np.broadcast_arrays(*arrays))
-    except ValueError:
-        shapes = " and ".join(str(array.shape) for array in arrays)
-        raise InputError(
-            f"Ids go in pairs, so their shapes must match or broadcast, not be {shapes}."
-        ) from None

@@ -7,13 +7,13 @@ from typing import Any
 from streamsvd import engine
 from streamsvd.engine import ConvergenceWarning, InputError, Operator, Pattern, Solver
 
-from ..lowrank.observed import Observed, Split
+from ..lowrank.observed import Observed, Split, collect
 from .model import Model
 from .oneshot import fit_one_shot
 from .posterior import Prior
 from .saving import Fitted
 from .survey import Survey, survey
-from .validation import MOST_HELD_OUT, Validation, collect, validate
+from .validation import MOST_HELD_OUT, Validation, validate
 from .variational import Variational, as_model
 
 

@@ -1,44 +1,22 @@
 """A fitted completion, whichever method made it, addressed by row and column positions."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Panel
+from streamsvd.engine import Array
 
 from ..lowrank.regressions import trace_weights
-
-
-@dataclass(frozen=True)
-class Side:
-    """What is known of each row, or of each column, of the matrix.
-
-    Attributes
-    ----------
-    panels
-        ``factors``, whose inner product with the other side's is the standardised estimate;
-        ``means`` and packed ``covariances``, which give its variance; ``noise``, the ratio of the
-        noise variance to the overall one; and ``counts`` of observed entries.
-    unseen
-        One row of each of those, for an id that the fit did not meet.
-    """
-
-    ids: Panel
-    panels: Mapping[str, Panel]
-    unseen: Mapping[str, Array]
-
-    def take(self, name: str, positions: Array) -> Array:
-        """Rows of one panel. Position -1 stands for an unseen id."""
-        rows = engine.take_rows(self.panels[name], np.maximum(positions, 0))
-        rows[positions < 0] = self.unseen[name]
-        return rows
+from ..lowrank.sides import Side
 
 
 @dataclass(frozen=True)
 class Model:
     """An entry is ``shift + scale * (inner product of factors)``, kept within `bounds`.
+
+    Beside factors and counts, each side has ``means`` and packed ``covariances``, which give an
+    estimate's variance, and ``noise``, the ratio of its noise variance to the overall one.
 
     `noise` is the noise variance over ``scale ** 2``, or None if it is unknown. A method without
     offsets has a `fallback`: the mean and variance to use where a row or column has no entries.
@@ -58,6 +36,10 @@ class Model:
     def means(self, rows: Array, columns: Array) -> Array:
         """The estimates of the entries ``(rows[t], columns[t])``, before clipping."""
         return self._in_blocks(rows, columns, with_variances=False).ravel()
+
+    def estimates(self, rows: Array, columns: Array) -> Array:
+        """`means`, within the bounds."""
+        return np.asarray(np.clip(self.means(rows, columns), *self.bounds))
 
     def moments(self, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
         """`means`, their variances, and the variances of the noise in new readings."""

@@ -9,8 +9,9 @@ from streamsvd.engine import ConvergenceWarning, InputError, Operator, Panel, So
 
 from ..lowrank.moments import residual_moments
 from ..lowrank.observed import Observed, Split
-from .model import Model, Side
-from .survey import Counts, Survey
+from ..lowrank.sides import Counts, Side
+from .model import Model
+from .survey import Survey
 
 # Past this ratio of residual to gap, the solver's error is no longer small beside the noise.
 _UNSETTLED = 0.1

@@ -16,7 +16,7 @@ from streamsvd.engine import Array, Operator, Output, Panel
 
 from ..lowrank.moments import unpack
 from ..lowrank.regressions import TermLayout, pack, solve
-from .survey import Counts
+from ..lowrank.sides import Counts
 
 LEAST_NOISE = 1e-12
 _LEAST_RATIO = 0.1

@@ -5,27 +5,34 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd import engine
-from streamsvd.engine import Form, Location, MemoryArray, Pattern, Record, RecordFormat
+from streamsvd.engine import Form, Location, Pattern, Record, RecordFormat
 
-from .model import Model, Side
+from ..lowrank.sides import Side, loaded
+from ..ranking import saving as ranking
+from ..ranking.model import Interest
+from .model import Model
 from .posterior import Prior
 from .validation import Validation
 
 FORMAT = RecordFormat("completion")
+_INTEREST = "interest_"
 _MODEL = Form("Model", Model, ("method", "rank", "shift", "scale", "noise", "symmetric"))
 _VALIDATION = Form("Validation", Validation, ("n_entries", "rmse", "baseline_rmse", "coverage"))
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """All that a fit leaves. `prior` is the rows', and `report` is JSON."""
+    """All that a fit leaves. `prior` is the rows', and `report` is JSON.
+
+    `interest` is a ranking of `seen`, which is fitted when it is first needed.
+    """
 
     model: Model
     seen: Pattern
     prior: Prior | None
     validation: Validation | None
     report: dict[str, Any]
+    interest: Interest | None = None
 
 
 def write(location: Location, fitted: Fitted, parameters: dict[str, Any], overwrite: bool) -> None:
@@ -40,30 +47,23 @@ def write(location: Location, fitted: Fitted, parameters: dict[str, Any], overwr
         "report": fitted.report,
         "parameters": parameters,
     }
-    for name, side in (("rows", model.rows), ("columns", model.columns)):
-        panels[f"{name}_ids"], facts[f"unseen_{name}"] = side.ids, side.unseen
-        panels |= {f"{name}/{key}": panel for key, panel in side.panels.items()}
+    parts = [model.rows.as_record("rows"), model.columns.as_record("columns")]
+    if fitted.interest:
+        parts.append(ranking.as_record(fitted.interest, _INTEREST))
+    for more_facts, more_panels in parts:
+        facts, panels = facts | more_facts, panels | more_panels
     FORMAT.write(location, Record(facts, panels), overwrite)
 
 
 def read(location: Location) -> tuple[Fitted, dict[str, Any]]:
     """The model and its parameters. Arrays are read now if there is room, and otherwise on use."""
-    record = FORMAT.read(location)
-    facts, panels = record.facts, dict(record.panels)
-    with engine.job("load") as running:
-        for name in sorted(panels, key=lambda name: engine.total_bytes(panels[name])):
-            if running.plan.holds_panel(engine.total_bytes(panels[name])):
-                panels[name] = MemoryArray(engine.load(panels[name]))
-
-    def side(name: str) -> Side:
-        unseen = {key: np.array(row) for key, row in facts[f"unseen_{name}"].items()}
-        return Side(panels[f"{name}_ids"], {key: panels[f"{name}/{key}"] for key in unseen}, unseen)
-
+    record = loaded(FORMAT.read(location))
+    facts = record.facts
     low, high = facts["bounds"]
     model = _MODEL.build(
         facts,
-        rows=side("rows"),
-        columns=side("columns"),
+        rows=Side.from_record("rows", record),
+        columns=Side.from_record("columns", record),
         bounds=(-np.inf if low is None else low, np.inf if high is None else high),
         fallback=facts["fallback"] and tuple(facts["fallback"]),
     )
@@ -74,5 +74,6 @@ def read(location: Location) -> tuple[Fitted, dict[str, Any]]:
     if scores := facts["validation"]:
         coverage = {float(level): share for level, share in scores["coverage"].items()}
         validation = _VALIDATION.build(scores, coverage=coverage)
-    seen = Pattern.from_panels("seen", facts["seen"], panels)
-    return Fitted(model, seen, prior, validation, facts["report"]), facts["parameters"]
+    seen = Pattern.from_panels("seen", facts["seen"], record.panels)
+    interest = ranking.from_record(record, _INTEREST) if f"{_INTEREST}model" in facts else None
+    return Fitted(model, seen, prior, validation, facts["report"], interest), facts["parameters"]

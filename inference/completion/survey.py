@@ -8,7 +8,6 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.engine import (
-    Array,
     Block,
     Entries,
     Fold,
@@ -16,21 +15,12 @@ from streamsvd.engine import (
     Moments,
     Operator,
     Output,
-    Panel,
 )
 
 from ..lowrank.observed import Observed
+from ..lowrank.sides import Counts
 
 _LIST_COLUMNS = 5
-
-
-class Counts(NamedTuple):
-    """Observed entries in each row, or each column, and a summary of those that have any."""
-
-    panel: Panel
-    nonempty: int
-    fewest: float
-    most: float
 
 
 class _Values(NamedTuple):
@@ -85,13 +75,13 @@ def survey(A: Operator) -> Survey:
     _check(A, values)
     number, mean = int(values.moments.counts), float(values.moments.means)
     deviation = math.sqrt(values.moments.squares / number)
-    rows = _counts(engine.lazy(np.ravel, row_counts))
+    rows = Counts.of(engine.lazy(np.ravel, row_counts))
     # Shifted so that no observed entry is zero, which makes the pattern count too.
     symmetric = A.symmetric or (
         (A.shape[0] == A.shape[1] and not engine.first_difference(A.row_labels, A.col_labels))
         and Observed(A, values.low - deviation, deviation).is_symmetric()
     )
-    columns = rows if symmetric else _counts(Observed(A).T.row_sums(0))
+    columns = rows if symmetric else Counts.of(Observed(A).T.row_sums(0))
     piled_up = max(number / 1000, 5)
     bounds = (
         float(values.low) if values.at_low >= piled_up else -math.inf,
@@ -129,12 +119,3 @@ def _pooled(a: _Values, b: _Values) -> _Values:
         high,
         sum(part.at_high for part in (a, b) if part.high == high),
     )
-
-
-def _counts(panel: Panel) -> Counts:
-    def summary(counts: Array) -> list[tuple[int, float, float]]:
-        some = counts[counts > 0]
-        return [(len(some), some.min(), some.max())] if len(some) else []
-
-    nonempty, fewest, most = zip(*engine.reduce_rows("survey", summary, panel), strict=True)
-    return Counts(panel, sum(nonempty), float(min(fewest)), float(max(most)))

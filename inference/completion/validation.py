@@ -5,9 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from streamsvd.engine import Array, Block, Entries, Fold
+from streamsvd.engine import Array, Entries
 
-from ..lowrank.observed import Observed
 from .model import Model
 
 MOST_HELD_OUT = 100_000
@@ -45,20 +44,6 @@ def interval(
 ) -> tuple[Array, Array]:
     reach = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variances)
     return np.clip(means - reach, *bounds), np.clip(means + reach, *bounds)
-
-
-def collect(data: Observed) -> Entries:
-    """All of `data`'s entries in memory, in one pass, sorted by row and column."""
-    parts = data.fold(Fold("collect", lambda entries, block: [_kept(entries, block)])).total
-    parts = parts or [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
-    rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
-    order = np.lexsort((columns, rows))
-    return Entries(rows[order], columns[order], values[order])
-
-
-def _kept(entries: Entries, block: Block) -> list[Array]:
-    rows, columns, values = entries.moved(*block.corner)
-    return [rows.astype(np.int64), columns.astype(np.int64), values.copy()]
 
 
 def validate(model: Model, held_out: Entries, mean: float) -> tuple[Validation, float]:

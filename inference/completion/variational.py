@@ -12,9 +12,10 @@ from streamsvd.engine import Array, Panel, ResourceError, RsRSVD, Solver, TieWar
 
 from ..lowrank.observed import Observed
 from ..lowrank.regressions import pack
-from .model import Model, Side
+from ..lowrank.sides import Counts, Side
+from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update
-from .survey import Counts, Survey
+from .survey import Survey
 
 _FIRST_RANK = 14
 _OFFSET_SHRINKAGE = 5

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Entries, Operator, Panel, Reader, Source, Walk
+from streamsvd.engine import Array, Block, Entries, Fold, Operator, Panel, Reader, Source, Walk
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,20 @@ class _ObservedEntries(Source):
                     yield piece._replace(values=values).take(slice(count))
 
         return replace(reader, read=read)
+
+
+def collect(data: Operator) -> Entries:
+    """All of `data`'s entries in memory, in one pass, sorted by row and column."""
+    parts = data.fold(Fold("collect", lambda entries, block: [_kept(entries, block)])).total
+    parts = parts or [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
+    rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
+    order = np.lexsort((columns, rows))
+    return Entries(rows[order], columns[order], values[order])
+
+
+def _kept(entries: Entries, block: Block) -> list[Array]:
+    rows, columns, values = entries.moved(*block.corner)
+    return [rows.astype(np.int64), columns.astype(np.int64), values.copy()]
 
 
 def unobserved_ids(ids: Panel, counts: Panel) -> Array:

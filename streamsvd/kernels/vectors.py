@@ -114,6 +114,21 @@ def add_scaled(typing: Any, total: Any, factor: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def dot(typing: Any, first: Any, second: Any) -> Any:
+    """The inner product of two vectors, added up in whatever order is quickest."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        number, flags = context.get_value_type(first.dtype), ["contract", "reassoc", "nsz"]
+        products = builder.fmul(*arguments, flags=flags)
+        name = f"llvm.vector.reduce.fadd.v{first.count}f{first.dtype.bitwidth}"
+        kind = ir.FunctionType(number, [number, products.type])
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(function, [number(0), products], fastmath=flags)
+
+    return (first.dtype(first, second), generate) if first == second else None
+
+
+@intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Start loading the cache line at a flat `index`, which may be out of bounds."""
 

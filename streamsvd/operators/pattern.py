@@ -10,12 +10,13 @@ from streamsvd.kernels.entries import keep_placed, set_bits
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.operators.copying import sparse_copy
+from streamsvd.operators.dense.cells import PanelCells
 from streamsvd.operators.forms import as_entries
 from streamsvd.operators.reads import Block, Fold
 from streamsvd.operators.source import Entries
 from streamsvd.operators.sparse import Tiled, window_entries
 from streamsvd.panels.rearranging import nearby_groups, take_rows
-from streamsvd.panels.sweeps import Output
+from streamsvd.panels.sweeps import Output, lazy
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.tiles import Tiles
 
@@ -42,6 +43,18 @@ class Pattern:
                 return cls(A.fold(Fold("seen", visit, Output(-(-A.shape[1] // 8), "u1"))).panels)
             source = sparse_copy(as_entries(source))
         return cls([replace(source.tiles, values=None)])
+
+    @staticmethod
+    def as_matrix(part: Tiles | Panel, n_cols: int) -> Operator:
+        """One of the parts as a matrix of ones. It is a copy, as a part has no transpose."""
+
+        def cells(bits: Array) -> Array:
+            mask = np.unpackbits(bits, axis=1, count=n_cols, bitorder="little")
+            return np.where(mask, np.float32(1), np.float32(np.nan))
+
+        if isinstance(part, Tiles):
+            return Operator(sparse_copy(Tiled(part, part.T, np.float32)))
+        return tiled(Operator(PanelCells(lazy(cells, part))))
 
     def above(self, other: "Pattern") -> "Pattern":
         return Pattern([*self.parts, *other.parts])
@@ -83,6 +96,13 @@ class Pattern:
             return Tiles(tuple(layout[0]), tuple(layout[1]), entries, None, offsets, layout[2])
 
         return cls([part(*numbered) for numbered in enumerate(layouts)])
+
+
+def tiled(A: Operator) -> Operator:
+    """`A` without its gaps, as tiles, which are quick to read again and again."""
+    if isinstance(A.source, Tiled):
+        return A
+    return Operator(sparse_copy(as_entries(A.source)), A.row_labels, A.col_labels, A.symmetric)
 
 
 def _in_tiles(tiles: Tiles, rows: Array) -> Iterator[Array]:

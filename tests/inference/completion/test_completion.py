@@ -108,9 +108,9 @@ def test_every_form_of_input_and_any_memory_limit_agree(method, cramped):
     for form in (as_sparse, lambda X: as_sparse(X).tocsc(), np.asfortranarray):
         with cramped():
             model = fit(form(X), 4, method=method, tol=0.1)
-            found = model.predict_interval(*cells), model.recommend([5, 150], 3)
+            found = model.predict_interval(*cells), model.recommend([5, 150], 3, by="rating")
         assert_allclose(found[0], expected.predict_interval(*cells), atol=1e-3)
-        assert_array_equal(found[1].column, expected.recommend([5, 150], 3).column)
+        assert_array_equal(found[1].column, expected.recommend([5, 150], 3, by="rating").column)
 
 
 @pytest.mark.parametrize("method", ["variational", "one-shot"])
@@ -121,9 +121,12 @@ def test_workers_agree_with_threads(method, client, tmp_path):
         model = fit(as_sparse(X), 4, method=method, tol=0.1)
         model.save(tmp_path / "model.zarr")
         model = MatrixCompletion.load(tmp_path / "model.zarr")
-        interval, best = model.predict_interval([0, 299], [199, 3]), model.recommend([4], 5)
+        interval, best = (
+            model.predict_interval([0, 299], [199, 3]),
+            model.recommend([4], 5, by="rating"),
+        )
     assert_allclose(interval, expected.predict_interval([0, 299], [199, 3]), atol=1e-4)
-    assert_array_equal(best.column, expected.recommend([4], 5).column)
+    assert_array_equal(best.column, expected.recommend([4], 5, by="rating").column)
 
 
 @pytest.mark.parametrize(("factor", "shift"), [(1e-30, 0), (1e30, 0), (-1, 1e6)])
@@ -200,7 +203,7 @@ def test_rows_and_columns_without_entries_are_reported(method):
     "form", [as_sparse, np.asarray, lambda X: ss.as_operator(as_sparse(X)).scale(2.0)]
 )
 def test_recommendations_are_the_best_unseen_estimates(form, monkeypatch):
-    monkeypatch.setattr("streamsvd.inference.completion.ranking._COLUMNS", 64)
+    monkeypatch.setattr("streamsvd.inference.lowrank.lists._COLUMNS", 64)
     _, X = planted(5)
     model, asked = fit(form(X), 3), [299, 4, 4, *range(100, 200)]
     scores = np.where(np.isnan(X), everything(model), -np.inf)[asked]
@@ -277,7 +280,7 @@ def test_a_model_of_version_1_still_loads():
     expected = pd.read_csv(FIXTURES / "completion-v1.csv")
     lower, upper = model.predict_interval(expected.row, expected.column)
     assert_allclose([lower, upper], [expected.lower, expected.upper])
-    assert_array_equal(model.recommend(expected.row, n=1).column, expected.column)
+    assert_array_equal(model.recommend(expected.row, n=1, by="rating").column, expected.column)
 
 
 def test_a_newer_or_damaged_model_is_refused(named, tmp_path, monkeypatch):

@@ -1,0 +1,40 @@
+"""A completion's lists by interest, which come from the pattern of its observed entries."""
+
+from dataclasses import replace
+
+from streamsvd import engine
+from streamsvd.engine import Operator, Pattern
+
+from ..ranking.fitting import RankingSettings, fit
+from ..ranking.model import Interest
+from .model import Model
+
+_ERRORS_ABOVE_CHANCE = 3
+
+
+def interest_in(model: Model, seen: Pattern, earlier: Interest | None) -> Interest:
+    """A ranking for all the rows of `model`. Those that were folded in do not move it.
+
+    Its seed is fixed, so that a model lists the same columns whenever it is first asked.
+    """
+    interest, rows = earlier, slice(0, 0)
+    for part in seen.parts:
+        rows = slice(rows.stop, rows.stop + part.shape[0])
+        if interest is None or len(interest.rows) < rows.stop:
+            matrix = Pattern.as_matrix(part, len(model.columns))
+            ids = engine.take(model.rows.ids, rows)
+            if interest is None:
+                A = Operator(matrix.source, ids, model.columns.ids)
+                interest = replace(fit(A, RankingSettings()), skips_own=model.symmetric)
+            else:
+                interest = interest.with_rows(ids, matrix)
+    assert interest is not None
+    return interest
+
+
+def is_informative(interest: Interest) -> bool:
+    """Whether the pattern says anything of what else a row will pick. A random sample does not."""
+    found = interest.validation
+    return bool(
+        found and found.recall > found.chance_recall + _ERRORS_ABOVE_CHANCE * found.standard_error
+    )

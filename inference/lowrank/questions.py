@@ -1,0 +1,141 @@
+"""The ids that users ask a model about, and those with which they add to it."""
+
+from collections.abc import Hashable, Set
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import ArrayLike
+
+from streamsvd import engine
+from streamsvd.engine import Array, InputError, Operator, Panel, Table
+
+from .sides import Side
+
+_SHOWN = 3
+_MOST_COMPARED = 1 << 16
+
+
+def as_matrix(X: Any) -> Operator:
+    A, names = engine.as_operator(X), getattr(X, "columns", None)
+    whole = getattr(getattr(names, "dtype", None), "kind", None) == "i"
+    if isinstance(A, Table) and whole and A.shape == X.shape:
+        # A table's names are text, but a pivoted frame's are ids, and stay integers.
+        return A.with_ids(col_ids=np.asarray(names, np.int64))
+    return A
+
+
+def as_ids(given: ArrayLike | Set[Hashable]) -> Array:
+    ids: Any = list(given) if isinstance(given, Set) else given
+    array = np.asarray(ids)
+    # NumPy would turn the 7 in [7, "a"] into text, and pad every name to the longest.
+    return np.asarray(ids, object) if array.dtype.kind == "U" else array
+
+
+def in_pairs(*arrays: Array) -> tuple[Array, ...]:
+    try:
+        return tuple(np.broadcast_arrays(*arrays))
+    except ValueError:
+        shapes = " and ".join(str(array.shape) for array in arrays)
+        raise InputError(
+            f"Ids go in pairs, so their shapes must match or broadcast, not be {shapes}."
+        ) from None
+
+
+def locate(side: Side, ids: Array, what: str, outcome: str, allow_unseen: bool = False) -> Array:
+    """The position of each of `ids`, or -1.
+
+    Unless `allow_unseen`, ids with nothing to go on give a warning that ends in their `outcome`,
+    and a question that is mostly of unknown ids is an error.
+    """
+    asked = ids.ravel()
+    positions = engine.find_ids(side.ids, asked)
+    if not allow_unseen:
+        _refuse_strangers(side.ids, asked, positions, what, "or pass allow_unseen=True")
+        known = np.unique(positions)
+        blank = asked[np.isin(positions, known[side.take("counts", known) == 0])]
+        if len(blank):
+            engine.warn(
+                f"The model has nothing to go on for {len(blank):,} of the {len(asked):,} {what} "
+                f"id(s), such as {_listed(blank)}. {outcome}"
+            )
+    return positions.reshape(ids.shape)
+
+
+def candidates(columns: Side, among: ArrayLike | None, allow_unseen: bool = False) -> Array | None:
+    """The ascending positions of the ids `among` which a list is to choose."""
+    if among is None:
+        return None
+    found = locate(columns, as_ids(among), "candidate", "They are not listed.", allow_unseen)
+    return np.unique(found[found >= 0])
+
+
+def new_entries(
+    columns: Side, row_ids: ArrayLike, col_ids: ArrayLike, values: ArrayLike
+) -> tuple[Array, sp.coo_array]:
+    """The distinct row ids, and their entries in the columns that the model has."""
+    import pandas as pd
+
+    given = in_pairs(as_ids(row_ids), as_ids(col_ids), np.asarray(values, np.float64))
+    of_rows, of_columns, numbers = (array.ravel() for array in given)
+    if np.isinf(numbers).any():
+        raise InputError(f"values[{np.isinf(numbers).argmax()}] is infinite.")
+    rows, names = pd.factorize(of_rows)
+    if (rows < 0).any():
+        raise InputError(f"row_ids[{np.argmin(rows)}] is missing.")
+    places = engine.find_ids(columns.ids, of_columns)
+    _refuse_strangers(columns.ids, of_columns, places, "column", "or fit again with them")
+    usable = (places >= 0) & ~np.isnan(numbers)
+    if not usable.any():
+        raise InputError("None of the values is in a column that the model knows.")
+    if (places < 0).any():
+        engine.warn(
+            f"{np.count_nonzero(places < 0):,} value(s) are passed over, as the model lacks their "
+            f"columns, such as {_listed(of_columns[places < 0])}."
+        )
+    entries = numbers[usable], (rows[usable], places[usable])
+    return names, sp.coo_array(entries, (len(names), len(columns)))
+
+
+def _refuse_strangers(known: Panel, asked: Array, positions: Array, what: str, way: str) -> None:
+    """One newcomer may be asked about alone, unless its id is a known one spelled otherwise."""
+    strangers = asked[positions < 0]
+    if 2 * len(strangers) <= len(asked):
+        return
+    distinct = list(dict.fromkeys(strangers[:_MOST_COMPARED].tolist()))
+    sample = known.read(0, min(known.shape[0], _MOST_COMPARED))
+    if twin := _respelled(distinct, known, sample):
+        hint = f"It was asked for {twin[0]!r}, and has {twin[1]!r}."
+    elif len(distinct) > 1:
+        hint = f"It was asked for {_listed(strangers)}, and has ids such as {_listed(sample)}."
+    else:
+        return
+    raise InputError(
+        f"The fit never saw {len(strangers):,} of the {len(asked):,} {what} id(s). {hint} Spell "
+        f"them as the model does, {way} if they are new."
+    )
+
+
+def _respelled(strangers: list[Any], known: Panel, sample: Array) -> tuple[Any, Any] | None:
+    """A stranger and a known id that differ only in padding, case or the form of a number."""
+    plain = {_plain(name): name for name in strangers[:100]}
+    found = engine.find_ids(known, np.array(list(plain), object))
+    for name in [*engine.take_rows(known, found[found >= 0]).tolist(), *sample.tolist()]:
+        if _plain(name) in plain:
+            return plain[_plain(name)], name
+    return None
+
+
+def _plain(name: object) -> str:
+    text = str(name).strip().casefold()
+    with suppress(InvalidOperation):
+        number = Decimal(text)
+        if number.is_finite() and number.adjusted() < 30 and number == int(number):
+            return str(int(number))
+    return text
+
+
+def _listed(ids: Array) -> str:
+    return ", ".join(map(repr, list(dict.fromkeys(ids[:1000].tolist()))[:_SHOWN]))

@@ -1,0 +1,161 @@
+"""A whole fit: a split, a search without the held-out entries, and sweeps over everything."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from streamsvd import engine
+from streamsvd.engine import Array, Operator, Panel, Positions
+
+from ..lowrank.observed import Observed, Split
+from .als import Factors, Objective, Penalties, axes_of, first_factors
+from .holdout import Holdout, Marks, Recall
+from .model import Interest, column_side, liked, row_side
+from .picks import Picks, strength_of
+from .trials import TRIAL_SWEEPS, Trial, Trials
+
+Auto = Literal["auto"]
+
+_FIRST_RANK = 64
+_FIRST = {"penalty": 1.2, "confidence": 6.0}
+_LAST_SWEEPS = 2
+_FEWEST_SCORED_ROWS, _MOST_SCORED_ROWS = 20, 4000
+_MOST_SCORED_ENTRIES = 400_000
+# Beyond twice this many entries, penalties are chosen on a sample of the rows that has this many.
+_SAMPLED_ENTRIES = 1_000_000
+
+
+@dataclass(frozen=True)
+class RankingSettings:
+    """The parameters of `Recommender`, checked."""
+
+    rank: int | Auto = "auto"
+    max_rank: int = 256
+    penalty: float | Auto = "auto"
+    confidence: float | Auto = "auto"
+    validation_fraction: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.rank != "auto":
+            engine.require_count("rank, unless it is 'auto',", self.rank, 1)
+        engine.require_count("max_rank", self.max_rank, 1)
+        if self.penalty != "auto":
+            engine.require_between("penalty, unless it is 'auto',", self.penalty, 1e-4, 1e4)
+        if self.confidence != "auto":
+            engine.require_between("confidence, unless it is 'auto',", self.confidence, 0, 1e4)
+        engine.require_between("validation_fraction", self.validation_fraction, 0, 0.5)
+
+    @property
+    def free(self) -> list[str]:
+        return [name for name in _FIRST if getattr(self, name) == "auto"]
+
+
+def fit(A: Operator, settings: RankingSettings) -> Interest:
+    """Fit a matrix of tiles."""
+    given = {name: float(getattr(settings, name)) for name in _FIRST if name not in settings.free}
+    penalties = Penalties(**_FIRST | given, strength=strength_of(A))
+    picks, most = Picks.of(A), min(*A.shape, settings.max_rank)
+    rank = min(_FIRST_RANK, most) if settings.rank == "auto" else min(settings.rank, *A.shape)
+    square = A.shape[0] == A.shape[1] and not engine.first_difference(A.row_labels, A.col_labels)
+    symmetric = square and A.is_symmetric()
+    skips_own = symmetric or A.row_labels is A.col_labels
+
+    validation, personal = None, True
+    if trials := _trials(picks, settings, symmetric, skips_own):
+        best = _best_trial(trials, rank, most, penalties, settings)
+        validation, personal = _against_popularity(trials, best.marks)
+        rank, penalties, factors, sweeps = best.rank, best.penalties, best.factors, _LAST_SWEEPS
+        del trials, best
+    else:
+        factors, sweeps = first_factors(picks, rank, settings.seed), TRIAL_SWEEPS + _LAST_SWEEPS
+    objective = Objective.of(picks, penalties)
+    X, Y = objective.swept(factors, sweeps)
+
+    return Interest(
+        rank=rank,
+        rows=row_side(A.row_labels, X, liked(A), rank, personal),
+        columns=column_side(A.col_labels, Y, liked(A.T), rank, A.shape[0]),
+        penalties=penalties,
+        of_rows=objective.of_rows,
+        of_columns=objective.of_columns,
+        axes=axes_of(Y, picks.col_counts, objective.of_columns),
+        personal=personal,
+        skips_own=skips_own,
+        validation=validation,
+    )
+
+
+def _trials(
+    picks: Picks, settings: RankingSettings, symmetric: bool, skips_own: bool
+) -> Trials | None:
+    """None if too few rows have held-out entries to say anything."""
+    A, share, seed = picks.matrix, settings.validation_fraction, settings.seed
+    if not share:
+        return None
+    training = Observed(A, split=Split(seed, low=share), symmetric=symmetric)
+    held_out = Observed(A, split=Split(seed, high=share), symmetric=symmetric)
+
+    def scored(counts: Array) -> float:
+        return float(np.sum(1 - (1 - share) ** counts - share**counts, where=counts > 0))
+
+    expected = max(engine.reduce_rows("sample", scored, picks.row_counts), 1)
+    rate = min(_MOST_SCORED_ROWS / expected, _MOST_SCORED_ENTRIES / picks.n_entries)
+    rate = max(rate, 10 * _FEWEST_SCORED_ROWS / expected)
+    holdout = Holdout.of(training, held_out, _some_rows(picks.row_counts, rate, seed), skips_own)
+    if len(holdout.rows) < _FEWEST_SCORED_ROWS:
+        return None
+    small = picks.n_entries <= 2 * _SAMPLED_ENTRIES
+    return Trials(Picks.of(engine.tiled(training) if small else training), holdout, seed)
+
+
+def _best_trial(
+    trials: Trials, rank: int, most: int, penalties: Penalties, settings: RankingSettings
+) -> Trial:
+    free, large = settings.free, trials.picks.n_entries > 2 * _SAMPLED_ENTRIES
+    if large and free:
+        sample = _on_a_sample(trials)
+        first = sample.trial(min(rank, *sample.picks.matrix.shape), penalties)
+        penalties = sample.climbed(first, free).penalties
+        del sample, first
+    best = trials.trial(rank, penalties)
+    if free and not large:
+        best = trials.climbed(best, free)
+    if settings.rank == "auto":
+        best = trials.resized(best, most)
+        if free and not large and best.rank != rank:
+            best = trials.climbed(best, free)
+    return best
+
+
+def _on_a_sample(trials: Trials) -> Trials:
+    """The same search on a copy of some of the rows, among which are those that are scored."""
+    picks, holdout = trials.picks, trials.holdout
+    drawn = _some_rows(picks.row_counts, _SAMPLED_ENTRIES / picks.n_entries, trials.seed)
+    rows = np.union1d(drawn, holdout.rows)
+    sample = Picks.of(engine.tiled(picks.matrix.select(rows)))
+    return Trials(sample, replace(holdout, rows=np.searchsorted(rows, holdout.rows)), trials.seed)
+
+
+def _some_rows(counts: Panel, rate: float, seed: int) -> Array:
+    """Each row that has entries, with probability `rate`. A higher rate only adds to them."""
+
+    def drawn(entries: Array, positions: Array) -> list[Array]:
+        draws = engine.uniforms(seed + 1, int(positions[0]), len(positions))
+        return [positions[(draws < rate) & (entries > 0)]]
+
+    return np.concatenate(engine.reduce_rows("sample", drawn, counts, Positions(counts.shape[0])))
+
+
+def _against_popularity(trials: Trials, marks: Marks) -> tuple[Recall, bool]:
+    """The recall to report, and whether personal lists are any better than popular columns."""
+    picks = trials.picks
+    counts = liked(picks.matrix.T)
+    ones = engine.lazy(lambda rows: np.ones((len(rows), 1), np.float32), picks.row_counts)
+    ranks = engine.lazy(lambda entries: entries[:, None].astype(np.float32), counts)
+    popularity = trials.holdout.marks(Factors(ones, ranks), counts)
+    personal = not popularity.beats(marks)
+    candidates = int(engine.reduce_rows("count", np.count_nonzero, counts))
+    recall = trials.holdout.summary(marks if personal else popularity, popularity, candidates)
+    return recall, personal
