@@ -113,7 +113,7 @@ def embed(
 
     with engine.job("embed") as running:
         A = _open_graph(inputs, outputs, **reading)
-        found = positions.embed_graph(A, rng=seed, **options)
+        found = positions.embed_graph(A, bipartite=reading.get("bipartite"), rng=seed, **options)
         _write(outputs, [table(side) if outputs[side] else {} for side in (0, -1)])
     facts = {
         "graph": _size(found.graph),
@@ -168,10 +168,7 @@ def _open_graph(
 ) -> Operator:
     common.check_outputs(outputs, overwrite, inputs)
     A = common.load_input(inputs, **reading)
-    ignored = A.report.get("ignored_columns")
-    if ignored and "weight" not in reading and not getattr(A, "weighted", True):
-        common.say(f"Read without weights, ignoring {', '.join(map(str, ignored))}. See --weight.")
-    return largest_component(A) if largest else A
+    return largest_component(A, bipartite=reading.get("bipartite")) if largest else A
 
 
 def _write(outputs: list[str | None], tables: list[dict[str, Panel]]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.inputs import CommandInput
+from streamsvd.cli.reading import TABLE_OPTIONS, table_options
 from streamsvd.engine import (
     Ids,
     MemoryArray,
@@ -54,6 +55,7 @@ _LISTED = 8
 @common.choice_option(
     "--absent", ["zero", "missing"], "What an entry that a sparse matrix lacks is."
 )
+@table_options
 @common.solving_options
 def pca(
     inputs: tuple[str, ...],
@@ -80,6 +82,8 @@ def pca(
     """
     from ..pca import PCA
 
+    reading = {name: options.pop(name) for name in TABLE_OPTIONS if name in options}
+    reading.pop("table", None)  # rows are never taken for edges here
     outputs = {"scores": output, "loadings": loadings}
     check_outputs(outputs, plot, overwrite, *inputs)
     if transpose and (id_column or color):
@@ -88,7 +92,7 @@ def pca(
     with engine.job("pca"):
         named = [name for name in (id_column, color) if name]
         A, labels, facts = _open_samples(
-            inputs, named, list(filter(None, drop.split(","))), missing, recode
+            inputs, named, list(filter(None, drop.split(","))), missing, recode, reading
         )
         A = A.T if transpose else A
         if row_sum:
@@ -126,6 +130,7 @@ def _open_samples(
     dropped: list[str],
     missing: tuple[str, ...],
     recode: str | None,
+    reading: dict[str, Any],
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
     """The data; the table's columns `named`, which are no features; and what to say of them."""
     first = CommandInput([inputs[0]], {})
@@ -134,9 +139,12 @@ def _open_samples(
             raise click.UsageError(
                 "--id, --color, --drop, --missing, --recode and several INPUTs need tables."
             )
-        return common.load_input(inputs), {}, {}
+        return common.load_input(inputs, **reading), {}, {}
     table = engine.read_table(
-        inputs[0] if len(inputs) == 1 else list(inputs), text=named + dropped, missing=missing
+        inputs[0] if len(inputs) == 1 else list(inputs),
+        text=named + dropped,
+        missing=missing,
+        **reading,
     )
     A = table[[name for name in table.columns if name not in named + dropped]]
     if recode:

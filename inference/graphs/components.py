@@ -11,24 +11,25 @@ from streamsvd.engine import Array, Block, Entries, Fold, Operator, Output, Pane
 from .graph import Graph
 
 
-def connected_components(A: Any) -> Any:
+def connected_components(A: Any, *, bipartite: bool | None = None) -> Any:
     """The component of each node, named by the position of one of its nodes.
 
     Direction is ignored, and a stored zero is no edge. For a bipartite graph the result lists the
     rows and then the columns. It takes about four passes (at most ``log2(n) + 1``), twice as many
-    if `A` is not symmetric, and 4 bytes a node in the calling process.
+    if `A` is not symmetric, and 4 bytes a node in the calling process. `bipartite` is as for
+    `SpectralClustering`.
     """
     with engine.job("components"):
-        return engine.to_array(find_components(Graph(engine.as_operator(A)))[0])
+        return engine.to_array(find_components(Graph(engine.as_operator(A), bipartite))[0])
 
 
-def largest_component(A: Any) -> Operator:
+def largest_component(A: Any, *, bipartite: bool | None = None) -> Operator:
     """The subgraph on the component with the most nodes, under the same ids. Nothing is copied.
 
     The cost is that of `connected_components`.
     """
     with engine.job("components"):
-        graph = Graph(engine.as_operator(A))
+        graph = Graph(engine.as_operator(A), bipartite)
         components, largest = find_components(graph)
         rows, columns = graph.sides(engine.lazy(lambda block: block == largest, components))
         kept = engine.to_array(rows)

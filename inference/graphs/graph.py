@@ -9,9 +9,6 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Entries, Fold, InputError, Operator, Panel, Positions, Table
 
-# A few rows of two or three whole numbers may as well be a small bipartite graph.
-_MOST_AMBIGUOUS_ROWS = 50
-
 
 class Weights(NamedTuple):
     """Totals over the stored entries."""
@@ -24,14 +21,16 @@ class Weights(NamedTuple):
 class Graph:
     """The nodes of a bipartite graph are the rows, then the columns.
 
-    A matrix is bipartite if it is not square, or its rows and columns have ids of their own.
+    A matrix is bipartite if it is not square, or its rows and columns have ids of their own. A
+    dense rectangle is more often points or edges, so it needs `bipartite` to be stated.
     Construction takes a pass for the degrees, and one for symmetry, unless they are stored.
     """
 
     def __init__(self, A: Operator, bipartite: bool | None = None) -> None:
         square = A.shape[0] == A.shape[1]
         A.require_entries("A graph")
-        _refuse_listed_edges(A)
+        if A.traits.dense and not bipartite:
+            A = _as_adjacency(A)
         if bipartite is None:
             bipartite = (
                 not square or engine.first_difference(A.row_labels, A.col_labels) is not None
@@ -157,20 +156,16 @@ def two_sided_laplacian(graph: Graph, regularization: float) -> Operator:
     return regularised_laplacian(graph.A, *degrees, regularization)
 
 
-def _refuse_listed_edges(A: Operator) -> None:
-    """A table of edges is also a valid bipartite graph, though not the one that was meant."""
+def _as_adjacency(A: Operator) -> Operator:
+    """A dense matrix that is square. The names of its columns serve rows that have none."""
     n_rows, n_cols = A.shape
-    if not A.traits.dense or n_rows == n_cols:
-        return
-    named = isinstance(A, Table) and (engine.known_ends(A.columns) or "text" in A.kinds.values())
-    if not named:
-        if n_cols not in (2, 3) or n_rows <= _MOST_AMBIGUOUS_ROWS:
-            return
-        ends = A.select(slice(0, 1000), slice(0, 2)).to_numpy()
-        if (ends != np.round(ends)).any():
-            return
+    if n_rows == n_cols:
+        unnamed = isinstance(A.row_labels, Positions) and isinstance(A, Table)
+        return Operator(A.source, A.col_labels, A.col_labels, A.symmetric) if unnamed else A
+    edges = "X.T" if n_rows == 2 < n_cols else "X"
     raise InputError(
-        f"These {n_rows:,} rows look like a list of edges, but an adjacency matrix is needed. Pass "
-        "them through read_edgelist. If each row and each column is a node, pass the numbers as a "
-        "sparse matrix."
+        f"A graph needs a square adjacency matrix, and this is a dense {n_rows:,} x {n_cols:,}.\n"
+        f"If it is a list of edges, read it with read_edgelist({edges}).\n"
+        "If its rows are points, join them with sklearn.neighbors.kneighbors_graph(X, 10).\n"
+        "If each row and each column is a node, pass bipartite=True."
     )

@@ -41,7 +41,9 @@ class _Commands(click.Group):
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror and error.filename:
         return f"{error.filename}: {error.strerror}."
-    return str(error)
+    from streamsvd.cli.reading import in_command_syntax
+
+    return in_command_syntax(str(error))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

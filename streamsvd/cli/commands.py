@@ -16,7 +16,7 @@ from streamsvd.cli.common import (
     say,
     solving_options,
 )
-from streamsvd.cli.reading import reading_options
+from streamsvd.cli.reading import reading_options, table_options
 from streamsvd.errors import InputError
 from streamsvd.opening import open as open_path
 from streamsvd.runtime.location import Location
@@ -35,22 +35,34 @@ from streamsvd.storage.tiles import KIND
 @reading_options
 @runtime_options
 def ingest(inputs: tuple[str, ...], store: str, **reading: Any) -> None:
-    """Sort edge lists, or a Matrix Market file, into a store.
+    """Sort edge lists or a Matrix Market file into a store, or with --table copy rows there.
 
     A store that was made from the same files and options is reused.
     """
-    say(aligned(_describe(load_input(inputs, store=store, **reading))))
+    if reading.get("table"):
+        check_outputs([store], overwrite := reading.pop("overwrite"), inputs, require_writable)
+        load_input(inputs, **reading).to_zarr(store, overwrite=overwrite)
+        say(aligned(_describe(open_path(store))))
+    else:
+        say(aligned(_describe(load_input(inputs, store=store, **reading))))
 
 
 @click.command()
 @click.argument("path", metavar="STORE")
 @click.option("--verify", is_flag=True, help="Read every file, and check its checksum.")
+@table_options
 @runtime_options
-def info(path: str, verify: bool) -> None:
-    """Describe a store, a saved result or model, or an array."""
+def info(path: str, verify: bool, **reading: Any) -> None:
+    """Describe a store, a saved result or model, an array, or with --table a file of rows."""
     location = Location.of(path)
     if not verify and not is_store(location):
-        say(aligned(_describe(open_path(path))))
+        say(
+            aligned(
+                _describe(
+                    load_input(path, **reading | {"table": True}) if reading else open_path(path)
+                )
+            )
+        )
         return
     store = Store(location)
     if verify:
@@ -69,7 +81,6 @@ def info(path: str, verify: bool) -> None:
 @click.option("-k", type=Rank("auto", "elbow"), required=True, help="How many values.")
 @click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
 @click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
-@click.option("--table", is_flag=True, help="INPUT's rows are the matrix's, and not edges.")
 @click.option("--max-passes", type=click.IntRange(1), help="[1000]")
 @reading_options
 @solving_options
@@ -79,7 +90,6 @@ def svd(
     output: str | None,
     overwrite: bool,
     tol: float | None,
-    table: bool,
     max_passes: int | None,
     solver: Solver | None,
     seed: int,
@@ -91,7 +101,7 @@ def svd(
     or with --table, CSV or Parquet files whose numeric columns are the matrix.
     """
     check_outputs([output], overwrite, inputs, _require_result_output)
-    A = load_input(inputs, table=table, **reading)
+    A = load_input(inputs, **reading)
     result = api.svd(A, k, tol=tol, solver=solver, max_passes=max_passes, rng=seed)
     if output is not None:
         as_zarr = Location.of(output).url.lower().endswith(".zarr")

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from streamsvd.cli.inputs import CommandInput
+from streamsvd.cli.reading import Command as Command
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.runtime import cluster
@@ -21,8 +22,6 @@ from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.export import require_output
-
-Command = Callable[..., Any]
 
 _RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from streamsvd.cli.reading import TABLE_OPTIONS
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.readers.edges.edgelist import edge_recipe, read_edgelist
@@ -21,7 +22,6 @@ from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rank import CANDIDATES
 
 _STORE_OPTIONS = ("store", "overwrite")
-_TABLE_OPTIONS = ("sep", "header", "decimal", "encoding")
 
 
 class CommandInput:
@@ -35,8 +35,9 @@ class CommandInput:
         self.reading = reading
         self.table = table and self.format == "rows"
         if self.table:
-            if unused := sorted(set(reading) - set(_TABLE_OPTIONS)):
+            if unused := sorted(set(reading) - {*TABLE_OPTIONS, "bipartite"}):
                 raise InputError(f"--{unused[0].replace('_', '-')} does not apply to a table.")
+            self.reading = {name: reading[name] for name in TABLE_OPTIONS if name in reading}
         elif self.format != "rows":
             taken = () if self.in_place else (*_STORE_OPTIONS, "dtype")
             self.reading = {name: reading[name] for name in taken if name in reading}

@@ -1,12 +1,17 @@
 """The options of `read_edgelist` on the command line."""
 
 import functools
-from collections.abc import Callable
+import re
+import shlex
+from ast import literal_eval
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from streamsvd.readers.edges.options import CHOICES
+
+Command = Callable[..., Any]
 
 
 def _column(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
@@ -19,6 +24,7 @@ def _choice(option: str) -> dict[str, Any]:
 
 _COLUMN: dict[str, Any] = {"metavar": "COLUMN", "callback": _column}
 _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--table": ("INPUT's rows are the matrix's, and not edges.", {"is_flag": True}),
     "--directed/--undirected": ("Whether edges have a direction. [default: undirected]", {}),
     "--bipartite": ("Sources are rows and targets are columns.", {"is_flag": True}),
     "--source": ("Name, or position from 0, of the first ids.", _COLUMN),
@@ -30,26 +36,56 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--sep": ("One character, 'tab' or 'whitespace'. [default: detected]", {}),
     "--header/--no-header": ("Whether files name their columns. [default: detected]", {}),
     "--skip-lines": ("Lines to pass over at the top of each file.", {"type": click.IntRange(0)}),
+    "--skip-footer": ("Lines to leave out at the end of each file.", {"type": click.IntRange(0)}),
     "--comments": ("Characters that start a comment, or 'none'. [default: #%]", {}),
     "--decimal": ("The decimal mark.", _choice("decimal")),
     "--encoding": ("Of text files. [default: UTF-8]", {}),
     "--on-bad-lines": ("What a line that cannot be read does.", _choice("on_bad_lines")),
 }
-_NAMES = [flag[2:].partition("/")[0].replace("-", "_") for flag in _OPTIONS]
+_FLAGS = {flag[2:].partition("/")[0].replace("-", "_"): flag.split("/") for flag in _OPTIONS}
+TABLE_OPTIONS = ("table", "sep", "header", "decimal", "encoding")
+
+_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_OPTION = rf"(?<!\S)({'|'.join(_FLAGS)})=({_QUOTED}|True|False|None|\d+|)(?=[.,:;]?(?:\s|$))"
+# Indented lines and quotations show the user's data or Python code, and stay as they are.
+_IN_MESSAGE = re.compile(
+    rf"(?m:^    .*)|(?<!\w)(?:{_QUOTED})|{_OPTION}(, (?=\w+=))?|(?<=use )read_table\b"
+)
 
 
-def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def reading_options(command: Command, names: Sequence[str] = tuple(_FLAGS)) -> Command:
     """Add the reading options. `command` gets those that were given, as keyword arguments."""
 
     @functools.wraps(command)
     def with_given_options(*arguments: Any, **keywords: Any) -> Any:
-        for name in _NAMES:
+        for name in names:
             if keywords[name] is None:
                 del keywords[name]
             elif name in ("weight", "comments") and str(keywords[name]).lower() == "none":
                 keywords[name] = None
         return command(*arguments, **keywords)
 
-    for flag, (description, settings) in reversed(_OPTIONS.items()):
+    for flag in ("/".join(_FLAGS[name]) for name in reversed(names)):
+        description, settings = _OPTIONS[flag]
         click.option(flag, default=None, help=description, **settings)(with_given_options)
     return with_given_options
+
+
+def table_options(command: Command) -> Command:
+    """`reading_options` for a command that reads no edges."""
+    return reading_options(command, TABLE_OPTIONS)
+
+
+def in_command_syntax(message: str) -> str:
+    """An error's advice, such as ``weight=None, header=True``, as ``--weight none --header``."""
+
+    def respell(found: re.Match[str]) -> str:
+        name, value, joined = found.groups()
+        if name is None:
+            return "--table" if found[0] == "read_table" else found[0]
+        words = [_FLAGS[name][-1 if value == "False" else 0]]
+        if value not in ("", "True", "False"):
+            words.append("none" if value == "None" else shlex.quote(str(literal_eval(value))))
+        return " ".join(words).replace("'\t'", "tab") + " " * bool(joined)
+
+    return _IN_MESSAGE.sub(respell, message)

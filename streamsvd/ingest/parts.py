@@ -4,7 +4,7 @@ import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -38,11 +38,15 @@ class ParsedPart(NamedTuple):
 
 
 class Parsed(TypedDict):
-    """What a parser made and saw: lines counted by kind, and examples as (file, number, text)."""
+    """What a parser made and saw: lines counted by kind, and examples as (file, number, text).
+
+    For text, `files` has the counts of each file.
+    """
 
     parts: list[ParsedPart]
     counts: dict[str, int]
     examples: dict[str, Any]
+    files: NotRequired[list[dict[str, int]]]
 
 
 def combined(results: Iterable[Parsed]) -> Parsed:

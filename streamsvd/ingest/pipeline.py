@@ -197,9 +197,12 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
         runs = [run for name in names for run in merged[name]]
         return Runs(stages.folder / "sort", runs, merged["stride"], int(merging.weighted))
 
+    distinct = orientation("matrix").total
+    mirrored = merging.directions == "auto" and _is_mirrored(
+        merged["mirrored"], distinct - merged["diagonal"], prepared.report.get("input")
+    )
     with stages.timed("write"):
         write = partial(write_tiles, writer, sorter, dtype=recipe.dtype)
-        mirrored = merging.directions == "auto" and merged["mirror"]
         if merging.symmetric:
             both = orientation("matrix", "transpose")
             write(both, folder=stages.fresh_folder("write"), halve=mirrored)
@@ -209,7 +212,6 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
         for name, ids in prepared.ids.items():
             write_ids(writer, name, ids)
 
-    distinct = orientation("matrix").total
     loops = merged["diagonal"] if len(prepared.ids) < 2 and shape[0] == shape[1] else 0
     report = prepared.report | {"edges": distinct - loops, "loops": loops}
     report["merged_repeats"] = made["records"] - distinct
@@ -219,6 +221,19 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
         report["resumed_after"] = stages.resumed[-1]
     report["seconds"] = stages.seconds
     describe_matrix(writer, shape, recipe.dtype, report=report, shared_ids=len(prepared.ids) == 1)
+
+
+def _is_mirrored(both_ways: int, edges: int, name: object) -> bool:
+    """Whether every edge is listed in both directions with one weight. Most of them is a doubt."""
+    if edges / 2 <= both_ways < edges:
+        raise InputError(
+            f"In {name}, {both_ways:,} of {edges:,} edges are listed in both directions with the "
+            "same weight, and the others are not.\n"
+            "If each edge should count once, pass symmetrize='max'.\n"
+            "If the two directions should add, pass symmetrize='sum'.\n"
+            "To keep the directions apart, pass directed=True."
+        )
+    return both_ways == edges
 
 
 def _checked_blocks(loader: Loader, shape: tuple[int, int], gaps: bool) -> Iterator[Block]:

@@ -126,7 +126,7 @@ class Sorter:
             "transpose": [made for result in results for made in result["transpose"]],
             "stride": self.stride,
             "diagonal": sum(result["diagonal"] for result in results),
-            "mirror": all(result["mirror"] for result in results),
+            "mirrored": sum(result["mirrored"] for result in results),
         }
 
     def _runs_of(
@@ -169,14 +169,13 @@ class Sorter:
         if self.merging.directions is not None:
             keys, values, mirrored = self._joined_directions(keys, values)
         matrix = self._write(folder, f"matrix-{number}", keys, values)
-        size = len(keys)
         kept, diagonal = kernels.transpose_keys(keys, values, self.bits, not self.merging.symmetric)
         kernels.sort_entries(keys[:kept], values[:kept])
         return {
             "matrix": matrix,
             "transpose": self._write(folder, f"transpose-{number}", keys[:kept], values[:kept]),
             "diagonal": diagonal,
-            "mirror": mirrored + diagonal == size,
+            "mirrored": mirrored,
         }
 
     def _without_repeats(self, keys: Array, values: Array) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ DONE, NEEDS_TEXT, RAGGED, EMPTY_FIELD, BAD_QUOTE, TOO_LONG = range(6)
 RECORDS, COMMENTS, BLANKS, BAD_LINES, FIRST_BAD_LINE, FIRST_EDGELIKE_COMMENT = range(6)
 
 _QUOTE, _SPACE, _ZERO, _MINUS, _CR, _LF = b'" 0-\r\n'
+_BYTE_ORDER_MARK = 0xBFBBEF  # which starts each of several files that were joined
 _U = np.uint64  # as an index, spares numba's check for negative ones
 
 
@@ -51,7 +52,12 @@ def tokenize(
     for slot in range(len(as_text)):
         numbers[slot, 0] = 0
     while position < size:
-        start, position = position, _skip_spaces(text, classes, position)
+        start = position
+        if text[_U(start)] == 0xEF and load_word(text, start) & _U(0xFFFFFF) == _U(
+            _BYTE_ORDER_MARK
+        ):
+            position += 3
+        position = _skip_spaces(text, classes, position)
         is_comment = classes[text[_U(position)]] & COMMENT
         edgelike = is_comment and not classes[text[_U(position + 1)]]
         fields = filled = detail = 0

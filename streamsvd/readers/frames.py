@@ -1,6 +1,7 @@
 """Frames and Parquet files as Arrow columns, for tables and edge lists alike."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,21 @@ def is_arrow(x: Any) -> bool:
     """Whether this is a frame or a reader with Arrow's interface, and not a single column."""
     is_column = hasattr(x, "dtype") or hasattr(x, "chunks")
     return hasattr(x, "__arrow_c_stream__") and (hasattr(x, "columns") or not is_column)
+
+
+def is_batched(x: Any) -> bool:
+    """Whether this is a Polars lazy frame or an Arrow data set, whose rows come when asked for."""
+    return hasattr(x, "collect_batches") or hasattr(x, "scanner")
+
+
+def arrow_batches(x: Any) -> Iterator[Any]:
+    """The rows of anything `is_arrow` or `is_batched`, as Arrow tables, one at a time."""
+    import pyarrow as pa
+
+    if hasattr(x, "collect_batches"):
+        return map(pa.table, x.collect_batches())
+    reader = x.scanner().to_reader() if is_batched(x) else pa.RecordBatchReader.from_stream(x)
+    return (pa.Table.from_batches([batch]) for batch in reader)
 
 
 def arrow_columns(frame: Any) -> list[Any]:

@@ -47,7 +47,8 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     n_init
         Starts of K-means at most.
     bipartite
-        By default, true if the matrix is not square or its columns have ids of their own.
+        By default, true if a sparse matrix is not square, or the columns have ids of their own. A
+        dense rectangle needs True.
     solver, tol, max_passes
         As for `streamsvd.eigh`.
     random_state
@@ -114,7 +115,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
             rows, columns = found.graph.sides(found.labels)
             self.labels_ = engine.to_array(rows)
             self.column_labels_ = self.labels_ if columns is rows else engine.to_array(columns)
-        self._panels = {"rows": A.row_labels}
+        self._panels = {"rows": found.graph.A.row_labels}
         if found.graph.bipartite:
             self._panels["columns"] = A.col_labels
         self.n_clusters_, self.cluster_sizes_ = len(found.sizes), found.sizes

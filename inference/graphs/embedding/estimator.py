@@ -48,6 +48,9 @@ class SpectralEmbedding(GraphEstimator):
         keeps ``k (k + 1) / 2`` numbers a node, in a panel, from its first use.
     regularization
         This times the mean degree is added to every degree of the Laplacian.
+    bipartite
+        By default, true if a sparse matrix is not square, or the columns have ids of their own. A
+        dense rectangle needs True.
     solver, tol, max_passes
         As for `streamsvd.eigh`.
     random_state
@@ -73,6 +76,7 @@ class SpectralEmbedding(GraphEstimator):
         scaled: bool = False,
         plugin: str = "general",
         regularization: float = 1.0,
+        bipartite: bool | None = None,
         solver: Solver | None = None,
         tol: float = 1e-4,
         max_passes: int | None = None,
@@ -83,6 +87,7 @@ class SpectralEmbedding(GraphEstimator):
         self.scaled = scaled
         self.plugin = plugin
         self.regularization = regularization
+        self.bipartite = bipartite
         self.solver = solver
         self.tol = tol
         self.max_passes = max_passes
@@ -101,7 +106,7 @@ class SpectralEmbedding(GraphEstimator):
                 self.embedding_ if one_sided else engine.to_array(found.points(-1))
             )
             passes = running.passes - first_pass
-        self._found = found
+        self._found, A = found, found.graph.A
         self._panels = {"ids 0": A.row_labels} | ({} if one_sided else {"ids -1": A.col_labels})
         self.n_components_ = found.solve.k
         self._record(replace(found.solve, panels=(), labels=()), found.graph.kind, passes)

@@ -78,6 +78,7 @@ def embed_graph(
     method: str,
     scaled: bool,
     regularization: float = 1.0,
+    bipartite: bool | None = None,
     **solving: Any,
 ) -> Embedding:
     """See `SpectralEmbedding`. `solving` goes to `eigh` or `svd`."""
@@ -90,7 +91,8 @@ def embed_graph(
                 f"{A.shape[1]} node(s)."
             )
     with engine.job("embed"):
-        graph, matrix = Graph(A), A
+        graph = Graph(A, bipartite)
+        matrix = graph.A
         graph.require_edges()
         if method == "regularized":
             graph.require_no_negatives("method='adjacency'")

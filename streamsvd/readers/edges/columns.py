@@ -1,10 +1,11 @@
-"""The parse stage for edges that are in columns already: Parquet, pandas and Dask."""
+"""The parse stage for edges that are in columns already: Parquet, and frames of any library."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,51 +16,81 @@ from streamsvd.errors import InputError
 from streamsvd.ingest.parts import Edges, Parsed, combined, kept_ids, write_parts
 from streamsvd.ingest.stages import batches
 from streamsvd.kernels.spans import Array, cut
-from streamsvd.readers.edges.options import (
-    EdgeOptions,
-    EdgeSource,
-    refuse_unnamed_numbers,
-    select_columns,
+from streamsvd.readers.edges.choosing import choose_columns, known_ends, require_same_columns
+from streamsvd.readers.edges.ids import (
+    SKIP_ADVICE,
+    TOO_MANY_ADVICE,
+    null_ids,
+    numeric_ends,
+    require_few_skipped,
+    too_many,
 )
-from streamsvd.readers.frames import arrow_columns, is_pandas, read_footer
+from streamsvd.readers.edges.options import EdgeOptions
+from streamsvd.readers.edges.samples import EdgeSource, FirstRows
+from streamsvd.readers.frames import arrow_batches, arrow_columns, is_pandas, kind_of, read_footer
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.numbers import decimal_numbers
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run, run_on_chunks
 
-_NUMBERS = ("int", "uint", "float", "double")
-_SINGLE_PRECISION = ("float", "float32", "halffloat", "float16")
+_SAMPLED_ROWS = 200
 
 
 @dataclass(frozen=True)
 class ColumnLayout:
-    """The columns to read from `data`, a `ParquetPart` or a frame: source, target and weight."""
+    """The columns to read from `data`, a `ParquetPart`, a frame or Arrow batches.
+
+    `names` are of the source, the target and any weight. `numeric_ids` says of each end whether it
+    starts with numbers.
+    """
 
     data: Any
     names: list[str]
+    numeric_ids: Sequence[bool]
     skip_bad: bool
 
 
-def inspect_parquet(file: InputFile, options: EdgeOptions) -> EdgeSource:
-    part, schema, groups = read_footer(file.location)
-    # pandas puts its index last, where it cannot be taken for the first two columns.
-    source = _inspect(file, part, schema.names, list(map(str, schema.types)), options)
-    # Data pages are small, but Arrow holds a dictionary page as read, unpacked and decoded.
-    pages = max((_dictionary_bytes(group, source.layout.names) for group in groups), default=0)
-    plan = current_plan()
-    plan.require(3 * pages * min(plan.threads, len(groups)), f"Reading a row group of {file}")
-    text_columns = sum("string" in str(schema.types[at]) for at in source.columns.ids)
-    return replace(source, records=part.n_rows, text_bytes=8 * text_columns * part.n_rows)
+def inspect_parquet(files: Sequence[InputFile], options: EdgeOptions) -> list[EdgeSource]:
+    sources: list[EdgeSource] = []
+    for file in files:
+        part, schema, groups = read_footer(file.location)
+        if not part.n_rows:
+            continue
+        # Reading the first rows of every column would take their dictionary pages too.
+        plan, top = current_plan(), slice(0, min(part.n_rows, _SAMPLED_ROWS))
+        columns = [next(part.batches([name], top, top.stop))[0] for name in schema.names]
+        sample = _arrow_sample(file, schema, columns, options)
+        if sources:
+            require_same_columns(sources[0].sample, sample)
+        source = _inspect(sample, part, schema.types, options)
+        # Data pages are small, but Arrow holds a dictionary page as read, unpacked and decoded.
+        pages = max(_dictionary_bytes(group, source.layout.names) for group in groups)
+        plan.require(3 * pages * min(plan.threads, len(groups)), f"Reading a row group of {file}")
+        text_bytes = sum(8 * ("string" in str(schema.types[at])) for at in source.columns.ids)
+        sources.append(replace(source, records=part.n_rows, text_bytes=text_bytes * part.n_rows))
+    return sources
 
 
 def inspect_frame(frame: Any, options: EdgeOptions) -> EdgeSource:
-    labels, types = list(frame.columns), [str(dtype).lower() for dtype in frame.dtypes]
-    # An integer is a label where the frame has it as one, and otherwise a position.
-    given = {name: getattr(options, name) for name in ("source", "target", "weight")}
-    by_label = {name: str(at) for name, at in given.items() if isinstance(at, int) and at in labels}
-    options = replace(options, **by_label)  # type: ignore[arg-type]
-    source = _inspect("The frame", frame, list(map(str, labels)), types, options)
+    """For pandas and Dask. Of a Dask frame, this computes the first partition."""
+    top = frame.head(_SAMPLED_ROWS) if is_pandas(frame) else _first_rows(frame)
+    names, columns = list(map(str, top.columns)), arrow_columns(top)
+    index = [at for at, name in enumerate(names) if name == "Unnamed: 0"]
+    sample = _sample("The frame", names, columns, index)
+    _refuse_ends_in_index([str(name) for name in top.index.names], sample, options)
+    source = _inspect(sample, frame, [column.type for column in columns], options)
     return replace(source, records=len(frame) if is_pandas(frame) else 0)
+
+
+def inspect_stream(frame: Any, options: EdgeOptions) -> EdgeSource:
+    """For Arrow and Polars. The layout has the batches, which can be read only once."""
+    stream = arrow_batches(frame)
+    if (first := next(filter(len, stream), None)) is None:
+        raise InputError("There are no edges in the frame.")
+    schema, top = first.schema, first[:_SAMPLED_ROWS]
+    sample = _arrow_sample("The frame", schema, top.columns, options)
+    source = _inspect(sample, chain([first], stream), schema.types, options)
+    return replace(source, records=len(frame) if hasattr(frame, "__len__") else 0)
 
 
 def frame_fingerprint(frame: Any, options: EdgeOptions) -> str:
@@ -80,36 +111,94 @@ def parse_parquet(layouts: Sequence[ColumnLayout], folder: Location) -> Parsed:
         for groups in batches(layout.data.sizes, size // 8):
             if bounds[groups.start] < bounds[groups.stop]:
                 items.append((layout, slice(bounds[groups.start], bounds[groups.stop])))
-    return combined(run("parse", partial(_parse_groups, folder, size), list(enumerate(items))))
+    results = run("parse", partial(_parse_groups, folder, size), list(enumerate(items)))
+    counts = {str(layout.data.file): Counter[str]() for layout in layouts}
+    for (layout, _), result in zip(items, results, strict=True):
+        counts[str(layout.data.file)].update(result["counts"])
+    for file in counts:
+        require_few_skipped(file, counts[file])
+    return combined(results)
+
+
+def parse_stream(source: EdgeSource, folder: Location) -> Parsed:
+    size = current_plan().part_bytes
+    blocks = (
+        batch.select(source.columns.positions)[rows].columns
+        for batch in source.layout.data
+        for rows in cut(slice(0, len(batch)), _batch_rows(size))
+    )
+    parse = partial(_parse, blocks, source.layout, "The frame", 0, folder, "0")
+    return _of_frame(run("parse", parse, [size], local=True))
 
 
 def parse_frame(source: EdgeSource, folder: Location) -> Parsed:
     frame, positions, size = source.layout.data, source.columns.positions, current_plan().part_bytes
     parse = partial(_parse_rows, replace(source.layout, data=None), folder, size)
     if not is_pandas(frame):
-        return combined(run_on_chunks("parse", parse, frame.iloc[:, positions]))
+        return _of_frame(run_on_chunks("parse", parse, frame.iloc[:, positions]))
     step = max(min(len(frame) // current_plan().threads + 1, size // 2), size // 16, 1)
 
     def parse_span(rows: slice) -> Parsed:
         return parse(frame.iloc[rows, positions], None, rows.start)
 
-    return combined(run("parse", parse_span, cut(slice(0, len(frame)), step), local=True))
+    return _of_frame(run("parse", parse_span, cut(slice(0, len(frame)), step), local=True))
+
+
+def _of_frame(results: Iterable[Parsed]) -> Parsed:
+    parsed = combined(results)
+    require_few_skipped("The frame", parsed["counts"])
+    return parsed
+
+
+def _first_rows(frame: Any) -> Any:
+    """Of a Dask frame. Where a filter has emptied the first partition, the types must do."""
+    top = run_on_chunks("parse", lambda rows, _: rows.head(_SAMPLED_ROWS), frame, first_only=True)
+    return top[0]
+
+
+def _arrow_sample(
+    place: object, schema: Any, columns: Sequence[Any], options: EdgeOptions
+) -> FirstRows:
+    """pandas saves its index as columns, or only describes it if it is a range."""
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    stored = [at for at, name in enumerate(schema.names) if name in index]
+    sample = _sample(place, schema.names, columns, stored)
+    ranges = [str(level["name"]) for level in index if isinstance(level, dict)]
+    _refuse_ends_in_index(ranges, sample, options)
+    return sample
+
+
+def _refuse_ends_in_index(levels: list[str], sample: FirstRows, options: EdgeOptions) -> None:
+    names = list(sample.names or [])
+    asked = set(levels) & set(options.column_names) - set(names)
+    if asked or (options.source is None and known_ends(levels + names) and not known_ends(names)):
+        raise sample.question(
+            f"Its index, {levels}, is not read.",
+            "If the index holds ends of edges, make it a column with the frame's reset_index().",
+        )
+
+
+def _sample(
+    place: object, names: Sequence[str], columns: Sequence[Any], index: Sequence[int]
+) -> FirstRows:
+    def text(column: Any) -> list[str]:
+        if not len(column):
+            return ["0" if kind_of(column.type) == "number" else "text"]
+        return ["" if value is None else str(value) for value in column.to_pylist()]
+
+    rows = list(map(list, zip(*map(text, columns), strict=False)))
+    return FirstRows(place, len(names), names, rows, index, labelled=True)
 
 
 def _inspect(
-    place: object, data: Any, names: Sequence[str], types: Sequence[str], options: EdgeOptions
+    sample: FirstRows, data: Any, types: Sequence[Any], options: EdgeOptions
 ) -> EdgeSource:
-    try:
-        chosen = select_columns(names, len(names), options)
-        for at, name in enumerate(names):
-            if name == str(at) and at not in chosen.ids and types[at].startswith(_NUMBERS):
-                refuse_unnamed_numbers(at, chosen, options)
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
-    selected = [names[at] for at in chosen.positions]
-    single = types[chosen.positions[-1]].partition("[")[0] in _SINGLE_PRECISION
-    layout = ColumnLayout(data, selected, options.on_bad_lines == "skip")
-    return EdgeSource(layout, chosen, 0, single_precision=single)
+    chosen = choose_columns(sample, options)
+    names = [(sample.names or [])[at] for at in chosen.positions]
+    single = types[chosen.positions[-1]] in (pa.float32(), pa.float16())
+    skip_bad = options.on_bad_lines == "skip"
+    layout = ColumnLayout(data, names, numeric_ends(sample, chosen.ids), skip_bad)
+    return EdgeSource(layout, sample, chosen, 0, single_precision=single)
 
 
 def _dictionary_bytes(group: Any, names: Sequence[str]) -> float:
@@ -165,8 +254,8 @@ def _parse(
             columns, bad = [], np.zeros((len(block), len(block[0])), bool)
             for index, (name, array) in enumerate(zip(layout.names, block, strict=True)):
                 array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-                array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-                convert = _weights if index == 2 else _ids
+                array = _decoded(array) if pa.types.is_dictionary(array.type) else array
+                convert = _weights if index == 2 else partial(_ids, layout.numeric_ids[index])
                 column, bad[index] = convert(array, f"{place}: column {name!r}")
                 columns.append(column)
             good = np.asarray(~bad.any(axis=0))
@@ -174,11 +263,16 @@ def _parse(
                 row = int(good.argmin())
                 if not layout.skip_bad:
                     index = int(bad[:, row].argmax())
-                    kind = "a finite number" if index == 2 else "a whole number below 2^53, or text"
+                    kind = (
+                        "a finite number" if index == 2 else "a name, or a whole number below 2^53"
+                    )
+                    many = too_many(
+                        int((~good).sum()), first_row + counts["lines"] + int(good.sum())
+                    )
                     raise InputError(
                         f"{place}, row {first_row + counts['lines'] + row} (counting from 0): "
                         f"{layout.names[index]!r} is {block[index][row].as_py()!r}, not {kind}. "
-                        "Correct it, or pass on_bad_lines='skip'."
+                        + (TOO_MANY_ADVICE if many else SKIP_ADVICE)
                     )
                 columns = [kept_ids(column, good) for column in columns]
             kept = len(columns[0])
@@ -188,11 +282,17 @@ def _parse(
     return Parsed(parts=write_parts(edges(), folder, prefix, size), counts=counts, examples={})
 
 
+def _decoded(categories: Any) -> Any:
+    values = categories.dictionary
+    # Arrow cannot take from string views, which Polars uses.
+    return (values.cast(pa.large_string()) if _is_text(values) else values).take(categories.indices)
+
+
 def _is_text(array: Any) -> bool:
     return array.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 
 
-def _ids(array: Any, column: str) -> tuple[Any, Array]:
+def _ids(numeric: bool, array: Any, column: str) -> tuple[Any, Array]:
     """A column as int64 or as text, and which of its rows hold no id."""
     if array.type == pa.uint64() and (pc.max(array).as_py() or 0) >= 2**63:
         array = array.cast(pa.large_string())
@@ -208,7 +308,7 @@ def _ids(array: Any, column: str) -> tuple[Any, Array]:
         return np.where(whole, numbers, 0).astype(np.int64), ~whole
     if _is_text(array):
         text = array.cast(pa.large_string()).fill_null("")
-        return text, pc.binary_length(text).to_numpy() == 0
+        return text, (pc.binary_length(text).to_numpy() == 0) | null_ids(text, numeric)
     raise InputError(f"{column} has type {array.type}. Convert it to integers or text.")
 
 

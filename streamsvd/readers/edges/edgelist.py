@@ -1,5 +1,6 @@
 """Reading an edge list into a sparse matrix."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -15,10 +16,13 @@ from streamsvd.ingest.parts import Parsed, ParsedPart, read_entries
 from streamsvd.ingest.pipeline import Prepared, Recipe, StorePath, ingest
 from streamsvd.ingest.stages import Stages
 from streamsvd.operators.stored import SparseMatrix
-from streamsvd.readers.edges.options import Column, EdgeOptions, EdgeSource
+from streamsvd.readers.edges.choosing import known_ends
+from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.edges.records import parse_text
+from streamsvd.readers.edges.samples import EdgeSource
 from streamsvd.readers.edges.sniffing import HASHTAG_ADVICE, sniff_edges
-from streamsvd.readers.frames import is_dask_frame, is_pandas
+from streamsvd.readers.edges.strays import refuse_strays
+from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pandas
 from streamsvd.readers.text.files import find_files, identity_of, is_parquet
 from streamsvd.readers.text.lines import line_error
 from streamsvd.runtime.cluster import require_visible
@@ -46,6 +50,7 @@ def read_edgelist(
     sep: str | None = None,
     header: bool | str = "auto",
     skip_lines: int = 0,
+    skip_footer: int | None = None,
     comments: str | None = "auto",
     decimal: str | None = None,
     encoding: str | None = None,
@@ -54,14 +59,15 @@ def read_edgelist(
 ) -> SparseMatrix:
     """Read an edge list as a sparse matrix, in one pass and within the memory limit.
 
-    Edges and ids are sorted through scratch, so neither needs to fit in memory.
+    Edges and ids are sorted through scratch, so neither needs to fit in memory. Where the input
+    could mean two things, the error shows its first rows and the options that settle it.
 
     Parameters
     ----------
     edges
         A path, URL, folder or glob, or a list of them, of Parquet files or of text files (plain,
-        gzip, bz2, xz or zstd); a pandas or Dask frame; or a list of tuples, or an array, with a
-        row for each edge.
+        gzip, bz2, xz or zstd); a pandas, Dask, Polars or Arrow frame, a lazy frame or an Arrow
+        reader; or a list of tuples, or an array, with a row for each edge.
     store
         Where to keep the matrix. One made from the same inputs and options is reused. Without a
         store, the matrix is in scratch for as long as anything uses it.
@@ -71,24 +77,29 @@ def read_edgelist(
         By default the graph is undirected, unless a KONECT first line says otherwise. In a
         bipartite graph, sources are rows and targets are columns, with ids of their own.
     source, target
-        Names, or positions from 0, of the two columns of ids. By default, columns with names
-        such as source and target or from and to, and otherwise the first two.
+        Names, or positions from 0, of the two columns of ids. They are needed unless there are only
+        two columns, or a header names the ends, as source and target or from and to do.
     weight
-        Name or position of the weights, or None for none. ``"auto"`` takes a column headed weight.
+        Name or position of the weights, or None for none. ``"auto"`` takes a column headed weight,
+        and asks about any other column of numbers.
     duplicates : {"auto", "sum", "count", "mean", "max", "last", "error"}
         What an edge that is listed twice means. With ``"auto"``, unweighted repeats collapse and
         weighted ones add, except that in a bipartite list they are an error.
     symmetrize : {"auto", "sum", "mean", "max"}
         How the weights of an undirected edge that is listed in both directions combine. With
         ``"auto"`` they add, unless the whole list is its own mirror image, when each counts once.
+        A list that is mostly its own mirror image is an error.
     dtype : {"float32", "float64"}, optional
         By default, float32 with no weights or with float32 ones, and otherwise float64.
     sep
-        One character, ``"tab"`` or ``"whitespace"``. By default it is found from the first lines.
+        One character, ``"::"``, ``"tab"`` or ``"whitespace"``. By default the first lines decide.
     header : {"auto", True, False}
         Whether each text file has a line of column names.
     skip_lines
         Lines to pass over at the top of each text file.
+    skip_footer
+        Lines to leave out at the end of each text file, not counting blank ones. By default there
+        are none, with an error if the last line looks like a footer.
     comments
         Characters that start a comment line, or None. ``"auto"`` means ``#`` and ``%``, with an
         error if such a line looks like an edge between text ids.
@@ -98,6 +109,7 @@ def read_edgelist(
         Of text files, if not UTF-8.
     on_bad_lines : {"error", "skip"}
         Whether a line or row that cannot be read stops the ingest, or is counted and left out.
+        More than a tenth of a file's lines are never left out.
     storage_options
         Passed to fsspec for URLs, and never saved.
 
@@ -108,10 +120,10 @@ def read_edgelist(
     """
     given = {name: value for name, value in locals().items() if name in EdgeOptions.__annotations__}
     options, edges, identity = EdgeOptions(**given), _pairs_as_frame(edges), None
-    if not (is_pandas(edges) or is_dask_frame(edges)):
+    if not (is_pandas(edges) or is_dask_frame(edges) or _is_stream(edges)):
         edges = find_files(edges, storage_options, encoding)
         identity = identity_of(edges, asdict(options))
-    # A Dask frame has no identity, because its name need not change when its files do.
+    # Other frames have no identity: a lazy one need not change when its files do.
     elif is_pandas(edges) and (store is not None or setting("checkpoint") is not None):
         from streamsvd.readers.edges.columns import frame_fingerprint
 
@@ -141,27 +153,42 @@ def _pairs_as_frame(edges: Any) -> Any:
     listed = isinstance(edges, list) and edges and isinstance(edges[0], tuple | list)
     if not (listed or (isinstance(edges, np.ndarray) and edges.ndim == 2)):
         return edges
+    if isinstance(edges, np.ndarray) and len(edges) == 2 and edges.shape[1] > 3:
+        raise InputError(
+            f"This array has 2 rows of {edges.shape[1]:,}, and each row is taken for an edge. If "
+            "each column is an edge, pass its transpose, edges.T."
+        )
     import pandas as pd
 
     return pd.DataFrame(edges)
 
 
+def _is_stream(edges: Any) -> bool:
+    return not is_pandas(edges) and (is_arrow(edges) or is_batched(edges))
+
+
 def _inspect(edges: Any, options: EdgeOptions) -> tuple[str, list[EdgeSource], Parser]:
     """What to call the input, what each of its files says, and what parses them all."""
     if not isinstance(edges, list):
-        from streamsvd.readers.edges.columns import inspect_frame, parse_frame
+        from streamsvd.readers.edges import columns
 
-        source = inspect_frame(edges, options)
-        return "the frame", [source], partial(parse_frame, source)
+        if _is_stream(edges):
+            source = columns.inspect_stream(edges, options)
+            return "the frame", [source], partial(columns.parse_stream, source)
+        source = columns.inspect_frame(edges, options)
+        return "the frame", [source], partial(columns.parse_frame, source)
     require_visible(edges[0].location, "the input")
     parse: Callable[..., Parsed] = parse_text
     if is_parquet(edges):
         from streamsvd.readers.edges.columns import inspect_parquet, parse_parquet
 
         edges, parse = [file for file in edges if file.format == "parquet"], parse_parquet
-        sources = [inspect_parquet(file, options) for file in edges]
+        sources = inspect_parquet(edges, options)
     else:
-        sources = [found for file in edges if (found := sniff_edges(file, options))]
+        sources = []
+        for file in edges:
+            if found := sniff_edges(file, options, sources[0] if sources else None):
+                sources.append(found)
     name = str(edges[0]) if len(edges) == 1 else f"the {len(edges)} files from {edges[0]}"
     return name, sources, partial(parse, [source.layout for source in sources])
 
@@ -190,6 +217,8 @@ def _prepare(
     if options.comments == "auto" and has_text and "edgelike comment" in examples:
         problem = f"It looks like an edge. {HASHTAG_ADVICE} If it is a comment, pass comments='#%'."
         raise line_error(*examples["edgelike comment"], problem)  # type: ignore[call-arg]
+    if "text id" in examples:
+        _refuse_displaced_header(options, *examples["text id"])
     if not parts:
         raise InputError(f"There are no edges in {name}.")
 
@@ -212,4 +241,18 @@ def _prepare(
     weights = None if sources[0].columns.weight is None else stages.folder / "parse"
     loaders = [partial(read_entries, rows.lookup, columns.lookup, weights, part) for part in parts]
     shape = rows.ids.shape[0], columns.ids.shape[0]
-    return Prepared(shape, loaders, [part.size for part in parts], report, ids)
+    prepared = Prepared(shape, loaders, [part.size for part in parts], report, ids)
+    # Once the edges have been relabelled, this was passed and the parsed ones are gone.
+    if "files" in parsed and "relabel" not in stages.resumed:
+        with stages.timed("ids"):
+            refuse_strays(prepared, sources, parsed["files"], options)
+    return prepared
+
+
+def _refuse_displaced_header(options: EdgeOptions, file: str, number: int, text: str) -> None:
+    """The first line whose ids are not integers may be a header that sorting has moved."""
+    if number > 1 and options.header is not False and known_ends(re.split(r"[\s,;|]+", text)):
+        problem = (
+            "It looks like a header. Move it to the top, or if it is an edge pass header=False."
+        )
+        raise line_error(file, number, text, problem)

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,7 +20,15 @@ from streamsvd.ingest.parts import (
 )
 from streamsvd.kernels import parsing
 from streamsvd.kernels.spans import Array
-from streamsvd.readers.text.dialect import WHITESPACE
+from streamsvd.readers.edges.ids import (
+    SKIP_ADVICE,
+    TOO_MANY_ADVICE,
+    null_ids,
+    one_spelling,
+    require_few_skipped,
+    too_many,
+)
+from streamsvd.readers.text.dialect import DOUBLE_COLON, WHITESPACE
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.lines import (
     LONGEST_LINE,
@@ -31,9 +40,10 @@ from streamsvd.readers.text.lines import (
 from streamsvd.readers.text.numbers import decimal_numbers
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run
-from streamsvd.storage.ids import arrow_text, integers_if_plain
+from streamsvd.storage.ids import arrow_text
 
 _BAD_WEIGHT = "Its weight is not a finite number."
+_LINES_TO_JUDGE_BY = 10**7
 _LINE = re.compile(rb"[^\r\n]*")
 
 
@@ -45,16 +55,21 @@ class RecordLayout:
     ----------
     start, lines_before
         The bytes and the lines that come before the first record.
+    separator, written_with
+        What cuts the fields, which may be any space where the first lines have tabs; and what
+        those lines have.
     terminator
         A character that ends each line without being part of its last field, or nothing.
     decimal
         ``"."``, ``","``, or both if the file may use either.
     id_names
         What the header calls the ids.
+    numeric_ids
+        For each column of ids, whether it starts with numbers.
     shape
         If given, ids are positions from 1 within it.
-    advice
-        What to say about a line that cannot be read.
+    end
+        Where a footer begins, if there is one.
     """
 
     file: InputFile
@@ -64,13 +79,15 @@ class RecordLayout:
     id_columns: tuple[int, ...]
     weight_column: int | None
     separator: str = WHITESPACE
+    written_with: str = WHITESPACE
     terminator: str = ""
     comments: str = "%"
     decimal: str = "."
     id_names: Sequence[str] = ()
+    numeric_ids: Sequence[bool] = ()
     shape: tuple[int, int] | None = None
     skip_bad: bool = False
-    advice: str = ""
+    end: int | None = None
 
 
 class _BadLine(InputError):
@@ -84,14 +101,15 @@ def parse_text(layouts: Sequence[RecordLayout], folder: Location) -> Parsed:
     items = [
         (layout, piece)
         for layout in layouts
-        for piece in cut_into_pieces(layout.file, layout.start, share)
+        for piece in cut_into_pieces(layout.file, layout.start, share, layout.end)
     ]
     results = run("parse", partial(_parse, folder, size), list(enumerate(items)))
 
-    before, marks = 0, set[str]()
+    before, marks, files = 0, set[str](), list[Counter[str]]()
     for (layout, piece), result in zip(items, results, strict=True):
         if piece.exact:
             before, marks = layout.lines_before, set()
+            files.append(Counter())
         for kind, (number, text) in result["examples"].items():
             result["examples"][kind] = str(layout.file), before + number, text
             if kind in ".," and (marks := marks | {kind}) == {".", ","}:
@@ -101,8 +119,12 @@ def parse_text(layouts: Sequence[RecordLayout], folder: Location) -> Parsed:
                 )
                 raise line_error(layout.file, before + number, text, problem)
         before += result["counts"]["lines"]
+        files[-1].update(result["counts"], parts=len(result["parts"]))
+    for layout, counts in zip(layouts, files, strict=True):
+        require_few_skipped(layout.file, counts)
     parsed = combined(results)
     parsed["counts"]["lines"] += sum(layout.lines_before for layout in layouts)
+    parsed["files"] = list(map(dict, files))
     return parsed
 
 
@@ -118,16 +140,33 @@ def _parse(folder: Location, size: int, item: tuple[int, tuple[RecordLayout, Pie
 
 def _raise_first_error(layout: RecordLayout, size: int, bad: _BadLine | None) -> NoReturn:
     """Only a reader that starts from the top knows line numbers, and which fault comes first."""
+    whole = Piece(layout.file, layout.start, end=layout.end)
     if bad is None:
         try:
-            for _ in _BlockParser(layout, size).blocks(Piece(layout.file, layout.start)):
+            for _ in _BlockParser(layout, size).blocks(whole):
                 pass
         except _BadLine as first:
             bad = first
         else:
             raise InputError(f"{layout.file} changed while it was being read.") from None
-    number, text, problem = bad.args
+    number, text, problem, skippable = bad.args
+    if skippable and layout.shape is None:
+        problem += f" {_advice(layout, whole, size, number)}"
     raise line_error(layout.file, layout.lines_before + number, text, problem) from None
+
+
+def _advice(layout: RecordLayout, whole: Piece, size: int, number: int) -> str:
+    """What to do about the first bad line, going by how many more follow it."""
+    reader = _BlockParser(replace(layout, skip_bad=True), size)
+    with suppress(InputError):
+        for _ in reader.blocks(whole):
+            if reader.counts["lines"] > number + _LINES_TO_JUDGE_BY:
+                break
+    if too_many(reader.counts["bad_lines"], reader.counts["records"]):
+        return TOO_MANY_ADVICE
+    if number == 1 and not layout.id_names:
+        return f"If it is a title or a count, pass skip_lines={layout.lines_before + 1}."
+    return SKIP_ADVICE
 
 
 class _BlockParser:
@@ -170,9 +209,9 @@ class _BlockParser:
                     break
                 if status == parsing.NEEDS_TEXT:
                     self._as_text[detail] = True
-                    self._note("text id", offset if detail < len(self.layout.id_columns) else -1)
                 else:  # an earlier line may have a fault that the tokenizer cannot see
-                    fault, size = self._bad_line(offset, self._describe(status, detail)), offset
+                    problem, skippable = self._describe(status, detail), status != parsing.TOO_LONG
+                    fault, size = self._bad_line(offset, problem, skippable), offset
 
             records, comments, blanks, bad_lines, first_bad, edgelike = tallies.tolist()
             columns = [
@@ -209,13 +248,14 @@ class _BlockParser:
                 ids[side] = np.where(inside, numbers - 1, 0).astype(np.int64, copy=False)
             elif not isinstance(column, np.ndarray):
                 self._require_utf8(column)
+                missing = null_ids(column, layout.numeric_ids[side])
+                faults[f"Its {('source', 'target')[side]} is missing."] = missing
         if layout.id_names and not any(isinstance(column, np.ndarray) for column in ids):
-            faults["It repeats the header, as when files are joined."] = _equal(
-                ids, layout.id_names
-            )
+            repeated = _equal(ids, layout.id_names)
+            faults["It repeats the header, as when files are joined."] = repeated
         firsts = [(int(bad.argmax()), problem) for problem, bad in faults.items() if bad.any()]
         if not firsts:
-            return Edges(ids, weights), len(columns[0])
+            return Edges(self._spelt_once(ids, self._starts), weights), len(columns[0])
         record, problem = min(firsts)
         if not layout.skip_bad:
             if problem == _BAD_WEIGHT and layout.shape is None:
@@ -224,13 +264,24 @@ class _BlockParser:
                     layout.separator, ""
                 ):
                     problem += f" If {mark!r} is the decimal mark, pass decimal={mark!r}."
-            raise self._bad_line(self._starts[record], f"{problem} {layout.advice}")
+            raise self._bad_line(self._starts[record], problem, skippable=True)
         self._note("bad line", self._starts[record])
         good = ~np.any(list(faults.values()), axis=0)
-        # What is skipped must not turn the other ids into text.
-        ids = [integers_if_plain(kept_ids(column, good)) for column in ids]
+        starts = self._starts[: len(good)][good]
+        ids = self._spelt_once([kept_ids(column, good) for column in ids], starts)
         self._as_text[:] = False
         return Edges(ids, None if weights is None else weights[good]), int(good.sum())
+
+    def _spelt_once(self, ids: list[Any], starts: Array) -> list[Any]:
+        """The ids with each whole number spelt plainly. Those that stay text are counted."""
+        firsts = []
+        for side, column in enumerate(ids):
+            if not isinstance(column, np.ndarray):
+                ids[side], is_text = one_spelling(column)
+                self.counts[f"text ids {side}"] += int(np.count_nonzero(is_text))
+                firsts += [starts[is_text.argmax()]] if is_text.any() else []
+        self._note("text id", min(firsts, default=-1))
+        return ids
 
     def _numbers(self, column: Any) -> Array:
         if isinstance(column, np.ndarray):
@@ -268,15 +319,15 @@ class _BlockParser:
             problem = "A quoted field must close just before a separator or the end of its line."
         else:
             problem = f"Its {'id' if detail < len(self.layout.id_columns) else 'weight'} is empty."
-        return f"{problem} {self.layout.advice}"
+        return problem
 
     def _line_at(self, offset: int) -> tuple[int, str]:
         ends = [self._buffer.count(end, 0, offset) for end in (b"\n", b"\r", b"\r\n")]
         text = _LINE.match(self._buffer, offset, offset + 1000)[0]  # type: ignore[index]
         return self.counts["lines"] + ends[0] + ends[1] - ends[2] + 1, text.decode(errors="replace")
 
-    def _bad_line(self, offset: int, problem: str) -> _BadLine:
-        return _BadLine(*self._line_at(int(offset)), problem.strip())
+    def _bad_line(self, offset: int, problem: str, skippable: bool = False) -> _BadLine:
+        return _BadLine(*self._line_at(int(offset)), problem, skippable)
 
     def _note(self, kind: str, offset: int) -> None:
         if offset >= 0 and kind not in self.examples:
@@ -297,6 +348,8 @@ def _character_classes(layout: RecordLayout) -> Array:
     classes[list(layout.terminator.encode())] = parsing.TERMINATOR
     if layout.separator == WHITESPACE:
         classes[list(b" \t")] |= parsing.SEPARATOR
+    elif layout.separator == DOUBLE_COLON:
+        classes[ord(":")] = parsing.SEPARATOR | parsing.SPACE
     else:
         classes[ord(layout.separator)] = parsing.SEPARATOR
     return classes

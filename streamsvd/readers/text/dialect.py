@@ -10,6 +10,8 @@ from streamsvd.readers.text.numbers import is_number
 
 # Stands for any run of spaces and tabs.
 WHITESPACE = " "
+# Of MovieLens, and for edge lists only.
+DOUBLE_COLON = "::"
 
 # The likelier a character is to occur within a field, the later it comes.
 _SEPARATORS = ("\t", ";", "|", ",", WHITESPACE)
@@ -28,6 +30,8 @@ def checked_separator(sep: str) -> str:
 
 def split_fields(line: str, separator: str) -> list[str]:
     """The fields of one line, without their quotes and the spaces around them."""
+    if separator == DOUBLE_COLON:
+        return [field.strip(" \t") for field in line.split(separator)]
     if separator == WHITESPACE:
         line = line.replace("\t", " ").strip(" ")
     try:

@@ -2,10 +2,12 @@
 
 import codecs
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from streamsvd.errors import InputError
+from streamsvd.readers.text.dialect import is_blank
 from streamsvd.readers.text.files import InputFile
 
 LONGEST_LINE = 1 << 20
@@ -30,23 +32,30 @@ class Line:
 class Piece:
     """The lines of `file` that begin in the bytes from `start` to `stop` (None for the end).
 
-    Offsets count decompressed bytes. `exact` says that a line begins at `start`.
+    Offsets count decompressed bytes. `exact` says that a line begins at `start`, and `end` is
+    where a footer does.
     """
 
     file: InputFile
     start: int = 0
     stop: int | None = None
     exact: bool = True
+    end: int | None = None
 
 
-def cut_into_pieces(file: InputFile, start: int, piece_bytes: int) -> list[Piece]:
+def cut_into_pieces(
+    file: InputFile, start: int, piece_bytes: int, end: int | None = None
+) -> list[Piece]:
     """Share out the lines from the one at byte `start`. A compressed file stays in one piece."""
     if not file.is_seekable or file.size is None:
-        return [Piece(file, start)]
-    count = max(-((start - file.size) // piece_bytes), 1)
-    cuts = [start + (file.size - start) * index // count for index in range(count)]
+        return [Piece(file, start, end=end)]
+    size = (file.size if end is None else end) - start
+    count = max(-(-size // piece_bytes), 1)
+    cuts = [start + size * index // count for index in range(count)]
     stops = [*cuts[1:], None]
-    return [Piece(file, cut, stop, cut == start) for cut, stop in zip(cuts, stops, strict=True)]
+    return [
+        Piece(file, cut, stop, cut == start, end) for cut, stop in zip(cuts, stops, strict=True)
+    ]
 
 
 def line_blocks(
@@ -58,7 +67,7 @@ def line_blocks(
     """
     file = piece.file
     start = piece.start if piece.exact else _next_line(file, piece.start, longest_line)
-    stop = None if piece.stop is None else _next_line(file, piece.stop, longest_line)
+    stop = piece.end if piece.stop is None else _next_line(file, piece.stop, longest_line)
     if file.is_seekable and file.size is not None:
         block_bytes = min(block_bytes, file.size + 1)
     buffer, held, position = bytearray(block_bytes + PADDING + 1), 0, start
@@ -97,14 +106,31 @@ def head_lines(file: InputFile, longest_line: int = LONGEST_LINE) -> Iterator[Li
     for buffer, size in line_blocks(Piece(file), 1 << 14, longest_line):
         for raw in bytes(buffer[:size]).splitlines(keepends=True):
             number, start, offset = number + 1, offset, offset + len(raw)
-            if number == 1 and raw.startswith(codecs.BOM_UTF8):
-                raw, start = raw[3:], 3
+            if raw.startswith(codecs.BOM_UTF8):  # on any line, if files were joined
+                raw, start = raw[3:], start + 3
             if b"\0" in raw:
                 raise InputError(
                     f"{file} is not UTF-8 text: line {number} holds a zero byte. If it is text, "
                     "pass its encoding, such as encoding='utf-16'. If it is an archive, unpack it."
                 )
             yield Line(number, start, offset, raw.rstrip(b"\r\n").decode(errors="replace"))
+
+
+def footer_start(file: InputFile, count: int) -> int:
+    """Where the last `count` lines that are not blank begin. A compressed file is read through."""
+    near_end = max((file.size or 0) - (count + 1) * LONGEST_LINE, 0) * file.is_seekable
+    offset = near_end and _next_line(file, near_end, LONGEST_LINE)
+    starts = deque([offset], maxlen=count)
+    for buffer, size in line_blocks(Piece(file, offset)):
+        lines, end = bytes(buffer[:size]).splitlines(keepends=True), offset + size
+        found: list[int] = []
+        while lines and len(found) < count:
+            end -= len(line := lines.pop())
+            if not is_blank(line.decode(errors="replace").strip()):
+                found.append(end)
+        starts.extend(reversed(found))
+        offset += size
+    return starts[0]
 
 
 def estimate_lines(file: InputFile, line_bytes: float) -> float:

@@ -79,7 +79,7 @@ def test_demo_reports_its_true_agreement():
     assert f"{adjusted_rand_score(truth, labels['cluster']):.4f} (adjusted" in output
 
 
-def test_a_column_that_may_hold_the_weights_is_mentioned():
+def test_a_column_that_may_hold_the_weights_is_asked_about():
     pd.DataFrame(MODEL.edges(), columns=["from", "to"]).assign(calls=2).to_csv("e.csv", index=False)
-    assert "ignoring calls" in run("cluster e.csv -k 3")
-    assert "ignoring" not in run("cluster e.csv -k 3 --weight calls")
+    assert "pass --weight calls" in run("cluster e.csv -k 3", status=1)
+    assert "modularity" in run("cluster e.csv -k 3 --weight calls")

@@ -263,7 +263,7 @@ def test_a_list_of_edges_is_not_taken_for_a_matrix(estimator):
         with pytest.raises(ss.InputError, match="read_edgelist"):
             clone(estimator).fit(edges)
     counts = pd.crosstab(pairs[:, 0], pairs[:, 1] % 7)
-    assert clone(estimator).fit(counts).kind_ == "bipartite"
+    assert clone(estimator).set_params(bipartite=True).fit(counts).kind_ == "bipartite"
 
 
 def test_one_cluster_holds_a_whole_component():

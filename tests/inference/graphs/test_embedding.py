@@ -123,7 +123,10 @@ def test_spilled_distributed_and_pickled_results_agree(cramped, client):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("estimator", [SpectralClustering(2, n_init=2), SpectralEmbedding(1)])
+@pytest.mark.parametrize(
+    "estimator",
+    [SpectralClustering(2, n_init=2, bipartite=True), SpectralEmbedding(1, bipartite=True)],
+)
 def test_scikit_learn_checks(estimator):
     exceptions = {"check_clustering": "it clusters points, and this takes an adjacency matrix"}
     results = check_estimator(estimator, expected_failed_checks=exceptions)

@@ -1,6 +1,7 @@
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import streamsvd as ss
@@ -81,3 +82,73 @@ def test_a_store_is_reused_for_an_equal_frame_only(tmp_path):
     for other in (frame + 1, dd.from_pandas(frame)):
         with pytest.raises(InputError, match="overwrite=True"):
             ss.read_edgelist(other, store=store)
+
+
+def _parquet(frame, folder):
+    frame.to_parquet(folder / "edges.parquet")
+    return folder / "edges.parquet"
+
+
+def _polars(frame):
+    return pytest.importorskip("polars").from_pandas(frame)
+
+
+KINDS = {
+    "pandas": lambda frame, _: frame,
+    "dask": lambda frame, _: dd.from_pandas(frame, npartitions=2),
+    "parquet": _parquet,
+    "arrow": lambda frame, _: pa.table(frame),
+    "reader": lambda frame, _: pa.table(frame).to_reader(2),
+    "polars": lambda frame, _: _polars(frame),
+    "lazy": lambda frame, _: _polars(frame).lazy(),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("ids", ["str", "category"])
+def test_every_kind_of_frame_has_the_same_checks(tmp_path, kind, ids):
+    frame = pd.DataFrame({"TO": list("bca"), "From": list("abc")}, dtype=ids).assign(N=[30, 1, 2])
+
+    def read(frame, **options):
+        return ss.read_edgelist(KINDS[kind](frame, tmp_path), directed=True, **options)
+
+    assert triples(read(frame, weight="n")) == [("a", "b", 30), ("b", "c", 1), ("c", "a", 2)]
+    with pytest.raises(InputError, match="weight='N'"):
+        read(frame)
+    with pytest.raises(InputError, match="source='x', target='y'"):
+        read(frame.set_axis(["x", "y", "z"], axis=1))
+    for gap in (None, "NULL"):
+        with pytest.raises(InputError, match=r"row 1.*on_bad_lines"):
+            read(pd.DataFrame({"a": ["1", "2", "3"], "b": ["2", gap, "1"]}, dtype=ids))
+    with pytest.raises(InputError, match="too many to skip"):
+        read(frame.assign(N=[1, None, None]), weight="N", on_bad_lines="skip")
+
+
+@pytest.mark.parametrize("kind", ["pandas", "dask", "parquet", "arrow"])
+@pytest.mark.parametrize("name", [None, "edge"])
+def test_an_index_is_never_an_end(tmp_path, kind, name):
+    frame = pd.DataFrame({"a": [1, 2, 3], "b": [2, 3, 1]}, pd.Index([70, 80, 95], name=name))
+    assert ss.read_edgelist(KINDS[kind](frame, tmp_path)).row_ids.tolist() == [1, 2, 3]
+    with pytest.raises(InputError, match="two columns of ids"):
+        ss.read_edgelist(KINDS[kind](frame[["a"]], tmp_path))
+
+
+def test_ends_in_the_index_are_asked_about(tmp_path):
+    counts = pd.DataFrame({"source": [7, 5, 8], "target": [5, 9, 9], "n": [3, 4, 1]}).set_index(
+        "source"
+    )
+    for edges in (counts, _parquet(counts.set_axis(pd.RangeIndex(3, name="source")), tmp_path)):
+        with pytest.raises(InputError, match="reset_index"):
+            ss.read_edgelist(edges)
+    with pytest.raises(InputError, match="source='source', target='target'"):
+        ss.read_edgelist(path := _parquet(counts, tmp_path))
+    for edges in (counts.reset_index(), path):
+        A = ss.read_edgelist(edges, source="source", target="target", weight="n", directed=True)
+        assert triples(A) == [(5, 9, 4), (7, 5, 3), (8, 9, 1)]
+
+
+def test_an_array_with_a_column_for_each_edge():
+    edges = np.array([[0, 1, 2, 3], [1, 2, 3, 0]])
+    with pytest.raises(InputError, match=r"edges\.T"):
+        ss.read_edgelist(edges)
+    assert ss.read_edgelist(edges.T).nnz == 8

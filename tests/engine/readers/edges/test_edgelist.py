@@ -99,13 +99,13 @@ def test_compressed_files_may_have_several_members_but_no_damage(read, compress)
     ("content", "ids"),
     [
         ("7 007\n7 8\n", ["007", "7", "8"]),
-        ("1 2\n3 NA\n", ["1", "2", "3", "NA"]),
+        ("US NA\nNA ZA\n", ["NA", "US", "ZA"]),
         ("1 2\n-0 +1\n", ["+1", "-0", "1", "2"]),
         (f"{2**63 - 1} {-(2**63)}\n0 -5\n", [-(2**63), -5, 0, 2**63 - 1]),
         (f"{2**63} 1\n", ["1", str(2**63)]),
         (f"{2**64 + 5} 5\n", [str(2**64 + 5), "5"]),
         ("12345678 123456789\n", [12345678, 123456789]),
-        ('"Doe, J","say ""hi"""\nC#,Zoë 50%\n', ["C#", "Doe, J", "Zoë 50%", 'say "hi"']),
+        ('"Doe, J","say ""hi"""\nC#,Zoë 50%\nC#,"Doe, J"', ["C#", "Doe, J", "Zoë 50%", 'say "hi"']),
         ("n1 n2\nn2 n3\n", ["n1", "n2", "n3"]),
         ("person1,person2\nann,bob\n", ["ann", "bob"]),
         ("New York\tOslo\nOslo\tLa Paz\n", ["La Paz", "New York", "Oslo"]),
@@ -128,7 +128,7 @@ def test_each_side_of_a_bipartite_list_has_its_own_ids(read):
         ("1 2 3\n2 1 5\n", {}, {(1, 2): 8, (2, 1): 8}),
         ("1 2 3\n2 1 3\n3 3 0\n", {"symmetrize": "sum"}, {(1, 2): 6, (2, 1): 6, (3, 3): 0}),
         ("1 2 3\n2 1 5\n", {"duplicates": "max"}, {(1, 2): 5, (2, 1): 5}),
-        ("1 2 3\n2 1 3\n1 3 0\n", {}, {(1, 2): 6, (2, 1): 6, (1, 3): 0, (3, 1): 0}),
+        ("1 2 3\n2 1 4\n1 3 0\n", {}, {(1, 2): 7, (2, 1): 7, (1, 3): 0, (3, 1): 0}),
     ],
 )
 def test_undirected_weights(read, content, options, expected):
@@ -146,19 +146,17 @@ def test_undirected_weights(read, content, options, expected):
         ("1\n2 3\n4 5\n", {}, "line 1"),
         ("a,b\nb,\n", {}, "line 2.*id is empty"),
         ('a,b\nb,"c\n', {}, "line 2.*quoted"),
-        ("1 2 1260759144\n", {}, "line 1.*weight=2.*weight=None"),
-        ("1 2 {'weight': 3}\n", {}, "write_weighted_edgelist"),
+        ("1 2 1260759144\n", {}, "(?s)weight=2.*weight=None"),
+        ("1 2 {'weight': 3}\n", {}, "networkx.read_edgelist"),
         ("1 2 1\n1 3 nan\n4\n", {"weight": 2}, "line 2.*finite"),
         ("1 2 1\n1 3 1e999\n", {"weight": 2}, "line 2.*finite"),
         ("1 2 1,5\n", {"weight": 2}, "decimal=','"),
         (b"1 2 4.\xff\n", {"weight": 2}, "line 1.*finite"),
         ("1;2;1,5\n1;3;1.234\n", {"weight": 2}, "thousands"),
         ("1 2 1e300\n", {"weight": 2, "dtype": "float32"}, "too large for float32"),
-        ("a 1\n2 3\n4 5\n", {}, "line 1: 'a 1'.*header="),
-        ("NA 1\n2 3\n4 5\n", {}, "header="),
-        (",0,1\n0,5,6\n1,6,7\n", {"weight": None}, "header="),
+        ("a 1\n2 3\n4 5\n", {}, "(?s)'a' and '1'.*header="),
+        ("NA 1\n2 3\n4 5\n", {}, "line 1.*source is missing"),
         ("Name,Knows\nann,bob\n", {}, "header="),
-        ("source,bob\nann,eve\n", {}, "header="),
         ("boss,aide\n" + "".join(f"u{i},u{i + 1}\n" for i in range(9)), {}, "header="),
         ("Friends\nann,bob\nbob,eve\n", {}, "skip_lines=1"),
         ("from,to\n1,2\nfrom,to\n3,4\n", {}, "line 3.*repeats the header"),
@@ -234,7 +232,7 @@ def test_globs_folders_and_lists(tmp_path):
     for source in (tmp_path / "*.csv", tmp_path, [tmp_path / "b.csv", str(tmp_path / "a.csv")]):
         assert entries(ss.read_edgelist(source, directed=True)) == {("1", "2"): 1, ("2", "x"): 1}
     (tmp_path / "d.csv").write_text("source,target,weight\n1,2,3\n")
-    for source, message in [("*.csv", "weight=None"), ("*.tsv", "no file"), ("e", "not exist")]:
+    for source, message in [("*.csv", "must agree"), ("*.tsv", "no file"), ("e", "not exist")]:
         with pytest.raises(InputError, match=message):
             ss.read_edgelist(tmp_path / source)
 
@@ -254,13 +252,25 @@ def test_globs_folders_and_lists(tmp_path):
         ("wiki-vote/Wiki-Vote.txt", {"directed": True}, 7115, 103689),
         ("konect-opsahl-usairport/out.opsahl-usairport", {}, 1574, 28236),
         ("asoiaf/asoiaf-all-edges.csv", {}, 796, 2823),
-        ("movielens-small/ratings.csv", {"bipartite": True}, (671, 9066), 100004),
+        ("eurosis/edges.txt.gz", {}, 1285, 6462),
+        ("internet-as/edges.txt.gz", {}, 23752, 58416),
+        ("blogcatalog/edges.txt.gz", {}, 10312, 333983),
+        ("dblp/edges.txt.gz", {}, 51264, 127968),
+        ("minnesota/edges.txt", {}, 2642, 3303),
+        ("lastfm-plays/plays.tsv.gz", {"bipartite": True, "weight": 2}, (1892, 17632), 92834),
+        (
+            "filmtrust/ratings.txt",
+            {"bipartite": True, "weight": 2, "duplicates": "last"},
+            (1508, 2071),
+            35494,
+        ),
+        ("movielens-small/ratings.csv", {"bipartite": True, "weight": None}, (671, 9066), 100004),
     ],
 )
 def test_published_counts(data_dir, name, options, shape, edges):
     A = ss.read_edgelist(data_dir / name, **options)
     assert (A.shape, A.report["edges"]) == (tuple(np.broadcast_to(shape, 2)), edges)
-    assert A.weighted == name.startswith(("konect", "asoiaf"))
+    assert A.weighted == name.startswith(("konect", "asoiaf", "lastfm-plays", "filmtrust"))
 
 
 @pytest.mark.parametrize("header", ["userId,movieId", "USER_ID,item_id", "customer,product"])

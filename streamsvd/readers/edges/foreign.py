@@ -1,0 +1,103 @@
+"""Formats that look like edge lists and are not. Each is refused, with a way in."""
+
+import re
+
+from streamsvd.errors import InputError
+from streamsvd.readers.text.dialect import WHITESPACE, filled_width
+from streamsvd.readers.text.sniffing import Head, Row
+
+# A format's name, what its first lines match, and an expression that reads the file at PATH.
+_SIGNED = [
+    ("GML", r"^\s*graph\s*\[", "networkx.read_gml(PATH, label='id')"),
+    ("GraphML", r"<graphml\b", "networkx.read_graphml(PATH)"),
+    ("GEXF", r"<gexf\b", "networkx.read_gexf(PATH)"),
+    (
+        "Pajek",
+        r"^\*(?i:vertices)\s+\d",
+        # NetworkX would merge nodes that have the same label, so their numbers stand in.
+        r"""networkx.parse_pajek(re.sub(r'(?m)^ *(\d+)\s+".*', r'\1 \1', open(PATH).read()))""",
+    ),
+    (
+        "DIMACS",
+        r"^p\s+(edges?|col)\s+\d+\s+\d+",
+        "networkx.parse_edgelist((line[2:] for line in open(PATH) if line[0] == 'e'), "
+        "nodetype=int, data=[('weight', float)])",
+    ),
+    (
+        "DIMACS",
+        r"^p\s+(sp|max|asn)\s+\d+\s+\d+",
+        "networkx.parse_edgelist((line[2:] for line in open(PATH) if line[0] == 'a'), "
+        "nodetype=int, data=[('weight', float)], create_using=networkx.DiGraph)",
+    ),
+    (
+        "libsvm",
+        r"\A([-+\d.,]+([ \t]+(qid|\d+):[-+\d.eE]+)+[ \t]*(#.*)?(\n|\Z)){2}",
+        "sklearn.datasets.load_svmlight_file(PATH)[0]",
+    ),
+    (
+        "NetworkX's tuples",
+        r"\A(\([^()\n]*,[^()\n]*\))\s\([^()\n]*\)( \{\})?$",
+        r"networkx.Graph(re.findall(r'\(.*?\)', line) for line in open(PATH))",
+    ),
+]
+_METIS = (
+    "networkx.Graph({{node: {{int(other): {weight} for {others}}} for node, row in "
+    "enumerate(line.split() for line in open(PATH) if line[0] != '%') if node}})"
+)
+_NUMBERED_NEIGHBOURS = (
+    r"networkx.parse_adjlist((re.sub(r'[^\d#]+', ' ', line) for line in open(PATH) "
+    "if line.strip()), nodetype=int)"
+)
+
+
+def refuse_other_formats(head: Head) -> None:
+    for line in (head.skipped, *head.comments[:1], *head.lines[:1]):
+        if line.number == 1 and line.text.lower().startswith("%%matrixmarket"):
+            raise InputError(f"{head.file} is a Matrix Market file. Read it with read_mtx.")
+    text = "\n".join(line.text[:2000] for line in head.lines)
+    signed = (found for found in _SIGNED if re.search(found[1], text, re.MULTILINE))
+    name, _, way_in = next(signed, None) or _neighbour_lists(head)
+    if name:
+        matrix = f"streamsvd.as_operator({way_in.replace('PATH', repr(str(head.file)))})"
+        raise InputError(
+            f"{head.file} is not an edge list: its format is {name}. In Python, this reads it:\n"
+            f"    A = {matrix}\n"
+            "For the commands, A.to_zarr('matrix.zarr') saves it as a store."
+        )
+
+
+def _neighbour_lists(head: Head) -> tuple[str, str, str]:
+    """The format of a file that has a line for each node, or no name if it has not."""
+    rows = [row[: filled_width(row)] for row in head.rows]
+    numbered = all(re.fullmatch(r"[\d\s,;:|\[\]]+", line.text) for line in head.lines)
+    if numbered:
+        rows = [re.findall(r"\d+", line.text) for line in head.lines]
+    widths = [len(row) for row in rows]
+    # A few bad lines in an edge list make no adjacency list.
+    usual = max(widths, key=widths.count, default=0)
+    if len(set(widths)) < 3 or (usual < 4 and 5 * widths.count(usual) > 4 * len(rows)):
+        return "", "", ""
+    if numbered and head.separator == WHITESPACE and (way_in := _metis(rows)):
+        return "METIS", "", way_in
+    nodes = {row[0] for row in rows if row}
+    if len(nodes) == len(rows) and numbered:
+        return "an adjacency list", "", _NUMBERED_NEIGHBOURS
+    if len(nodes) == len(rows) and any(nodes.intersection(row[2:]) for row in rows):
+        delimiter = None if head.separator == WHITESPACE else head.separator
+        return "an adjacency list", "", f"networkx.read_adjlist(PATH, delimiter={delimiter!r})"
+    return "", "", ""
+
+
+def _metis(rows: list[Row]) -> str | None:
+    """The way in, if the first row has the numbers of nodes and edges, and perhaps a format."""
+    if not re.fullmatch(r"\d+ \d+( [01]{1,3}( \d+)?)?", " ".join(rows[0])):
+        return None
+    sizes, node_weights, weighted = map(int, "".join(rows[0][2:3]).zfill(3))
+    skip = sizes + node_weights * int("".join(rows[0][3:]) or 1)
+    neighbours = [int(node) for row in rows[1:] for node in row[skip :: 1 + weighted]]
+    if int(rows[0][0]) < max([*neighbours, len(rows) - 1]):
+        return None
+    if not weighted:
+        return _METIS.format(weight="{}", others=f"other in row[{skip}:]")
+    pairs = f"other, weight in zip(row[{skip}::2], row[{skip + 1}::2])"
+    return _METIS.format(weight="{'weight': float(weight)}", others=pairs)
