@@ -47,6 +47,9 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     method
         ``"variational"`` fits row and column offsets and factors by variational alternating
         least squares. ``"one-shot"`` is Algorithm 3 of the thesis, which assumes uniform sampling.
+    standardize
+        Whether each column has units of its own, as in a table of measurements. ``"auto"`` decides
+        from the columns' ranges, and on held-out entries where those leave doubt.
     max_rank
         The most factors that ``"auto"`` tries in the variational method.
     validation_fraction
@@ -66,6 +69,8 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     ----------
     rank_
         The number of factors.
+    standardized_
+        Whether each column was taken to have its own units.
     validation_
         A `Validation`, or None if fewer than about 10 entries would be held out.
     row_ids_, col_ids_
@@ -74,9 +79,11 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         Before clipping, the estimates are ``intercept_ + row_factors_ @ col_factors_.T``.
     bounds_
         Estimates are clipped to these: the least and the greatest value if at least 0.1% of the
-        entries take it, as on a rating scale, and otherwise infinite.
+        entries take it, as on a rating scale, and otherwise infinite. With `standardized_`, each
+        is an array with an item for each column, and a column that is never negative stays so.
     noise_variance_
-        The variance of a typical reading about its true entry.
+        The variance of a typical reading about its true entry; with `standardized_`, as a share of
+        its column's variance.
     unobserved_rows_, unobserved_columns_
         Ids that had no observed entry.
     shape_, symmetric_, n_observed_, n_iter_, n_passes_, converged_
@@ -88,6 +95,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         rank: int | Literal["auto"] = "auto",
         *,
         method: Literal["variational", "one-shot"] = "variational",
+        standardize: bool | Literal["auto"] = "auto",
         max_rank: int = 62,
         validation_fraction: float = 0.05,
         sampling_rate: float | None = None,
@@ -98,6 +106,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.rank = rank
         self.method = method
+        self.standardize = standardize
         self.max_rank = max_rank
         self.validation_fraction = validation_fraction
         self.sampling_rate = sampling_rate
@@ -144,8 +153,9 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         with engine.job("predict"):
             rows, columns, shape = self._positions(row_ids, col_ids, allow_unseen)
             means, variances, noise = self._model.moments(rows, columns)
+            limits = self._model.limits(columns)
         variances = variances + noise if kind == "rating" else variances
-        lower, upper = interval(means, variances, float(level), self.bounds_)
+        lower, upper = interval(means, variances, float(level), limits)
         return lower.reshape(shape)[()], upper.reshape(shape)[()]
 
     def recommend(
@@ -248,6 +258,11 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         return matrix_plots.plot_calibration(scores.coverage, scores.n_entries, ax)
 
     @property
+    def bounds_(self) -> tuple[Array | float, Array | float]:
+        model = self._model
+        return model.limits(np.arange(len(model.columns))) if model.standardised else model.bounds
+
+    @property
     def row_ids_(self) -> Any:
         return engine.to_array(self._model.rows.ids)
 
@@ -283,7 +298,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         model, report = fitted.model, fitted.report
         self._fitted, self.validation_ = fitted, fitted.validation
         self.rank_, self.symmetric_ = model.rank, model.symmetric
-        self.intercept_, self.bounds_ = model.shift, model.bounds
+        self.intercept_, self.standardized_ = model.shift, model.standardised
         self.noise_variance_ = None if model.noise is None else model.noise * model.scale**2
         self.n_observed_, self.n_iter_ = report["n_observed"], report["n_iter"]
         self.n_passes_, self.converged_ = report["n_passes"], report["converged"]
@@ -306,11 +321,12 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         self, row_ids: ArrayLike, col_ids: ArrayLike, allow_unseen: bool
     ) -> tuple[Array, Array, tuple[int, ...]]:
         asked = {"row": (self._model.rows, row_ids), "column": (self._model.columns, col_ids)}
+        outcomes = {what: f"They are taken for typical {what}s." for what in asked}
+        if self.standardized_:
+            outcomes["column"] = "Their units are unknown, so their estimates are NaN."
         rows, columns = in_pairs(
             *(
-                locate(
-                    side, as_ids(ids), what, f"They are taken for typical {what}s.", allow_unseen
-                )
+                locate(side, as_ids(ids), what, outcomes[what], allow_unseen)
                 for what, (side, ids) in asked.items()
             )
         )

@@ -2,19 +2,20 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from streamsvd import engine
-from streamsvd.engine import ConvergenceWarning, InputError, Operator, Pattern, Solver
+from streamsvd.engine import ConvergenceWarning, Entries, InputError, Operator, Pattern, Solver
 
 from ..lowrank.observed import Observed, Split, collect
+from .candidates import Contest
 from .model import Model
 from .oneshot import fit_one_shot
 from .posterior import Prior
 from .saving import Fitted
 from .survey import Survey, survey
 from .validation import MOST_HELD_OUT, Validation, validate
-from .variational import Variational, as_model
+from .variational import Variational
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class CompletionSettings:
 
     rank: Any
     method: str
+    standardize: bool | Literal["auto"]
     max_rank: int
     validation_fraction: float
     sampling_rate: float | None
@@ -33,6 +35,12 @@ class CompletionSettings:
 
     def __post_init__(self) -> None:
         engine.require_choice("method", self.method, ("variational", "one-shot"))
+        if self.standardize not in ("auto", True, False):
+            raise InputError(
+                f"standardize must be 'auto', True or False, not {self.standardize!r}."
+            )
+        if self.standardize is True and self.method == "one-shot":
+            raise InputError("standardize goes with the variational method.")
         if self.rank != "auto":
             engine.require_count("rank, unless it is 'auto',", self.rank, 1)
         engine.require_count("max_rank", self.max_rank, 1)
@@ -84,45 +92,47 @@ class _Fitting:
         return Split(self.settings.seed, low=self.share)
 
     def variational(self) -> tuple[Model, Prior, Validation | None]:
-        A, facts, settings = self.A, self.facts, self.settings
-        held_out = self._held_out()
-        everything = Observed(A, facts.mean, facts.deviation, None, facts.symmetric)
-        data = everything
-        if held_out:
-            data = Observed(A, facts.mean, facts.deviation, self.training, facts.symmetric)
+        facts, settings, held_out = self.facts, self.settings, self._held_out()
+        if facts.symmetric and settings.standardize is True:
+            raise InputError("A symmetric matrix has one scale. Leave standardize at 'auto'.")
         limits = settings.max_rank, settings.tol, settings.max_iter
-        state = Variational(
-            facts, settings.fixed_rank, *limits, settings.solver, settings.seed
-        ).fit(data)
-        if not state.converged:
+        method = Variational(facts, settings.fixed_rank, *limits, settings.solver, settings.seed)
+        contest = Contest(self.A, method, held_out and self.training, held_out)
+        trial, finish = contest.winner(settings.standardize)
+        if trial.caution:
+            engine.warn(trial.caution)
+        if not trial.converged:
             engine.warn(
-                f"The noise variance was still changing after {state.sweeps} sweeps. Raise "
-                "max_iter or tol.",
+                f"The fit was still changing after {trial.sweeps} sweeps. Raise max_iter or tol.",
                 ConvergenceWarning,
             )
-        validation = None
-        if held_out:
-            validation, _ = validate(as_model(state, data, facts), held_out, facts.mean)
-            state = state.swept(everything)
-        self.report.update(n_iter=state.sweeps, converged=state.converged)
-        return as_model(state, everything, facts), state.rows.prior, validation
+        validation = validate(trial.model, held_out, facts.mean)[0] if held_out else None
+        del trial
+        final = finish()
+        self.report.update(n_iter=final.sweeps, converged=final.converged)
+        return final.model, final.prior, validation
 
     def one_shot(self) -> tuple[Model, None, Validation | None]:
         settings, validation, noise = self.settings, None, None
+        if self.facts.scales == "mixed" and settings.standardize == "auto":
+            engine.warn(
+                "The columns seem to be in different units, which the one-shot method ignores. "
+                "Use the default method, or pass standardize=False if they do share a scale."
+            )
         options = settings.sampling_rate, settings.solver, settings.seed
         model = fit_one_shot(self.A, self.facts, Split(), settings.fixed_rank, *options)
         if held_out := self._held_out():
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 trial = fit_one_shot(self.A, self.facts, self.training, model.rank, *options)
             validation, noise = validate(trial, held_out, self.facts.mean)
-            if validation.rmse > validation.baseline_rmse:
+            if validation and validation.rmse > validation.baseline_rmse:
                 engine.warn(
                     f"The one-shot estimate is worse than the mean: {validation}. It needs dense, "
                     "uniform sampling; the default method does not.",
                 )
         return model.with_noise(noise), None, validation
 
-    def _held_out(self) -> Any:
+    def _held_out(self) -> Entries | None:
         """The held-out entries, or None if too few are expected to say anything."""
         if self.share * self.facts.n_observed < 10:
             return None

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array
+from streamsvd.engine import Array, Panel
 
 from ..lowrank.regressions import trace_weights
 from ..lowrank.sides import Side
+from .units import COUNT, DEVIATION, HIGH, LOW, MEAN, variance_factors
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,8 @@ class Model:
     """An entry is ``shift + scale * (inner product of factors)``, kept within `bounds`.
 
     Beside factors and counts, each side has ``means`` and packed ``covariances``, which give an
-    estimate's variance, and ``noise``, the ratio of its noise variance to the overall one.
+    estimate's variance, and ``noise``, the ratio of its noise variance to the overall one. If the
+    columns have ``units`` of their own, their factors are in those, and the rest is standardised.
 
     `noise` is the noise variance over ``scale ** 2``, or None if it is unknown. A method without
     offsets has a `fallback`: the mean and variance to use where a row or column has no entries.
@@ -33,13 +35,39 @@ class Model:
     bounds: tuple[float, float] = (-np.inf, np.inf)
     fallback: tuple[float, float] | None = None
 
+    @property
+    def standardised(self) -> bool:
+        return "units" in self.columns.panels
+
+    def in_units(self, units: Panel) -> "Model":
+        """This model of standardised columns, as one of the columns themselves."""
+
+        def restored(factors: Array, own: Array) -> Array:
+            scaled = factors * own[:, DEVIATION, None]
+            scaled[:, -1] += own[:, MEAN]  # which meets the rows' constant
+            return np.asarray(scaled)
+
+        side = self.columns
+        factors = engine.map_rows("factors", restored, side.panels["factors"], units)
+        panels = {**side.panels, "factors": factors, "units": units}
+        columns = Side(side.ids, panels, {**side.unseen, "units": np.zeros((1, units.shape[1]))})
+        return replace(self, columns=columns, bounds=(-np.inf, np.inf))
+
+    def limits(self, columns: Array) -> tuple[Array | float, Array | float]:
+        """The ends of each column's scale. They are NaN if nothing is known of its units."""
+        if not self.standardised:
+            return self.bounds
+        units = self.columns.take("units", columns)
+        units[units[:, COUNT] == 0] = np.nan
+        return units[:, LOW], units[:, HIGH]
+
     def means(self, rows: Array, columns: Array) -> Array:
         """The estimates of the entries ``(rows[t], columns[t])``, before clipping."""
         return self._in_blocks(rows, columns, with_variances=False).ravel()
 
     def estimates(self, rows: Array, columns: Array) -> Array:
-        """`means`, within the bounds."""
-        return np.asarray(np.clip(self.means(rows, columns), *self.bounds))
+        """`means`, within the `limits`."""
+        return np.asarray(np.clip(self.means(rows, columns), *self.limits(columns)))
 
     def moments(self, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
         """`means`, their variances, and the variances of the noise in new readings."""
@@ -72,6 +100,9 @@ class Model:
                 twice = np.where((rows == columns) & (rows >= 0), 2, 1)
                 spread = (spread + self._spread(columns, rows)) / 2
                 spread[0] *= twice
+            if self.standardised:
+                spread = np.maximum(spread, 1e-300)  # as a factor may be infinite
+                spread *= variance_factors(self.columns.take("units", columns))
             results += list(self.scale**2 * spread)
         if self.fallback is not None:
             unseen = self.rows.take("counts", rows) * self.columns.take("counts", columns) == 0

@@ -14,6 +14,7 @@ from ..lowrank.observed import Observed
 from ..lowrank.sides import Counts
 from .model import Model
 from .posterior import Posterior, Prior, regress, starting
+from .units import standardised
 from .variational import as_side
 
 _ROUNDS = 4
@@ -39,9 +40,10 @@ def fold_in(
 def _posterior(model: Model, prior: Prior, matrix: Any) -> Posterior:
     assert model.noise is not None
     used = np.unique(matrix.indices)
-    data = Observed(
-        engine.as_operator(matrix[:, used].astype(np.float64)), model.shift, model.scale
-    )
+    A = engine.as_operator(matrix[:, used].astype(np.float64))
+    if model.standardised:
+        A = standardised(A, MemoryArray(model.columns.take("units", used)))
+    data = Observed(A, model.shift, model.scale)
     entries = np.diff(matrix.indptr).astype(np.float64)
     counts = Counts(MemoryArray(entries), len(entries), entries.min(), entries.max())
     blank = starting(counts, counts.panel, np.diag(prior.covariance), model.noise)

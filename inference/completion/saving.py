@@ -14,10 +14,13 @@ from .model import Model
 from .posterior import Prior
 from .validation import Validation
 
-FORMAT = RecordFormat("completion")
+# Version 2 may have columns with units of their own.
+FORMAT = RecordFormat("completion", version=2)
 _INTEREST = "interest_"
 _MODEL = Form("Model", Model, ("method", "rank", "shift", "scale", "noise", "symmetric"))
-_VALIDATION = Form("Validation", Validation, ("n_entries", "rmse", "baseline_rmse", "coverage"))
+_VALIDATION = Form(
+    "Validation", Validation, ("n_entries", "rmse", "baseline_rmse", "coverage", "standardized")
+)
 
 
 @dataclass(frozen=True)

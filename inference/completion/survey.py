@@ -15,10 +15,12 @@ from streamsvd.engine import (
     Moments,
     Operator,
     Output,
+    Panel,
 )
 
 from ..lowrank.observed import Observed
 from ..lowrank.sides import Counts
+from .units import Verdict, extremes_of, judge_scales, least_pile
 
 _LIST_COLUMNS = 5
 
@@ -33,7 +35,10 @@ class _Values(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    """`bounds` are the ends of a rating scale, and infinite where there is no sign of one."""
+    """`bounds` are the ends of a rating scale, and infinite where there is no sign of one.
+
+    `extremes` are those of each column, and `scales` says whether the columns share one.
+    """
 
     n_observed: int
     mean: float
@@ -42,6 +47,8 @@ class Survey:
     symmetric: bool
     rows: Counts
     columns: Counts
+    extremes: Panel
+    scales: Verdict
 
     @property
     def highest_rank(self) -> int:
@@ -81,13 +88,16 @@ def survey(A: Operator) -> Survey:
         (A.shape[0] == A.shape[1] and not engine.first_difference(A.row_labels, A.col_labels))
         and Observed(A, values.low - deviation, deviation).is_symmetric()
     )
-    columns = rows if symmetric else Counts.of(Observed(A).T.row_sums(0))
-    piled_up = max(number / 1000, 5)
+    extremes = extremes_of(A)
+    columns = Counts.of(engine.map_rows("survey", lambda block: block[:, 0], extremes))
+    span = float(values.high - values.low)
+    scales = "shared" if symmetric else judge_scales(extremes, span, number, columns.most)
+    piled_up = least_pile(number)
     bounds = (
         float(values.low) if values.at_low >= piled_up else -math.inf,
         float(values.high) if values.at_high >= piled_up else math.inf,
     )
-    return Survey(number, mean, deviation, bounds, symmetric, rows, columns)
+    return Survey(number, mean, deviation, bounds, symmetric, rows, columns, extremes, scales)
 
 
 def _check(A: Operator, values: _Values | None) -> None:

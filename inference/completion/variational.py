@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Panel, ResourceError, RsRSVD, Solver, TieWarning
+from streamsvd.engine import Array, Panel, RsRSVD, Solver, TieWarning
 
 from ..lowrank.observed import Observed
 from ..lowrank.regressions import pack
@@ -80,21 +80,26 @@ class Variational:
         offsets = State(_no_factors(self.facts.rows), _no_factors(self.facts.columns)).swept(data)
         if self.rank is not None:
             return self._settle(data, self._with_factors(data, offsets, self.rank))
-        most = min(self.max_rank, self.facts.highest_rank)
-        room = min(_FIRST_RANK, most)
+        room = min(_FIRST_RANK, self._most)
         state = self._settle(data, self._with_factors(data, offsets, room))
-        while state.rank == room and state.axes()[0][-1] > _WORTH_MORE * state.noise:
-            if room == most:
-                if most < self.facts.highest_rank:
-                    _warn_of_cap(room, "Raise max_rank")
-                break
-            try:
-                room = min(2 * room + 2, most)
-                state = self._settle(data, self._with_factors(data, offsets, room))
-            except ResourceError:
-                _warn_of_cap(state.rank, "Raise memory_limit")
-                break
+        while room < self._most and _fills(state, room):
+            room = min(2 * room + 2, self._most)
+            state = self._settle(data, self._with_factors(data, offsets, room))
         return state
+
+    def caution(self, state: State) -> str | None:
+        """What to say if `max_rank` held the fit back."""
+        capped = self.rank is None and self.max_rank < self.facts.highest_rank
+        if capped and _fills(state, self.max_rank):
+            return (
+                f"All {state.rank} factors are strong, so the matrix may have more. Raise max_rank "
+                "to try."
+            )
+        return None
+
+    @property
+    def _most(self) -> int:
+        return min(self.max_rank, self.facts.highest_rank)
 
     def _settle(self, data: Observed, state: State) -> State:
         """Sweep until the noise variance has twice in a row changed by less than `tol`."""
@@ -214,7 +219,6 @@ def _root(covariance: Array) -> Array:
     return np.asarray((vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T)
 
 
-def _warn_of_cap(rank: int, remedy: str) -> None:
-    engine.warn(
-        f"All {rank} factors are strong, so the matrix may have more. {remedy} to try.",
-    )
+def _fills(state: State, room: int) -> bool:
+    """Whether there are that many factors, and even the weakest is worth having."""
+    return state.rank == room and bool(state.axes()[0][-1] > _WORTH_MORE * state.noise)

@@ -11,12 +11,21 @@ from streamsvd.operators.forms import as_cells, as_entries
 from streamsvd.operators.source import Entries, Source, Walk, converted, require_rows
 from streamsvd.operators.traversal import Route, cell_route, entry_route, one_pass, traverse
 from streamsvd.panels.holding import Held, windows
-from streamsvd.panels.sweeps import Combine, Output, Swept, add_up, combined, panel_bytes
+from streamsvd.panels.sweeps import (
+    Combine,
+    Output,
+    Swept,
+    add_up,
+    block_height,
+    combined,
+    panel_bytes,
+)
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job
 from streamsvd.storage.arrays import Panel
 
 NO_DATA: Mapping[str, Panel] = MappingProxyType({})
+_LEAST_HELD = 1 << 25
 
 
 class Block(NamedTuple):
@@ -77,7 +86,13 @@ def fold_entries(A: Source, fold: Fold, gaps: bool = False) -> Swept:
         def route(columns: slice) -> Route:
             return entry_route(reader, A.shape[0], columns, size)
 
-        return fold_bands(fold._replace(visit=on_band), A.shape, reader.grain[1], route)
+        # Entries can be read from any window, so wide column data need not be held a whole grain
+        # at a time.
+        room = current_plan().buffer_bytes // 2
+        multiple = reader.grain[1]
+        if multiple * (held := panel_bytes(fold.columns.values())) > max(room, _LEAST_HELD):
+            multiple = block_height(held, max(room, _LEAST_HELD))
+        return fold_bands(fold._replace(visit=on_band), A.shape, multiple, route)
 
 
 def fold_bands(

@@ -285,7 +285,7 @@ def test_a_model_of_version_1_still_loads():
 
 def test_a_newer_or_damaged_model_is_refused(named, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "FORMAT", replace(saving.FORMAT, version=2))
+        patch.setattr(saving, "FORMAT", replace(saving.FORMAT, version=saving.FORMAT.version + 1))
         named[2].save(tmp_path / "new.zarr")
     with pytest.raises(ss.StoreError, match="Upgrade"):
         MatrixCompletion.load(tmp_path / "new.zarr")
