@@ -1,7 +1,7 @@
 """The models that the default method may try on a matrix, and its choice among them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from streamsvd.engine import Array, Entries, Operator, Panel
 from ..lowrank.observed import Observed, Split
 from .model import Model
 from .posterior import Prior
-from .units import reciprocal_deviations, standardised, units_of
+from .units import least_deviation, reciprocal_deviations, standardised, units_of
 from .variational import State, Variational, as_model
 
 # By how many standard errors a model must do better on held-out entries to displace another.
@@ -45,15 +45,26 @@ class Contest:
     held_out: Entries | None
 
     def winner(self, standardize: bool | Literal["auto"]) -> Candidate:
-        verdict = self.method.facts.scales
         if standardize != "auto":
-            verdict = "mixed" if standardize else "shared"
-        best = self._factors(own_units=verdict == "mixed")
-        if verdict == "doubtful":
-            other = self._factors(own_units=True)
-            if self._lead(other, best, _relative_gain) > _DISPLACING:
-                best = other
+            return self._factors(own_units=standardize)
+        verdict = self.method.facts.scales
+        best = self._factors(own_units=verdict != "shared")
+        if verdict == "doubtful" or (verdict == "mixed" and self._noise_may_be_shared(best)):
+            shared = self._factors(own_units=False)
+            if self._lead(best, shared, _relative_gain) < 0:
+                best = shared
         return best
+
+    def _noise_may_be_shared(self, fit: Candidate) -> bool:
+        """Whether no column varies much less than the errors of all, as if they had one scale.
+
+        The columns of a matrix with few factors and little noise differ greatly in size.
+        """
+        if self.held_out is None:
+            return False
+        model, (rows, columns, truth) = fit.trial.model, self.held_out
+        squares = np.nan_to_num(model.estimates(rows, columns) - truth) ** 2
+        return bool(np.sqrt(squares.mean()) < 2 * least_deviation(model.columns.panels["units"]))
 
     def _factors(self, own_units: bool) -> Candidate:
         facts = self.method.facts
@@ -72,8 +83,10 @@ class Contest:
         def finish() -> Completion:
             everything, units = prepared(None)
             final = state.swept(everything)
-            # The held-out entries have moved the units a little, which takes a sweep to follow.
-            return completion(final.swept(everything) if own_units else final, everything, units)
+            if own_units:  # the held-out entries have moved them a little
+                final = self.method.settled(everything, replace(final, sweeps=0))
+                final = replace(final, sweeps=state.sweeps + final.sweeps + 1)
+            return completion(final, everything, units)
 
         data, units = prepared(self.training)
         state = self.method.fit(data)

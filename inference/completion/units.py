@@ -83,11 +83,20 @@ def reciprocal_deviations(units: Array) -> Array:
     return np.asarray(1 / np.where(units[:, DEVIATION] > 0, units[:, DEVIATION], np.inf))
 
 
+def least_deviation(units: Panel) -> float:
+    """Among the columns that vary."""
+    return float(1 / engine.reduce_rows("units", _most_reciprocal, units, combine=max))
+
+
 def variance_factors(units: Array) -> Array:
     """From a standardised variance to the column's own, whose mean and deviation are estimates."""
     counts = units[:, COUNT]
     inflation = (counts + 1) / np.maximum(counts - 1, 1)
     return np.where(counts > 1, units[:, DEVIATION] ** 2 * inflation, np.inf)
+
+
+def _most_reciprocal(units: Array) -> float:
+    return float(reciprocal_deviations(units).max(initial=1e-300))
 
 
 def _standardise(values: Array, means: Array, factors: Array) -> Array:

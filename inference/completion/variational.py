@@ -79,12 +79,12 @@ class Variational:
     def fit(self, data: Observed) -> State:
         offsets = State(_no_factors(self.facts.rows), _no_factors(self.facts.columns)).swept(data)
         if self.rank is not None:
-            return self._settle(data, self._with_factors(data, offsets, self.rank))
+            return self.settled(data, self._with_factors(data, offsets, self.rank))
         room = min(_FIRST_RANK, self._most)
-        state = self._settle(data, self._with_factors(data, offsets, room))
+        state = self.settled(data, self._with_factors(data, offsets, room))
         while room < self._most and _fills(state, room):
             room = min(2 * room + 2, self._most)
-            state = self._settle(data, self._with_factors(data, offsets, room))
+            state = self.settled(data, self._with_factors(data, offsets, room))
         return state
 
     def caution(self, state: State) -> str | None:
@@ -101,7 +101,7 @@ class Variational:
     def _most(self) -> int:
         return min(self.max_rank, self.facts.highest_rank)
 
-    def _settle(self, data: Observed, state: State) -> State:
+    def settled(self, data: Observed, state: State) -> State:
         """Sweep until the noise variance has twice in a row changed by less than `tol`."""
         calm = 0
         while state.sweeps < self.max_iter and calm < 2:
