@@ -51,7 +51,8 @@ class Contest:
         best = self._factors(own_units=verdict != "shared")
         if verdict == "doubtful" or (verdict == "mixed" and self._noise_may_be_shared(best)):
             shared = self._factors(own_units=False)
-            if self._lead(best, shared, _relative_gain) < 0:
+            needed = 0 if self.method.facts.is_table else _DISPLACING
+            if self._lead(best, shared, _relative_gain) < needed:
                 best = shared
         return best
 

@@ -23,6 +23,7 @@ from ..lowrank.sides import Counts
 from .units import Verdict, extremes_of, judge_scales, least_pile
 
 _LIST_COLUMNS = 5
+_TABLE_COLUMNS = 100
 
 
 class _Values(NamedTuple):
@@ -55,6 +56,13 @@ class Survey:
         """Beyond this, even the side with more entries a row has fewer than it has unknowns."""
         short = min(self.rows.nonempty, self.columns.nonempty)
         return min(short, self.n_observed // short)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it has the shape of a table of measurements: tall, narrow and well filled."""
+        rows, columns = self.rows.nonempty, self.columns.nonempty
+        narrow = columns <= _TABLE_COLUMNS and rows >= 2 * columns
+        return narrow and self.n_observed >= rows * columns / 4
 
     def require_rank(self, rank: int) -> None:
         if rank > self.highest_rank:
