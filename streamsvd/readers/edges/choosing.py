@@ -186,7 +186,11 @@ def _likely_ends(sample: FirstRows, free: Sequence[int]) -> tuple[int, int]:
 
 
 def _possible_weights(sample: FirstRows, columns: Sequence[int]) -> list[int]:
-    return [at for at in columns if sample.holds_numbers(at) and not _counts_rows(sample, at)]
+    """Those that hold numbers, or that may do so below a long run of gaps."""
+    unseen = [at for at in columns if len(sample.rows) > 100 and not sample.values(at)]
+    return [
+        at for at in columns if sample.holds_numbers(at) and not _counts_rows(sample, at)
+    ] + unseen
 
 
 def _has_dictionaries(sample: FirstRows) -> bool:

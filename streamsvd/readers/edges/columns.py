@@ -56,10 +56,13 @@ def inspect_parquet(files: Sequence[InputFile], options: EdgeOptions) -> list[Ed
         part, schema, groups = read_footer(file.location)
         if not part.n_rows:
             continue
-        # Reading the first rows of every column would take their dictionary pages too.
         plan, top = current_plan(), slice(0, min(part.n_rows, _SAMPLED_ROWS))
-        columns = [next(part.batches([name], top, top.stop))[0] for name in schema.names]
-        sample = _arrow_sample(file, schema, columns, options)
+        if sources and schema.names == sources[0].sample.names:
+            sample = replace(sources[0].sample, place=file)
+        else:
+            # One column at a time, since each brings its dictionary page.
+            columns = [next(part.batches([name], top, top.stop))[0] for name in schema.names]
+            sample = _arrow_sample(file, schema, columns, options)
         if sources:
             require_same_columns(sources[0].sample, sample)
         source = _inspect(sample, part, schema.types, options)
@@ -72,7 +75,7 @@ def inspect_parquet(files: Sequence[InputFile], options: EdgeOptions) -> list[Ed
 
 
 def inspect_frame(frame: Any, options: EdgeOptions) -> EdgeSource:
-    """For pandas and Dask. Of a Dask frame, this computes the first partition."""
+    """For pandas and Dask. Of a Dask frame, this may compute the first partition."""
     top = frame.head(_SAMPLED_ROWS) if is_pandas(frame) else _first_rows(frame)
     names, columns = list(map(str, top.columns)), arrow_columns(top)
     index = [at for at, name in enumerate(names) if name == "Unnamed: 0"]
@@ -152,6 +155,8 @@ def _of_frame(results: Iterable[Parsed]) -> Parsed:
 
 def _first_rows(frame: Any) -> Any:
     """Of a Dask frame. Where a filter has emptied the first partition, the types must do."""
+    if len(frame.columns) == 2 and all(dtype.kind in "iu" for dtype in frame.dtypes):
+        return frame._meta  # nothing is in doubt, and a partition may cost a whole shuffle
     top = run_on_chunks("parse", lambda rows, _: rows.head(_SAMPLED_ROWS), frame, first_only=True)
     return top[0]
 

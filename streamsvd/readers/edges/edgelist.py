@@ -17,6 +17,7 @@ from streamsvd.ingest.pipeline import Prepared, Recipe, StorePath, ingest
 from streamsvd.ingest.stages import Stages
 from streamsvd.operators.stored import SparseMatrix
 from streamsvd.readers.edges.choosing import known_ends
+from streamsvd.readers.edges.ids import SPREADSHEET_ERRORS
 from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.edges.records import parse_text
 from streamsvd.readers.edges.samples import EdgeSource
@@ -214,9 +215,8 @@ def _prepare(
     parsed = stages.run("parse", parse)
     parts, examples = [ParsedPart(*part) for part in parsed["parts"]], parsed["examples"]
     has_text = not parts or any(any(part.text_bytes) for part in parts)
-    if options.comments == "auto" and has_text and "edgelike comment" in examples:
-        problem = f"It looks like an edge. {HASHTAG_ADVICE} If it is a comment, pass comments='#%'."
-        raise line_error(*examples["edgelike comment"], problem)  # type: ignore[call-arg]
+    if options.comments == "auto" and "edgelike comment" in examples:
+        _refuse_edgelike_comment(has_text, *examples["edgelike comment"])
     if "text id" in examples:
         _refuse_displaced_header(options, *examples["text id"])
     if not parts:
@@ -247,6 +247,15 @@ def _prepare(
         with stages.timed("ids"):
             refuse_strays(prepared, sources, parsed["files"], options)
     return prepared
+
+
+def _refuse_edgelike_comment(among_text: bool, file: str, number: int, text: str) -> None:
+    if text.startswith(SPREADSHEET_ERRORS):
+        problem = "Its first field is missing. Correct it, or pass comments='#%' to leave it out."
+        raise line_error(file, number, text, problem)
+    if among_text:
+        problem = f"It looks like an edge. {HASHTAG_ADVICE} If it is a comment, pass comments='#%'."
+        raise line_error(file, number, text, problem)
 
 
 def _refuse_displaced_header(options: EdgeOptions, file: str, number: int, text: str) -> None:

@@ -40,9 +40,11 @@ _SIGNED = [
         r"networkx.Graph(re.findall(r'\(.*?\)', line) for line in open(PATH))",
     ),
 ]
+_ADJACENCY = "an adjacency list"
+_LISTED_NAME = r"[^][,;|' ][^][,;|']*"
 _METIS = (
     "networkx.Graph({{node: {{int(other): {weight} for {others}}} for node, row in "
-    "enumerate(line.split() for line in open(PATH) if line[0] != '%') if node}})"
+    "enumerate(line.split() for line in open(PATH) if line[0] != '%') if 0 < node <= {n}}})"
 )
 _NUMBERED_NEIGHBOURS = (
     r"networkx.parse_adjlist((re.sub(r'[^\d#]+', ' ', line) for line in open(PATH) "
@@ -53,11 +55,13 @@ _NUMBERED_NEIGHBOURS = (
 def refuse_other_formats(head: Head) -> None:
     for line in (head.skipped, *head.comments[:1], *head.lines[:1]):
         if line.number == 1 and line.text.lower().startswith("%%matrixmarket"):
-            raise InputError(f"{head.file} is a Matrix Market file. Read it with read_mtx.")
+            raise InputError(
+                f"{head.file} is a Matrix Market file. Use read_mtx, or name it *.mtx."
+            )
     text = "\n".join(line.text[:2000] for line in head.lines)
-    signed = (found for found in _SIGNED if re.search(found[1], text, re.MULTILINE))
-    name, _, way_in = next(signed, None) or _neighbour_lists(head)
-    if name:
+    signed = ((name, way) for name, sign, way in _SIGNED if re.search(sign, text, re.MULTILINE))
+    if found := next(signed, None) or _ragged_lists(head) or _lists_in_one_field(head):
+        name, way_in = found
         matrix = f"streamsvd.as_operator({way_in.replace('PATH', repr(str(head.file)))})"
         raise InputError(
             f"{head.file} is not an edge list: its format is {name}. In Python, this reads it:\n"
@@ -66,26 +70,55 @@ def refuse_other_formats(head: Head) -> None:
         )
 
 
-def _neighbour_lists(head: Head) -> tuple[str, str, str]:
-    """The format of a file that has a line for each node, or no name if it has not."""
+def _ragged_lists(head: Head) -> tuple[str, str] | None:
+    """The format and the way in, if the file has a line of any length for each node."""
     rows = [row[: filled_width(row)] for row in head.rows]
     numbered = all(re.fullmatch(r"[\d\s,;:|\[\]]+", line.text) for line in head.lines)
     if numbered:
         rows = [re.findall(r"\d+", line.text) for line in head.lines]
     widths = [len(row) for row in rows]
-    # A few bad lines in an edge list make no adjacency list.
     usual = max(widths, key=widths.count, default=0)
-    if len(set(widths)) < 3 or (usual < 4 and 5 * widths.count(usual) > 4 * len(rows)):
-        return "", "", ""
+    # A few bad lines in an edge list make no adjacency list.
+    if len(set(widths)) < 3 or (usual < 4 and widths.count(usual) > 0.8 * len(rows)):
+        return None
     if numbered and head.separator == WHITESPACE and (way_in := _metis(rows)):
-        return "METIS", "", way_in
+        return "METIS", way_in
     nodes = {row[0] for row in rows if row}
-    if len(nodes) == len(rows) and numbered:
-        return "an adjacency list", "", _NUMBERED_NEIGHBOURS
-    if len(nodes) == len(rows) and any(nodes.intersection(row[2:]) for row in rows):
+    if len(nodes) < len(rows) or widths.count(2) > len(rows) / 2:
+        return None
+    if numbered:
+        return _ADJACENCY, _NUMBERED_NEIGHBOURS
+    # The second field of a Cytoscape file is a relation, and never a node.
+    if all(
+        any(nodes.intersection(row[part]) for row in rows) for part in (slice(1, 2), slice(2, None))
+    ):
         delimiter = None if head.separator == WHITESPACE else head.separator
-        return "an adjacency list", "", f"networkx.read_adjlist(PATH, delimiter={delimiter!r})"
-    return "", "", ""
+        return _ADJACENCY, f"networkx.read_adjlist(PATH, delimiter={delimiter!r})"
+    return None
+
+
+def _lists_in_one_field(head: Head) -> tuple[str, str] | None:
+    """The same, if each line has a node and then a field that lists others."""
+    nodes = {row[0]: row[1] for row in head.rows if len(row) == 2}
+    if len(nodes) < len(head.rows):
+        return None
+    pattern = r"\d+" if all(node.isdecimal() for node in list(nodes)[1:]) else _LISTED_NAME
+    lists = [re.findall(pattern, field) for field in nodes.values()]
+    several = [len(nodes.keys() & names) > 1 for names in lists]
+    if not any(
+        is_long and re.search("[ ,;|]", field)
+        for is_long, field in zip(several, nodes.values(), strict=True)
+    ):
+        return None
+    has_header = not nodes.keys() & lists[0] and not any(
+        head.rows[0][0] in names for names in lists
+    )
+    start = head.lines[has_header].number - 1
+    rows = f"list(csv.reader(open(PATH), delimiter={head.separator!r}))[{start}:]"
+    return (
+        _ADJACENCY,
+        f"networkx.Graph({{row[0]: re.findall({pattern!r}, row[1]) for row in {rows} if row}})",
+    )
 
 
 def _metis(rows: list[Row]) -> str | None:
@@ -98,6 +131,6 @@ def _metis(rows: list[Row]) -> str | None:
     if int(rows[0][0]) < max([*neighbours, len(rows) - 1]):
         return None
     if not weighted:
-        return _METIS.format(weight="{}", others=f"other in row[{skip}:]")
+        return _METIS.format(n=rows[0][0], weight="{}", others=f"other in row[{skip}:]")
     pairs = f"other, weight in zip(row[{skip}::2], row[{skip + 1}::2])"
-    return _METIS.format(weight="{'weight': float(weight)}", others=pairs)
+    return _METIS.format(n=rows[0][0], weight="{'weight': float(weight)}", others=pairs)

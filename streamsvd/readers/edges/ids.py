@@ -15,7 +15,9 @@ from streamsvd.readers.text.numbers import MISSING_NUMBERS, is_number
 SKIP_ADVICE = "Correct it, or pass on_bad_lines='skip'."
 TOO_MANY_ADVICE = "So many lines cannot be read that the columns may not be what they seem."
 
-_NULLS = (*MISSING_NUMBERS, "-", "none", "Null", "nil", "NaT", "missing")
+SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
+
+_NULLS = (*MISSING_NUMBERS, *SPREADSHEET_ERRORS, "-", "none", "Null", "nil", "inf", "-inf", "Inf")
 _NEVER_A_NAME = "\\N"
 
 

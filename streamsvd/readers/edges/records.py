@@ -210,8 +210,10 @@ class _BlockParser:
                 if status == parsing.NEEDS_TEXT:
                     self._as_text[detail] = True
                 else:  # an earlier line may have a fault that the tokenizer cannot see
-                    problem, skippable = self._describe(status, detail), status != parsing.TOO_LONG
-                    fault, size = self._bad_line(offset, problem, skippable), offset
+                    # To skip half of a field that spans lines would leave the other half.
+                    skippable = status in (parsing.RAGGED, parsing.EMPTY_FIELD)
+                    fault = self._bad_line(offset, self._describe(status, detail), skippable)
+                    size = offset
 
             records, comments, blanks, bad_lines, first_bad, edgelike = tallies.tolist()
             columns = [
@@ -316,7 +318,10 @@ class _BlockParser:
             fields = f"{detail} field{'s' * (detail != 1)}"
             problem = f"It has {fields}, not {self.layout.width}, with sep={separator!r}."
         elif status == parsing.BAD_QUOTE:
-            problem = "A quoted field must close just before a separator or the end of its line."
+            problem = (
+                "A quoted field must close just before a separator or the end of its line. If "
+                "fields span lines, read the file with pandas and pass the frame."
+            )
         else:
             problem = f"Its {'id' if detail < len(self.layout.id_columns) else 'weight'} is empty."
         return problem

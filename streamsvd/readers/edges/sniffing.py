@@ -163,7 +163,7 @@ def _sample(head: Head, options: EdgeOptions) -> tuple[FirstRows, int]:
     rows = head.rows
     width = _data_width(rows[min(len(rows) // 2, MOST_TITLES) :] if len(rows) > 2 else rows)
     wordy = list(takewhile(lambda row: not is_number(row[0]), rows[:MOST_TITLES]))
-    titles = len(list(takewhile(lambda row: not filled_width(row) <= width <= len(row), wordy)))
+    titles = len(list(takewhile(lambda row: not 1 < filled_width(row) <= width <= len(row), wordy)))
     top = titles = 0 if options.header is False else min(titles, len(rows) - 1)
     names, settings = None, dict[str, object]()
     if options.header is not False:
@@ -180,7 +180,7 @@ def _sample(head: Head, options: EdgeOptions) -> tuple[FirstRows, int]:
             names = [""] * has_row_names + names
             width = max(width, len(names))
             names += [""] * (width - len(names))
-        elif titles and not all(map(is_number, rows[titles][:2])):
+        elif titles and width > 1 and not all(map(is_number, rows[titles][:2])):
             if options.on_bad_lines == "skip":
                 top = 0
             else:

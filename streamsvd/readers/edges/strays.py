@@ -85,7 +85,7 @@ def _is_odd(graph: "_Nodes", file: _File, ids: Sequence[str], end: int) -> bool:
     if named and len(rows) > 1 and looks(ids[0]) not in {looks(row[columns[0]]) for row in rows}:
         return True
     # A small file may well end with a pair of its own, as may one whose nodes are numbered in turn.
-    if file.records <= (20 if end else 3) or (end and graph.has_no_gaps):
+    if file.records <= (20 if end else 3 - named) or (end and graph.has_no_gaps):
         return False
     if (
         end

@@ -45,6 +45,7 @@ def entries(A):
         '# a "comment\n1 2\n% another\n#4 5\n2 3\n30 1\n',
         "left right\n1 2\n2 3\n30 1\n",
         "My graph\n\nsource target\n1 2\n2 3\n30 1\n",
+        "A report,\n,\n1,2\n2,3\n30,1\n",
         "Edges of my graph\nu,v\n1,2\n2,3\n30,1\n",
         "Exported today,\nSource,Target\n1,2\n2,3\n30,1\n",
         '"sep=,"\n1,2\n2,3\n30,1\n',

@@ -1,5 +1,6 @@
 """A file is read rightly or asked about, and each answer that an error offers is right."""
 
+import csv
 import gzip
 import re
 import shlex
@@ -59,7 +60,7 @@ def refusal(*arguments, **options):
 
 def advice(message, cue):
     """What the error says to pass, in the sentence that has `cue`."""
-    return re.search(rf"{cue}[^\n]*?[Pp]ass (.*?)(?: or .*)?\.(?:$|\s)", message)[1]
+    return re.search(rf"{cue}[^\n]*?[Pp]ass (.*?)(?: (?:or|to) .*)?\.(?:$|\s)", message)[1]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +123,10 @@ QUESTIONS = [
     (RING + "end\n", "Correct", both_ways(RING_EDGES)),
     ("taller,shorter\n" + WOOD, "a header", both_ways(WOOD_EDGES)),
     ("Taller,Shorter\n" + WOOD, "", both_ways(WOOD_EDGES)),
+    ("caller,callee\nann,bob\nbob,eve\n", "a header", both_ways([("ann", "bob"), ("bob", "eve")])),
+    (RING + "#N/A 5\n", "missing", both_ways(RING_EDGES)),
+    (WOOD + "#oak,ash\n" + WOOD, "can start", both_ways(WOOD_EDGES | {("#oak", "ash"): 1})),
+    ("from to weight\n1 2 0,5\n", "decimal mark", both_ways({(1, 2): 0.5})),
     ("Trees\n" + WOOD, "a title", both_ways(WOOD_EDGES)),
     (WOOD + "TOTAL,SIX\n", "a footer", both_ways(WOOD_EDGES)),
     ("CITES\nNONE\n7\ta\t|\tb\n9\tb\t|\tc\n5\tc\t|\ta\n", "without weights", cycle("a", "b", "c")),
@@ -173,6 +178,12 @@ def test_stated_options():
         ),
         ("neighbours_in_one_field.tsv", "adjacency list", cycle(0, 1, 2) | both_ways([(0, 3)])),
         ("a b c d\nb c\nc\n", "adjacency list", both_ways(["ab", "ac", "ad", "bc"])),
+        ("0\t1,2\n1\t0,2\n2\t0,1\n", "adjacency list", cycle("0", "1", "2")),
+        (
+            "node,links\na,\"['b', 'c d']\"\nb,\"['c d']\"\nc d,[]\n",
+            "adjacency list",
+            cycle("a", "b", "c d"),
+        ),
         ("tiny.gml", "GML", both_ways([(0, 1)])),
         ("pajek.net", "Pajek", both_ways(["12", "34"])),
         (
@@ -209,7 +220,7 @@ def test_other_formats_are_named_with_a_way_in(file, case, name, expected):
     assert name in message.replace(str(file(case)), "")
     code = re.search(r"    A = (.*)", message)[1]
     assert code in CliRunner().invoke(main, ["svd", str(file(case)), "-k", "1"]).output
-    modules = {"streamsvd": ss, "networkx": networkx, "sklearn": sklearn, "re": re}
+    modules = {"streamsvd": ss, "networkx": networkx, "sklearn": sklearn, "re": re, "csv": csv}
     assert entries(eval(code, modules)) == expected
 
 
