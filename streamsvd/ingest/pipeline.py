@@ -185,6 +185,8 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
         runs = Runs(stages.folder / "relabel", made["runs"], made["stride"], merging.value_columns)
         merged = stages.run("sort", partial(sorter.merge_runs, runs), ["relabel"])
     except RepeatedEntry as repeat:
+        if not prepared.ids:
+            raise
         row_ids = prepared.ids["row_ids"]
         sides = zip([row_ids, prepared.ids.get("col_ids", row_ids)], repeat.args, strict=True)
         pair = tuple(ids.read(position, position + 1).tolist()[0] for ids, position in sides)

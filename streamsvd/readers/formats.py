@@ -22,7 +22,7 @@ from streamsvd.readers.arrays.sparse import from_networkx, from_sparse
 from streamsvd.readers.arrays.tenx import open_10x_folder, tenx_files
 from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
 from streamsvd.readers.edges.mtx import read_mtx
-from streamsvd.readers.frames import is_arrow, is_dask_frame, is_pandas
+from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pandas
 from streamsvd.readers.tables import sources as tables
 from streamsvd.runtime.location import Location
 from streamsvd.storage.group import Store, is_store
@@ -192,6 +192,7 @@ _OBJECTS = (
     Format("operator", lambda x: isinstance(x, Operator), lambda x: x),
     Format("array", lambda x: isinstance(x, np.ndarray | list | tuple), from_array),
     Format("xarray", _of_library("xarray"), _read_xarray),
+    Format("arrow", is_batched, tables.from_arrow),
     Format("sparse", _is_sparse, from_sparse),
     Format("pandas", is_pandas, tables.from_pandas),
     Format("dask frame", is_dask_frame, tables.from_dask_frame),

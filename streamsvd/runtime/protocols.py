@@ -6,14 +6,14 @@ from typing import Any
 
 from streamsvd.runtime.settings import setting
 
-_ALIASES = {"s3a": "s3", "gcs": "gs", "http": "https", "ssh": "sftp", "az": "abfs", "abfss": "abfs"}
+_ALIASES = {"s3a": "s3", "gcs": "gs", "ssh": "sftp", "az": "abfs", "abfss": "abfs"}
 _LOGINS = ("sftp", "ftp", "smb", "webdav")
 # Names of options that only these protocols take.
 _OWN_OPTIONS = {
     ("s3",): "key secret profile endpoint_url region_name config_kwargs aws_access_key_id",
     ("gs",): "project",
     ("abfs",): "account_name account_key connection_string sas_token tenant_id",
-    ("https",): "headers auth cookies params proxy ssl trust_env",
+    ("http", "https"): "headers auth cookies params proxy ssl trust_env",
     ("sftp",): "key_filename pkey look_for_keys allow_agent",
     _LOGINS: "username password",
 }
@@ -54,7 +54,7 @@ def _meant_for(protocol: str, options: Mapping[str, Any], with_url: bool) -> dic
     elif in_use:
         meant = family in in_use
     else:
-        meant = family not in _WRAPPERS and (with_url or family not in ("https", *_LOGINS))
+        meant = family not in _WRAPPERS and (with_url or family not in ("http", "https", *_LOGINS))
     return dict(options) if meant else {}
 
 

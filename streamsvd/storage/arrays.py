@@ -177,7 +177,7 @@ class ChunkedArray:
         yield rows
         self.write(start, rows)
 
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self, dimensions: Sequence[str] = ()) -> dict[str, Any]:
         grid = [self.chunk_rows, *(max(size, 1) for size in self.shape[1:])]
         return {
             "zarr_format": 3,
@@ -191,11 +191,11 @@ class ChunkedArray:
                 {"name": "bytes", "configuration": {"endian": "little"}},
                 {"name": "crc32c"},
             ],
-        }
+        } | ({"dimension_names": list(dimensions)} if dimensions else {})
 
-    def write_metadata(self) -> None:
+    def write_metadata(self, dimensions: Sequence[str] = ()) -> None:
         self.location.make_folder()
-        write_json(self.location / "zarr.json", self.metadata())
+        write_json(self.location / "zarr.json", self.metadata(dimensions))
 
     def for_workers(self) -> Panel:
         require_visible(self.location / "zarr.json", "the store")

@@ -22,11 +22,18 @@ from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.scratch import require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MARKER = "zarr.json"
 _UNFINISHED = ".streamsvd-unfinished"
 _REPLACED = ".streamsvd-replaced"
 _MOVING = "streamsvd-moving"
+# By kind of store, the dimensions that its arrays share. Any other is named after its array.
+_IDS = {"row_ids": ("row",), "col_ids": ("column",)}
+_DIMENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "dense": _IDS | {"values": ("row", "column")},
+    "svd": _IDS | {"U": ("row", "component"), "s": ("component",), "V": ("column", "component")},
+    "eigh": _IDS | {"eigenvalues": ("component",), "eigenvectors": ("row", "component")},
+}
 
 
 class Store:
@@ -81,15 +88,16 @@ class Store:
                 _require_json(self.location / group / _MARKER, _group({}))
             for name in self:
                 array = self[name]
-                _require_json(array.location / _MARKER, array.metadata())
+                dimensions = _dimensions(self.kind, name, array) if self.version > 1 else []
+                _require_json(array.location / _MARKER, array.metadata(dimensions))
                 run("verify", partial(_read_chunks, array), _chunk_ranges(array))
 
 
 class StoreWriter:
     """A store in the making. See `write_store`."""
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self, location: Location, kind: str) -> None:
+        self.location, self.kind = location, kind
         self.attributes: dict[str, Any] = {}
         self.arrays: dict[str, ChunkedArray] = {}
         self._groups: set[str] = set()
@@ -100,7 +108,7 @@ class StoreWriter:
         """An array for tasks to `write`, chunk by chunk. A name may have one slash."""
         array = ChunkedArray(self.location / name, shape, dtype, chunk_rows)
         require_space(total_bytes(array), f"Writing {name}", self.location)
-        array.write_metadata()
+        array.write_metadata(_dimensions(self.kind, name, array))
         if (group := name.rpartition("/")[0]) and group not in self._groups:
             self._groups.add(group)
             write_json(self.location / group / _MARKER, _group({}))
@@ -119,7 +127,7 @@ class StoreWriter:
         )
         return array
 
-    def _seal(self, kind: str) -> None:
+    def _seal(self) -> None:
         arrays = {
             name: {
                 "shape": array.shape,
@@ -131,7 +139,7 @@ class StoreWriter:
         }
         manifest = {
             "version": FORMAT_VERSION,
-            "kind": kind,
+            "kind": self.kind,
             "attributes": self.attributes,
             "arrays": arrays,
         }
@@ -156,9 +164,9 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
             (staging / "probe").write(b"seen")
             require_visible(staging / "probe", "the folder to write")
             (staging / "probe").remove()
-            writer = StoreWriter(staging)
+            writer = StoreWriter(staging, kind)
             yield writer
-            writer._seal(kind)
+            writer._seal()
             _publish(staging, location, replaced)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -220,6 +228,14 @@ def _manifest(location: Location) -> dict[str, Any]:
     if (group.get("zarr_format"), group.get("node_type")) != (3, "group"):
         raise StoreError(f"{marker} is damaged.")
     return unsealed(manifest, marker)
+
+
+def _dimensions(kind: str, name: str, array: ChunkedArray) -> list[str]:
+    """xarray opens only arrays whose dimensions have names, each name with one length."""
+    is_column = kind == "columns" and "/" not in name
+    shared = ("row",) if is_column else _DIMENSIONS.get(kind, {}).get(name, ())
+    own = [f"{name.replace('/', '_')}_axis_{axis}" for axis in range(len(array.shape))]
+    return [*shared, *own[len(shared) :]]
 
 
 def _require_json(file: Location, expected: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -28,6 +29,17 @@ Columns = dict[str, Any]
 # For a cell as it is decoded and converted. Text is a guess.
 CELL_BYTES = {"number": 32, "text": 128}
 _LEAST_ROWS_A_TASK = 1 << 15
+#: Below this, float64 holds every integer.
+EXACT_INTEGERS = 2**53
+
+
+class ColumnKinds(dict[str, str]):
+    """The kind of each column, which is also found under its name in another letter case."""
+
+    def __missing__(self, name: str) -> str:
+        if len(alike := _by_folded_name(self).get(str(name).casefold(), [])) != 1:
+            raise KeyError(name)
+        return self[alike[0]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,9 @@ class TableRows:
         """One pass of ``function(batch, first_row, *output_blocks)``."""
         if not columns:
             raise InputError("A pass over a table needs at least one column.")
-        require_columns(columns, list(self.kinds))
+        given, columns = list(columns), require_columns(columns, list(self.kinds))
+        if given != columns:
+            function = partial(_with_names, function, dict(zip(given, columns, strict=True)))
         self._require_certain(columns)
         with job(name):
             written = sum(out.row_bytes for out in outputs)
@@ -121,19 +135,38 @@ class TableRows:
 def batches(part: Part, kinds: Mapping[str, str], rows: slice, step: int) -> Iterator[Columns]:
     for arrays in part.batches(list(kinds), rows, step):
         pairs = zip(kinds.items(), arrays, strict=True)
-        yield {name: _converted(array, kind) for (name, kind), array in pairs}
+        yield {name: _converted(array, kind, name) for (name, kind), array in pairs}
 
 
 def require_columns(
-    names: Sequence[str], known: Sequence[str], where: object = "The table"
-) -> None:
-    """Refuse a name that is not among `known`."""
-    present = set(known)
+    names: Iterable[str], known: Sequence[str], where: object = "The table"
+) -> list[str]:
+    """`names` as `known` spells them. Another letter case will do if only one column has it."""
+    present, folded = set(known), _by_folded_name(known)
+    found, spellings = [], dict[str, str]()
     for name in names:
-        if name not in present:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
+        alike = [name] if name in present else folded.get(str(name).casefold(), [])
+        if len(alike) != 1:
+            close = alike or difflib.get_close_matches(name, known, 1)
+            hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
             raise InputError(f"{where} has no column {name!r}.{hint} It has: {some(known, 30)}.")
+        if (other := spellings.setdefault(alike[0], name)) != name:
+            raise InputError(f"{where} has one column for both {other!r} and {name!r}.")
+        found.append(alike[0])
+    return found
+
+
+def _by_folded_name(names: Iterable[str]) -> dict[str, list[str]]:
+    folded: dict[str, list[str]] = {}
+    for name in names:
+        folded.setdefault(name.casefold(), []).append(name)
+    return folded
+
+
+def _with_names(
+    function: Callable[..., Any], names: Mapping[str, str], batch: Columns, *others: Any
+) -> Any:
+    return function({given: batch[name] for given, name in names.items()}, *others)
 
 
 def some(names: Sequence[str], most: int) -> str:
@@ -162,15 +195,36 @@ def _spans(parts: Sequence[Part], workers: int) -> list[list[slice]]:
     return shares
 
 
-def _converted(array: Any, kind: str) -> Any:
-    if isinstance(array, np.ndarray) and kind == "number":
+def _converted(array: Any, kind: str, name: str) -> Any:
+    if isinstance(array, np.ndarray) and kind == "number" and array.dtype.kind not in "iu":
         return np.ascontiguousarray(array, np.float64)
     import pyarrow as pa
 
-    if isinstance(array, np.ndarray):
-        array = pa.array(array, from_pandas=True)
-    elif isinstance(array, pa.ChunkedArray):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    array = as_arrow(array)
     if kind == "text":
         return array.cast(pa.string())
-    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    numbers = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if pa.types.is_integer(array.type) or getattr(array.type, "scale", None) == 0:
+        for at in np.flatnonzero(np.abs(numbers) >= EXACT_INTEGERS):
+            if (exact := int(array[at].as_py())) != int(numbers[at]):
+                raise InputError(altered_digits(name, str(exact), [name]))
+    return numbers
+
+
+def as_arrow(array: Any) -> Any:
+    """One of a part's columns as a plain Arrow array."""
+    import pyarrow as pa
+
+    if isinstance(array, np.ndarray):
+        return pa.array(array.astype(array.dtype.newbyteorder("="), copy=False), from_pandas=True)
+    if isinstance(array, pa.ChunkedArray):
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return array
+
+
+def altered_digits(name: str, example: str, columns: Sequence[str]) -> str:
+    return (
+        f"Column {name!r} holds {example}, which as a number would be {float(example):.0f}. If "
+        f"these are codes or ids, pass text={list(columns)} to read_table. If they are amounts, "
+        f"pass numbers={list(columns)}."
+    )

@@ -15,13 +15,14 @@ from streamsvd.operators.source import Source
 from streamsvd.operators.table.parts import MatrixPart, Part
 from streamsvd.operators.table.rows import (
     CELL_BYTES,
+    ColumnKinds,
     Columns,
     TableRows,
     batches,
     require_columns,
     some,
 )
-from streamsvd.operators.table.views import RecodedPart, some_rows
+from streamsvd.operators.table.views import RecodedPart, RoundedPart, some_rows
 from streamsvd.panels.rearranging import take
 from streamsvd.panels.sweeps import Combine, Output, add_up
 from streamsvd.runtime.scheduler import job
@@ -51,7 +52,7 @@ class Table(Operator):
         row_labels: Panel | None = None,
         doubts: Mapping[str, str] | None = None,
     ) -> None:
-        self.columns, self.kinds = tuple(kinds), dict(kinds)
+        self.columns, self.kinds = tuple(kinds), ColumnKinds(kinds)
         self._rows = TableRows([part for part in parts if part.n_rows], self.kinds, doubts or {})
         numeric = [name for name in kinds if kinds[name] == "number"]
         gather = partial(self._rows.as_matrix, numeric, dtype)
@@ -83,8 +84,7 @@ class Table(Operator):
                     "text, or choose rows with select(rows=...)."
                 )
             return super().__getitem__(index)
-        names = list(map(str, index))
-        require_columns(names, self.columns)
+        names = require_columns(map(str, index), self.columns)
         kinds = {name: self.kinds[name] for name in names}
         return Table(self._rows.parts, kinds, self.dtype, self.row_labels, self._rows.doubts)
 
@@ -105,11 +105,16 @@ class Table(Operator):
 
     def with_text(self, columns: Iterable[str]) -> "Table":
         """The same table, with `columns` taken as text."""
-        names = list(columns)
-        require_columns(names, self.columns)
+        names = require_columns(columns, self.columns)
         doubts = {name: doubt for name, doubt in self._rows.doubts.items() if name not in names}
         kinds = self.kinds | dict.fromkeys(names, "text")
         return Table(self._rows.parts, kinds, self.dtype, self.row_labels, doubts)
+
+    def with_rounding(self, columns: Iterable[str]) -> "Table":
+        """The same table, where integers beyond 2^53 in `columns` are rounded and not refused."""
+        names = frozenset(require_columns(columns, list(self.col_ids), "The table's numbers"))
+        parts = [RoundedPart(part, names) for part in self._rows.parts]
+        return Table(parts, self.kinds, self.dtype, self.row_labels, self._rows.doubts)
 
     def recode(self, codes: Mapping[str, Any], columns: Iterable[str] | None = None) -> "Table":
         """The same table with words as numbers, lazily: ``recode({"y": 1, "n": 0})``.
@@ -118,7 +123,7 @@ class Table(Operator):
         """
         text = [name for name in self.columns if self.kinds[name] == "text"]
         names = text if columns is None else [columns] if isinstance(columns, str) else [*columns]
-        require_columns(names, text, "The table's text")
+        names = require_columns(names, text, "The table's text")
         try:
             numbers = {str(word): float(code) for word, code in codes.items()}
         except (TypeError, ValueError):

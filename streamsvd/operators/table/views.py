@@ -11,6 +11,7 @@ import numpy as np
 
 from streamsvd.errors import InputError
 from streamsvd.operators.table.parts import Part
+from streamsvd.operators.table.rows import as_arrow
 from streamsvd.panels.rearranging import take
 from streamsvd.panels.sweeps import lazy
 from streamsvd.storage.arrays import Panel
@@ -54,8 +55,7 @@ class RecodedPart(_View):
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        words = pa.array(array, from_pandas=True) if isinstance(array, np.ndarray) else array
-        words = words.cast(pa.string())
+        words = as_arrow(array).cast(pa.string())
         places = pc.index_in(words, pa.array(list(self.codes), pa.string()))
         if places.null_count > words.null_count:
             unknown = words.filter(pc.is_null(places)).drop_null()[0].as_py()
@@ -64,6 +64,30 @@ class RecodedPart(_View):
                 "Give it one (NaN for missing), or leave the column out."
             )
         return pa.array(list(self.codes.values()), pa.float64()).take(places)
+
+
+@dataclass(frozen=True)
+class RoundedPart(_View):
+    """Another part, whose `columns` are float64 even where that rounds an integer."""
+
+    columns: frozenset[str]
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        for arrays in self.part.batches(columns, rows, step):
+            yield [
+                as_arrow(array).cast("float64", safe=False) if name in self.columns else array
+                for name, array in zip(columns, arrays, strict=True)
+            ]
+
+
+@dataclass(frozen=True)
+class RenamedPart(_View):
+    """Another part, which calls some columns by the `names` that they map to."""
+
+    names: Mapping[str, str]
+
+    def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
+        return self.part.batches([self.names.get(name, name) for name in columns], rows, step)
 
 
 @dataclass(frozen=True)

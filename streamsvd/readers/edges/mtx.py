@@ -21,7 +21,7 @@ from streamsvd.ingest.pipeline import (
     ingest,
     require_supported,
 )
-from streamsvd.ingest.sorting import Block, Merging
+from streamsvd.ingest.sorting import Block, Merging, RepeatedEntry
 from streamsvd.ingest.stages import Stages
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.stored import SparseMatrix
@@ -46,7 +46,7 @@ def read_mtx(
     dtype: DTypeLike | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> SparseMatrix:
-    """Read a Matrix Market file as a sparse matrix, in one pass and within the memory limit.
+    """Read a Matrix Market file as a sparse matrix, within the memory limit.
 
     The file may be in coordinate or array form; real, integer or pattern; general, symmetric or
     skew-symmetric; and compressed. Repeated entries add, and zeros stay stored.
@@ -65,9 +65,13 @@ def read_mtx(
         raise InputError(f"read_mtx reads one file, but was given {1 + len(others)}, from {file}.")
     name = None if dtype is None else checked_dtype(dtype).name
     identity = identity_of([file], {"format": "Matrix Market", "dtype": name})
-    return SparseMatrix(
-        ingest(partial(mtx_recipe, file, name), identity, store, overwrite, storage_options)
-    )
+    destination = store, overwrite, storage_options
+    try:
+        built = ingest(partial(mtx_recipe, file, name), identity, *destination)
+    except RepeatedEntry:  # a pattern needs values after all, which is rare
+        identity = identity and identity | {"repeats": "sum"}
+        built = ingest(partial(mtx_recipe, file, name, repeats=True), identity, *destination)
+    return SparseMatrix(built)
 
 
 @dataclass(frozen=True)
@@ -117,12 +121,16 @@ def _read_header(file: InputFile) -> _Header:
     return _Header(layout, shape, declared, symmetry)
 
 
-def mtx_recipe(file: InputFile, dtype: DTypeLike | None) -> Recipe:
-    """How to read a Matrix Market file, judged from its header."""
+def mtx_recipe(file: InputFile, dtype: DTypeLike | None, repeats: bool = False) -> Recipe:
+    """How to read a Matrix Market file. A pattern stores no values, unless it has `repeats`."""
     require_visible(file.location, "the input")
     header = _read_header(file)
     has_values, skew = header.layout.weight_column is not None, header.symmetry == "skew-symmetric"
-    merging = Merging(has_values or skew, symmetric=header.symmetry in ("symmetric", "hermitian"))
+    weighted, symmetric = (
+        has_values or skew or repeats,
+        header.symmetry in ("symmetric", "hermitian"),
+    )
+    merging = Merging(weighted, "sum" if weighted else "error", symmetric)
     stored = checked_dtype(dtype or (np.float64 if has_values else np.float32))
     # A count that the file is too small for should be reported as wrong, not as too large.
     records = min(header.declared, estimate_lines(file, 2 * header.layout.width))

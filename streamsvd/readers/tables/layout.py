@@ -35,6 +35,8 @@ class TextOptions:
     decimal: str | None
     thousands: str | None
     missing: tuple[str, ...]
+    numbers: tuple[str, ...]
+    totals: bool | None
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def find_layout(file: InputFile, options: TextOptions) -> TableLayout:
     implied = {".": ",", ",": "."}.get(options.thousands or "")
     decimal = options.decimal or implied or _decimal_mark(rows[header:], separator)
     quotes_text = header and head.lines[top].text.count('"') >= 2 * len(list(filter(None, rows[0])))
-    row_names = header and not rows[0][0] and bool(names[0])
+    # pandas writes "Unnamed: 0" for an index that it read as a column.
+    row_names = header and rows[0][0] in ("", "Unnamed: 0") and bool(names[0])
     marks = separator, decimal, options.thousands
     return TableLayout(file, *marks, names, row_names, quotes_text, head.lines[top + header])
 

@@ -5,16 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
 from streamsvd.operators.table.table import Table
+from streamsvd.operators.table.views import RoundedPart
 from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
 from streamsvd.readers.formats import PATH_TYPES, format_of, read_any
 from streamsvd.readers.tables import sources
+from streamsvd.readers.tables.indexes import index_columns
 from streamsvd.readers.tables.layout import TextOptions
-from streamsvd.readers.text.files import find_files, is_parquet
+from streamsvd.readers.tables.totals import refuse_totals, without_totals
+from streamsvd.readers.text.files import InputFile, find_files, is_parquet
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
+
+_MOST_SHEET_CELLS = 1 << 20
 
 
 def read_table(
@@ -22,7 +28,9 @@ def read_table(
     *,
     columns: Sequence[str] | None = None,
     text: Sequence[str] = (),
+    numbers: Sequence[str] = (),
     missing: Sequence[str] = (),
+    totals: bool | None = None,
     sep: str | None = None,
     header: bool | None = None,
     decimal: str | None = None,
@@ -39,15 +47,22 @@ def read_table(
     ----------
     source
         A path, URL, folder, glob or list of Parquet or CSV files, which may be compressed; a Zarr
-        array, or a Zarr group of columns; a pandas, Dask, Polars or Arrow frame; a dict of
-        columns; or an array, whose columns are named ``"0"``, ``"1"``, ...
+        array, or a Zarr group of columns; a pandas, Dask, Polars or Arrow frame, lazy frame or
+        reader; a dict of columns; or an array, whose columns are named ``"0"``, ``"1"``, ...
     columns
-        The columns to keep. By default, all.
+        The columns to keep. By default, all. Here and elsewhere, a name matches in any letter
+        case unless that fits several columns.
     text
         Columns to take as text although they look like numbers, such as postal codes.
+    numbers
+        Columns to take as numbers although that changes digits: ``007`` becomes 7, and an
+        integer beyond 2^53 is rounded. By default, using such a column is an error.
     missing
         Further spellings of a missing value in a text file, such as ``"-99"``. An empty field is
         always missing; ``NA``, ``NaN``, ``null`` and the like are so among numbers.
+    totals
+        Whether the last row of each file holds totals, and is left out. By default, one that
+        looks so is an error.
     sep, header, decimal
         A text file's separator, whether it has column names, and its decimal mark. By default
         they are judged from its first lines.
@@ -58,13 +73,15 @@ def read_table(
     storage_options
         fsspec options for a URL.
     """
-    chosen, forced = None if columns is None else _listed(columns), set(_listed(text))
+    chosen, forced = None if columns is None else _listed(columns), _listed(text)
+    gaps, amounts = tuple(_listed(missing)), tuple(_listed(numbers))
+    named = [*(chosen or []), *forced, *amounts]
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
     if thousands not in (None, ",", ".", " ", "'") or (thousands and thousands == decimal):
         raise InputError("thousands must be a comma, point, space or apostrophe, unlike decimal.")
-    if not (header is None or isinstance(header, bool)):
-        raise InputError(f"header must be True, False or None, not {header!r}.")
+    require_choice("header", header, (True, False, None))
+    require_choice("totals", totals, (True, False, None))
     if chosen == []:
         raise InputError("columns is empty. Name at least one, or leave it out to keep all.")
     if isinstance(source, PATH_TYPES):
@@ -80,13 +97,15 @@ def read_table(
             if not is_parquet(files):
                 from streamsvd.readers.tables.text import read_text_table
 
-                options = TextOptions(sep, header, decimal, thousands, tuple(_listed(missing)))
+                options = TextOptions(sep, header, decimal, thousands, gaps, amounts, totals)
                 return read_text_table(files, options, chosen, forced)
-            table = sources.from_parquet(files, chosen)
+            table = _from_parquet(files, chosen, named, totals)
         else:
-            table = _from_matrix_or_frame(source)
+            table = _from_matrix_or_frame(source, named)
+            table = table[:-1] if totals else table
     if missing:
         raise InputError("missing= is for text files. Elsewhere, a null or NaN is missing.")
+    table = table.with_rounding(amounts) if amounts else table
     table = table.with_text(forced) if forced else table
     return table if chosen is None else table[chosen]
 
@@ -104,12 +123,27 @@ def _is_nested(source: Sequence[Any]) -> bool:
     return bool(source) and isinstance(source[0], list | tuple | np.ndarray)
 
 
-def _from_matrix_or_frame(x: Any) -> Table:
+def _from_parquet(
+    files: Sequence[InputFile], columns: list[str] | None, named: list[str], totals: bool | None
+) -> Table:
+    described = sources.parquet_parts(files)
+    table = sources.from_parts(described, columns, named, None)
+    (part, schema), *others = described
+    # Totals come from a spreadsheet or a pivot table, which is one small file.
+    if totals is None and not others and part.n_rows * len(schema) <= _MOST_SHEET_CELLS:
+        kinds = dict.fromkeys(index_columns(schema), "text") | table.kinds
+        refuse_totals([RoundedPart(part, frozenset(table.col_ids))], kinds, [], part.file)
+    return without_totals(table, [[part] for part, _ in described]) if totals else table
+
+
+def _from_matrix_or_frame(x: Any, named: list[str]) -> Table:
     if isinstance(x, Mapping) or getattr(getattr(x, "dtype", None), "names", None):
         import pandas as pd
 
         x = pd.DataFrame(x, copy=False)
-    if format_of(x).name != "zarr":
+    if (name := format_of(x).name) == "arrow":
+        return sources.from_arrow(x, named)
+    if name != "zarr":
         return sources.from_matrix(read_any(x))
     node, location = (open_zarr(x), x) if isinstance(x, Location) else (x, None)
     if hasattr(node, "shape") or "encoding-type" in node.attrs:

@@ -1,10 +1,12 @@
 """Tables from data that is in columns already: frames, Parquet, panels and matrices."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 from urllib.parse import unquote
@@ -18,13 +20,24 @@ from streamsvd.operators.table.parts import (
     MatrixPart,
     PanelsPart,
     ParquetPart,
+    Part,
+    parquet_writer,
     write_part,
 )
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
+from streamsvd.operators.table.views import RenamedPart
 from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.arrays.zarr_arrays import ZarrVector
-from streamsvd.readers.frames import arrow_columns, is_counted, kind_of, read_footer
+from streamsvd.readers.frames import (
+    arrow_batches,
+    arrow_columns,
+    is_batched,
+    is_counted,
+    kind_of,
+    read_footer,
+)
+from streamsvd.readers.tables.indexes import index_columns, index_ids
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.numbers import is_number
 from streamsvd.runtime.location import Location
@@ -33,9 +46,6 @@ from streamsvd.runtime.scratch import Scratch
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.group import Store
 from streamsvd.storage.ids import Ids, read_ids
-
-# What pandas and Dask call an index without a name, when they write Parquet.
-_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 def from_column_store(store: Store) -> Table:
@@ -78,18 +88,45 @@ def from_matrix(A: Operator) -> Table:
 
 def from_pandas(frame: Any) -> Table:
     ids = None if is_counted(frame.index) else Ids(frame.index)
-    return from_arrow(_pandas_to_arrow(frame), ids)
+    return from_arrow(_pandas_to_arrow(frame), row_labels=ids)
 
 
-def from_arrow(frame: Any, row_labels: Any = None) -> Table:
+def from_arrow(frame: Any, named: Sequence[str] = (), row_labels: Panel | None = None) -> Table:
+    """A frame in memory is used in place, and a reader is copied to scratch."""
     import pyarrow as pa
 
-    table = frame if isinstance(frame, pa.Table) else pa.table(frame)
+    if is_batched(frame) or not hasattr(frame, "schema") or not hasattr(frame, "shape"):
+        return _from_batches(frame, named)
+    table = _usable(frame if isinstance(frame, pa.Table) else pa.table(frame))
+    return from_parts([(ArrowPart(table), table.schema)], None, named, "The frame", row_labels)
+
+
+def _from_batches(source: Any, named: Sequence[str] = ()) -> Table:
+    tables, scratch = map(_usable, filter(len, arrow_batches(source))), Scratch("table")
+    if (first := next(tables, None)) is None:
+        raise InputError("The table has no rows. A reader gives its rows only once.")
+    file, sizes = scratch.location / "rows", []
+    with parquet_writer(file, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table, row_group_size=len(table))
+            sizes.append(len(table))
+    part = ParquetPart(file, sizes, scratch=scratch)
+    return from_parts([(part, first.schema)], None, named, "The frame")
+
+
+def _usable(table: Any) -> Any:
+    """Arrow can neither pick rows from Polars' views of text nor write categories of them."""
+    import pyarrow as pa
+
     _distinct(table.column_names)
-    kinds, dtype = _kinds(table.schema)
-    if not len(table):
-        raise InputError("The table has no rows.")
-    return Table([ArrowPart(table.select(list(kinds)))], kinds, dtype, row_labels)
+    table = table.select([field.name for field in table.schema if kind_of(field.type)])
+    for at, field in enumerate(table.schema):
+        if getattr(field.type, "value_type", field.type) == pa.string_view():
+            column = table.column(at)
+            if pa.types.is_dictionary(field.type):
+                column = column.cast(pa.dictionary(field.type.index_type, pa.large_string()))
+            table = table.set_column(at, field.name, column.cast(pa.large_string()))
+    return table
 
 
 def _pandas_to_arrow(frame: Any) -> Any:
@@ -101,19 +138,26 @@ def _pandas_to_arrow(frame: Any) -> Any:
 def from_dask_frame(frame: Any) -> Table:
     scratch = Scratch("table")
     written = run_on_chunks("table", partial(_write_partition, scratch.location), frame)
-    filled = [(replace(part, scratch=scratch), schema) for part, schema in written if part.n_rows]
-    return _from_files(filled, None, "A partition of the frame")
+    kept = [(replace(part, scratch=scratch), schema) for part, schema in written]
+    return from_parts(kept, None, (), "A partition of the frame")
 
 
 def _write_partition(folder: Location, frame: Any, number: int) -> tuple[ParquetPart, Any]:
-    table = _pandas_to_arrow(frame)
+    table, index = _pandas_to_arrow(frame), frame.index
+    if type(index).__name__ == "RangeIndex":
+        span = {"start": index.start, "stop": index.stop, "step": index.step}
+        table = table.replace_schema_metadata({"pandas": json.dumps({"index_columns": [span]})})
+    else:
+        for level, ids in enumerate(arrow_columns(index.to_frame(allow_duplicates=True))):
+            table = table.append_column(f"__index_level_{level}__", ids)
     return write_part(folder / str(number), table), table.schema
 
 
-def from_parquet(files: Sequence[InputFile], columns: Sequence[str] | None) -> Table:
+def parquet_parts(files: Sequence[InputFile]) -> list[tuple[ParquetPart, Any]]:
+    """Each file's rows and Arrow schema, with the columns that folders named key=value hold."""
     import pyarrow as pa
 
-    # Folders named key=value hold the columns by which a data set was partitioned.
+    files = [file for file in files if file.format == "parquet"]
     keys = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", str(file))) for file in files]
     varying = [key for key in keys[0] if len({found.get(key) for found in keys}) > 1]
     values = {key: _partition_values([found.get(key) for found in keys]) for key in varying}
@@ -124,57 +168,66 @@ def from_parquet(files: Sequence[InputFile], columns: Sequence[str] | None) -> T
         for key, value in constants.items():
             schema = schema.append(pa.field(key, value.type))
         described.append((replace(part, constants=constants), schema))
-    return _from_files([pair for pair in described if pair[0].n_rows], columns, None)
+    return described
 
 
 def _partition_values(spelled: Iterable[str | None]) -> Any:
     import pyarrow as pa
 
+    from streamsvd.readers.tables.codes import first_code
+
     absent = (None, "__HIVE_DEFAULT_PARTITION__")
     values = [None if value in absent else unquote(value or "") for value in spelled]
     numeric = all(is_number(value) and "," not in value for value in values if value is not None)
-    return pa.array(values, pa.string()).cast(pa.float64() if numeric else pa.string())
+    text = pa.array(values, pa.string())
+    return text.cast(pa.float64()) if numeric and not first_code(text) else text
 
 
-def _from_files(
-    described: Sequence[tuple[ParquetPart, Any]], columns: Sequence[str] | None, what: str | None
+def from_parts(
+    described: Sequence[tuple[Part, Any]],
+    columns: Sequence[str] | None,
+    named: Sequence[str],
+    what: str | None,
+    row_labels: Panel | None = None,
 ) -> Table:
-    """A table of Parquet files, whose schemas must agree on the `columns`, by default on all."""
+    """Parts whose Arrow schemas must agree on the `columns`, by default on all.
+
+    A pandas index gives the row ids. It is a column too only if it is `named`.
+    """
     import pyarrow as pa
 
-    if not described:
+    if not (described := [pair for pair in described if pair[0].n_rows]):
         raise InputError("The table has no rows.")
-    names = columns or list({name: 0 for _, schema in described for name in _kinds(schema)[0]})
+    asked = {name.casefold() for name in [*(columns or []), *named]}
+    names: list[str] = []
     kinds: dict[str, str] = {}
-    dtypes = set()
+    parts: list[Part] = []
+    types = set()
     for part, schema in described:
+        place = what or str(getattr(part, "file", "The table"))
         _distinct(schema.names)
-        require_columns(names, list(_kinds(schema)[0]), what or part.file)
-        chosen = pa.schema(
-            [schema.field(name) for name in names if schema.field(name).type != pa.null()]
+        index = [name for name in index_columns(schema) if name.casefold() not in asked]
+        fields = {at.name: at.type for at in schema if at.name not in index and kind_of(at.type)}
+        if not parts:
+            names, first = require_columns(columns or fields, list(fields), place), place
+        own = require_columns(names, list(fields), place)
+        if not columns and len(fields) > len(names):
+            require_columns(fields, names, first)
+        parts.append(
+            part if own == names else RenamedPart(part, dict(zip(names, own, strict=True)))
         )
-        found, dtype = _kinds(chosen)
-        dtypes.add(dtype)
-        for name, kind in found.items():
-            if kinds.setdefault(name, kind) != kind:
+        for name, arrow_type in zip(names, map(fields.get, own), strict=True):
+            if arrow_type == pa.null():
+                continue
+            if kinds.setdefault(name, kind := str(kind_of(arrow_type))) != kind:
                 raise InputError(
-                    f"{what or part.file} holds {kind} in column {name!r}, but an earlier one "
-                    f"holds {kinds[name]}."
+                    f"{place} holds {kind} in column {name!r}, but an earlier one holds "
+                    f"{kinds[name]}."
                 )
+            types |= {arrow_type} if kind == "number" else set()
     ordered = {name: kinds.get(name, "number") for name in names}
-    return Table([part for part, _ in described], ordered, np.result_type(*dtypes))
-
-
-def _kinds(schema: Any) -> tuple[dict[str, str], type]:
-    """The columns that can be used, and the dtype of those that are numbers."""
-    import pyarrow as pa
-
-    found = {
-        field.name: kind_of(field.type) for field in schema if not _INDEX.fullmatch(field.name)
-    }
-    kinds = {name: kind for name, kind in found.items() if kind}
-    types = {field.type for field in schema if kinds.get(field.name) == "number"}
-    return kinds, np.float32 if types == {pa.float32()} else np.float64
+    dtype = np.float32 if types == {pa.float32()} else np.float64
+    return Table(parts, ordered, dtype, row_labels or index_ids(described))
 
 
 def _distinct(names: Iterable[Any]) -> list[str]:

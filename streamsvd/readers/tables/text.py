@@ -9,15 +9,19 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from streamsvd.errors import InputError
 from streamsvd.operators.table.parts import ParquetPart, parquet_writer
-from streamsvd.operators.table.rows import require_columns
+from streamsvd.operators.table.rows import altered_digits, require_columns
 from streamsvd.operators.table.table import Table
+from streamsvd.panels.rearranging import stack
 from streamsvd.panels.sweeps import add_up
+from streamsvd.readers.tables.codes import first_code, is_beyond_exact, may_hold_padded_digits
+from streamsvd.readers.tables.indexes import ColumnIds
 from streamsvd.readers.tables.layout import (
     LONGEST_ROW,
     NOT_UTF8,
@@ -25,6 +29,7 @@ from streamsvd.readers.tables.layout import (
     TextOptions,
     find_layout,
 )
+from streamsvd.readers.tables.totals import refuse_totals, without_totals
 from streamsvd.readers.text.dialect import WHITESPACE, filled_width
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.lines import Piece, cut_into_pieces, line_blocks, line_error
@@ -33,6 +38,7 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.runtime.scratch import Scratch, require_space
+from streamsvd.storage.ids import integers_if_plain
 
 _TRUE, _FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 # A column with this share of numbers, and no more distinct words, was meant as numbers.
@@ -42,17 +48,21 @@ _IRREGULAR_SPACING = re.compile(rb"\t|  |^ | \r?$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class _Words:
-    """Of a column's values: how many there are and look like numbers, and some that do not."""
+    """Of a column's values: how many there are and look like numbers, and some that do not.
+
+    `code` is a value whose digits would change if it were read as a number.
+    """
 
     filled: int = 0
     like_numbers: int = 0
     words: frozenset[str] = frozenset()
     example: str = ""
+    code: str = ""
 
     def __add__(self, other: "_Words") -> "_Words":
         words = self.words if len(self.words) > _FEW_WORDS else self.words | other.words
         counts = self.filled + other.filled, self.like_numbers + other.like_numbers
-        return _Words(*counts, words, self.example or other.example)
+        return _Words(*counts, words, self.example or other.example, self.code or other.code)
 
     @property
     def is_doubtful(self) -> bool:
@@ -63,23 +73,27 @@ class _ParsedPiece(NamedTuple):
     sizes: list[int]
     words: dict[str, _Words]
     error: InputError | None = None
+    integer_ids: bool = False
 
 
 def read_text_table(
-    files: Sequence[InputFile], options: TextOptions, columns: Sequence[str] | None, text: set[str]
+    files: Sequence[InputFile], options: TextOptions, columns: Sequence[str] | None, text: list[str]
 ) -> Table:
     """One pass; or two, if text turns up late in a column that began as numbers."""
     layouts = [find_layout(file, options) for file in files]
     names = [name for name in layouts[0].names if name]
-    require_columns([*(columns or []), *text], names, files[0])
-    for layout in layouts[1:]:
-        require_columns(columns or names, layout.names, layout.file)
-        require_columns([] if columns else list(filter(None, layout.names)), names, files[0])
+    chosen = require_columns(columns or names, names, files[0])
+    ids = names[0] if all(layout.row_names for layout in layouts) else None
+    parsed = list(dict.fromkeys([*chosen, *filter(None, [ids])]))
+    layouts[1:] = [_respelled(layout, parsed) for layout in layouts[1:]]
+    for layout in [] if columns else layouts[1:]:
+        require_columns(filter(None, layout.names), names, files[0])
     require_space(2 * sum(file.size or 0 for file in files), "Parsing the table")
-    declared = text | ({names[0]} if layouts[0].row_names else set())
+    declared = {*require_columns(text, names, files[0]), *names[: layouts[0].row_names]}
+    amounts = set(require_columns(options.numbers, names, files[0]))
     plan, scratch = current_plan(), Scratch("table")
     block_bytes = min(max(plan.task_bytes // 64, 1 << 10), 1 << 21)
-    parser = _Parser(tuple(columns or names), options.missing, block_bytes, declared, declared)
+    parser = _Parser(tuple(parsed), options.missing, block_bytes, declared, amounts, ids, declared)
     size = plan.share(sum(file.size or 0 for file in files), 4 * block_bytes, rounds=4)
     pieces = [
         (layout, piece)
@@ -106,7 +120,32 @@ def read_text_table(
         for output, result in zip(outputs, results, strict=True)
     ]
     kinds = {name: "text" if name in parser.text else "number" for name in parser.columns}
-    doubts = {
+    doubts, row_labels = _doubts(words), None
+    if ids is not None:
+        whole = all(result.integer_ids for result in results)
+        dtype = np.dtype(np.int64 if whole else object)
+        row_labels = stack(*(ColumnIds(part, [ids], dtype) for part in parts))
+    table = Table(parts, {name: kinds[name] for name in chosen}, np.float64, row_labels, doubts)
+    by_file: dict[int, list[ParquetPart]] = {id(layout): [] for layout in layouts}
+    for (layout, _), part in zip(pieces, parts, strict=True):
+        by_file[id(layout)].append(part)
+    if options.totals is None:
+        for file, own in zip(files, by_file.values(), strict=True):
+            refuse_totals(own, kinds, list(doubts), file)
+    return without_totals(table, list(by_file.values())) if options.totals else table
+
+
+def _respelled(layout: TableLayout, names: Sequence[str]) -> TableLayout:
+    """A later file must have the `names` of the first, in any letter case."""
+    own = require_columns(names, list(filter(None, layout.names)), layout.file)
+    spellings = dict(zip(own, names, strict=True))
+    return replace(layout, names=tuple(spellings.get(name, name) for name in layout.names))
+
+
+def _doubts(words: dict[str, _Words]) -> dict[str, str]:
+    """The error for each column that was kept as text, but may have been meant as numbers."""
+    codes = {name: tally.code for name, tally in words.items() if tally.code and not tally.example}
+    return {name: altered_digits(name, code, [name]) for name, code in codes.items()} | {
         name: f"Column {name!r} is mostly numbers, but {tally.example} is not one. If that "
         "means a missing value, name it in read_table(missing=[...]). If it is a number, pass "
         f"decimal= or thousands=. If the column is text, pass text=[{name!r}], or leave it "
@@ -114,17 +153,21 @@ def read_text_table(
         for name, tally in words.items()
         if tally.example and tally.is_doubtful
     }
-    return Table(parts, kinds, doubts=doubts)
 
 
 @dataclass(frozen=True)
 class _Parser:
-    """`text` names the columns taken for text, and `declared` those that are so beyond doubt."""
+    """`text` names the columns taken for text, and `declared` those that are so beyond doubt.
+
+    In `amounts`, 007 is 7. The column `ids` holds the row names.
+    """
 
     columns: tuple[str, ...]
     missing: tuple[str, ...]
     block_bytes: int
     declared: set[str]
+    amounts: set[str]
+    ids: str | None
     text: set[str] = field(default_factory=set)
 
     def first_words(self, layout: TableLayout, piece: Piece) -> set[str]:
@@ -139,7 +182,7 @@ class _Parser:
         schema = pa.schema(zip(self.columns, types, strict=True))
         sizes: list[int] = []
         words: dict[str, _Words] = {}
-        line = layout.first.number
+        line, integer_ids = layout.first.number, self.ids is not None
         try:
             with parquet_writer(output, schema) as writer:
                 for content in _record_blocks(piece, self.block_bytes):
@@ -149,29 +192,53 @@ class _Parser:
                     if len(arrays[0]) and set(words) <= self.text:
                         writer.write_table(pa.Table.from_arrays(arrays, schema=schema), 1 << 26)
                         sizes.append(len(arrays[0]))
+                        if integer_ids:
+                            row_names = arrays[self.columns.index(self.ids)]
+                            integer_ids = isinstance(integers_if_plain(row_names), np.ndarray)
         except InputError as error:
             return _ParsedPiece([], {}, error)
-        return _ParsedPiece(sizes, words)
+        return _ParsedPiece(sizes, words, None, integer_ids)
 
     def _typed(
         self, layout: TableLayout, content: bytes, line: int
     ) -> tuple[list[Any], dict[str, _Words]]:
         """A block's columns, and a tally for each that is not numbers."""
         fields = self._quickly(layout, content, numbers=True)
+        if fields and (unsure := self._maybe_codes(layout, content, fields)):
+            text = self._quickly(layout, content, numbers=False)
+            fields = text and fields | {
+                name: text[name] for name in unsure if first_code(text[name])
+            }
         fields = fields or self._quickly(layout, content, numbers=False)
         fields = fields or _carefully(layout, content, line)
         arrays, words = [], {}
         for name in self.columns:
             array = fields[name]
             if array.type == pa.string():
-                array = _nulled(pc.utf8_trim_whitespace(array), ("", *self.missing))
+                spelled, array = array, pc.utf8_trim_whitespace(array)
+                array = _nulled(array, ("", *self.missing))
                 if name not in self.declared:
-                    numbers, tally = _as_numbers(array, layout, name in self.text)
+                    numbers, tally = _as_numbers(
+                        array, layout, name in self.text, name in self.amounts
+                    )
                     if numbers is None:
                         words[name] = tally
                     array = array if numbers is None else numbers
+                if array.type == pa.string() and b'"' in content:
+                    array = _with_quoted_spaces(array, spelled, content, layout.separator)
             arrays.append(array)
         return arrays, words
+
+    def _maybe_codes(
+        self, layout: TableLayout, content: bytes, fields: dict[str, Any]
+    ) -> list[str]:
+        """The columns read as numbers whose spelling needs a second look."""
+        unsure = [
+            name for name in self.columns if name not in self.text and name not in self.amounts
+        ]
+        if unsure and may_hold_padded_digits(content, layout.separator):
+            return unsure
+        return [name for name in unsure if is_beyond_exact(fields[name])]
 
     def _quickly(self, layout: TableLayout, content: bytes, numbers: bool) -> dict[str, Any] | None:
         """Arrow's reading of a block, with or without `numbers` parsed, if the block is regular."""
@@ -269,7 +336,20 @@ def _record_blocks(piece: Piece, block_bytes: int) -> Iterator[bytes]:
         yield held
 
 
-def _as_numbers(strings: Any, layout: TableLayout, is_text: bool) -> tuple[Any, _Words]:
+def _with_quoted_spaces(trimmed: Any, spelled: Any, content: bytes, separator: str) -> Any:
+    """Spaces around a field are padding, but those within its quotes are data."""
+    if not pc.any(pc.not_equal(trimmed, spelled)).as_py():
+        return trimmed
+    edges = " \t" if separator == WHITESPACE else re.escape(separator)
+    quoted = re.findall(rf'(?<![^{edges}\r\n]) *"((?:[^"]|"")*+)"', content.decode())
+    padded = {text.replace('""', '"') for text in quoted if text != text.strip()}
+    is_data = pc.and_(pc.is_in(spelled, pa.array(padded, pa.string())), trimmed.is_valid())
+    return pc.if_else(is_data, spelled, trimmed)
+
+
+def _as_numbers(
+    strings: Any, layout: TableLayout, is_text: bool, is_amount: bool
+) -> tuple[Any, _Words]:
     """`strings` as numbers, or None and their tally. Numbers are not wanted if `is_text`."""
     values = _nulled(strings, MISSING_NUMBERS)
     if layout.thousands:
@@ -281,12 +361,13 @@ def _as_numbers(strings: Any, layout: TableLayout, is_text: bool) -> tuple[Any, 
     pattern = f"^(?i)({number_pattern(layout.decimal)}|[+-]?inf(inity)?)$"
     flags = pc.is_in(distinct, pa.array(_TRUE + _FALSE))
     wrong = distinct.filter(pc.invert(pc.or_(pc.match_substring_regex(distinct, pattern), flags)))
-    if len(wrong) or is_text:
+    code = None if is_amount else first_code(distinct)
+    if len(wrong) or is_text or code:
         alike = pc.match_substring_regex(distinct, LIKE_A_NUMBER)
         counted = len(values) - values.null_count, pc.sum(repeats.filter(alike)).as_py() or 0
         words = frozenset(distinct.filter(pc.invert(alike))[: _FEW_WORDS + 1].to_pylist())
         example = f"{wrong[0].as_py()[:40]!r} in {layout.file}" if len(wrong) else ""
-        return None, _Words(*counted, words, example)
+        return None, _Words(*counted, words, example, code or "")
     if pc.any(flags).as_py():
         for spellings, number in ((_TRUE, "1"), (_FALSE, "0")):
             values = pc.if_else(pc.is_in(values, pa.array(spellings)), number, values)

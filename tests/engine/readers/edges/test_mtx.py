@@ -56,6 +56,21 @@ def test_repeats_add_and_a_matrix_may_have_no_entries(tmp_path):
     assert (ss.read_mtx(path) @ np.ones(3)).tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("symmetry", ["general", "symmetric"])
+def test_repeats_in_a_pattern_add(symmetry, tmp_path, cramped, client):
+    path, store = tmp_path / "m.mtx", tmp_path / "m.zarr"
+    banner = f"%%MatrixMarket matrix coordinate pattern {symmetry}\n"
+    path.write_text(banner + "3 3 2\n2 1\n3 3\n")
+    assert not ss.read_mtx(path).weighted
+    path.write_text(banner + "3 3 5\n2 1\n3 3\n2 1\n3 2\n3 3\n")
+    expected = scipy.io.mmread(path).toarray()
+    with cramped(), ss.config(checkpoint=tmp_path / "progress"):
+        for _ in "built", "reused":
+            assert_array_equal(ss.read_mtx(path, store=store).to_numpy(), expected)
+    with client.as_current():
+        assert_array_equal(ss.read_mtx(path).to_numpy(), expected)
+
+
 @pytest.mark.parametrize(
     ("rest", "message"),
     [

@@ -154,7 +154,7 @@ def test_a_late_word_is_not_dropped_or_misread(tmp_path, cramped):
         with pytest.raises(ss.InputError, match="'x' is mostly numbers, but 'lost'"):
             ss.svd(table, 1)
         assert table[["y"]].to_numpy().sum() == 5002
-        assert read(tmp_path, text, missing=["lost"]).kinds["x"] == "number"
+        assert read(tmp_path, text, missing=["lost"], numbers=["x"]).kinds["x"] == "number"
     assert read(tmp_path, text, text=["x"]).head(1).x[0] == "007"
 
 

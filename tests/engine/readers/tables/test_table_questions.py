@@ -1,0 +1,240 @@
+"""A table is read rightly or asks, and following the question gives the right matrix."""
+
+import ast
+import re
+from pathlib import Path
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.dataset
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import streamsvd as ss
+from streamsvd.inference import PCA
+
+SMALL = Path(__file__).parents[3] / "fixtures" / "tables"
+VALUES = np.random.default_rng(0).normal(size=(60, 2))
+INDEXES = {
+    "named": pd.Index(np.arange(60) ** 2 + 10**17 + 1, name="id"),
+    "unnamed": pd.Index(np.arange(60)[::-1] * 7),
+    "range": pd.RangeIndex(100, 220, 2),
+    "text": pd.Index([f"{at:03}" for at in range(60)], name="code"),
+    "dates": pd.date_range("2020-01-01", periods=60, name="day"),
+    "levels": pd.MultiIndex.from_product([list("abc"), range(20)], names=["group", None]),
+    "default": pd.RangeIndex(60),
+}
+
+
+def parquet(frame, folder):
+    frame.to_parquet(folder / "t.parquet", row_group_size=25)
+    return folder / "t.parquet"
+
+
+def two_files(frame, folder):
+    frame.iloc[:25].to_parquet(folder / "1.parquet")
+    frame.iloc[25:].rename(columns=str.upper).to_parquet(folder / "2.parquet")
+    return folder
+
+
+def csv(text, folder):
+    (folder / "t.csv").write_text(text)
+    return folder / "t.csv"
+
+
+def hinted(source, pattern, **options):
+    """The options that the error about `source` offers, each on its own."""
+    with pytest.raises(ss.InputError, match=pattern) as asked:
+        ss.read_table(source, **options).to_numpy()
+    found = re.findall(r"(\w+)=(\[.*?\]|True|False)", str(asked.value))
+    return [{name: ast.literal_eval(value)} for name, value in found]
+
+
+CARRIERS = {
+    "pandas": lambda frame, _: frame,
+    "arrow": lambda frame, _: pa.table(frame),
+    "reader": lambda frame, _: pa.table(frame).to_reader(25),
+    "dask": lambda frame, _: dd.from_pandas(frame, 3, sort=False),
+    "parquet": parquet,
+    "files": two_files,
+}
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+@pytest.mark.parametrize("index", INDEXES)
+def test_an_index_gives_ids_and_is_no_feature(index, carrier, tmp_path):
+    if (index, carrier) == ("levels", "dask"):
+        pytest.skip("Dask has no index of several levels")
+    frame = pd.DataFrame(VALUES, INDEXES[index], ["x", "y"])
+    table = ss.read_table(CARRIERS[carrier](frame, tmp_path))
+    assert table.columns == ("x", "y") and list(table.row_ids) == list(frame.index)
+    assert list(table[20:30].row_ids) == list(frame.index[20:30])
+    assert_array_equal(table.to_numpy(), VALUES)
+
+
+def test_ids_reach_results_and_workers(tmp_path, client, cramped):
+    frame = pd.DataFrame(VALUES, INDEXES["named"], ["x", "y"])
+    exact = np.linalg.eigvalsh(frame.cov())[-1]
+    written = csv(frame.rename_axis(None).to_csv(), tmp_path)
+    with client.as_current(), cramped():
+        for number, source in enumerate([parquet(frame, tmp_path), pa.table(frame), written]):
+            table = ss.read_table(source)
+            assert_allclose(PCA(1).fit(table).explained_variance_, exact)
+            table.to_zarr(store := tmp_path / f"{number}.zarr")
+            assert_array_equal(ss.open(store).row_ids, frame.index)
+    assert_allclose(PCA(1).fit(pa.table(frame)).explained_variance_, exact)
+    assert ss.read_table(tmp_path / "t.parquet", text=["id"]).head(1).id.item() == str(10**17 + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "ids"),
+    [
+        ("r_row_names.csv", (4, 3), ["north", "south", "east", "west"]),
+        ("points.csv", (4, 3), [0, 1, 2, 3]),
+        ("named_square.csv", (4, 4), [0, 1, 2, 3]),
+        ("square_matrix.csv", (5, 5), [0, 1, 2, 3, 4]),
+        ("pandas_index.csv", (3, 2), [0, 1, 2]),
+    ],
+)
+def test_small_tables(name, shape, ids):
+    table = ss.read_table(SMALL / name)
+    frame = pd.read_csv(SMALL / name, header=None).iloc[-shape[0] :, -shape[1] :]
+    assert_array_equal(table.to_numpy(), frame.astype(float))
+    assert table.shape == shape and table.row_ids.tolist() == ids
+
+
+@pytest.mark.parametrize("code", ["007", "9007199254740993", "-123456789012345678901"])
+@pytest.mark.parametrize("line", ["{},1", '"{}",1', " {} ,1"])
+def test_digits_are_not_altered_in_silence(code, line, tmp_path, cramped):
+    path = csv("id,x\n" + "5,1\n" * 6000 + line.format(code), tmp_path)
+    with cramped():
+        as_text, as_numbers = hinted(path, code)
+        assert ss.read_table(path).to_frame().id.iloc[-1] == code
+        assert_array_equal(ss.read_table(path, **as_text).to_numpy(), np.ones((6001, 1)))
+        assert ss.read_table(path, **as_numbers).to_numpy()[-1, 0] == float(code)
+
+
+def test_numbers_that_lose_nothing_are_no_question(tmp_path):
+    text = "day,a,b\n01/02/2020 08:00,0,1e20\n02/02/2020 09:00,00.5,20000000000000000\n"
+    assert ss.read_table(csv(text, tmp_path)).to_numpy().tolist() == [[0, 1e20], [0.5, 2e16]]
+
+
+@pytest.mark.parametrize("carrier", ["pandas", "parquet"])
+def test_long_integers_in_typed_columns(carrier, tmp_path):
+    source = CARRIERS[carrier](pd.DataFrame({"id": [1, 2**53 + 1], "x": [3, 2**60]}), tmp_path)
+    as_text, as_numbers = hinted(source, "9007199254740993")
+    assert ss.read_table(source, **as_text).to_frame().id[1] == "9007199254740993"
+    assert ss.read_table(source, **as_numbers).to_numpy().tolist() == [[1, 3], [2**53, 2**60]]
+
+
+def test_codes_in_folder_names_stay_codes(tmp_path):
+    pd.DataFrame({"zip": ["007", "12"], "x": [1, 2]}).to_parquet(tmp_path, partition_cols=["zip"])
+    assert ss.read_table(tmp_path).to_frame().zip.tolist() == ["007", "12"]
+
+
+def test_names_match_in_any_case_unless_that_is_ambiguous(tmp_path):
+    (tmp_path / "u.csv").write_text("AGE,ID\n5,6\n")
+    table = ss.read_table([csv("Id,Age\n1,2\n", tmp_path), tmp_path / "u.csv"], text=["id"])
+    assert table[["age"]].to_numpy().tolist() == [[2], [5]] and table.kinds["ID"] == "text"
+    assert table.fold_rows("sum", lambda block, _: block["aGe"].sum(), ["aGe"]) == 7
+    with pytest.raises(ss.InputError, match="one column for both"):
+        table[["age", "AGE"]]
+    twins = ss.read_table(csv("ab,AB\n1,2\n", tmp_path))
+    assert twins[["AB"]].to_numpy().item() == 2
+    with pytest.raises(ss.InputError, match="'ab' or 'AB'"):
+        twins[["Ab"]]
+
+
+@pytest.mark.parametrize("label", ["Total", "All regions", "", "World"])
+@pytest.mark.parametrize("n_rows", [5, 2500])
+@pytest.mark.parametrize("saved", [parquet, lambda frame, at: csv(frame.to_csv(), at)])
+def test_a_last_row_of_totals_is_a_question(label, n_rows, saved, tmp_path, cramped):
+    M = np.random.default_rng(0).integers(1, 100, (n_rows, 3))
+    whole = np.vstack([M, M.sum(axis=0)])
+    names = [f"r{at}" for at in range(n_rows)]
+    path = saved(pd.DataFrame(whole, [*names, label], list("abc")), tmp_path)
+    with cramped():
+        without, kept = hinted(path, "totals")
+        assert_array_equal(ss.read_table(path, **without).to_numpy(), M)
+        assert list(ss.read_table(path, **without).row_ids) == names
+        assert_array_equal(ss.read_table(path, **kept).to_numpy(), whole)
+
+
+def test_totals_in_each_file_under_a_column_of_numbers(tmp_path):
+    for name in "a.csv", "b.csv":
+        (tmp_path / name).write_text("year,x\n2001,1\n2002,2\n2003,4\nTOTAL,7\n")
+    without, missing, _ = hinted(tmp_path, "totals")
+    rows = [[2001, 1], [2002, 2], [2003, 4]]
+    assert ss.read_table(tmp_path, **without, **missing).to_numpy().tolist() == 2 * rows
+
+
+def test_a_category_named_total_is_no_question(tmp_path):
+    text = "sex,n\nf,1\nm,2\nTotal,3\nf,4\nm,5\nTotal,9\n"
+    assert ss.read_table(csv(text, tmp_path)).shape == (6, 1)
+
+
+@pytest.mark.parametrize("sep", [",", ", ", " ", "\t"])
+def test_spaces_inside_quotes_are_data(sep, tmp_path):
+    text = 'name|x\n"a"|1\n" a"|" 2"\n"a "|3\nb |4\n'.replace("|", sep)
+    frame = ss.read_table(csv(text, tmp_path)).to_frame()
+    assert frame.to_dict("list") == {"name": ["a", " a", "a ", "b"], "x": [1, 2, 3, 4]}
+
+
+def test_a_delta_table_is_refused_by_name(tmp_path):
+    (tmp_path / "t" / "_delta_log").mkdir(parents=True)
+    (tmp_path / "t" / "_delta_log" / "0.json").write_text("{}")
+    parquet(pd.DataFrame(VALUES, columns=["x", "y"]), tmp_path / "t")
+    for source in tmp_path, tmp_path / "t", tmp_path / "t" / "*.parquet":
+        with pytest.raises(ss.InputError, match=r"Delta table.*to_pyarrow_dataset"):
+            ss.read_table(source)
+    assert_array_equal(ss.read_table(pyarrow.dataset.dataset(tmp_path / "t")).to_numpy(), VALUES)
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Categorical, pl.Enum(["y", "n"])])
+@pytest.mark.parametrize(
+    "form", [lambda x: x, pl.DataFrame.lazy, lambda x: pa.table(x).to_reader()]
+)
+def test_polars(kind, form, client):
+    votes = pl.Series(["y", None, "n"] * 20, dtype=kind)
+    frame = pl.DataFrame({"x": VALUES[:, 0], "y": VALUES[:, 1], "vote": votes})
+    table = ss.read_table(form(frame))
+    with client.as_current():
+        recoded = table[::2].recode({"y": 1, "n": 0}).to_numpy()
+    assert_array_equal(recoded, np.column_stack([VALUES, [1, np.nan, 0] * 20])[::2])
+    exact = np.linalg.eigvalsh(np.cov(VALUES.T))[-1]
+    assert_allclose(PCA(1).fit(form(frame.drop("vote"))).explained_variance_, exact)
+    with pytest.raises(ss.InputError, match="'vote' is not numeric"):
+        PCA(1).fit(form(frame))
+
+
+@pytest.mark.parametrize(
+    ("name", "n_rows"),
+    [
+        ("actg175/ACTG175.txt", 2139),
+        ("bfi/bfi.csv", 2800),
+        ("bwght/bwght.csv", 1388),
+        ("gapminder/gapminder.csv.gz", 10545),
+        ("house-votes-84/HouseVotes84.csv", 435),
+        ("jobs2/jobs.csv", 899),
+        ("movielens-small/ratings.csv", 100004),
+        ("nhefs/nhefs.csv", 1629),
+        ("nmes/nmes.csv", 9708),
+        ("orange-juice/sales.parquet", 106139),
+        ("un98/un98.csv", 207),
+        ("world-cities/world_cities.csv", 4428),
+    ],
+)
+def test_public_tables_agree_with_pandas(data_dir, name, n_rows):
+    path = data_dir / name
+    if path.suffix == ".parquet":
+        frame = pd.read_parquet(path)
+    else:
+        frame = pd.read_csv(path, sep=r"\s+" if path.suffix == ".txt" else ",")
+    numbers = frame.select_dtypes(["number", "bool"]).drop(columns="Unnamed: 0", errors="ignore")
+    table = ss.read_table(path)
+    assert table.shape[0] == n_rows and list(table.col_ids) == list(numbers.columns)
+    if numbers.shape[1]:
+        assert_allclose(table.to_numpy(), numbers.astype(float), rtol=1e-12)
