@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import IO, Any
 
 from streamsvd.errors import InputError
-from streamsvd.runtime.protocols import link_options, protocols_of
+from streamsvd.runtime.protocols import SFTP, link_options, protocols_of
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Location:
         if not hasattr(self._by_thread, "resolved"):
             # Other processes write here too, so a remembered listing would be stale. SFTP
             # remembers none, and refuses the option.
-            lists = not self.is_local and protocols_of(self.url)[0] not in ("sftp", "ssh")
+            lists = not self.is_local and protocols_of(self.url)[0] not in SFTP
             options = ({"use_listings_cache": False} if lists else {}) | self.options
             self._by_thread.resolved = fsspec.core.url_to_fs(self.url, **options)
         filesystem, path = self._by_thread.resolved

@@ -6,6 +6,7 @@ from typing import Any
 
 from streamsvd.runtime.settings import setting
 
+SFTP = ("sftp", "ssh")
 _ALIASES = {"s3a": "s3", "gcs": "gs", "ssh": "sftp", "az": "abfs", "abfss": "abfs"}
 _LOGINS = ("sftp", "ftp", "smb", "webdav")
 # Names of options that only these protocols take.

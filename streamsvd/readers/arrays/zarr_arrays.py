@@ -3,7 +3,6 @@
 import base64
 from functools import partial
 from typing import Any
-from urllib.parse import parse_qsl
 
 import numpy as np
 
@@ -15,17 +14,19 @@ from streamsvd.readers.arrays import fields
 from streamsvd.readers.arrays.anndata import from_group
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.protocols import SFTP, protocols_of
 
 
 def open_zarr(location: Location) -> Any:
     import zarr
 
-    url, options = location.url, location.options
-    if location.is_web and "?" in url:  # Zarr would put each file's name after the query
-        url, _, query = url.partition("?")
-        options = options | {"params": parse_qsl(query, keep_blank_values=True)}
+    from streamsvd.readers.arrays.zarr_store import LocationStore
+
+    url = location.url
     try:
-        return zarr.open(url, mode="r", storage_options=options or None)
+        if protocols_of(url)[0] in SFTP or (location.is_web and "?" in url):
+            return zarr.open(LocationStore(location), mode="r")
+        return zarr.open(url, mode="r", storage_options=location.options or None)
     except (ValueError, KeyError, TypeError) as error:
         cause = str(error).replace(url, str(location))
         raise StoreError(f"The Zarr metadata of {location} cannot be read: {cause}") from None

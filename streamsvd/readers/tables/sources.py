@@ -148,7 +148,7 @@ def _write_partition(folder: Location, frame: Any, number: int) -> tuple[Parquet
         span = {"start": index.start, "stop": index.stop, "step": index.step}
         table = table.replace_schema_metadata({"pandas": json.dumps({"index_columns": [span]})})
     else:
-        for level, ids in enumerate(arrow_columns(index.to_frame(allow_duplicates=True))):
+        for level, ids in enumerate(arrow_columns(index.to_frame())):
             table = table.append_column(f"__index_level_{level}__", ids)
     return write_part(folder / str(number), table), table.schema
 

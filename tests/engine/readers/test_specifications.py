@@ -91,7 +91,7 @@ def test_xarray_opens_our_stores(tmp_path):
     result.to_zarr(tmp_path / "svd")
     ss.eigh(M @ M.T, 2, rng=0).to_zarr(tmp_path / "eigh")
     ss.as_operator(A.to_scipy()).to_zarr(tmp_path / "sparse")
-    MatrixCompletion(1, random_state=0).fit(A).save(tmp_path / "model")
+    MatrixCompletion(1, random_state=0).fit(np.where(M % 7, M, np.nan)).save(tmp_path / "model")
     trees = {
         path.name: xr.open_datatree(path, engine="zarr", consolidated=False)
         for path in tmp_path.iterdir()

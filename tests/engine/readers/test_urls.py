@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     frame = pd.DataFrame(M, columns=list("abcd"))
     np.save(folder / "x.npy", M)
-    zarr.create_array(folder / "x.zarr", data=M, chunks=(100, 4))
+    zarr.create_array(folder / "x.zarr", data=M, chunks=(50, 4), shards=(100, 4))
     xr.DataArray(M).to_netcdf(folder / "x.nc", engine="scipy")
     xr.DataArray(M).to_netcdf(folder / "x4.nc", engine="h5netcdf")
     ss.as_operator(M).to_zarr(folder / "store.zarr")
@@ -171,6 +171,7 @@ def test_sftp(folder):
         with suppress(OSError):
             while True:
                 transports.append(transport := paramiko.Transport(listener.accept()[0]))
+                transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 transport.add_server_key(key)
                 transport.set_subsystem_handler("sftp", paramiko.SFTPServer, Files, str(folder))
                 transport.start_server(server=Login())

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import product
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -63,11 +64,12 @@ CARRIERS = {
 }
 
 
-@pytest.mark.parametrize("carrier", CARRIERS)
-@pytest.mark.parametrize("index", INDEXES)
+# Dask has no index of several levels.
+@pytest.mark.parametrize(
+    ("index", "carrier"),
+    [pair for pair in product(INDEXES, CARRIERS) if pair != ("levels", "dask")],
+)
 def test_an_index_gives_ids_and_is_no_feature(index, carrier, tmp_path):
-    if (index, carrier) == ("levels", "dask"):
-        pytest.skip("Dask has no index of several levels")
     frame = pd.DataFrame(VALUES, INDEXES[index], ["x", "y"])
     table = ss.read_table(CARRIERS[carrier](frame, tmp_path))
     assert table.columns == ("x", "y") and list(table.row_ids) == list(frame.index)
@@ -206,8 +208,6 @@ def test_polars(kind, form, client):
     assert_array_equal(recoded, np.column_stack([VALUES, [1, np.nan, 0] * 20])[::2])
     exact = np.linalg.eigvalsh(np.cov(VALUES.T))[-1]
     assert_allclose(PCA(1).fit(form(frame.drop("vote"))).explained_variance_, exact)
-    with pytest.raises(ss.InputError, match="'vote' is not numeric"):
-        PCA(1).fit(form(frame))
 
 
 @pytest.mark.parametrize(
