@@ -17,6 +17,7 @@ from streamsvd.operators.base import Operator
 from streamsvd.operators.dense.chunks import DecodedChunks
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.scheduler import current_plan
 
 # The attributes by which the CF conventions turn stored numbers into values, and those values
 # of them that change nothing.
@@ -164,9 +165,16 @@ def open_netcdf_field(location: Location, key: str | None) -> Any:
     group, _, name = (key or "").rpartition("/")
     is_classic = location.read(0, 3)[:3] == b"CDF"
     require_visible(location, "the NetCDF file")
-    source = location.path if location.is_local else location.open()
+    source: Any = location.path
+    engine = None
+    if not location.is_local:  # the NetCDF library takes no streams
+        source, engine = location.open(), "scipy" if is_classic else "h5netcdf"
+        if is_classic:
+            current_plan().require_locally(location.size(), f"Loading {location}")
     try:
-        dataset = xarray.open_dataset(source, group=group or None, cache=False, **_NUMBERS_ONLY)
+        dataset = xarray.open_dataset(
+            source, engine=engine, group=group or None, cache=False, **_NUMBERS_ONLY
+        )
     except (OSError, ValueError, KeyError, IndexError) as error:
         cause = str(error).replace(location.url, str(location)).partition("\n")[0]
         raise StoreError(f"{location} cannot be read as NetCDF: {cause}") from None

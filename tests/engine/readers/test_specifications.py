@@ -1,6 +1,7 @@
 """Files that use the rarer parts of their formats."""
 
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import fsspec
@@ -14,6 +15,8 @@ from numpy.testing import assert_array_equal
 
 import streamsvd as ss
 from streamsvd.inference import MatrixCompletion
+from streamsvd.runtime.location import Location
+from streamsvd.storage.group import Store
 
 M = np.arange(1.0, 61.0).reshape(12, 5)
 
@@ -101,3 +104,14 @@ def test_xarray_opens_our_stores(tmp_path):
     rebuilt = xr.dot(trees["svd"]["U"] * trees["svd"]["s"], trees["svd"]["V"], dim="component")
     np.testing.assert_allclose(rebuilt, M)
     assert trees["sparse"]["matrix/values"].sum() == M.sum()
+
+
+def test_stores_of_both_versions_verify():
+    fixtures = Path(__file__).parents[2] / "fixtures"
+    for name, version in ("svd-v1.zarr", 1), ("dense-v2.zarr", 2):
+        store = Store(Location.of(fixtures / name))
+        store.verify()
+        assert store.version == version
+    A = ss.open(fixtures / "dense-v2.zarr")
+    assert_array_equal(A.to_numpy(), np.arange(6).reshape(3, 2))
+    assert (list(A.row_ids), list(A.col_ids)) == ([10, 20, 30], ["a", "é"])
