@@ -19,8 +19,9 @@ def econml(design, rows, random_state):
         boosted = MultiOutputRegressor(LGBMRegressor(**trees))
         dose = {"model_t": boosted, "treatment_featurizer": splines}
     model = LinearDML(model_y=LGBMRegressor(**trees), cv=5, random_state=random_state, **dose)
-    model.fit(rows.y, rows.t, W=pd.get_dummies(rows.drop(columns=["t", "y"])).to_numpy(float))
-    found = [model.effect_inference(T0=design.reference, T1=t) for t in design.doses]
+    confounders = pd.get_dummies(rows.drop(columns=["t", "y"])).to_numpy(float)
+    model.fit(rows.y, rows[["t"]], W=confounders)
+    found = [model.effect_inference(T0=[[design.reference]], T1=[[t]]) for t in design.doses]
     return pd.DataFrame(
         {
             "estimate": np.ravel([effect.point_estimate for effect in found]),

@@ -14,12 +14,14 @@ from .rows import Batch, Block, Folds, Names, as_names
 
 Total = TypeVar("Total")
 
+_USUAL_FOLDS = 5
+
 
 @dataclass(frozen=True)
 class StudySettings:
     """The parameters that both estimators have, checked."""
 
-    n_folds: int
+    n_folds: int | None
     sample_size: int
     missing: str
     random_state: Any
@@ -29,7 +31,8 @@ class StudySettings:
         return cls(**{field.name: getattr(estimator, field.name) for field in fields(cls)})
 
     def __post_init__(self) -> None:
-        engine.require_count("n_folds", self.n_folds, 2)
+        if self.n_folds is not None:
+            engine.require_count("n_folds", self.n_folds, 2)
         engine.require_count("sample_size", self.sample_size, 1)
         engine.require_choice("missing", self.missing, ("raise", "drop"))
 
@@ -67,7 +70,7 @@ class Study:
         for role in numeric:
             for name in categories.intersection(roles[role]):
                 raise InputError(f"Column {name!r} is categorical, but {role} must be numeric.")
-        folds = Folds(settings.n_folds, engine.draw_seed(settings.random_state))
+        folds = Folds(settings.n_folds or _USUAL_FOLDS, engine.draw_seed(settings.random_state))
         return cls(table, tuple(role_of), frozenset(categories), settings, folds)
 
     @property

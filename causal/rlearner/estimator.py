@@ -60,10 +60,19 @@ class RLearner(CausalEstimator):
         Intervals a covariate in the built-in regression; by default about ``rows**0.2``.
     nuisance_interactions : bool
         Whether that regression adds the products of two or three covariates that the sample shows.
+    nuisance_features : bool
+        Whether it also learns rules (thresholds on one or more covariates) and indices (weighted
+        sums of them) from the sample. It does not without interactions, or for "thesis".
+    average : "population" or "weighted"
+        Where there is no modifier: whether the curve is the average over the population, or
+        weights each unit by how much its dose varies. "thesis" always weights.
     stratify : bool
         Whether each level of a categorical modifier is fitted apart, or gets an indicator.
-    n_folds, sample_size : int
-        Cross-fitting folds, and about how many rows set the knots and train any learners.
+    n_folds : int, optional
+        Cross-fitting folds. By default there are 5, but below 20,000 rows the built-in regression
+        leaves out one row at a time, which no seed affects.
+    sample_size : int
+        About how many rows set the knots, choose the regression's terms and train any learners.
     missing : "raise" or "drop"
         Whether a row with a gap in a column in use is an error or is left out.
     random_state : int, Generator or None
@@ -73,7 +82,8 @@ class RLearner(CausalEstimator):
     ----------
     tuning_ : DataFrame
         For each stratum: its rows, those set aside as isolated extremes, the bases, the penalty,
-        and ``nuisance_shift``, the standard errors by which poorer nuisances move the effect.
+        the columns learned, the terms for an effect that varies with the predicted dose, and
+        ``nuisance_shift``, the standard errors by which poorer nuisances move the effect.
     n_rows_, n_rows_dropped_, n_passes_ : int
         Complete rows, rows with missing values, and passes over the table.
     """
@@ -93,8 +103,10 @@ class RLearner(CausalEstimator):
         treatment_law: Any = None,
         nuisance_intervals: int | None = None,
         nuisance_interactions: bool = True,
+        nuisance_features: bool = True,
+        average: str = "population",
         stratify: bool = True,
-        n_folds: int = 5,
+        n_folds: int | None = None,
         sample_size: int = 200_000,
         missing: str = "raise",
         random_state: Any = 0,
@@ -111,6 +123,8 @@ class RLearner(CausalEstimator):
         self.treatment_law = treatment_law
         self.nuisance_intervals = nuisance_intervals
         self.nuisance_interactions = nuisance_interactions
+        self.nuisance_features = nuisance_features
+        self.average = average
         self.stratify = stratify
         self.n_folds = n_folds
         self.sample_size = sample_size

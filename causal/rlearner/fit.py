@@ -13,6 +13,7 @@ from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
 from ..reporting import BiasWarning, OverlapWarning
+from .averaging import HiddenModifiers
 from .ladder import build_ladder
 from .nuisances import plan_adjustment
 from .passes import Stratum, Sums, assemble, loss_sums, nuisance_sums, variance_sums
@@ -23,6 +24,7 @@ from .support import Support
 from .surface import Surface
 
 _THIN_SHARE = 0.02
+_PROBE_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,18 @@ def fit_strata(
         for key, stratum in strata.items():
             strata[key] = replace(stratum, adjustment=stratum.adjustment.fitted(sums.pop(key)))
 
+    if settings.averages_population:
+        strata = {key: _with_hidden_modifiers(stratum) for key, stratum in strata.items()}
+
     found = total("loss", {key: partial(loss_sums, s, penalised) for key, s in strata.items()})
     tunings = {}
     for key, stratum in strata.items():
         support = replace(stratum.support, counts=found[key]["counts"])
-        tunings[key] = _tune(settings, stratum, found.pop(key))
-        adjustment = stratum.adjustment.on(tunings[key].undersmoothed.basis.dose)
-        strata[key] = replace(stratum, support=support, adjustment=adjustment)
+        tunings[key], hidden = _tune(settings, stratum, found.pop(key))
+        adjustment = stratum.adjustment
+        if hidden is None:  # they are functions of the fine residuals
+            adjustment = adjustment.on(tunings[key].undersmoothed.basis.dose)
+        strata[key] = replace(stratum, support=support, adjustment=adjustment, hidden=hidden)
 
     visitors = {k: partial(variance_sums, s, tunings[k].undersmoothed) for k, s in strata.items()}
     found = total("variance", visitors)
@@ -81,8 +88,18 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
         ladder=ladder,
         adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
         support=Support.of(modifiers, sample.dose, sample.group.count),
-        probe=sample.rows.thinned(sample.folds.seed, 400),
+        probe=sample.rows.take(np.arange(0, len(sample.rows), len(sample.rows) // _PROBE_ROWS + 1)),
     )
+
+
+def _with_hidden_modifiers(stratum: Stratum) -> Stratum:
+    if stratum.ladder.fine.modifiers.size > 1:
+        return stratum
+    nuisances = stratum.adjustment.nuisances
+    tiles = [nuisances.with_means(*tile) for tile in stratum.tiles(stratum.probe)]
+    residuals, means = map(np.vstack, zip(*tiles, strict=True))
+    hidden = HiddenModifiers.of(nuisances.dose, stratum.probe, residuals, means)
+    return replace(stratum, hidden=hidden)
 
 
 def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
@@ -101,7 +118,10 @@ def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
     )
 
 
-def _tune(settings: RLearnerSettings, stratum: Stratum, sums: Sums) -> Tuning:
+def _tune(
+    settings: RLearnerSettings, stratum: Stratum, sums: Sums
+) -> tuple[Tuning, HiddenModifiers | None]:
+    """The fits, and the hidden modifiers that they are adjusted for, if any matter."""
     fine, count = stratum.ladder.fine, int(sums["counts"][-1].sum())
     gram = assemble(fine, sums["loss"], fine.dose.size - 1)
     if not np.isfinite(gram).all():
@@ -109,22 +129,34 @@ def _tune(settings: RLearnerSettings, stratum: Stratum, sums: Sums) -> Tuning:
     if np.trace(gram[:-1, :-1]) < 1e-8 * count:
         raise no_variation(fine.dose.name, stratum.label)
     penalty = assemble(fine, sums["penalty"], fine.dose.size)[:-1, :-1] if sums["penalty"] else None
-    loss = Loss(stratum.ladder, count, gram, penalty)
+    size = fine.dose.size
+    noise = sums["hidden"]["noise"][1:size, 1:size] if stratum.hidden else None
+    loss = Loss(stratum.ladder, count, gram, penalty, noise)
     if settings.method == "thesis":
-        return loss.tune_as_thesis(settings.rho, settings.undersmooth)
-    return loss.tune(settings.rho or 0.0, settings.undersmooth)
+        return loss.tune_as_thesis(settings.rho, settings.undersmooth), None
+    tuning, hidden = loss.tune(settings.rho or 0.0, settings.undersmooth), None
+    if stratum.hidden is not None:
+        curve = fine.refinement(tuning.undersmoothed.basis).toarray()
+        hidden = stratum.hidden.selected(sums["hidden"], curve)
+    if hidden is not None:
+        loss = replace(loss, gram=hidden.gram)
+        tuning = loss.tune(settings.rho or 0.0, settings.undersmooth)
+    return tuning, hidden
 
 
 def _finish(settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: Sums) -> StratumFit:
     fit, chosen, adjustment = tuning.undersmoothed, tuning.chosen, stratum.adjustment
     filling = assemble(fit.basis, sums["filling"], fit.basis.shape[1])[:-1, :-1]
-    reference = settings.reference
+    reference, covariance, hidden = settings.reference, fit.covariance(filling), stratum.hidden
+    if hidden is not None:
+        curve = stratum.ladder.fine.refinement(fit.basis).toarray()
+        covariance += hidden.sampling_covariance(curve, fit.coefficients.ravel())
     surface = Surface(
         reference=reference if isinstance(reference, str) else float(reference),
         support=stratum.support,
         basis=fit.basis,
         coefficients=fit.coefficients,
-        covariance=fit.covariance(filling),
+        covariance=covariance,
         chosen_basis=chosen.basis,
         chosen_coefficients=chosen.coefficients,
     )
@@ -138,6 +170,8 @@ def _finish(settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: 
         "coefficients": fit.basis.size,
         "rho": tuning.rho,
         "nuisance_columns": adjustment.choice.sieve.size if adjustment.choice else 0,
+        "learned_columns": len(adjustment.choice.learned) if adjustment.choice else 0,
+        "hidden_terms": len(hidden.terms) if hidden else 0,
         "nuisance_shift": shift,
     }
     return StratumFit(surface, facts, list(_concerns(stratum, tuning, surface, shift)))

@@ -37,7 +37,7 @@ def build_ladder(
 ) -> Ladder:
     """For `modifiers` that vary."""
     dose, count = sample.dose, sample.group.count
-    has_levels = any(variable.fixed and variable.fixed.degree == 0 for variable in modifiers)
+    has_levels = any(variable.is_category for variable in modifiers)
     tensor = settings.sieve == "tensor" or (
         settings.sieve == "auto" and len(modifiers) <= 2 and not has_levels
     )

@@ -11,7 +11,7 @@ from ..data.features import features_of
 from ..data.learners import Predictor, cross_fit, is_learner
 from ..data.rows import Batch
 from ..splines.bases import Axis, Sieve
-from ..splines.regression import Choice, FoldSums, choose_sieves
+from ..splines.regression import CHECKED_FROM, Choice, FoldSums, choose_sieves, left_out
 from ..splines.sparse_rows import SparseRows
 from .ladder import Ladder
 from .laws import law_predictor
@@ -25,6 +25,7 @@ class DoseModels:
 
     What `outcome_model` or `treatment_model` does not supply comes from the built-in regression,
     whose `coefficients` have shape (folds, size, dose.size): the outcome less `centre`, then psi.
+    With an `inverse` Gram matrix they are one fit to all rows, and each row is left out alone.
     `coarsening` maps a `treatment_model`'s predictions to the basis of `dose`.
     """
 
@@ -35,6 +36,7 @@ class DoseModels:
     treatment_model: Predictor | None = None
     coefficients: Array | None = None
     coarsening: Array | None = None
+    inverse: Array | None = None
 
     def targets(self, rows: Batch) -> SparseRows:
         """What the built-in regression predicts; the outcome takes the first function's place."""
@@ -47,8 +49,12 @@ class DoseModels:
         """Y - m, then psi - g: shape (rows, dose.size). `design` is the regression's."""
         if design is None or self.coefficients is None:
             out = np.empty((len(rows), self.dose.size))
-        else:
+        elif self.inverse is None:
             out = design.times(-self.coefficients, folds)
+        else:
+            scale = left_out(design, self.inverse)[:, None]
+            out = design.times(-self.coefficients) * scale
+            out += self.targets(rows).dense() * (scale - 1)
         if self.outcome_model is not None:
             out[:, 0] = self.centre - self.outcome_model(rows, folds)[:, 0]
         if self.treatment_model is not None:
@@ -57,10 +63,26 @@ class DoseModels:
         self.targets(rows).add_to(out)
         return out
 
-    def on(self, dose: Axis) -> "DoseModels":
-        """The same nuisances for a coarser basis of the dose."""
+    def with_means(
+        self, rows: Batch, folds: Array, design: SparseRows | None
+    ) -> tuple[Array, Array]:
+        """The `residuals`, and g: shape (rows, dose.size - 1)."""
+        residuals = self.residuals(rows, folds, design)
+        if design is None or self.inverse is None or self.treatment_model is not None:
+            return residuals, self.dose(rows).dense()[:, 1:] - residuals[:, 1:]
+        # Among rows that are alike, a fit without one row would give away that row's dose.
+        assert self.coefficients is not None
+        return residuals, design.times(self.coefficients[:, 1:])
+
+    def onto(self, dose: Axis) -> Array:
+        """The matrix that turns `residuals` into those for a coarser basis of the dose."""
         matrix = self.dose.refinement(dose)
         matrix[0], matrix[:, 0], matrix[0, 0] = 0, 0, 1
+        return matrix
+
+    def on(self, dose: Axis) -> "DoseModels":
+        """The same nuisances for a coarser basis of the dose."""
+        matrix = self.onto(dose)
         coefficients = None if self.coefficients is None else self.coefficients @ matrix
         return replace(self, dose=dose, coefficients=coefficients, coarsening=matrix[1:, 1:])
 
@@ -70,7 +92,8 @@ class Adjustment:
     """A stratum's `nuisances`, and the poorer ones that `check` them.
 
     `choice` has the built-in regression's bases, if that is needed. `full_outcome` is the thesis's
-    regression of Y on (X, T), which pass 2 fits if there is a `full_sieve`.
+    regression of Y on (X, T), which pass 2 fits if there is a `full_sieve`. With `singly`, the
+    built-in regression leaves out one row at a time, and not a fold.
     """
 
     nuisances: DoseModels
@@ -78,6 +101,7 @@ class Adjustment:
     choice: Choice | None
     full_sieve: Sieve | None = None
     full_outcome: Predictor | None = None
+    singly: bool = False
 
     @property
     def sieves(self) -> list[Sieve]:
@@ -88,7 +112,11 @@ class Adjustment:
         """With the coefficients that the sums of each of the `sieves` give."""
         assert self.choice is not None
         sieve, smaller, full = self.choice.sieve, self.choice.smaller, self.full_sieve
-        nuisances = replace(self.nuisances, coefficients=sums[0].coefficients(sieve))
+        if self.singly:
+            pooled, inverse = sums[0].pooled(sieve)
+            nuisances = replace(self.nuisances, coefficients=pooled, inverse=inverse)
+        else:
+            nuisances = replace(self.nuisances, coefficients=sums[0].coefficients(sieve))
         check = self.check and replace(
             self.check, coefficients=sums[0].coefficients(sieve, smaller)
         )
@@ -121,7 +149,9 @@ def plan_adjustment(
     if settings.learns and len(group.sample) < group.count:
         quarter = rows.thinned(sample.folds.seed, len(rows) // 4)
         check = _with_models(settings, sample, quarter, bare)
-    adjustment = Adjustment(nuisances, check, choice)
+    # Which rows share a fold matters in a small table, so every row gets a fit of its own.
+    singly = settings.chooses_folds and sample.folds.column is None and group.count < CHECKED_FROM
+    adjustment = Adjustment(nuisances, check, choice, singly=singly)
     if choice and thesis_regression:
         richest = ladder.bases[max(ladder.bases)]
         products = [(*term, replace(richest.dose, atoms=())) for term in richest.modifiers.terms]
@@ -147,6 +177,7 @@ def _choose_regression(
         count,
         intervals=settings.nuisance_intervals,
         with_interactions=settings.nuisance_interactions,
+        with_features=settings.learns_features,
     )
     require_rows(sample.label, count, 2 * choice.sieve.size)
     if choice.determines_dose and not nuisances.treatment_model:

@@ -14,6 +14,7 @@ from ..splines.bases import EffectBasis, Sieve
 from ..splines.regression import FoldSums
 from ..splines.sparse_rows import SparseRows
 from ..splines.variables import Variable
+from .averaging import HiddenModifiers
 from .ladder import Ladder
 from .nuisances import Adjustment
 from .sample import within
@@ -27,7 +28,10 @@ _MOST_LEVERAGE = 0.99
 
 @dataclass(frozen=True)
 class Stratum:
-    """All that the long passes need for one stratum. `probe` is a few rows of its sample."""
+    """All that the long passes need for one stratum. `probe` is a few rows of its sample.
+
+    `hidden` is for a curve without modifiers that is to be the population's.
+    """
 
     label: str
     count: int
@@ -37,6 +41,7 @@ class Stratum:
     adjustment: Adjustment
     support: Support
     probe: Batch
+    hidden: HiddenModifiers | None = None
 
     def tiles(self, rows: Batch) -> Iterator[tuple[Batch, Array, SparseRows | None]]:
         """Runs of the rows that are kept, with their folds and the built-in regression's design."""
@@ -45,7 +50,7 @@ class Stratum:
         width += fine.modifiers.size if fine.modifiers.reduced else fine.modifiers.entries
         height = max(min(1_000_000 // width, 20_000), 500) | 1  # odd strides spread over the cache
         for tile in within(rows, self.trimmed).tiles(height):
-            yield tile, self.folds(tile), choice.sieve(tile) if choice else None
+            yield tile, self.folds(tile), choice.design(tile) if choice else None
 
 
 def nuisance_sums(stratum: Stratum, rows: Batch) -> tuple[FoldSums, ...]:
@@ -68,7 +73,12 @@ def loss_sums(stratum: Stratum, with_penalty: bool, rows: Batch) -> Sums:
     basis, nuisances = stratum.ladder.fine, stratum.adjustment.nuisances
     sums: Sums = {"loss": {}, "penalty": {}, "counts": 0}
     for tile, fold_of, design in stratum.tiles(rows):
-        residuals, modifiers = nuisances.residuals(tile, fold_of, design), basis.modifiers(tile)
+        modifiers = basis.modifiers(tile)
+        if stratum.hidden is None:
+            residuals = nuisances.residuals(tile, fold_of, design)
+        else:
+            residuals, means = nuisances.with_means(tile, fold_of, design)
+            sums = engine.add_up(sums, {"hidden": stratum.hidden.sums(residuals, means)})
         for cell, _, products in _cells(basis.modifiers, modifiers, residuals):
             _add_gram(sums["loss"], cell, products)
         if with_penalty:
@@ -82,18 +92,18 @@ def loss_sums(stratum: Stratum, with_penalty: bool, rows: Batch) -> Sums:
 def variance_sums(stratum: Stratum, solution: SieveFit, rows: Batch) -> Sums:
     """Pass 4: the sandwich's filling, and the score under the poorer nuisances."""
     basis, full_outcome = solution.basis, stratum.adjustment.full_outcome
-    nuisances, check = stratum.adjustment.nuisances, stratum.adjustment.check
     sums: Sums = {"filling": {}, "shift": np.zeros(basis.shape)}
+
     for tile, fold_of, design in stratum.tiles(rows):
-        residuals, modifiers = nuisances.residuals(tile, fold_of, design), basis.modifiers(tile)
+        residuals, *poorer = _final_residuals(stratum, basis, tile, fold_of, design)
+        modifiers = basis.modifiers(tile)
         slopes = modifiers.times(solution.coefficients)
         errors = _errors(residuals, slopes)
-        if check is not None:
-            other = check.residuals(tile, fold_of, design)
+        for other in poorer:
             change = other[:, 1:].T * _errors(other, slopes) - residuals[:, 1:].T * errors
             modifiers.add_cross(SparseRows.of(change), sums["shift"])
         if full_outcome is not None:
-            errors = tile[nuisances.outcome] - full_outcome(tile, fold_of)[:, 0]
+            errors = tile[stratum.adjustment.nuisances.outcome] - full_outcome(tile, fold_of)[:, 0]
         for cell, positions, products in _cells(basis.modifiers, modifiers, residuals):
             scale = errors[positions]
             if full_outcome is None:
@@ -115,6 +125,23 @@ def assemble(basis: EffectBasis, cells: dict[int, Array], width: int) -> Array:
         slots = np.append(_slots(basis.modifiers, cell, width), size)
         gram[np.ix_(slots, slots)] += cells[cell]
     return gram
+
+
+def _final_residuals(
+    stratum: Stratum, basis: EffectBasis, rows: Batch, folds: Array, design: SparseRows | None
+) -> list[Array]:
+    """On the `basis`: under the nuisances, and then under any poorer ones."""
+    nuisances, check, hidden = (
+        stratum.adjustment.nuisances,
+        stratum.adjustment.check,
+        stratum.hidden,
+    )
+    poorer = [check.residuals(rows, folds, design)] if check else []
+    if hidden is None:
+        return [nuisances.residuals(rows, folds, design), *poorer]
+    residuals, means = nuisances.with_means(rows, folds, design)
+    onto = nuisances.onto(basis.dose)
+    return [hidden.adjusted(part, means) @ onto for part in (residuals, *poorer)]
 
 
 def _errors(residuals: Array, slopes: Array) -> Array:

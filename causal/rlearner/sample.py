@@ -12,6 +12,7 @@ from ..splines.variables import Variable
 from .settings import RLearnerSettings, Roles
 
 _LEAST_ROWS = 30
+_MOST_UNSEEN_SHARE = 0.01
 # Isolated extremes: the sample's rows at one end of a column, and the share over all columns.
 _MOST_EXTREMES, _MOST_EXTREME_SHARE = 10, 0.005
 
@@ -43,6 +44,7 @@ class StratumSample:
                     f"Column {roles.fold!r} names one fold{label}; cross-fitting needs two."
                 )
             folds = Folds(len(levels), folds.seed, roles.fold, levels)
+            _check_levels_cross_folds(roles, group, folds, label)
         require_rows(label, group.count, _LEAST_ROWS)
         spare = min(_MOST_EXTREMES, int(_MOST_EXTREME_SHARE * len(group.sample)))
         while True:
@@ -95,6 +97,21 @@ def no_variation(treatment: str, label: str) -> InputError:
         f"The covariates determine the treatment {treatment!r}{label}, so no effect can be told "
         "from theirs. Leave out those that repeat the treatment."
     )
+
+
+def _check_levels_cross_folds(roles: Roles, group: Group, folds: Folds, label: str) -> None:
+    """A level within one fold is never seen by that fold's models, so it is not adjusted for."""
+    fold_of = folds(group.sample)
+    for name in roles.modifiers + roles.confounders:
+        if name in group.levels:
+            codes = group.sample.factorize(name)[0]
+            spread = np.bincount(np.unique(codes * folds.count + fold_of) // folds.count)
+            if (share := np.mean(spread[codes] == 1)) > _MOST_UNSEEN_SHARE:
+                raise InputError(
+                    f"{share:.0%} of rows{label} have a level of {name!r} that occurs in only one "
+                    f"fold of {roles.fold!r}, so cross-fitting cannot adjust for it. Leave out "
+                    "fold=, or give folds that divide the rows of each level."
+                )
 
 
 def _check_dose(dose: Variable, reference: Level, label: str, group: Group) -> None:

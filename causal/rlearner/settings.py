@@ -35,7 +35,21 @@ class RLearnerSettings(StudySettings):
     treatment_law: Any
     nuisance_intervals: int | None
     nuisance_interactions: bool
+    nuisance_features: bool
+    average: str
     stratify: bool
+
+    @property
+    def learns_features(self) -> bool:
+        return self.nuisance_features and self.nuisance_interactions and self.method != "thesis"
+
+    @property
+    def chooses_folds(self) -> bool:
+        return self.n_folds is None and self.method != "thesis"
+
+    @property
+    def averages_population(self) -> bool:
+        return self.average == "population" and self.method != "thesis"
 
     @property
     def fixed_knots(self) -> list[str]:
@@ -62,6 +76,7 @@ class RLearnerSettings(StudySettings):
             raise InputError(f"reference is {self.reference!r}; give the dose to compare with.")
         engine.require_choice("method", self.method, ("limit", "thesis"))
         engine.require_choice("sieve", self.sieve, ("auto", "tensor", "additive", "pairwise"))
+        engine.require_choice("average", self.average, ("population", "weighted"))
         if self.nuisance_intervals is not None:
             engine.require_count("nuisance_intervals", self.nuisance_intervals, 1)
         if self.n_intervals is not None:

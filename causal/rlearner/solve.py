@@ -13,6 +13,9 @@ from .ladder import THESIS_INTERVALS, Ladder, Rung
 THESIS_PENALTIES = np.arange(1, 101) * 0.005
 _TWO_RUNGS_FROM = 50_000
 _RIDGE = 1e-10
+# GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
+# fit in three would climb on noise alone, and its intervals would be both wide and off centre.
+_CURVE_PENALTY = 4
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,16 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Loss:
-    """On the fine basis: `gram` is of (d, r), and `penalty` is Q, if a penalty needs it."""
+    """On the fine basis: `gram` is of (d, r), and `penalty` is Q, if a penalty needs it.
+
+    A single curve also has `noise`, the sum of e^2 d d' for the errors of a pilot fit.
+    """
 
     ladder: Ladder
     count: int
     gram: Array
     penalty: Array | None
+    noise: Array | None = None
 
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise."""
@@ -87,8 +94,13 @@ class Loss:
 
     def _limit_score(self, rung: Rung) -> float:
         gram, cross = self._on(rung)
-        solved = cho_solve(cho_factor(gram + np.diag(_ridge(gram))), cross)
-        return float(self._gcv(solved @ cross, len(gram)))
+        factor = cho_factor(gram + np.diag(_ridge(gram)))
+        explained = cho_solve(factor, cross) @ cross
+        if self.noise is None:
+            return float(self._gcv(explained, len(gram)))
+        lift = self.ladder.fine.refinement(self.ladder.bases[rung]).T
+        by_chance = np.trace(cho_solve(factor, lift @ (lift @ self.noise).T))
+        return float(self.gram[-1, -1] - explained + _CURVE_PENALTY * by_chance)
 
     def _limit(self, rung: Rung) -> SieveFit:
         basis, (gram, cross) = self.ladder.bases[rung], self._on(rung)

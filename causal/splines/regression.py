@@ -1,7 +1,7 @@
 """The built-in nuisance regression: its terms, and its cross-fitted coefficients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +12,18 @@ from streamsvd.engine import Array
 from ..data.features import pseudo_inverse
 from ..data.rows import Batch, Folds
 from .bases import Sieve
+from .learned import LearnedColumns
 from .screening import Patterns, Screen, Term
+from .search import Formula, Terms, grow
 from .sparse_rows import SparseRows, symmetric
 from .variables import Variable
-
-# The spline intervals of each term's variables.
-Terms = dict[Term, int]
 
 _MOST_ADDED_COLUMNS = 700
 _MOST_ADDED_ENTRIES = 200
 _MOST_INTERVALS = 128
 # From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
-_CHECKED_FROM = 20_000
+CHECKED_FROM = 20_000
+_MOST_OWN_WEIGHT = 0.5
 
 
 class FoldSums(NamedTuple):
@@ -41,6 +41,11 @@ class FoldSums(NamedTuple):
         design.add_cross(design, self.grams, folds)
         design.add_cross(targets, self.crosses, folds)
 
+    def pooled(self, sieve: Sieve) -> tuple[Array, Array]:
+        """The fit to all rows, and the inverse Gram matrix that `left_out` needs."""
+        inverse = _ridge_solve(sieve, symmetric(self.grams.sum(axis=0)), np.eye(sieve.size))
+        return inverse @ self.crosses.sum(axis=0), inverse
+
     def coefficients(self, sieve: Sieve, smaller: Sieve | None = None) -> Array:
         """For each fold, the fit to all the others: on `smaller`, but written in `sieve`."""
         gram, cross = self.grams.sum(axis=0), self.crosses.sum(axis=0)
@@ -55,6 +60,15 @@ class FoldSums(NamedTuple):
         return np.asarray(lift @ np.array(fits))
 
 
+def left_out(design: SparseRows, inverse: Array) -> Array:
+    """What turns each residual of the fit to all rows into that of the fit without its row.
+
+    A row that decides most of its own fit, as one alone in its level does, has no honest
+    prediction. The cap leaves its residual near zero, so that it does not count.
+    """
+    return np.asarray(1 / (1 - np.minimum(design.quadratic_forms(inverse), _MOST_OWN_WEIGHT)))
+
+
 @dataclass(frozen=True)
 class Choice:
     """The basis, the smaller one that checks it, and the confounding that it is known to miss."""
@@ -63,6 +77,10 @@ class Choice:
     smaller: Sieve | None = None
     missed: str | None = None
     determines_dose: bool = False
+    learned: LearnedColumns = field(default_factory=LearnedColumns)
+
+    def design(self, rows: Batch) -> SparseRows:
+        return self.sieve(self.learned(rows))
 
 
 def choose_sieves(
@@ -73,22 +91,24 @@ def choose_sieves(
     *,
     intervals: int | None,
     with_interactions: bool,
+    with_features: bool,
 ) -> Choice:
     """For a stratum of `n_rows`. `targets` are the sample's outcome, then functions of its dose.
 
-    Every variable starts with splines on about ``n_rows**0.2`` intervals. These are refined, and
-    products of two or three variables added, for as long as the residuals show a need.
+    Every variable starts with splines on about ``n_rows**0.2`` intervals. Rules and indices are
+    learned from what those miss. Then splines are refined, and products of two or three variables
+    added, for as long as the residuals show a need.
     """
     if not variables:
         return Choice(Sieve(((),)))
-    checked = n_rows >= _CHECKED_FROM
+    checked = n_rows >= CHECKED_FROM
     count = intervals or (2 * round(n_rows**0.2 / 2) if checked else round(n_rows**0.2))
+
     # An interval with few rows, or few distinct values, predicts wildly for the fold left out.
-    limits = [
-        intervals or max(min(variable.n_values // 4, n_rows // 100, _MOST_INTERVALS), 1)
-        for variable in variables
-    ]
-    terms: Terms = {(position,): min(count, most) for position, most in enumerate(limits)}
+    def limit(variable: Variable) -> int:
+        return intervals or max(min(variable.n_values // 4, n_rows // 100, _MOST_INTERVALS), 1)
+
+    terms: Terms = {(j,): min(count, limit(variable)) for j, variable in enumerate(variables)}
     while not intervals and count > 1 and _sieve(variables, terms).size > n_rows / 10:
         count -= 1
         terms = {term: min(count, own) for term, own in terms.items()}
@@ -96,6 +116,16 @@ def choose_sieves(
     room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
     if 2 * start.size > n_rows:  # the caller refuses this
         return Choice(start)
+    learned = LearnedColumns()
+    if with_features:
+        # A rule's error falls as 1 / rows, so this many keep it below the standard error.
+        wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), 3_000_000 // start.entries))
+        few = np.linspace(0, len(sample), min(wanted, len(sample)), endpoint=False).astype(np.intp)
+        room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
+        formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)
+        formula = grow(formula, sample.take(few), targets[:, few], room, max(count, 4))
+        variables, terms, learned = formula.variables, formula.terms, formula.learned
+        sample = learned(sample)
 
     def refine(term: Term, most: int) -> bool:
         finer = 2 * terms.get(term, 0) or 1
@@ -117,7 +147,7 @@ def choose_sieves(
             # Correlated variables echo a strong term faintly, so weak ones wait for the next round.
             least = 0.0
             for term in ranked:
-                most = products if len(term) > 1 else limits[term[0]]
+                most = products if len(term) > 1 else limit(variables[term[0]])
                 if patterns[term].max() >= least and refine(term, most):
                     least = least or 0.1 * patterns[term].max()
             if refined := least > 0:
@@ -127,21 +157,20 @@ def choose_sieves(
     worst = max(biases, key=lambda term: biases[term], default=None)
     missed = " x ".join(variables[j].name for j in worst) if worst and biases[worst] > 1 else None
     if not checked:
-        return Choice(_sieve(variables, terms), None, missed)
+        return Choice(_sieve(variables, terms), None, missed, learned=learned)
     # The table has the power to be biased by what the sample could not detect: go one step finer.
     for term in [term for term in terms if len(term) > 1]:
         refine(term, 2 * products)
     fewer = {term: _largest_divisor(count) for term, count in terms.items()}
-    return Choice(_sieve(variables, terms), _sieve(variables, fewer), missed)
+    return Choice(_sieve(variables, terms), _sieve(variables, fewer), missed, learned=learned)
 
 
 def _largest_divisor(count: int) -> int:
-    return max((part for part in range(1, count) if count % part == 0), default=1)
+    return max((part for part in range(1, count) if count % part == 0), default=min(count, 1))
 
 
 def _sieve(variables: Sequence[Variable], terms: Terms) -> Sieve:
-    axes = [tuple(variables[j].nuisance_axis(count) for j in term) for term, count in terms.items()]
-    return Sieve(tuple(axes))
+    return Formula(tuple(variables), terms).sieve
 
 
 def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:

@@ -18,7 +18,7 @@ Patterns = dict[Term, Array]
 _FREQUENCIES = 6
 _MOST_BINS = 128
 _TILE = 4000
-_MOST_VARIABLES_FOR_TRIPLES = 12
+_MOST_VARIABLES_FOR_TRIPLES = 16
 
 
 class Screen:
@@ -30,7 +30,7 @@ class Screen:
         self._probes = np.empty((len(variables), _FREQUENCIES, len(sample)), np.float32)
         steps = np.arange(_FREQUENCIES, dtype=np.float32)[:, None]
         for position, (variable, probes) in enumerate(zip(variables, self._probes, strict=True)):
-            if variable.fixed is not None and variable.fixed.degree == 0:  # the commonest levels
+            if variable.is_category:  # the commonest levels
                 probes[:] = sample.codes(variable.name, variable.typical) == steps
             else:
                 ranks = variable.ranks(sample[variable.name])

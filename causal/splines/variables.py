@@ -51,8 +51,23 @@ class Variable:
             commonest = sorted(group.levels[name].items(), key=lambda item: (-item[1], item[0]))
             axis = Axis(name, 0, tuple(sorted(group.levels[name])))
             return cls(name, axis, tuple(level for level, _ in commonest))
-        low, high = group.ranges[name]
-        values, counts = np.unique(group.sample[name], return_counts=True)
+        sample, (low, high) = group.sample[name], group.ranges[name]
+        return cls.of_numbers(name, sample, low, high, knots, spare=spare, in_effect=in_effect)
+
+    @classmethod
+    def of_numbers(
+        cls,
+        name: str,
+        sample: Array,
+        low: float,
+        high: float,
+        knots: Knots = "auto",
+        *,
+        spare: int = 0,
+        in_effect: bool = False,
+    ) -> "Variable":
+        """As `of`, from a sample of a column that runs from `low` to `high`."""
+        values, counts = np.unique(sample, return_counts=True)
         shares = np.cumsum(counts) / counts.sum()
         typical = tuple(dict.fromkeys(values[np.searchsorted(shares, [0.5, 0.1, 0.9])].tolist()))
         given = None if isinstance(knots, str) else knots.get(name)
@@ -91,6 +106,10 @@ class Variable:
         return self.quantiles is not None
 
     @property
+    def is_category(self) -> bool:
+        return self.fixed is not None and self.fixed.degree == 0
+
+    @property
     def varies(self) -> bool:
         return self.fixed is None or self.fixed.size > 1
 
@@ -120,7 +139,12 @@ class Variable:
         return Axis(self.name, 2, tuple(knots.tolist()), self.atoms)
 
     def nuisance_axis(self, intervals: int) -> Axis:
-        """Knots at quantiles that crowd towards the ends, where regressions bend most."""
+        """Knots at quantiles that crowd towards the ends, where regressions bend most.
+
+        With no intervals, a number enters as a line.
+        """
+        if not intervals and not self.is_category:
+            return Axis(self.name, 1, (self.low, self.high), self.atoms)
         if self.even or self.fixed is not None:
             return self.effect_axis([intervals])
         steps = np.arange(intervals + 1) / intervals

@@ -210,7 +210,7 @@ def test_rough_confounding_is_found_or_else_noticed():
         warnings.simplefilter("ignore", BiasWarning)  # the smaller basis may well be too coarse
         assert_near(ADDITIVE.fit(RLearner(0.0), rows).effect(POINTS), POINTS.t, 0.03)
     with pytest.warns(BiasWarning) as caught:
-        ADDITIVE.fit(RLearner(0.0, nuisance_intervals=4), rows)
+        ADDITIVE.fit(RLearner(0.0, nuisance_intervals=4, nuisance_features=False), rows)
     assert any("misses a pattern in x2 that" in str(warning.message) for warning in caught)
 
 
@@ -286,7 +286,7 @@ def test_two_modifiers_interact():
 
 def test_a_binary_treatment_is_the_ordinary_r_learner():
     rows = draw(ADDITIVE, 1000).assign(t=lambda rows: rows.t > 0.5, e=lambda rows: rows.x4, m=1.0)
-    model = RLearner(False, outcome_model="m", treatment_model="e")
+    model = RLearner(False, outcome_model="m", treatment_model="e", average="weighted")
     model.fit(rows, outcome="y", treatment="t")
     d = rows.t - rows.e
     assert_allclose(model.effect(t=True).estimate, d @ (rows.y - 1) / (d @ d))

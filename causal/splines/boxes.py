@@ -1,0 +1,250 @@
+"""The search for a rule, such as "under 55 and with children", that a regression has missed.
+
+Binned sums propose each move, and the exact gain over the regression decides on it. Cuts end
+between two neighbouring values, since the rows on the wrong side of one are confounded.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd import engine
+from streamsvd.engine import Array
+
+from ..data.features import Feature, encode
+from ..data.rows import Batch
+from .learned import Box
+from .projection import Gain, Projection
+from .sparse_rows import SparseRows
+
+_BINS, _BINS_FOR_PAIRS = 48, 12
+_MOST_FEATURES_FOR_PAIRS = 60
+_MOST_CONDITIONS = 40
+_LEAST_ROWS = 5
+
+
+class Condition(NamedTuple):
+    feature: int
+    cut: float
+    above: bool
+
+
+Rule = tuple[Condition, ...]
+
+
+class BoxSearch:
+    """The sample's `features`, sorted and binned."""
+
+    def __init__(self, features: Sequence[Feature], sample: Batch) -> None:
+        self._features, self._values = list(features), encode(sample, features)
+        self._order = np.argsort(self._values, axis=1)
+        self._edges = np.full((len(features), _BINS), np.inf)
+        self._bins = np.empty((len(sample), len(features)), np.uint8)
+        ranks = np.arange(1, _BINS) * len(sample) // _BINS
+        for position, (values, order) in enumerate(zip(self._values, self._order, strict=True)):
+            ordered = values[order]
+            # The value below the largest is an edge too, or a rare flag would have no cut.
+            edges = ordered[np.minimum(ranks, np.searchsorted(ordered, ordered[-1]) - 1)]
+            edges[-1] = edges[-1] if edges[0] < edges[-1] else ordered[ordered < ordered[-1]][-1]
+            self._edges[position, :-1] = edges
+            self._bins[order, position] = np.searchsorted(edges, ordered)
+        cuts = sum(len(np.unique(edges)) - 1 for edges in self._edges)
+        #: The gain that the best of all cuts could have by chance.
+        self.price = 2 * np.log(cuts + 1)
+
+    def best(self, fit: Projection, unexplained: Array) -> tuple[Box, Gain] | None:
+        """`unexplained` still has the additive effects, which show a rule's first conditions."""
+        starts = [self._peeled(unexplained), self._jump(fit.residuals), self._corner(fit.residuals)]
+        found = [self._improved(fit, rule) for rule in dict.fromkeys(starts) if rule]
+        if not found:
+            return None
+        rule, gain = max(found, key=self._worth)
+        features, cuts, above = zip(*rule, strict=True)
+        return Box(tuple(self._features[j] for j in features), cuts, above), gain
+
+    def _worth(self, scored: tuple[Rule, Gain]) -> float:
+        return float(scored[1].total - self.price * len(scored[0]))
+
+    def _inside(self, rule: Rule) -> Array:
+        inside = np.ones(self._values.shape[1], bool)
+        for feature, cut, above in rule:
+            inside &= (self._values[feature] > cut) == above
+        return inside
+
+    def _scored(self, fit: Projection, rule: Rule) -> tuple[Rule, Gain]:
+        return rule, fit.gain(SparseRows.of(self._inside(rule)[None].astype(float)))
+
+    def _below(self, rule: Rule, targets: Array) -> tuple[Array, Array]:
+        """Within the rule: counts (features, bins) and sums of the targets, up to each edge."""
+        sums = np.zeros((*self._edges.shape, targets.shape[1] + 1))
+        _add_to_bins(self._bins, np.flatnonzero(self._inside(rule)), targets, sums)
+        sums = sums.cumsum(axis=1)
+        return sums[..., -1], sums[..., :-1]
+
+    def _condition(self, scores: Array, above: bool) -> Condition:
+        feature, edge = np.unravel_index(scores.argmax(), scores.shape)
+        return Condition(int(feature), float(self._edges[feature, edge]), above)
+
+    def _peeled(self, targets: Array) -> Rule:
+        """Add the condition that sets the rule's mean most apart, while one does."""
+        rule: Rule = ()
+        reached, n_rows = 0.0, len(targets)
+        while len(rule) < _MOST_CONDITIONS:
+            counts, sums = self._below(rule, targets)
+            sides = [
+                _contrast(sums, counts, n_rows),
+                _contrast(sums[:, -1:] - sums, counts[:, -1:] - counts, n_rows),
+            ]
+            if not rule:  # either side has the same contrast, but only one may lead further
+                first = self._condition(sides[0], False)
+                rule = self._most_divided(targets, [(first,), (first._replace(above=True),)])
+                reached = sides[0].max()
+                continue
+            above = bool(sides[1].max() > sides[0].max())
+            if sides[above].max() < reached + self.price:
+                break
+            rule, reached = (*rule, self._condition(sides[above], above)), sides[above].max()
+        return rule
+
+    def _split(self, rule: Rule, targets: Array) -> tuple[float, Condition]:
+        """The best cut of the rule's rows, and its contrast."""
+        counts, sums = self._below(rule, targets)
+        total = max(counts[0, -1], 1)
+        scores = _contrast(sums - counts[..., None] * sums[0, -1] / total, counts, total)
+        return float(scores.max()), self._condition(scores, False)
+
+    def _most_divided(self, targets: Array, rules: Sequence[Rule]) -> Rule:
+        return max(rules, key=lambda rule: self._split(rule, targets)[0])
+
+    def _jump(self, residuals: Array) -> Rule:
+        """The edge at which residuals differ most between the two bins on either side."""
+        counts, sums = self._below((), residuals)
+        edges = np.arange(_BINS)
+        before, after = np.maximum(edges - 1, 0), np.minimum(edges + 3, _BINS)
+        counts, sums = np.pad(counts, ((0, 0), (1, 0))), np.pad(sums, ((0, 0), (1, 0), (0, 0)))
+        left, right = counts[:, 1:] - counts[:, before], counts[:, after] - counts[:, 1:]
+        whole = np.maximum(left + right, 1)
+        shares = (left / whole)[..., None]
+        steps = sums[:, 1:] - sums[:, before] - shares * (sums[:, after] - sums[:, before])
+        scores = _contrast(steps, left, whole)
+        return (self._condition(scores, True),) if scores.max() > 0 else ()
+
+    def _corner(self, residuals: Array) -> Rule:
+        """The two cuts whose product the residuals follow best."""
+        counts, sums = self._below((), residuals**2 - 1)
+        # Where there are too many pairs, an interaction also shows in the residuals' spread.
+        spread = _contrast(sums, counts, len(residuals)).max(axis=1)
+        chosen = np.sort(np.argsort(-spread)[:_MOST_FEATURES_FOR_PAIRS])
+        step = _BINS // _BINS_FOR_PAIRS
+        coarse = np.ascontiguousarray((self._bins[:, chosen].T + step - 1) // step)
+        first, first_edge, second, second_edge = _best_corner(coarse, residuals)
+        if first < 0:
+            return ()
+        ends = [(int(chosen[first]), first_edge * step), (int(chosen[second]), second_edge * step)]
+        (a, a_cut), (b, b_cut) = ((j, float(self._edges[j, edge])) for j, edge in ends)
+        sides = [(i, j) for i in (False, True) for j in (False, True)]
+        corners = [(Condition(a, a_cut, i), Condition(b, b_cut, j)) for i, j in sides]
+        return self._most_divided(residuals, corners)
+
+    def _improved(self, fit: Projection, rule: Rule) -> tuple[Rule, Gain]:
+        best = self._scored(fit, rule)
+        for _ in range(_MOST_CONDITIONS):
+            if best[1].total < self.price:
+                break
+            for moved in self._moves(fit, *best):
+                if self._worth(trial := self._scored(fit, moved)) > self._worth(best) + 0.5:
+                    best = trial
+                    break
+            else:
+                break
+        return best
+
+    def _moves(self, fit: Projection, rule: Rule, gain: Gain) -> Iterator[Rule]:
+        """The rule with its cuts moved, with one more, and with the weakest left out."""
+        residuals = fit.residuals - fit.directions(gain) @ gain.scores
+        height = (gain.rotation @ gain.scores)[0]
+        # With the rest of the fit held, a row lowers the error by being inside if this is positive.
+        votes = residuals @ height / (height @ height) + self._inside(rule) - 0.5
+        moved, losses = rule, []
+        for position in range(len(rule)):
+            before, after = moved[:position], moved[position + 1 :]
+            condition, loss = self._recut(rule[position], self._inside(before + after), votes)
+            moved = (*before, condition, *after)
+            losses.append(loss)
+        if (self._inside(moved) != self._inside(rule)).any():
+            yield moved
+        contrast, condition = self._split(rule, residuals)
+        if contrast > self.price / 2:
+            yield (*rule, condition)
+            yield (*rule, condition._replace(above=True))
+        if len(rule) > 1:
+            weakest = int(np.argmin(losses))
+            yield rule[:weakest] + rule[weakest + 1 :]
+
+    def _recut(self, condition: Condition, others: Array, votes: Array) -> tuple[Condition, float]:
+        """The cut with most votes among the rows that meet the `others`, and its lead over none."""
+        order = self._order[condition.feature]
+        order = order[others[order]][:: -1 if condition.above else 1]
+        values, totals = self._values[condition.feature, order], np.cumsum(votes[order])
+        ends = np.flatnonzero(values[1:] != values[:-1])
+        if not len(ends):
+            return condition, 0.0
+        end = ends[totals[ends].argmax()]
+        cut = float(values[end] + values[end + 1]) / 2
+        return condition._replace(cut=cut), float(totals[end] - totals[-1])
+
+
+def _contrast(sums: Array, counts: Array, total: Array | float) -> Array:
+    """The chi-squared statistic of centred `sums` over `counts` of `total` rows."""
+    enough = (counts >= _LEAST_ROWS) & (total - counts >= _LEAST_ROWS)
+    return np.asarray(enough * (sums**2).sum(-1) / np.maximum(counts * (1 - counts / total), 1))
+
+
+@engine.kernel
+def _add_to_bins(bins: Array, rows: Array, targets: Array, sums: Array) -> None:
+    for row in rows:
+        for feature in range(bins.shape[1]):
+            slot = bins[row, feature]
+            for target in range(targets.shape[1]):
+                sums[feature, slot, target] += targets[row, target]
+            sums[feature, slot, targets.shape[1]] += 1
+
+
+@engine.kernel
+def _best_corner(bins: Array, residuals: Array) -> tuple[int, int, int, int]:
+    """Two features and a bin of each, by the interaction contrast of their four quadrants."""
+    size, count = _BINS_FOR_PAIRS + 1, residuals.shape[1]
+    table, best, found = np.empty((size, size, count + 1)), 0.0, (-1, 0, 0, 0)
+    for first in range(len(bins)):
+        for second in range(first):
+            table[:] = 0
+            for row in range(len(residuals)):
+                cell = table[bins[first, row], bins[second, row]]
+                for target in range(count):
+                    cell[target] += residuals[row, target]
+                cell[count] += 1
+            for target in range(count + 1):
+                for i in range(size):
+                    for j in range(1, size):
+                        table[i, j, target] += table[i, j - 1, target]
+                for i in range(1, size):
+                    for j in range(size):
+                        table[i, j, target] += table[i - 1, j, target]
+            for i in range(size - 1):
+                for j in range(size - 1):
+                    both, left, low = table[i, j], table[i, size - 1], table[size - 1, j]
+                    whole = table[size - 1, size - 1]
+                    a, b, c = both[count], left[count] - both[count], low[count] - both[count]
+                    d = whole[count] - a - b - c
+                    if min(a, b, c, d) < _LEAST_ROWS:
+                        continue
+                    score = 0.0
+                    for k in range(count):
+                        last = whole[k] - left[k] - low[k] + both[k]
+                        sides = (left[k] - both[k]) / b + (low[k] - both[k]) / c
+                        score += (both[k] / a + last / d - sides) ** 2
+                    score /= 1 / a + 1 / b + 1 / c + 1 / d
+                    if score > best:
+                        best, found = score, (first, i, second, j)
+    return found

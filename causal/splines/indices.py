@@ -1,0 +1,235 @@
+"""The search for a weighted sum of covariates, a curve or a step of which a regression has missed.
+
+Linear predictions of the targets, and the directions in which residuals bend, are the starts.
+Gauss-Newton steps then turn the best of them, as in projection pursuit.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit
+
+from streamsvd.engine import Array
+
+from ..data.features import pseudo_inverse
+from ..data.rows import Batch
+from .bases import Axis, Sieve
+from .learned import Index
+from .projection import Gain, Projection, noise_limit
+from .sparse_rows import SparseRows
+
+_TESTED_KNOTS, _TURNED_KNOTS = (0, 0.2, 0.5, 0.8, 1), (0, 0.07, 0.25, 0.5, 0.75, 0.93, 1)
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    """The functions that an index may weight. `matrix`, of shape (count, rows), is orthonormal:
+    the sieve's functions less their `means`, times `rotation`.
+    """
+
+    sieve: Sieve
+    matrix: Array
+    means: Array
+    rotation: Array
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], sample: Batch) -> "Dictionary":
+        sieve = Sieve(tuple((axis,) for axis in axes), reduced=True)
+        functions = sieve(sample).dense()
+        functions -= (means := functions.mean(axis=0))
+        scale = 1 / np.maximum(functions.std(axis=0), 1e-9)
+        values, vectors = np.linalg.eigh(functions.T @ functions * np.outer(scale, scale))
+        kept = values > 1e-8 * len(sample)
+        rotation = scale[:, None] * vectors[:, kept] / np.sqrt(values[kept])
+        return cls(sieve, rotation.T @ functions.T, means, rotation)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An index with `weights` for the dictionary's matrix, `fitted` of which were free."""
+
+    dictionary: Dictionary
+    weights: Array
+    fitted: int = 0
+    step: bool = False
+    offset: float = 0.0
+
+    @property
+    def values(self) -> Array:
+        return np.asarray(self.weights @ self.dictionary.matrix + self.offset)
+
+    def curve(self, values: Array) -> SparseRows:
+        """The functions of the index that would join the regression."""
+        if self.step:
+            return SparseRows.of(expit(values)[None])
+        return _axis(values, _TURNED_KNOTS if self.fitted else _TESTED_KNOTS).at(values)
+
+    def column(self) -> Index:
+        values = self.values
+        scale = 1.0 if self.step else 1 / values.std()
+        weights = scale * self.dictionary.rotation @ self.weights
+        offset = float(scale * self.offset - self.dictionary.means @ weights)
+        limits = float(scale * values.min()), float(scale * values.max())
+        return Index(self.dictionary.sieve, weights, offset, limits, self.step)
+
+
+class IndexSearch:
+    """Over the functions of each of the `choices` of axes: the linear ones, and any curved ones."""
+
+    def __init__(self, choices: Sequence[Sequence[Axis]], sample: Batch) -> None:
+        self._sample = sample
+        self._dictionaries = [Dictionary.of(axes, sample) for axes in choices]
+
+    def best(self, fit: Projection, unexplained: Array) -> Iterator[tuple[Index, Gain, float]]:
+        """Candidates, each with the gain that its search could have found by chance."""
+        starts = [trial for trial in self._starts(fit, unexplained) if trial.weights.any()]
+        starts.sort(key=lambda trial: _price(trial) - _least_gain(trial, fit.residuals))
+        scored = [(trial, fit.gain(trial.curve(trial.values))) for trial in starts[:2]]
+        if not scored:
+            return
+        start, gain = max(scored, key=_worth)
+        yield start.column(), gain, _price(start) + 4
+        if gain.total < noise_limit(gain.scores.size) + _price(start) / 2 + 8:
+            return
+        step = _step_along(start, fit.residuals)
+        trials = [(replace(start, fitted=len(start.weights)), gain)]
+        if (step_gain := fit.gain(step.curve(step.values))).total > 0.4 * gain.total:
+            trials.append((step, step_gain))
+        for trial, found in (self._turned(fit, *pair) for pair in trials):
+            yield trial.column(), found, _price(trial) + 4
+
+    def _starts(self, fit: Projection, unexplained: Array) -> Iterator[Trial]:
+        for dictionary in self._dictionaries:
+            weights = dictionary.matrix @ unexplained
+            yield Trial(dictionary, weights[:, -1])
+            if weights.shape[1] > 1:
+                leading = np.linalg.svd(weights[:, :-1], full_matrices=False)[0]
+                yield from (Trial(dictionary, column) for column in leading.T[:2])
+        linear = self._dictionaries[0]
+        for residuals in fit.residuals.T:
+            values, vectors = np.linalg.eigh((linear.matrix * residuals) @ linear.matrix.T)
+            yield Trial(linear, vectors[:, np.abs(values).argmax()], 2 * len(values))
+
+    def _turned(self, fit: Projection, trial: Trial, gain: Gain) -> tuple[Trial, Gain]:
+        """Descend with the rest of the regression held, refit that, and repeat."""
+        for round_ in range(4):
+            if not gain.total:
+                break
+            target = np.linalg.svd(gain.scores, full_matrices=False)[2][0]
+            scores = gain.scores @ target
+            # The residual after the curve is fitted, plus the curve itself.
+            partial = fit.residuals @ target + fit.design.times(gain.shared @ scores[:, None])[:, 0]
+            trial, covariance = _descend(trial, partial)
+            if not round_:
+                trial = self._pruned(trial, covariance)
+            before, gain = gain.total, fit.gain(trial.curve(trial.values))
+            if round_ and gain.total < before + 3:
+                break
+        return trial, gain
+
+    def _pruned(self, trial: Trial, covariance: Array) -> Trial:
+        """Without the axes whose weights could be noise, each of which blurs the index."""
+        sieve, rotation = trial.dictionary.sieve, trial.dictionary.rotation
+        weights, covariance = rotation @ trial.weights, rotation @ covariance @ rotation.T
+        axes, start = [], 0
+        for (axis,), size in zip(sieve.terms, sieve.term_sizes, strict=True):
+            own, start = slice(start, start + size), start + size
+            if weights[own] @ pseudo_inverse(covariance[own, own]) @ weights[own] > 2 * size + 1:
+                axes.append(axis)
+        if not 1 < len(axes) < 0.7 * len(sieve.terms):
+            return trial
+        dictionary = Dictionary.of(axes, self._sample)
+        return replace(trial, dictionary=dictionary, weights=dictionary.matrix @ trial.values)
+
+
+def _price(trial: Trial) -> float:
+    return 1.5 * trial.fitted
+
+
+def _worth(scored: tuple[Trial, Gain]) -> float:
+    return scored[1].total - noise_limit(scored[1].scores.size) - _price(scored[0])
+
+
+def _axis(values: Array, shares: Sequence[float]) -> Axis:
+    knots = np.quantile(values[:: len(values) // 1000 + 1], shares[1:-1])
+    low, high = values.min(), values.max()
+    gaps = np.diff([low, *knots]) > 1e-6 * (high - low)
+    inner = [knot for knot in np.compress(gaps, knots) if high - knot > 1e-6 * (high - low)]
+    return Axis("", 2, (low, *inner, high))
+
+
+def _least_gain(trial: Trial, residuals: Array) -> float:
+    """The gain if the regression explained none of the curve, which is quick to find."""
+    values = trial.values
+    curve = _axis(values, _TESTED_KNOTS).at(values).dense()
+    scores = curve.T @ residuals
+    return float(np.sum(scores * (pseudo_inverse(curve.T @ curve) @ scores)))
+
+
+def _step_along(trial: Trial, residuals: Array) -> Trial:
+    """A soft step where the residuals change most along the index."""
+    values = trial.values
+    order, width = np.argsort(values), max(len(values) // 8, 1)
+    sums = np.cumsum(residuals[order], axis=0)
+    changes = ((sums[2 * width :] - 2 * sums[width:-width] + sums[: -2 * width]) ** 2).sum(axis=1)
+    scale, middle = 6 / values.std(), values[order[width + changes.argmax()]]
+    return Trial(trial.dictionary, scale * trial.weights, len(trial.weights), True, -scale * middle)
+
+
+def _descend(trial: Trial, target: Array) -> tuple[Trial, Array]:
+    """A few Gauss-Newton steps, and the weights' covariance. Terms in the dictionary are free."""
+    matrix = trial.dictionary.matrix
+    target = target - target.mean()
+    target = target - (matrix @ target) @ matrix
+
+    def regress(columns: Array) -> tuple[Array, Array, float]:
+        shared, sums = columns @ matrix.T, columns.sum(axis=1)
+        gram = columns @ columns.T - shared @ shared.T - np.outer(sums, sums) / len(target)
+        scale = 1 / np.sqrt(np.maximum(np.einsum("ij,ij->i", columns, columns), 1e-200))
+        scales = np.outer(scale, scale)
+        inverse, cross = np.linalg.inv(gram * scales + 1e-9 * np.eye(len(gram))), columns @ target
+        solved = (inverse * scales) @ cross
+        return solved, inverse * scales, float(solved @ cross)
+
+    def linearised(trial: Trial) -> tuple[Array, Array, float]:
+        """Columns for the curve's own parameters, its slope, and what it explains."""
+        values = trial.values
+        if trial.step:
+            curve = expit(values)
+            (height,), _, explained = regress(curve[None])
+            slope = height * curve * (1 - curve)
+            return np.array([slope, slope * values, curve]), slope, explained
+        axis, nudge = _axis(values, _TURNED_KNOTS), 1e-5 * values.std()
+        curve = axis.at(values).dense().T
+        heights, _, explained = regress(curve)
+        slope = (axis.at(values + nudge).times(heights[:, None])[:, 0] - heights @ curve) / nudge
+        return curve, slope - slope.mean(), explained
+
+    own, slope, explained = linearised(trial)
+    for _ in range(5 if trial.step else 3):
+        # Only turns: a longer index is the same one under another curve.
+        across = np.linalg.svd(trial.weights[None])[2][1:]
+        solved, inverse, _ = regress(np.vstack([own, (across @ matrix) * slope]))
+        turn, covariance = solved[len(own) :] @ across, inverse[len(own) :, len(own) :]
+        for share in (1, 0.3):
+            moved = replace(trial, weights=trial.weights + share * turn)
+            if trial.step:
+                moved = _sharpened(moved, share * solved[0], share * solved[1])
+            if (found := linearised(moved))[2] > explained:
+                break
+        else:
+            break
+        trial, before, (own, slope, explained) = moved, explained, found
+        if explained < before + 1:
+            break
+    return trial, across.T @ covariance @ across
+
+
+def _sharpened(trial: Trial, shift: float, growth: float) -> Trial:
+    """A step keeps a few rows on its slope for each weight, as nothing else could place it."""
+    distances = np.abs(trial.values + shift)
+    count = min(2 * len(trial.weights) + 4, len(distances) - 1)
+    sharpest = 2 / max(np.partition(distances, count)[count], 1e-9)
+    scale = min(np.exp(np.clip(1.5 * growth, -0.7, 0.7)), sharpest)
+    return replace(trial, weights=scale * trial.weights, offset=scale * (trial.offset + shift))

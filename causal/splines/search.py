@@ -1,0 +1,172 @@
+"""Greedy growth of a regression by rules, indices and splines, as a sample shows a need."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd.engine import Array
+
+from ..data.features import Feature
+from ..data.rows import Batch
+from .bases import Axis, Sieve
+from .boxes import BoxSearch
+from .indices import IndexSearch
+from .learned import Box, Index, LearnedColumns
+from .projection import Gain, Projection, noise_limit
+from .screening import Term
+from .variables import Variable
+
+# The spline intervals of each term's variables. With 0 they are linear.
+Terms = dict[Term, int]
+
+_MOST_ROUNDS = 24
+_MOST_LEVELS = 30
+_MOST_CURVED_FUNCTIONS = 160
+_MOST_TERM_COLUMNS = 150
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The `terms` of a regression. The last of its `variables` are the `learned` columns.
+
+    No term may grow beyond `most_intervals`.
+    """
+
+    variables: tuple[Variable, ...]
+    terms: Terms
+    learned: LearnedColumns = field(default_factory=LearnedColumns)
+    most_intervals: int = 128
+
+    @property
+    def sieve(self) -> Sieve:
+        terms = self.terms.items()
+        return Sieve(
+            tuple(tuple(self.variables[j].nuisance_axis(count) for j in t) for t, count in terms)
+        )
+
+    def with_terms(self, terms: Terms) -> "Formula":
+        return replace(self, terms=self.terms | terms)
+
+
+class Candidate(NamedTuple):
+    """A column to learn, or a term with its intervals. `price` is what its search could gain."""
+
+    addition: Box | Index | tuple[Term, int]
+    gain: Gain
+    price: float
+
+    @property
+    def worth(self) -> float:
+        return self.gain.total - noise_limit(self.gain.scores.size) - self.price
+
+
+def grow(
+    formula: Formula, sample: Batch, targets: Array, room: int, index_intervals: int
+) -> Formula:
+    """Add the best candidate for as long as one helps rows that are held out, up to `room` columns.
+
+    `targets` are as for `Projection`. Memory is a few copies of the sample's design.
+    """
+    fit = Projection(formula.sieve(sample), targets)
+    given = fit.design.size
+    boxes = BoxSearch(_features(formula.variables, sample), sample)
+    indices = _index_search(formula.variables, sample)
+    for _ in range(_MOST_ROUNDS):
+        if not fit.residuals.size:
+            break
+        candidates = list(_candidates(formula, sample, fit, fit.unexplained(given), boxes, indices))
+        for candidate in sorted(candidates, key=lambda candidate: -candidate.worth):
+            if candidate.worth > 0 and candidate.gain.total:
+                larger, rows, term = _added(formula, sample, candidate.addition, index_intervals)
+                if larger.sieve.size <= room and fit.held_out(candidate.gain) > candidate.price:
+                    break
+        else:
+            break
+        formula, sample = larger, rows
+        fit.extend(replace(formula, terms=term).sieve(sample))
+        if isinstance(candidate.addition, Index) and not candidate.addition.step:
+            boxes = BoxSearch(_features(formula.variables, sample), sample)
+    return formula
+
+
+def _candidates(
+    formula: Formula,
+    sample: Batch,
+    fit: Projection,
+    unexplained: Array,
+    boxes: BoxSearch,
+    indices: IndexSearch | None,
+) -> Iterator[Candidate]:
+    def splines(term: Term, count: int) -> Iterator[Candidate]:
+        sieve = replace(formula, terms={term: count}).sieve
+        fills = all(formula.variables[j].n_values >= 4 * count for j in term if count > 1)
+        fills &= count <= formula.most_intervals
+        if fills and sieve.size <= min(_MOST_TERM_COLUMNS, len(sample) // 20):
+            price = 2 * len(term) * np.log(len(formula.variables)) + 2
+            yield Candidate((term, count), fit.gain(sieve(sample)), price)
+
+    for term, count in formula.terms.items():
+        if len(term) == 1 and count < 2 and formula.variables[term[0]].nuisance_axis(1).size > 2:
+            yield from splines(term, count + 1)
+    if found := boxes.best(fit, unexplained):
+        box, gain = found
+        yield (candidate := Candidate(box, gain, boxes.price * len(box.cuts)))
+        # Rules would fit a smooth surface too, but only a great many of them.
+        names = {name for name, _ in box.features}
+        term = tuple(j for j, variable in enumerate(formula.variables) if variable.name in names)
+        if candidate.worth > -boxes.price and len(term) <= 3:
+            now = formula.terms.get(term)
+            for finer in (0, 1, 2) if now is None else (2 * now or 1, 4 * now or 2):
+                yield from splines(term, finer)
+    if indices is not None:
+        yield from (Candidate(*found) for found in indices.best(fit, unexplained))
+
+
+def _added(
+    formula: Formula, sample: Batch, addition: Box | Index | tuple[Term, int], index_intervals: int
+) -> tuple[Formula, Batch, Terms]:
+    """The larger formula, the sample with any new column, and the new term."""
+    if isinstance(addition, tuple):
+        return formula.with_terms(dict([addition])), sample, dict([addition])
+    is_curve = isinstance(addition, Index) and not addition.step
+    name = f"<learned {'index' if is_curve else 'rule'} {len(formula.learned) + 1}>"
+    sample = LearnedColumns(((name, addition),))(sample)
+    variable = Variable(name, Axis(name, 1, (0.0, 1.0)), (0.0, 1.0), 0.0, 1.0)
+    if is_curve:
+        variable = Variable.of_numbers(name, sample[name], sample[name].min(), sample[name].max())
+    term: Terms = {(len(formula.variables),): max(min(index_intervals, variable.n_values // 4), 1)}
+    learned = LearnedColumns((*formula.learned.columns, (name, addition)))
+    larger = replace(formula, variables=(*formula.variables, variable), learned=learned)
+    return larger.with_terms(term), sample, term
+
+
+def _features(variables: Sequence[Variable], sample: Batch) -> list[Feature]:
+    """What a rule may cut: numbers, and the commonest levels of categories."""
+    features: list[Feature] = []
+    for variable in variables:
+        if variable.is_category:
+            present = sample.factorize(variable.name)[1]
+            levels = [level for level in variable.typical[:_MOST_LEVELS] if level in present]
+            features += [(variable.name, level) for level in levels if len(present) > 1]
+        elif np.ptp(sample[variable.name]):
+            features.append((variable.name, None))
+    return features
+
+
+def _index_search(variables: Sequence[Variable], sample: Batch) -> IndexSearch | None:
+    usable = [
+        variable
+        for variable in variables
+        if _features([variable], sample) and variable.nuisance_axis(0).size <= _MOST_LEVELS
+    ]
+    if len(usable) < 2:
+        return None
+    choices = [[variable.nuisance_axis(0) for variable in usable]]
+    for count in (5, 3, 1)[len(sample) < 10_000 :]:
+        curved = [variable.nuisance_axis(count) for variable in usable]
+        if sum(axis.size - 1 for axis in curved) <= min(_MOST_CURVED_FUNCTIONS, len(sample) // 30):
+            choices += [curved] if curved != choices[0] else []
+            break
+    return IndexSearch(choices, sample)

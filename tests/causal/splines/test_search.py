@@ -1,0 +1,59 @@
+"""The search recovers planted rules and indices, and finds none in noise."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from streamsvd.causal.data.rows import Batch
+from streamsvd.causal.splines.projection import Projection
+from streamsvd.causal.splines.search import Formula, grow
+from streamsvd.causal.splines.sparse_rows import SparseRows
+from streamsvd.causal.splines.variables import Variable
+
+
+def learned(signal, seed=0, noise=None):
+    """The first column learned, on new rows, and the signal there; None if there is none."""
+    rng = np.random.default_rng(seed)
+    x, fresh = rng.normal(size=(2, 6, 3000))
+    sample, new = (Batch.of(dict(zip("abcdef", part, strict=True)), 0) for part in (x, fresh))
+    variables = [
+        Variable.of_numbers(name, v, v.min(), v.max()) for name, v in sample.columns.items()
+    ]
+    formula = Formula(tuple(variables), {(j,): 4 for j in range(6)})
+    target = signal(x) + np.sin(x[5]) + (noise or rng.standard_normal)(3000)
+    columns = grow(formula, sample, target[None], 300, 4).learned.columns
+    return (columns[0][1](new), signal(fresh)) if columns else None
+
+
+@pytest.mark.parametrize(
+    "signal",
+    [
+        lambda x: 2.0 * (x[0] > 0.5),
+        lambda x: 2.0 * ((x[0] > 0) & (x[1] < 0.3)),
+        lambda x: 2.0 * ((x[0] > -0.5) & (x[1] < 0.3) & (x[2] > -1)),
+        lambda x: 2.0 * (x[0] + x[1] - x[2] > 0.5),
+    ],
+)
+def test_a_step_is_placed_to_within_a_few_rows(signal):
+    column, truth = learned(signal)
+    assert abs(np.corrcoef(column, truth)[0, 1]) > 0.98
+
+
+def test_an_index_without_a_linear_trace_is_found():
+    column, truth = learned(lambda x: x[:4].sum(axis=0) ** 2 / 4)
+    assert np.corrcoef(column**2, truth)[0, 1] > 0.98
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_heavy_tailed_noise_teaches_nothing(seed):
+    rng = np.random.default_rng(seed)
+    assert learned(lambda x: x[0], seed, lambda n: rng.standard_t(2.5, n)) is None
+
+
+def test_a_gain_equals_that_of_refitting():
+    rng = np.random.default_rng(0)
+    design, block = np.vstack([np.ones(200), rng.normal(size=(3, 200))]), rng.normal(size=(2, 200))
+    target = block[0] + design[1] + rng.normal(size=200)
+    before, after = (np.linalg.lstsq(m.T, target)[1][0] for m in (design, np.r_[design, block]))
+    gain = Projection(SparseRows.of(design), target[None]).gain(SparseRows.of(block))
+    assert_allclose(gain.total, 200 * (before - after) / before, rtol=1e-5)
