@@ -11,7 +11,7 @@ from streamsvd.operators.forms import as_entries
 from streamsvd.operators.lazy.sums import standardise
 from streamsvd.operators.pattern import Pattern, tiled
 from streamsvd.operators.reads import Block, Fold
-from streamsvd.operators.source import Entries, Reader, Source, Traits, Walk
+from streamsvd.operators.source import Entries, EntryReader, Reader, Source, Traits, Walk
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
 from streamsvd.readers.frames import is_counted
@@ -47,7 +47,15 @@ from streamsvd.panels.sweeps import (
     reduce_rows,
     sweep,
 )
-from streamsvd.storage.arrays import MemoryArray, Panel, new_array, row_bytes, total_bytes
+from streamsvd.storage.arrays import (
+    MemoryArray,
+    Panel,
+    WritableArray,
+    in_scratch,
+    new_array,
+    row_bytes,
+    total_bytes,
+)
 from streamsvd.storage.ids import Ids, Positions, find_ids
 
 # Solvers
@@ -55,6 +63,7 @@ from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey_spectrum
 from streamsvd.solvers.results import EighResult, SVDResult
+from streamsvd.solvers.resume import Recorder
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.solvers.signs import leading_signs
 
@@ -67,6 +76,7 @@ from streamsvd.kernels.random import random_uniform, uniforms
 from streamsvd.kernels.tiling import add_row_powers
 
 # Jobs, and their memory
+from streamsvd.runtime.checkpoint import checkpoint
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job, run

@@ -71,7 +71,7 @@ class MemoryArray:
         if self.array.nbytes < 1 << 16 or self.dtype.hasobject:
             return self
         if (place := scratch_place()) not in self._copies:
-            copy = _in_scratch(self.shape, self.dtype)
+            copy = in_scratch(self.shape, self.dtype)
             for start in range(0, len(self.array), copy.chunk_rows):
                 copy.write(start, self.array[start : start + copy.chunk_rows])
             self._copies = {place: copy}
@@ -227,12 +227,13 @@ def new_array(shape: tuple[int, ...], dtype: DTypeLike, edges: Array) -> Writabl
     """
     if current_plan().holds_panel(math.prod(shape) * np.dtype(dtype).itemsize):
         return MemoryArray(pool.empty(shape, dtype))
-    return _in_scratch(shape, dtype, edges)
+    return in_scratch(shape, dtype, edges)
 
 
-def _in_scratch(
+def in_scratch(
     shape: tuple[int, ...], dtype: DTypeLike, edges: Array | None = None
 ) -> MappedArray | ScratchArray:
+    """`new_array`, for a caller that knows that many more are to come."""
     # Mappings of one file agree within a machine, but not across a network filesystem.
     if current_plan().one_machine and scratch_place().is_local and os.name == "posix":
         return MappedArray(shape, dtype)

@@ -1,0 +1,1 @@
+"""Communities by moving nodes between them, and merging them into ever smaller graphs."""

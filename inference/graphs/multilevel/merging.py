@@ -1,0 +1,105 @@
+"""Exactly k communities, which keep the separate pieces of a graph apart."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd.engine import Array
+
+from .contraction import contract
+from .moves import Climber, Grouping, connected_pieces
+from .network import Network
+from .scales import polish
+
+# A piece is a crumb below this share of the mean cluster. If every piece could have a cluster of
+# its own, it must also be below this many nodes.
+_CRUMB_SHARE, _CRUMB_NODES = 0.1, 10
+_MOST_DOUBLINGS = 64
+
+
+class Pieces(NamedTuple):
+    """The components of a graph, their sizes, and which are `sizeable` enough for a cluster."""
+
+    components: Grouping
+    sizes: Array
+    sizeable: Array
+
+    @classmethod
+    def of(cls, network: Network, k: int) -> "Pieces":
+        components = connected_pieces(network, np.zeros(network.n_nodes, np.int32))
+        sizes = components.totals() * (network.volumes(*components) > 0)
+        least = _CRUMB_SHARE * sizes.sum() / k
+        if np.count_nonzero(sizes) <= k:
+            least = min(least, _CRUMB_NODES)
+        sizeable = sizes >= least
+        return cls(components, sizes, sizeable if sizes[sizeable].sum() >= k else sizes > 0)
+
+    def counted(self, found: Grouping) -> Array:
+        """For groups that each lie within one piece, whether that piece is sizeable."""
+        return np.asarray(self.sizeable[found.lift(self.components.labels)])
+
+    def labels(self, found: Grouping) -> Array:
+        """The counted groups numbered from 0, and -1 for the nodes of the others."""
+        counted = self.counted(found)
+        names = np.where(counted, np.cumsum(counted) - 1, -1).astype(np.int32)
+        return found.then(Grouping(names, found.count)).labels
+
+    def largest(self, k: int) -> Array:
+        """Labels for the k largest pieces, and -1 for the rest."""
+        names = np.full(len(self.sizes), -1, np.int32)
+        names[np.argsort(-self.sizes, kind="stable")[:k]] = np.arange(k)
+        return self.components.then(Grouping(names, k)).labels
+
+
+def exactly(network: Network, pieces: Pieces, k: int, climber: Climber) -> tuple[Grouping, float]:
+    """k connected communities in the sizeable pieces, and the resolution that they needed."""
+    first = climber.move(network)
+    coarse = contract(network, *first)
+    for _ in range(_MOST_DOUBLINGS):
+        found = first.then(polish(coarse, climber.climb(coarse), climber, least=0))
+        found = connected_pieces(network, found.labels) if first.count <= k else found
+        if pieces.counted(found).sum() >= k:
+            break
+        climber = climber.at(2 * climber.resolution)
+        if pieces.counted(first).sum() < k:
+            first = climber.move(network)
+            coarse = contract(network, *first)
+    del coarse, first
+    climber = climber.at(max(climber.resolution / 2, 1))
+    found = merge_down(network, found, pieces, k, climber.resolution)
+    found = connected_pieces(network, climber.move(network, found.labels, keeps_count=True).labels)
+    return merge_down(network, found, pieces, k, climber.resolution), climber.resolution
+
+
+def merge_down(
+    network: Network, found: Grouping, pieces: Pieces, k: int, resolution: float = 1.0
+) -> Grouping:
+    """Merge the neighbours that modularity favours most, until sizeable pieces have k groups."""
+    counted, merged = pieces.counted(found), Grouping.of(np.arange(found.count, dtype=np.int32))
+    while (excess := int(counted.sum()) - k) > 0:
+        network = contract(network, *found) if merged.count == found.count else network
+        partners, gains = best_partners(network, resolution)
+        names, taken = np.arange(len(gains), dtype=np.int32), np.zeros(len(gains), bool)
+        able = np.flatnonzero(counted & (partners >= 0))
+        # A few merges a round, as each changes what its neighbours would gain.
+        for group in able[np.argsort(-gains[able], kind="stable")][: 1 + excess // 2]:
+            if not taken[group] and names[partners[group]] == partners[group]:
+                names[group] = partners[group]
+                taken[[group, partners[group]]] = True
+        step = Grouping.of(names)
+        merged, counted = merged.then(step), step.lift(counted).astype(bool)
+        network = contract(network, *step)
+    return found.then(merged)
+
+
+def best_partners(groups: Network, resolution: float) -> tuple[Array, Array]:
+    """For each group, the neighbour with which merging gains most, or -1; and that gain."""
+    volumes = groups.volumes()
+    partners, best = np.full(groups.n_nodes, -1, np.int32), np.full(groups.n_nodes, -np.inf)
+    for rows, columns, weights in groups.entries():
+        gains = weights - resolution / groups.total * volumes[rows] * volumes[columns]
+        gains[rows == columns] = -np.inf
+        np.maximum.at(best, rows, gains)
+        chosen = (gains == best[rows]) & (rows != columns)
+        partners[rows[chosen]] = columns[chosen]
+    return partners, best
