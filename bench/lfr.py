@@ -43,7 +43,9 @@ class LFR:
     def blocks(self):
         """Arrays of pairs of ids. A node draws half of its edges, to ends chosen by degree."""
         bounds, degrees, ids = self._drawn
-        owners = np.repeat(np.arange(self.n_nodes, dtype=np.int32), np.rint(degrees / 2).astype(int))
+        owners = np.repeat(
+            np.arange(self.n_nodes, dtype=np.int32), np.rint(degrees / 2).astype(int)
+        )
         starts = np.searchsorted(owners, bounds.astype(np.int32))
         rng, step = np.random.default_rng([self.seed, 1]), 8 * _NODES_A_BLOCK
         for low in range(0, len(owners), step):

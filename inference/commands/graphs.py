@@ -13,10 +13,16 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.datasets import BlockModel
 from streamsvd.engine import InputError, Operator, Panel, Scratch, Solver
 
-from ..graphs.clustering import communities
+from ..graphs.clustering import options as choices
+from ..graphs.clustering.communities import find_communities
+from ..graphs.clustering.drawing import plot_clusters
+from ..graphs.clustering.options import ClusteringOptions
+from ..graphs.clustering.results import Communities
+from ..graphs.clustering.tables import ClusterTables
 from ..graphs.components import largest_component
 from ..graphs.embedding import positions
 from ..graphs.graph import Graph
+from .outputs import check_outputs
 
 _LISTED = 12
 _output = click.option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr.")
@@ -37,12 +43,16 @@ def _graph_options(command: common.Command) -> common.Command:
 @click.option(
     "-k", "n_clusters", type=common.Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
 )
+@click.option("--resolution", type=float, help="In place of -k: higher gives smaller clusters.")
 @_output
 @click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
-@common.choice_option("--method", communities.METHODS, "adjacency is Algorithm 2 of the thesis.")
+@click.option("--details", is_flag=True, help="Add each node's confidence, and the other levels.")
+@click.option("--describe", metavar="FILE", help="Write a row for each cluster.")
+@click.option("--plot", metavar="PICTURE", help="Draw the graph of the clusters.")
+@common.choice_option("--method", choices.METHODS, "adjacency is Algorithm 2 of the thesis.")
 @click.option("--dimensions", "n_components", type=click.IntRange(1), help="Eigenvectors [k].")
-@common.choice_option("--assign-labels", communities.ASSIGNMENTS)
-@common.choice_option("--which", communities.ORDERS, "Eigenvalues.")
+@common.choice_option("--assign-labels", choices.ASSIGNMENTS)
+@common.choice_option("--which", choices.ORDERS, "Eigenvalues.")
 @click.option("--max-refinements", type=click.IntRange(0), help="Block-model rounds at most [20].")
 @click.option("--tol", type=float, default=1e-3, show_default=True)
 @_graph_options
@@ -50,27 +60,37 @@ def cluster(
     inputs: tuple[str, ...],
     output: str | None,
     column_output: str | None,
+    details: bool,
+    describe: str | None,
+    plot: str | None,
     seed: int,
     **reading: Any,
 ) -> None:
     """Find the communities of a graph: edge lists, a Matrix Market file or a store.
 
     The output has columns id and cluster. Clusters are numbered by descending size, and -1 marks
-    a node about which the graph's leading structure says nothing.
+    a node with no edge.
     """
-    names = {field.name for field in fields(communities.ClusteringOptions)} - {"bipartite"}
+    names = {field.name for field in fields(ClusteringOptions)} - {"bipartite"}
     given = {name: reading.pop(name) for name in names & set(reading)}
-    options = communities.ClusteringOptions(
-        bipartite=reading.get("bipartite"), random_state=seed, **given
-    )
+    options = ClusteringOptions(bipartite=reading.get("bipartite"), random_state=seed, **given)
     outputs = [output, column_output]
-    with engine.job("cluster"):
-        A = _open_graph(inputs, outputs, **reading)
-        if column_output and not Graph(A, options.bipartite).bipartite:
+    check_outputs({}, plot, reading["overwrite"], *inputs)
+    with engine.job("cluster") as running:
+        A = _open_graph(inputs, [*outputs, describe], **reading)
+        first_pass, graph = running.passes, Graph(A, options.bipartite)
+        if column_output and not graph.bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")
-        found = communities.find_communities(A, options)
-        _write(outputs, found.tables())
-    common.say(common.aligned(_describe(found) | _written(outputs, found.graph.bipartite)))
+        found = find_communities(graph, options)
+        tables = ClusterTables.of(graph, found)
+        _write(outputs, [tables.nodes(side, details) for side in (0, -1)])
+        if describe:
+            engine.write_columns(describe, tables.clusters())
+        if plot:
+            plot_clusters(found).figure.savefig(plot)
+    facts = _describe(graph, found) | {"passes": str(running.passes - first_pass)}
+    others = {name: path for name, path in (("described", describe), ("plot", plot)) if path}
+    common.say(common.aligned(facts | _written(outputs, graph.bipartite) | others))
 
 
 @click.command()
@@ -149,13 +169,16 @@ def demo(
         model.write(text)
         common.say(f"Running the same as: streamsvd cluster edges.txt -k {n_clusters}\n")
         start = time.perf_counter()
-        options = communities.ClusteringOptions(n_clusters, solver=solver, random_state=seed)
-        found = communities.find_communities(common.load_input(text), options)
-        _write([output], found.tables())
+        options = ClusteringOptions(n_clusters, solver=solver, random_state=seed)
+        graph = Graph(common.load_input(text))
+        found = find_communities(graph, options)
+        _write([output], [ClusterTables.of(graph, found).nodes(0)])
         seconds = time.perf_counter() - start
-    agreement = f"{_rand_index(found, model):.4f} (adjusted Rand index; 1 is perfect)"
+    agreement = f"{_rand_index(graph, found, model):.4f} (adjusted Rand index; 1 is perfect)"
     common.say(
-        common.aligned(_describe(found) | {"seconds": f"{seconds:.1f}", "agreement": agreement})
+        common.aligned(
+            _describe(graph, found) | {"seconds": f"{seconds:.1f}", "agreement": agreement}
+        )
     )
 
 
@@ -187,15 +210,19 @@ def _size(graph: Graph) -> str:
     return f"{graph.kind}, {nodes} nodes"
 
 
-def _describe(found: communities.Communities) -> dict[str, str]:
-    return {
-        "graph": _size(found.graph),
-        "clusters": str(len(found.sizes)),
+def _describe(graph: Graph, found: Communities) -> dict[str, str]:
+    facts = {
+        "graph": _size(graph),
+        "clusters": f"{len(found.sizes):,}",
         "sizes": common.abridged(found.sizes, _LISTED, ","),
         "unlabelled": f"{found.n_unlabelled:,}",
-        "modularity": f"{found.modularity:.4f}",
-        "passes": str(found.n_passes),
+        "modularity": f"{np.nan if graph.weights.n_negative else found.clusters.modularity:.4f}",
     }
+    if found.resolution is not None:
+        facts["resolution"] = f"{found.resolution:.3g}"
+    if counts := found.level_counts:
+        facts["levels"] = "  ".join(f"{name}: {count:,}" for name, count in counts.items())
+    return facts
 
 
 def _written(outputs: list[str | None], two_sides: bool) -> dict[str, str]:
@@ -205,9 +232,9 @@ def _written(outputs: list[str | None], two_sides: bool) -> dict[str, str]:
     return facts
 
 
-def _rand_index(found: communities.Communities, model: BlockModel) -> float:
+def _rand_index(graph: Graph, found: Communities, model: BlockModel) -> float:
     """From a table of counts, so that the labels are never in memory together."""
-    ids, size, step = found.graph.A.row_labels, model.n_blocks + 1, 1 << 18
+    ids, size, step = graph.A.row_labels, model.n_blocks + 1, 1 << 18
     counts = np.zeros(size * size)
     for start in range(0, ids.shape[0], step):
         rows = start, min(start + step, ids.shape[0])

@@ -31,13 +31,11 @@ class GraphEstimator(PanelEstimator, ABC):
 
     def plot_spectrum(self, ax: Any = None) -> Any:
         """The values found; with the noise edge if their number was chosen by ``"auto"``."""
-        check_is_fitted(self)
-        return graph_plots.plot_spectrum(self._solve, ax)
+        return graph_plots.plot_spectrum(self._solved(), ax)
 
     def plot_convergence(self, ax: Any = None) -> Any:
         """The solver's worst relative residual after each pass."""
-        check_is_fitted(self)
-        return graph_plots.plot_convergence(self._solve, ax)
+        return graph_plots.plot_convergence(self._solved(), ax)
 
     @abstractmethod
     def _table(self, side: str) -> dict[str, Panel]: ...
@@ -49,10 +47,20 @@ class GraphEstimator(PanelEstimator, ABC):
         self.n_features_in_ = A.shape[1]
         return A
 
-    def _record(self, solve: SVDResult | EighResult, kind: str, n_passes: int) -> None:
+    def _record(self, solve: SVDResult | EighResult | None, kind: str, n_passes: int) -> None:
         self._solve, self.kind_, self.n_passes_ = solve, kind, n_passes
-        self.eigenvalues_, self.residuals_ = solve.values, solve.residuals
-        self.converged_ = solve.converged
+        self.eigenvalues_ = solve.values if solve else np.empty(0)
+        self.residuals_ = solve.residuals if solve else np.empty(0)
+        self.converged_ = solve.converged if solve else None
+
+    def _solved(self) -> SVDResult | EighResult:
+        check_is_fitted(self)
+        if self._solve is None:
+            raise engine.InputError(
+                "This fit needed no eigenvalues. Use plot_clusters, or "
+                "streamsvd.inference.plot_spectrum(A) for the spectrum of the matrix."
+            )
+        return self._solve
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

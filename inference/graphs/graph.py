@@ -122,13 +122,16 @@ class Graph:
         return A + A.T
 
 
+def require_regularization(value: object) -> None:
+    if not (isinstance(value, int | float | np.number) and 0 <= value < np.inf):
+        raise InputError(f"regularization must be a number of at least 0, not {value!r}.")
+
+
 def regularised_laplacian(
     A: Operator, row_degrees: Panel, column_degrees: Panel, regularization: float, sign: int = 1
 ) -> Operator:
     """``D^(-1/2) A D^(-1/2)``, where D is degree plus `regularization` times the mean degree."""
-
-    if not (isinstance(regularization, int | float | np.number) and 0 <= regularization < np.inf):
-        raise InputError(f"regularization must be a number of at least 0, not {regularization!r}.")
+    require_regularization(regularization)
 
     def factors(degrees: Panel) -> Panel:
         total, connected = engine.reduce_rows(

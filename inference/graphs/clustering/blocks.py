@@ -9,6 +9,8 @@ from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, Output, Panel
 
 from ..graph import Graph
+from ..multilevel.planted import label_cost
+from .cluster_graph import ClusterGraph
 from .kmeans import Partition
 
 # Each round keeps this much of the old memberships, or neighbours would swap labels for ever.
@@ -33,46 +35,54 @@ def block_matrix(graph: Graph, partition: Partition) -> Array:
 
 
 def modularity(blocks: Array) -> float:
-    """From `block_matrix`. For a directed graph it is Leicht and Newman's; bipartite, Barber's."""
-    shares = blocks / blocks.sum()
-    return float((np.diag(shares) - shares.sum(axis=1) * shares.sum(axis=0))[:-1].sum())
+    """From `block_matrix`."""
+    return ClusterGraph.from_blocks(blocks).modularity
+
+
+def n_edges(graph: Graph) -> float:
+    """How many edges of weight 1 would carry as much evidence as the graph's do."""
+    return graph.weights.total * _overall_worth(graph) / (1 + (graph.kind == "undirected"))
+
+
+def evidence(graph: Graph, blocks: Array, sizes: Array) -> float:
+    """The nats that a `block_matrix` saves in describing the edges, less those spent on labels."""
+
+    def entropy(shares: Array) -> float:
+        return -float(shares[shares > 0] @ np.log(shares[shares > 0]))
+
+    shares = (blocks + blocks.T) / (2 * blocks.sum())
+    information = 2 * entropy(shares.sum(axis=1)) - entropy(shares)
+    return n_edges(graph) * information - label_cost(np.append(sizes, graph.n_nodes - sizes.sum()))
 
 
 def log_likelihood(graph: Graph, partition: Partition) -> float:
     """Of the edges and the labels together, up to a constant. One pass."""
-    blocks = block_matrix(graph, partition) * _overall_worth(graph)
-    if graph.kind != "undirected":
-        blocks = blocks + blocks.T
-
-    def entropy_term(counts: Array) -> float:
-        return float(counts[counts > 0] @ np.log(counts[counts > 0]))
-
-    edges = entropy_term(blocks) / 2 - entropy_term(blocks.sum(axis=1))
-    sizes = np.append(partition.sizes, graph.n_nodes - partition.sizes.sum())
-    return edges + entropy_term(sizes)
+    return evidence(graph, block_matrix(graph, partition), partition.sizes)
 
 
 class _Round(NamedTuple):
     partition: Partition
     members: Panel
+    confidence: Panel
     moved: int
     reached: int
 
 
 def refine(
     graph: Graph, partition: Partition, max_rounds: int, keep_all: bool = True
-) -> tuple[Partition, int]:
+) -> tuple[Partition, Panel | None, int]:
     """Variational EM: each node takes the memberships that best explain its neighbours'.
 
     A round is one product. Unlabelled nodes join once a neighbour has, and with `keep_all` no
-    cluster is left empty. Returns the new partition and the number of rounds.
+    cluster is left empty. Returns the new partition, each node's probability of its own cluster
+    given its neighbours', and the number of rounds.
 
     All pairs of clusters share one rate of linking: with rates of their own, clusters drift from
     communities to roles, such as the hubs of several communities. They do get their own if one
     rate contradicts the starting partition.
     """
     if not max_rounds:
-        return partition, 0
+        return partition, None, 0
     k, dtype = len(partition.sizes), graph.A.dtype
     width = engine.vector_width(k, dtype)
     # Against the graph's heavy edges, a node with only light ones would seem to have no evidence.
@@ -97,7 +107,7 @@ def refine(
         del counts, step
         if found.moved <= _SETTLED_SHARE * graph.n_nodes and not found.reached:
             break
-    return partition, rounds
+    return partition, found.confidence, rounds
 
 
 def _step(
@@ -112,16 +122,16 @@ def _step(
     weights = np.zeros((width, width))
     weights[:k, :k] = log_rates.T
     prior, fixed = np.log(partition.sizes + 1.0), np.zeros(k, bool)
-    outputs = [Output(None, np.int32), Output(width, members.dtype)]
+    outputs = [Output(None, np.int32), Output(width, members.dtype), Output(None, np.float32)]
     inputs = [counts, worth, members, partition.labels]
     while True:
         update = partial(_update, weights, prior, fixed)
-        (labels, new_members), (sizes, moved, reached) = engine.sweep(
+        (labels, new_members, confidence), (sizes, moved, reached) = engine.sweep(
             "refine", update, inputs, outputs, work_bytes=16 * width
         )
         emptied = (sizes == 0) & (partition.sizes > 0)
         if not (keep_all and emptied.any()):
-            return _Round(Partition(labels, sizes), new_members, moved, reached)
+            return _Round(Partition(labels, sizes), new_members, confidence, moved, reached)
         fixed = fixed | emptied
 
 
@@ -181,11 +191,12 @@ def _update_rows(
     labels: Array,
     new_labels: Array,
     new_members: Array,
+    confidence: Array,
 ) -> tuple[int, int]:
     k, moved, reached = len(prior), 0, 0
     odds = np.empty(k)
     for row in range(len(labels)):
-        label = labels[row]
+        label, confidence[row] = labels[row], 0
         for cluster in range(members.shape[1]):
             new_members[row, cluster] = members[row, cluster]
         # A node with no labelled neighbour scores 0 everywhere.
@@ -205,6 +216,7 @@ def _update_rows(
                 new_members[row, cluster] = share
                 label = cluster if share > best else label
                 best = max(best, share)
+            confidence[row] = odds[label] / total
             moved += label != labels[row]
             reached += labels[row] < 0
         new_labels[row] = label

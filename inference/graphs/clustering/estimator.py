@@ -1,7 +1,9 @@
 """`SpectralClustering`."""
 
+import os
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -10,7 +12,13 @@ from streamsvd.engine import Panel, Solver
 
 from .. import plots as graph_plots
 from ..estimator import GraphEstimator
-from .communities import ClusteringOptions, find_communities
+from ..graph import Graph
+from .communities import find_communities
+from .drawing import plot_clusters
+from .options import ClusteringOptions
+from .tables import ClusterTables
+
+_MOST_BLOCKS_SHOWN = 200
 
 
 class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
@@ -20,17 +28,21 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     are strengths of connection. Direction is ignored: ``A + A'`` is clustered. A bipartite graph
     is co-clustered, so that a cluster holds rows and the columns that they link to.
 
-    A fit takes the solver's passes, one for each round of refinement and one for the summaries;
-    about four more if the graph has several components. Memory is the solver's.
+    There are two stages. The spectral one takes the solver's passes and memory, and a pass for
+    each round of refinement. The multilevel one copies the edges in one pass, to scratch if need
+    be, and holds about 20 bytes a node in the calling process.
 
     Parameters
     ----------
     n_clusters
-        A number; ``"auto"`` for the number of eigenvalues above the noise edge (at most 99); or
-        ``"elbow"`` for the Zhu-Ghodsi elbow among the first 20.
+        A number, up to tens of thousands; ``"auto"`` for as many as the graph has; or ``"elbow"``
+        for the Zhu-Ghodsi elbow among the first 20 eigenvalues.
+    resolution
+        In place of a number: maximise modularity at this resolution. 1 is ordinary modularity,
+        and higher values give more and smaller clusters.
     method
-        ``"regularized"``: eigenvectors of the regularised Laplacian, weighted by their values,
-        rows of unit length, K-means and block-model refinement. ``"adjacency"``: Algorithm 2 of
+        ``"regularized"``: eigenvectors of the regularised Laplacian, K-means and block-model
+        refinement, or the multilevel stage where that does better. ``"adjacency"``: Algorithm 2 of
         the thesis, which clusters the rows of the adjacency eigenvectors from `RsRSVD` as they are.
     n_components
         The number of eigenvectors; by default `n_clusters`.
@@ -45,7 +57,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     max_refinements
         Rounds of refinement at most; by default 20, or 0 for ``method="adjacency"``.
     n_init
-        Starts of K-means at most.
+        Random starts of K-means at most, for ``method="adjacency"``.
     bipartite
         By default, true if a sparse matrix is not square, or the columns have ids of their own. A
         dense rectangle needs True.
@@ -57,28 +69,35 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     Attributes
     ----------
     labels_
-        The cluster of each row, numbered by descending size, or -1 for a node about which the
-        embedding says nothing. A Dask array beyond the memory limit.
+        The cluster of each row, numbered by descending size, or -1 for a node with no edge.
+        A Dask array beyond the memory limit.
     column_labels_
         The same for columns; `labels_` itself unless the graph is bipartite.
     n_clusters_, cluster_sizes_, n_unlabelled_
         Sizes count the nodes of both sides of a bipartite graph.
     block_matrix_
         The weight from each cluster to each. In an undirected graph an edge counts both ways.
+        For more than 2,000 clusters it is a SciPy CSR array, which is built when it is asked for.
+    levels_
+        The number of clusters at each coarser and finer level, by its column's name.
+    resolution_
+        The resolution at which the multilevel stage found the clusters; otherwise None.
     modularity_
         Newman's, or its directed or bipartite form; NaN with negative weights.
     kind_
         ``"undirected"``, ``"directed"`` or ``"bipartite"``.
     eigenvalues_, residuals_, converged_
-        Of the solve. For a bipartite graph they are singular values.
+        Of the solve. For a bipartite graph they are singular values. If no solve was needed, they
+        are empty.
     n_passes_, n_refinements_
-        Passes in all, and rounds of refinement.
+        Passes over the input, and rounds of refinement.
     """
 
     def __init__(
         self,
         n_clusters: int | str = "auto",
         *,
+        resolution: float | None = None,
         method: str = "regularized",
         n_components: int | None = None,
         assign_labels: str = "kmeans",
@@ -93,6 +112,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
         random_state: Any = None,
     ) -> None:
         self.n_clusters = n_clusters
+        self.resolution = resolution
         self.method = method
         self.n_components = n_components
         self.assign_labels = assign_labels
@@ -109,34 +129,69 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any = None) -> Self:
         """Cluster the graph whose adjacency matrix is `X`."""
         options = ClusteringOptions(**self.get_params(deep=False))
-        with engine.job("cluster"):
-            A = self._operator(X)
-            found = find_communities(A, options)
-            rows, columns = found.graph.sides(found.labels)
+        with engine.job("cluster") as running:
+            A, first_pass = self._operator(X), running.passes
+            graph = Graph(A, options.bipartite)
+            found = find_communities(graph, options)
+            self._record(found.solve, graph.kind, running.passes - first_pass)
+            rows, columns = graph.sides(found.labels)
             self.labels_ = engine.to_array(rows)
             self.column_labels_ = self.labels_ if columns is rows else engine.to_array(columns)
-        self._panels = {"rows": found.graph.A.row_labels}
-        if found.graph.bipartite:
-            self._panels["columns"] = A.col_labels
+        self._tables = ClusterTables.of(graph, found)
         self.n_clusters_, self.cluster_sizes_ = len(found.sizes), found.sizes
         self.n_unlabelled_, self.n_refinements_ = found.n_unlabelled, found.n_refinements
-        self.block_matrix_, self.modularity_ = found.block_matrix, found.modularity
-        self._record(found.solve, found.graph.kind, found.n_passes)
+        self.modularity_ = np.nan if graph.weights.n_negative else found.clusters.modularity
+        self.levels_, self.resolution_ = found.level_counts, found.resolution
         return self
 
-    def plot_blocks(self, ax: Any = None) -> Any:
-        """The block matrix, against what the clusters' degrees alone would give."""
-        check_is_fitted(self)
-        return graph_plots.plot_blocks(self.block_matrix_, ax)
+    @property
+    def block_matrix_(self) -> Any:
+        return self._tables.found.clusters.matrix()
 
-    def _table(self, side: str) -> dict[str, Panel]:
+    def to_frame(self, side: str = "rows", *, details: bool = False) -> Any:
+        """A DataFrame of ``id`` and ``cluster``, for the ``"rows"`` or the ``"columns"``.
+
+        With `details` there follow ``confidence``, the probability of the node's cluster given
+        its neighbours' clusters, and a column for each of `levels_`.
+        """
+        return engine.to_frame(self._table(side, details))
+
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        side: str = "rows",
+        *,
+        details: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        """Write `to_frame`'s table block by block, as CSV, Parquet or Zarr by the name's ending."""
+        engine.write_columns(path, self._table(side, details), overwrite=overwrite)
+
+    def describe(self) -> Any:
+        """A DataFrame with a row for each cluster.
+
+        ``volume`` is the sum of its degrees. ``conductance`` is the weight that leaves it, over
+        its volume or that of the rest, whichever is smaller. ``members`` names its three nodes of
+        highest degree.
+        """
+        check_is_fitted(self)
+        with engine.job("describe"):
+            return engine.to_frame(self._tables.clusters()).set_index("cluster")
+
+    def plot_clusters(self, ax: Any = None) -> Any:
+        """The largest clusters as discs, joined by lines as thick as the weight between them."""
+        check_is_fitted(self)
+        return plot_clusters(self._tables.found, ax)
+
+    def plot_blocks(self, ax: Any = None) -> Any:
+        """The block matrix of the 200 largest clusters, against what their degrees would give."""
+        check_is_fitted(self)
+        return graph_plots.plot_blocks(self._tables.found.clusters.leading(_MOST_BLOCKS_SHOWN), ax)
+
+    def _table(self, side: str, details: bool = False) -> dict[str, Panel]:
         check_is_fitted(self)
         engine.require_choice("side", side, ("rows", "columns"))
-        labels = self.labels_ if side == "rows" else self.column_labels_
-        return {
-            "id": self._panels.get(side, self._panels["rows"]),
-            "cluster": engine.as_panel(labels),
-        }
+        return self._tables.nodes(0 if side == "rows" else -1, details)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

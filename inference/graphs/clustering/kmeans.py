@@ -30,12 +30,12 @@ class Partition(NamedTuple):
     sizes: Array
 
 
-def draw_sample(points: Panel, importance: Panel, n_clusters: int, seed: int) -> Sample:
+def draw_sample(points: Panel, importance: Panel, n_clusters: int, seed: int, size: int) -> Sample:
     """Draw half of the rows evenly and half by importance; none whose importance is 0.
 
     With leverage as importance, a small cluster is sampled as well as a large one.
     """
-    size = max(5000, 100 * n_clusters)
+    size = max(size, 100 * n_clusters)
     count, total = engine.reduce_rows(
         "sample", lambda rows: ((rows > 0).sum(), rows.sum(dtype=float)), importance
     )
@@ -79,10 +79,10 @@ def find_centres(
     points: Array, weights: Array, k: int, rng: np.random.Generator, n_init: int, medians: bool
 ) -> Array:
     """The best of up to `n_init` starts; fewer once the same optimum keeps coming back."""
-    search = _Search(points, weights, (points**2).sum(axis=1), medians, rng)
-    best, repeats = search.from_new_seeds(k), 0
+    search = _Search(points, weights, (points**2).sum(axis=1), medians)
+    best, repeats = search.from_new_seeds(k, rng), 0
     for _ in range(n_init - 1):
-        found = search.from_new_seeds(k)
+        found = search.from_new_seeds(k, rng)
         if abs(found.cost - best.cost) <= 10 * _SETTLED * best.cost + search.rounding:
             repeats += 1
         elif found.cost < best.cost:
@@ -91,6 +91,15 @@ def find_centres(
         if repeats == _REPEATS_THAT_CONVINCE:
             break
     return search.with_swaps(best).centres
+
+
+def steady_centres(sample: Sample, weights: Array, k: int, medians: bool) -> Array:
+    """Centres that owe nothing to chance, from the start of Damle, Minden and Ying (2019).
+
+    On a real graph, each random start ends in another optimum of nearly the same cost.
+    """
+    search = _Search(sample.points, weights, (sample.points**2).sum(axis=1), medians)
+    return search.with_swaps(search.from_pivots(sample.importance, k)).centres
 
 
 class _Optimum(NamedTuple):
@@ -109,37 +118,63 @@ class _Search:
     weights: Array
     squares: Array
     medians: bool
-    rng: np.random.Generator
 
     @property
     def rounding(self) -> float:
         return float(self._losses(1e-13 * self.squares).sum())
 
-    def from_new_seeds(self, k: int) -> _Optimum:
+    def from_new_seeds(self, k: int, rng: np.random.Generator) -> _Optimum:
         """Greedy k-means++: each seed is the best of several draws."""
-        chosen = [self._draw(self.weights, 1)[0]]
+        chosen = [_draw(self.weights, 1, rng)[0]]
         losses = self._losses_to(np.array(chosen))[0]
         for _ in range(k - 1):
-            point, losses = self._best_addition(losses, 2 + int(math.log(k)))
-            chosen.append(point)
+            candidates = _draw(losses, 2 + int(math.log(k)), rng)
+            after = np.minimum(self._losses_to(candidates), losses)
+            best = np.argmin(after.sum(axis=1))
+            chosen.append(candidates[best])
+            losses = after[best]
+        return self._descend(self.points[chosen])
+
+    def from_pivots(self, importance: Array, k: int) -> _Optimum:
+        """Seeds as in QR with pivoting and, once they span the rows, the farthest from any."""
+        left, basis = self.squares * importance, np.empty((0, self.points.shape[1]))
+        chosen, losses, floor = [], np.full(len(left), np.inf), 1e-9 * left.max()
+        for _ in range(k):
+            spanned = left.max() <= floor
+            chosen.append(np.argmax(losses if spanned else left))
+            losses = np.minimum(losses, self._losses_to(np.array(chosen[-1:]))[0])
+            if not spanned:
+                direction = self.points[chosen[-1]] - basis @ self.points[chosen[-1]] @ basis
+                basis = np.vstack([basis, direction / np.linalg.norm(direction)])
+                left = left - importance * (self.points @ basis[-1]) ** 2
         return self._descend(self.points[chosen])
 
     def with_swaps(self, best: _Optimum) -> _Optimum:
-        """Move a centre that is little missed to where one is most wanted, while that helps.
+        """Give up a centre that is little missed to split a wide cluster, while that helps.
 
         With many clusters, every start leaves some merged and others split.
         """
         k, failures = len(best.centres), 0
         while failures < min(_FAILED_SWAPS, k - 1):
-            missed = np.bincount(best.labels, best.second_losses - best.losses, k)
+            if not failures:
+                missed = np.bincount(best.labels, best.second_losses - best.losses, k)
+                gains, steps = zip(*(self._split(best, label) for label in range(k)), strict=True)
             spare = np.argsort(missed)[failures]
-            losses = np.where(best.labels == spare, best.second_losses, best.losses)
+            wide = np.argmax(np.where(np.arange(k) == spare, -1, gains))
             centres = best.centres.copy()
-            centres[spare] = self.points[self._best_addition(losses, min(2 * k, 32))[0]]
+            centres[[spare, wide]] = centres[wide] + [steps[wide], -steps[wide]]
             found = self._descend(centres)
             improved = found.cost < best.cost * (1 - _SETTLED) - self.rounding
             best, failures = (found, 0) if improved else (best, failures + 1)
         return best
+
+    def _split(self, fit: _Optimum, label: int) -> tuple[float, Array]:
+        """A cluster's sum of squares along its longest axis, and its spread as a step along it."""
+        members = fit.labels == label
+        offsets, weights = self.points[members] - fit.centres[label], self.weights[members]
+        values, axes = np.linalg.eigh((offsets.T * weights) @ offsets)
+        squares = max(values[-1], 0)
+        return squares, axes[:, -1] * math.sqrt(squares / (weights.sum() or 1))
 
     def _descend(self, centres: Array) -> _Optimum:
         """Lloyd's steps, or Weiszfeld's, which start from the means: they cannot leave a seed."""
@@ -159,16 +194,6 @@ class _Search:
         losses, second_losses = (self._losses(part + self.squares) for part in closest)
         return _Optimum(centres, labels, losses, second_losses, float(losses.sum()))
 
-    def _best_addition(self, losses: Array, trials: int) -> tuple[int, Array]:
-        candidates = self._draw(losses, trials)
-        after = np.minimum(self._losses_to(candidates), losses)
-        best = np.argmin(after.sum(axis=1))
-        return int(candidates[best]), after[best]
-
-    def _draw(self, chances: Array, count: int) -> Array:
-        cumulative = np.cumsum(chances)
-        return np.asarray(np.searchsorted(cumulative, self.rng.random(count) * cumulative[-1]))
-
     def _losses_to(self, chosen: Array) -> Array:
         squared = -2 * self.points[chosen] @ self.points.T
         squared += self.squares
@@ -178,6 +203,11 @@ class _Search:
     def _losses(self, squared_distances: Array) -> Array:
         clipped = np.maximum(squared_distances, 0)
         return np.asarray(self.weights * (np.sqrt(clipped) if self.medians else clipped))
+
+
+def _draw(chances: Array, count: int, rng: np.random.Generator) -> Array:
+    cumulative = np.cumsum(chances)
+    return np.asarray(np.searchsorted(cumulative, rng.random(count) * cumulative[-1]))
 
 
 @engine.kernel

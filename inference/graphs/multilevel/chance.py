@@ -46,7 +46,7 @@ def beats_chance(graph: Graph, network: Network, modularity: float, climber: Cli
         return False
     # A few heavy edges give a high modularity wherever they fall, and so hide the pattern's.
     bands = [
-        band._replace(packed=engine.take(band.packed, slice(0, band.n_rows + 1 + band.n_entries)))
+        replace(band, packed=engine.take(band.packed, slice(0, band.n_rows + 1 + band.n_entries)))
         for band in network.bands
     ]
     pattern = replace(network, bands=bands, total=network.n_entries)
@@ -97,5 +97,5 @@ def _rewired(
         mixed = np.union1d(wrong, rng.integers(count, size=len(wrong)))
         right[mixed] = rng.permutation(right[mixed])
     values, looped = weights[halves[:count]], nodes[is_loop]
-    entries = (left, right, looped), (right, left, looped), (values, values, weights[is_loop])
-    return network_of(*map(np.concatenate, entries), n_nodes)
+    rows, columns = np.r_[left, right, looped], np.r_[right, left, looped]
+    return network_of(rows, columns, np.r_[values, values, weights[is_loop]], n_nodes)

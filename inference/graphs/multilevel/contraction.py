@@ -1,5 +1,6 @@
 """The graph of a partition's communities, by a distribution sort that spills if it must."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +28,8 @@ def contract(network: Network, labels: Array, count: int) -> Network:
     plan = engine.current_plan()
 
     def spills(n_entries: int) -> bool:
-        size = 8 * n_entries + BYTES_A_NODE * count
-        return size > plan.task_bytes // 8 and not plan.holds_panel(size)
+        size = 8 * n_entries + BYTES_A_NODE * count + network.reserved
+        return 8 * n_entries > plan.task_bytes // 8 and not plan.holds_panel(size)
 
     def merge_band(rows: Rows) -> tuple[Rows, Array]:
         columns = engine.pool.empty(rows.indices.shape, np.int32)
@@ -43,7 +44,7 @@ def contract(network: Network, labels: Array, count: int) -> Network:
     spilling = spills(min(network.n_entries, len(network.bands) * count**2))
     if len(network.bands) == 1:
         band = pack(merge_band(network.bands[0].read())[0], spilling)
-        return Network([band], network.total, network.unit)
+        return replace(network, bands=[band])
 
     shares, lengths = network.map("merge", keep), np.zeros(count, np.int64)
     for band, names in shares:
@@ -54,15 +55,18 @@ def contract(network: Network, labels: Array, count: int) -> Network:
     spilling = spills(min(int(lengths.sum()), count**2))
 
     def gather(number: int) -> Band:
-        bounds = ((share, *cut[number : number + 2]) for share, cut in zip(shares, cuts, strict=True))
-        stretches = [_stretch(share, start, stop) for share, start, stop in bounds if start < stop]
+        stretches = [
+            _stretch(share, cut[number], cut[number + 1])
+            for share, cut in zip(shares, cuts, strict=True)
+            if cut[number] < cut[number + 1]
+        ]
         names, sizes, indices, weights = map(np.concatenate, zip(*stretches, strict=True))
         indptr = np.append(0, np.cumsum(sizes)).astype(np.int32)
         merged, _ = _merge(Rows(0, indptr, indices, weights), names, count)
         return pack(merged._replace(first=edges[number]), spilling)
 
     bands = engine.run("merge", gather, range(len(spans)), local=True)
-    return Network(bands, network.total, network.unit)
+    return replace(network, bands=bands)
 
 
 def _merge(rows: Rows, names: Array, count: int) -> tuple[Rows, Array]:

@@ -60,7 +60,7 @@ def _tally(
     n_used += keys[slot] < 0
     keys[slot] = key
     sums[slot] += weight
-    return n_used
+    return int(n_used)
 
 
 @engine.kernel
@@ -158,7 +158,7 @@ def propose_moves(
         target, drawn = label, held
         for slot in used[:n_used]:
             gain = sums[slot] - cost * _at(volumes, keys[slot])
-            if gain > best and keys[slot] != label:
+            if gain > best and keys[slot] != label and sums[slot] > 0:
                 best, target, drawn = gain, keys[slot], sums[slot]
             keys[slot], sums[slot] = -1, 0.0
         if best < 0 and not keeps_count and volumes[node] <= _ROUNDING * degree:
@@ -182,7 +182,9 @@ def propose_moves(
 
 
 @engine.kernel
-def commit_moves(moves: Array, labels: Array, volumes: Array, penalty: float, keeps_count: bool) -> int:
+def commit_moves(
+    moves: Array, labels: Array, volumes: Array, penalty: float, keeps_count: bool
+) -> int:
     """Make those moves that still gain after the ones before them. Returns how many."""
     made = 0
     for move in range(len(moves)):
@@ -201,9 +203,18 @@ def commit_moves(moves: Array, labels: Array, volumes: Array, penalty: float, ke
 
 @engine.kernel
 def fill_confidence(
-    band: Rows, labels: Array, volumes: Array, penalty: float, sharpness: float, out: Array
+    band: Rows,
+    labels: Array,
+    volumes: Array,
+    penalty: float,
+    sharpness: float,
+    n_rivals: float,
+    out: Array,
 ) -> None:
-    """The softmax of a node's gains, at its own community; its neighbours' are the rivals."""
+    """The softmax of a node's gains, at its own community.
+
+    The rivals are its neighbours' communities, and about `n_rivals` to which it has no edge.
+    """
     first, indptr, indices, weights = band
     (keys, sums, used), last = _new_tally(_longest(indptr) + 1), len(indices) - 1
     for row in range(len(out)):
@@ -221,6 +232,7 @@ def fill_confidence(
         # Weights count in units of the node's own typical edge.
         scale, cost = sharpness * linked / squares if squares else 0.0, penalty * degree
         own, odds = sums[used[0]] - cost * (volumes[label] - degree), 1.0
+        odds += n_rivals * np.exp(-scale * sums[used[0]]) if linked else 0.0
         for slot in used[:n_used]:
             if keys[slot] != label and sums[slot] > 0 and scale * (sums[slot] - own) > -12:
                 odds += np.exp(scale * (sums[slot] - cost * volumes[keys[slot]] - own))
@@ -335,6 +347,17 @@ def add_by_label(labels: Array, amounts: Array, totals: Array) -> None:
     """`numpy.bincount` without its copy of the labels. An empty `amounts` stands for ones."""
     for node in range(len(labels)):
         totals[_index(labels[node])] += amounts[node] if len(amounts) else 1
+
+
+@engine.kernel
+def label_isolated(band: Rows, labels: Array, label: int) -> None:
+    first, indptr, _, weights = band
+    for row in range(len(indptr) - 1):
+        entry = indptr[row]
+        while entry < indptr[row + 1] and _weight(weights, entry) == 0:
+            entry += 1
+        if entry == indptr[row + 1]:
+            labels[first + row] = label
 
 
 @engine.kernel

@@ -8,7 +8,7 @@ from streamsvd.engine import Array
 
 from .contraction import contract
 from .moves import Climber, Grouping, connected_pieces
-from .network import Network
+from .network import Network, filled_labels, singletons
 from .scales import polish
 
 # A piece is a crumb below this share of the mean cluster. If every piece could have a cluster of
@@ -26,13 +26,13 @@ class Pieces(NamedTuple):
 
     @classmethod
     def of(cls, network: Network, k: int) -> "Pieces":
-        components = connected_pieces(network, np.zeros(network.n_nodes, np.int32))
-        sizes = components.totals() * (network.volumes(*components) > 0)
+        found = components(network)
+        sizes = found.totals() * (network.volumes(*found) > 0)
         least = _CRUMB_SHARE * sizes.sum() / k
         if np.count_nonzero(sizes) <= k:
             least = min(least, _CRUMB_NODES)
         sizeable = sizes >= least
-        return cls(components, sizes, sizeable if sizes[sizeable].sum() >= k else sizes > 0)
+        return cls(found, sizes, sizeable if sizes[sizeable].sum() >= k else sizes > 0)
 
     def counted(self, found: Grouping) -> Array:
         """For groups that each lie within one piece, whether that piece is sizeable."""
@@ -42,7 +42,7 @@ class Pieces(NamedTuple):
         """The counted groups numbered from 0, and -1 for the nodes of the others."""
         counted = self.counted(found)
         names = np.where(counted, np.cumsum(counted) - 1, -1).astype(np.int32)
-        return found.then(Grouping(names, found.count)).labels
+        return found.then(Grouping(names, found.n_groups)).labels
 
     def largest(self, k: int) -> Array:
         """Labels for the k largest pieces, and -1 for the rest."""
@@ -51,33 +51,62 @@ class Pieces(NamedTuple):
         return self.components.then(Grouping(names, k)).labels
 
 
-def exactly(network: Network, pieces: Pieces, k: int, climber: Climber) -> tuple[Grouping, float]:
-    """k connected communities in the sizeable pieces, and the resolution that they needed."""
+def components(network: Network) -> Grouping:
+    return connected_pieces(network, filled_labels(network.n_nodes, 0))
+
+
+def exactly(network: Network, pieces: Pieces, k: int, climber: Climber) -> tuple[Array, float]:
+    """Labels for k connected communities in the sizeable pieces, and the resolution they need."""
     first = climber.move(network)
     coarse = contract(network, *first)
     for _ in range(_MOST_DOUBLINGS):
-        found = first.then(polish(coarse, climber.climb(coarse), climber, least=0))
-        found = connected_pieces(network, found.labels) if first.count <= k else found
+        upper = polish(coarse, climber.climb(coarse), climber, least=0)
+        found = connected_pieces(network, first.then(upper).labels)
         if pieces.counted(found).sum() >= k:
             break
         climber = climber.at(2 * climber.resolution)
+        # The first level must leave the climb something to choose from.
         if pieces.counted(first).sum() < k:
             first = climber.move(network)
             coarse = contract(network, *first)
     del coarse, first
-    climber = climber.at(max(climber.resolution / 2, 1))
-    found = merge_down(network, found, pieces, k, climber.resolution)
+    climber = climber.at(resolution := max(climber.resolution / 2, 1))
+    found = merge_down(network, found, pieces, k, resolution)
     found = connected_pieces(network, climber.move(network, found.labels, keeps_count=True).labels)
-    return merge_down(network, found, pieces, k, climber.resolution), climber.resolution
+    return pieces.labels(merge_down(network, found, pieces, k, resolution)), resolution
+
+
+def adopt(network: Network, labels: Array) -> Array:
+    """Nodes labelled -1 join a cluster that they are linked to, through each other if need be."""
+    atoms = connected_pieces(network, labels + 1)
+    names, (partners, _) = atoms.lift(labels), best_partners(contract(network, *atoms), 1)
+    names = np.where((names < 0) & (partners >= 0), names[partners], names)
+    return atoms.then(Grouping(names, atoms.n_groups)).labels
+
+
+def intersect(network: Network, labels: Array, pieces: Grouping) -> Grouping:
+    """A group for the nodes of each label, which may be -1, in each piece."""
+    atoms = connected_pieces(network, labels + 1)
+    keys = atoms.lift(pieces.labels).astype(np.int64) << 32 | atoms.lift(labels) + 1
+    return atoms.then(Grouping.of(np.unique(keys, return_inverse=True)[1].astype(np.int32)))
+
+
+def keep_apart(network: Network, labels: Array, pieces: Pieces, k: int) -> Array | None:
+    """`labels` cut along the pieces and merged back to k, unless crumbs have taken some of them."""
+    found = intersect(network, labels, pieces.components)
+    if pieces.counted(found).sum() < k:
+        return None
+    return pieces.labels(merge_down(network, found, pieces, k))
 
 
 def merge_down(
     network: Network, found: Grouping, pieces: Pieces, k: int, resolution: float = 1.0
 ) -> Grouping:
     """Merge the neighbours that modularity favours most, until sizeable pieces have k groups."""
-    counted, merged = pieces.counted(found), Grouping.of(np.arange(found.count, dtype=np.int32))
+    counted, step = pieces.counted(found), found
+    merged = Grouping(singletons(found.n_groups), found.n_groups)
     while (excess := int(counted.sum()) - k) > 0:
-        network = contract(network, *found) if merged.count == found.count else network
+        network = contract(network, *step)
         partners, gains = best_partners(network, resolution)
         names, taken = np.arange(len(gains), dtype=np.int32), np.zeros(len(gains), bool)
         able = np.flatnonzero(counted & (partners >= 0))
@@ -88,7 +117,6 @@ def merge_down(
                 taken[[group, partners[group]]] = True
         step = Grouping.of(names)
         merged, counted = merged.then(step), step.lift(counted).astype(bool)
-        network = contract(network, *step)
     return found.then(merged)
 
 

@@ -29,32 +29,36 @@ _LEAST_NODES_TO_SHARE, _LEAST_ENTRIES_TO_SHARE = 20_000, 1 << 20
 
 
 class Grouping(NamedTuple):
-    """A label for each node, from 0 up, with none of the `count` unused."""
+    """A label for each node, from 0 up, with none of the `n_groups` unused."""
 
     labels: Array
-    count: int
+    n_groups: int
 
     @classmethod
     def of(cls, labels: Array) -> "Grouping":
         """Renumber, in place, int32 labels that are below the number of nodes."""
         return cls(labels, loops.renumber(labels, engine.pool.empty(labels.shape, np.int32)))
 
+    @classmethod
+    def of_numbered(cls, labels: Array) -> "Grouping":
+        return cls(labels, int(labels.max()) + 1)
+
     def then(self, upper: "Grouping") -> "Grouping":
         """The grouping of the nodes, when their groups are grouped by `upper`."""
         labels = engine.pool.empty(self.labels.shape, np.int32)
         loops.look_up(upper.labels, self.labels, labels)
-        return Grouping(labels, upper.count)
+        return Grouping(labels, upper.n_groups)
 
     def lift(self, labels: Array) -> Array:
         """Each group's label, from `labels` on which its nodes agree."""
-        lifted = np.empty(self.count, np.int32)
+        lifted = np.empty(self.n_groups, np.int32)
         for start in range(0, len(labels), step := 1 << 16):
             lifted[self.labels[start : start + step]] = labels[start : start + step]
         return lifted
 
     def totals(self, amounts: Array | None = None) -> Array:
         """Each group's sum of its nodes' `amounts`; by default, its size."""
-        totals = np.zeros(self.count)
+        totals = np.zeros(self.n_groups)
         loops.add_by_label(self.labels, np.empty(0) if amounts is None else amounts, totals)
         return totals
 
@@ -99,18 +103,18 @@ class Climber:
     ) -> Grouping:
         """Louvain's method, with the nodes of each level moved again on the way back down."""
         found = self.move(network, labels, within)
-        if found.count == network.n_nodes:
+        if found.n_groups == network.n_nodes:
             return found
         limits = None if within is None else found.lift(within)
         upper = self.climb(contract(network, *found), within=limits)
-        if upper.count == found.count:
+        if upper.n_groups == found.n_groups:
             return found
         return self.move(network, found.then(upper).labels, within)
 
     def improve(self, network: Network, found: Grouping) -> Grouping:
         """Break communities into parts, and move those whole, as the Leiden method does."""
         parts = self.move(network, within=found.labels, sweeps=1)
-        if parts.count > 0.95 * network.n_nodes:
+        if parts.n_groups > 0.95 * network.n_nodes:
             return self.climb(network, found.labels)
         coarse = contract(network, *parts)
         upper = self.improve(coarse, self.move(coarse, parts.lift(found.labels)))
@@ -150,7 +154,9 @@ class _Sweep(NamedTuple):
         for low in range(0, len(bands), step):
             batch = bands[low : low + step]
             for moves in engine.run("move", partial(self._propose, None), batch, local=True):
-                moved += loops.commit_moves(moves, self.labels, self.volumes, self.penalty, self.keeps_count)
+                moved += loops.commit_moves(
+                    moves, self.labels, self.volumes, self.penalty, self.keeps_count
+                )
         return moved
 
     def _propose(self, rng: np.random.Generator | None, band: Band) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,7 +24,8 @@ _MOST_ROWS = 1 << 16
 _BYTES_AN_ENTRY = 32
 
 
-class Band(NamedTuple):
+@dataclass(frozen=True)
+class Band:
     """Rows from `first`. One int32 panel holds their indptr, indices and float32 weights."""
 
     first: int
@@ -38,11 +39,15 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
-    """A weighted graph, whose weights are in multiples of `unit`, and add up to `total`."""
+    """A weighted graph, whose weights are in multiples of `unit`, and add up to `total`.
+
+    Its contractions leave `reserved` bytes of memory free, for the nodes of the finest level.
+    """
 
     bands: list[Band]
     total: float
     unit: float = 1.0
+    reserved: int = 0
 
     @property
     def n_nodes(self) -> int:
@@ -77,6 +82,12 @@ class Network:
             yield rows, indices, weights if len(weights) else np.ones(len(rows), np.float32)
 
 
+def filled_labels(n_nodes: int, label: int) -> Array:
+    labels = engine.pool.empty((n_nodes,), np.int32)
+    labels[:] = label
+    return labels
+
+
 def singletons(n_nodes: int) -> Array:
     """Labels that put each node in a community of its own."""
     labels = engine.pool.empty((n_nodes,), np.int32)
@@ -102,7 +113,8 @@ def read_network(graph: Graph, directed: bool = False, sample: bool = False) -> 
     with engine.job("rows") as running:
         running.plan.require_locally(BYTES_A_NODE * graph.n_nodes, "Moving the nodes")
         size = 4 * width * n_entries + BYTES_A_NODE * graph.n_nodes
-        spills, bands, first = not running.plan.holds_panel(size), [], 0
+        spills, first = not running.plan.holds_panel(size), 0
+        bands: list[Band] = []
         for terms, n_rows in zip(parts, A.shape, strict=False):
             counts = _counts([term for term, _ in terms], n_rows)
             new = []
@@ -118,7 +130,7 @@ def read_network(graph: Graph, directed: bool = False, sample: bool = False) -> 
             if sample:
                 break
         running.passes += 0 if sample else 1 + both
-    return Network(bands, weights.total * (1 + both) / unit, unit)
+    return Network(bands, weights.total * (1 + both) / unit, unit, BYTES_A_NODE * graph.n_nodes)
 
 
 def network_of(rows: Array, columns: Array, weights: Array, n_nodes: int) -> Network:
@@ -139,7 +151,9 @@ def cut_bands(counts: Panel, n_entries: int, tall: bool = False) -> Iterator[tup
         block = counts.read(top, min(top + _MOST_ROWS, counts.shape[0]))
         ends = np.append(0, np.cumsum(block, dtype=np.int64))
         marks = np.linspace(0, ends[-1], math.ceil(ends[-1] / most) + 1)[1:-1]
-        for start, stop in pairwise(sorted({0, *np.searchsorted(ends, marks).tolist(), len(block)})):
+        for start, stop in pairwise(
+            sorted({0, *np.searchsorted(ends, marks).tolist(), len(block)})
+        ):
             yield top + start, top + stop, int(ends[stop] - ends[start])
 
 

@@ -1,13 +1,7 @@
-"""Communities at the scale that the graph suggests, and the levels above and below them."""
-
-from typing import NamedTuple
-
-import numpy as np
-
-from streamsvd.engine import Array
+"""Communities at the scale that the graph suggests."""
 
 from .contraction import contract
-from .moves import Climber, Grouping, connected_pieces
+from .moves import Climber, Grouping
 from .network import Network
 from .planted import Planted
 
@@ -18,15 +12,6 @@ _PLATEAU, _LEAST_MERGED = 0.25, 5
 _MOST_ESTIMATES = 4
 # Rounds of `Climber.improve` may read this many entries in all, and one is always allowed.
 _ENTRIES_TO_IMPROVE, _MOST_IMPROVEMENTS = 1 << 22, 8
-_LEVEL_STEP, _MOST_LEVELS = 4.0, 3
-
-
-class Hierarchy(NamedTuple):
-    """Connected communities, their graph, and nested groupings of the nodes that are `finer`."""
-
-    communities: Grouping
-    network: Network
-    finer: list[Grouping]
 
 
 def find_scale(network: Network, first: Grouping, climber: Climber) -> tuple[Grouping, float]:
@@ -62,34 +47,6 @@ def polish(network: Network, found: Grouping, climber: Climber, least: int = 1) 
     return found
 
 
-def connect(network: Network, found: Grouping, first: Grouping, climber: Climber) -> Hierarchy:
-    """Split any community that is not connected. Finer levels grow from the `first` one."""
-    pieces = connected_pieces(network, found.labels, first.labels)
-    coarse = contract(network, *pieces)
-    upper = connected_pieces(coarse, pieces.lift(found.labels))
-    finer, above = [], upper
-    for _ in range(_MOST_LEVELS - 1 if climber.resolution else 0):
-        climber = climber.at(climber.resolution * _LEVEL_STEP)
-        level = connected_pieces(coarse, climber.climb(coarse, within=above.labels).labels)
-        if level.count > above.count:
-            finer.append(above := level)
-    levels = [pieces.then(level) for level in finer]
-    return Hierarchy(pieces.then(upper), contract(coarse, *upper), levels)
-
-
-def coarser_levels(groups: Network, climber: Climber) -> list[Array]:
-    """Nested groupings of the communities, at resolutions that fall from the climber's."""
-    levels: list[Grouping] = []
-    resolution = 1.0 if climber.resolution > 2 else climber.resolution / 2
-    for _ in range(_MOST_LEVELS):
-        level = connected_pieces(groups, climber.at(resolution).climb(groups).labels)
-        resolution /= 2
-        if 1 < level.count < groups.n_nodes:
-            groups = contract(groups, *level)
-            levels.append(levels[-1].then(level) if levels else level)
-    return [level.labels for level in levels]
-
-
 def _likeliest(coarse: Network, climber: Climber) -> tuple[Grouping, Network, float]:
     """Estimate the resolution and the communities in turn."""
     resolution = Planted.of(coarse).resolution
@@ -106,7 +63,7 @@ def _is_worth_keeping(coarse: Network, groups: Network, climber: Climber) -> boo
     """Whether to keep the `groups` that the climber found in `coarse`, and not merge them."""
     merged = climber.at(1).climb(groups)
     fine, plain = Planted.of(groups), Planted.of(contract(groups, *merged))
-    cost, n_merged = plain.modularity - fine.modularity, groups.n_nodes - merged.count
+    cost, n_merged = plain.modularity - fine.modularity, groups.n_nodes - merged.n_groups
     if not _SMALL_COST < cost <= _BEARABLE_COST or n_merged < _LEAST_MERGED:
         return cost <= _SMALL_COST
     # The merges are chance if they do not help to describe the edges between the groups.
@@ -117,4 +74,4 @@ def _is_worth_keeping(coarse: Network, groups: Network, climber: Climber) -> boo
     if between.evidence(outward.sum() / 2, merged.totals((outward > 0).astype(float))) > 0:
         return False
     finer = climber.at(2 * climber.resolution).climb(coarse)
-    return finer.count - groups.n_nodes <= _PLATEAU * n_merged
+    return finer.n_groups - groups.n_nodes <= _PLATEAU * n_merged

@@ -1,16 +1,18 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
 from sklearn.metrics import adjusted_rand_score
 
 import streamsvd as ss
 from streamsvd.cli import main
-from streamsvd.inference import SpectralEmbedding
+from streamsvd.inference import SpectralClustering, SpectralEmbedding
 
 MODEL = ss.datasets.BlockModel(600, 9000, 3, tail=None)
 
@@ -29,14 +31,27 @@ def edges(tmp_path, monkeypatch):
 
 
 def test_cluster_writes_labels_under_the_original_ids():
-    assert "unlabelled  2" in run("cluster edges.txt -o labels.csv")
+    assert "unlabelled  0" in run("cluster edges.txt -o labels.csv")
     labels = pd.read_csv("labels.csv", index_col="id")["cluster"]
-    assert labels[[1, 2]].tolist() == [-1, -1]
+    assert labels[[1, 2]].tolist() == [3, 3]
     assert adjusted_rand_score(MODEL.labels, labels[np.arange(600) * 10 + 5]) == 1
 
     assert "exists" in run("cluster edges.txt -o labels.csv", status=1)
     run("cluster edges.txt -k 3 -o labels.csv --overwrite --largest-component")
     assert set(pd.read_csv("labels.csv")["id"]) == set(labels.index) - {1, 2}
+
+
+def test_cluster_takes_a_resolution_and_writes_what_an_analyst_reads_next():
+    run("cluster edges.txt --resolution 3 --details -o l.csv --describe c.csv --plot c.png")
+    fitted = SpectralClustering(resolution=3, random_state=0).fit(ss.read_edgelist("edges.txt"))
+    assert_frame_equal(pd.read_csv("l.csv"), fitted.to_frame(details=True), check_dtype=False)
+    assert_frame_equal(pd.read_csv("c.csv", index_col=0), fitted.describe(), check_dtype=False)
+    assert Path("c.png").read_bytes().startswith(b"\x89PNG")
+
+    assert "exists" in run("cluster edges.txt --plot c.png", status=1)
+    assert "same name" in run("cluster edges.txt -o x.csv --describe x.csv", status=1)
+    assert "positive" in run("cluster edges.txt --resolution 0", status=1)
+    assert "one or the other" in run("cluster edges.txt --resolution 2 -k 3", status=1)
 
 
 def test_cluster_writes_both_sides_of_a_bipartite_graph():

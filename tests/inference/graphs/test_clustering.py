@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csgraph
 from sklearn.base import clone
 from sklearn.metrics import adjusted_rand_score
+from sklearn.neighbors import kneighbors_graph
 
 import streamsvd as ss
 from streamsvd.inference import (
@@ -50,7 +51,7 @@ def scattered(three):
     """`three`, then a pair, a triangle, a path and two isolated nodes."""
     path = sp.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(6, 6))
     parts = [three[0], 1 - np.eye(2), 1 - np.eye(3), path, np.zeros((2, 2))]
-    return sp.csr_array(sp.block_diag(parts), dtype=np.float32), np.append(three[1], [-1] * 13)
+    return sp.csr_array(sp.block_diag(parts), dtype=np.float32), np.r_[three[1], [2] * 11, -1, -1]
 
 
 def test_labels_and_summaries_match_their_definitions(three):
@@ -81,15 +82,29 @@ def test_algorithm_2_takes_a_dimension_apart_from_k(assign_labels):
     assert (len(found.eigenvalues_), found.n_refinements_) == (2, 0)
 
 
-def test_small_components_and_isolated_nodes_are_unlabelled(scattered):
+def test_small_pieces_join_the_smallest_cluster_and_only_isolated_nodes_are_unlabelled(scattered):
     found = fit(scattered[0], 3)
     assert_array_equal(found.labels_, scattered[1])
-    assert found.n_unlabelled_ == 13
+    assert found.n_unlabelled_ == 2
+    confidence = found.to_frame(details=True)["confidence"]
+    assert confidence[:600].min() > 0.9
+    assert_array_equal(confidence[600:], 0)
 
 
-def test_components_that_hold_an_eigenvector_are_clusters():
-    matrix = sp.block_diag([1 - np.eye(size) for size in (9, 8, 7, 2)], format="csr")
-    assert_array_equal(fit(matrix, 3).labels_, np.repeat([0, 1, 2, -1], [9, 8, 7, 2]))
+def test_the_largest_pieces_are_the_clusters_if_there_are_enough():
+    matrix = sp.block_diag([1 - np.eye(size) for size in (12, 11, 7, 2)], format="csr")
+    assert_array_equal(fit(matrix, 3).labels_, np.repeat([0, 1, 2], [12, 11, 9]))
+
+
+@pytest.mark.parametrize("sizes", [(600, 100, 40), (1000, 200), (3000, 60, 15)])
+@pytest.mark.parametrize("spare", [0, 2])
+def test_separate_pieces_are_not_merged_while_others_are_split(sizes, spare):
+    truth = np.repeat(np.arange(len(sizes)), sizes)
+    points = np.random.default_rng(0).normal(size=(len(truth), 2)) + 100 * truth[:, None]
+    found = fit(kneighbors_graph(points, 10), len(sizes) + spare)
+
+    assert (found.n_clusters_, found.n_unlabelled_) == (len(sizes) + spare, 0)
+    assert len(set(zip(found.labels_, truth, strict=True))) == found.n_clusters_
 
 
 def test_a_long_tail_takes_the_label_of_its_root(three):
@@ -192,6 +207,14 @@ def test_any_small_graph_gets_valid_labels(seed):
         (np.ones((4, 4)), {"n_clusters": 2.5}, "integer"),
         (np.ones((4, 4)), {"method": "louvain"}, "one of"),
         (np.ones((4, 4)), {"regularization": -1}, "at least 0"),
+        (np.ones((4, 4)), {"resolution": 2}, "one or the other"),
+        (np.ones((4, 4)), {"n_clusters": "elbow", "resolution": 2}, "one or the other"),
+        (np.ones((4, 4)), {"n_clusters": "auto", "resolution": 2, "method": "adjacency"}, "no res"),
+        *(
+            (np.ones((4, 4)), {"n_clusters": "auto", "resolution": value}, "positive")
+            for value in (0, -1.0, np.nan, np.inf, "1", True)
+        ),
+        (np.diag([1.0, 0, 0]), {}, "1 node.s. have edges"),
         (np.ones((4, 3)), {"bipartite": False}, "bipartite"),
         (np.ones((4, 4)), {"which": "largest", "solver": ss.RsRSVD()}, "BlockKrylov"),
     ],
@@ -266,26 +289,19 @@ def test_a_list_of_edges_is_not_taken_for_a_matrix(estimator):
     assert clone(estimator).set_params(bipartite=True).fit(counts).kind_ == "bipartite"
 
 
-def test_one_cluster_holds_a_whole_component():
+def test_one_cluster_holds_every_node_with_an_edge():
     clique = sp.csr_array(1 - np.eye(20))
-    chain = sp.lil_array(sp.block_diag([clique, sp.eye_array(30, k=1), sp.eye_array(2, k=1)]))
+    chain = sp.lil_array(
+        sp.block_diag([clique, sp.eye_array(30, k=1), sp.eye_array(2, k=1), [[0]]])
+    )
     chain[19, 20] = 1
-    assert_array_equal(fit(chain + chain.T, 1).labels_, [0] * 50 + [-1] * 2)
+    assert_array_equal(fit(chain + chain.T, 1).labels_, [0] * 52 + [-1])
 
 
 def test_auto_says_when_it_finds_no_communities():
     with pytest.warns(UserWarning, match="No communities") as caught:
         fit(draw([300], [[0.05]])[0], "auto")
     assert caught[0].filename == __file__
-
-
-def test_auto_drops_the_clusters_that_refinement_empties(data_dir):
-    airports = ss.read_edgelist(data_dir / "konect-opsahl-usairport" / "out.opsahl-usairport")
-    found = fit(airports, "auto")
-    assert_array_equal(np.bincount(found.labels_[found.labels_ >= 0]), found.cluster_sizes_)
-    assert found.cluster_sizes_.min() > 1
-    assert found.block_matrix_.shape == (found.n_clusters_,) * 2
-    assert found.n_clusters_ < len(found.eigenvalues_)
 
 
 def test_a_networkx_graph_keeps_its_nodes():

@@ -26,9 +26,9 @@ def test_the_centre_of_k_medians_is_the_geometric_median():
 def test_the_sample_finds_rare_important_rows_whatever_the_blocks(cramped):
     points = as_panel(np.arange(20000.0)[:, None])
     importance = as_panel(np.repeat([1e4, 0, 1], [5, 4995, 15000]))
-    sample = kmeans.draw_sample(points, importance, 2, seed=1)
+    sample = kmeans.draw_sample(points, importance, 2, seed=1, size=5000)
     with cramped():
-        again = kmeans.draw_sample(points, importance, 2, seed=1)
+        again = kmeans.draw_sample(points, importance, 2, seed=1, size=5000)
         partition = kmeans.assign(points, importance, np.array([[0.0], [19999.0]]))
 
     assert_array_equal(sample.points, again.points)

@@ -1,0 +1,77 @@
+"""The graph that has a node for each cluster."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamsvd import engine
+from streamsvd.engine import Array
+
+from ..multilevel.network import Network
+
+_MOST_DENSE = 2000
+
+
+@dataclass(frozen=True)
+class ClusterGraph:
+    """The weight that each cluster has `sent`, `received` and kept `inside`, out of a `total`.
+
+    `links` has the weight from each cluster to each: as bands of rows, if there are many.
+    """
+
+    sent: Array
+    received: Array
+    inside: Array
+    total: float
+    links: Array | Network
+
+    @classmethod
+    def from_blocks(cls, matrix: Array) -> "ClusterGraph":
+        """From a matrix whose last row and column are for the unlabelled nodes."""
+        sums = matrix.sum(axis=1), matrix.sum(axis=0), np.diag(matrix)
+        sent, received, inside = (part[:-1] for part in sums)
+        return cls(sent, received, inside, float(matrix.sum()), matrix[:-1, :-1])
+
+    @classmethod
+    def from_network(cls, groups: Network, k: int, symmetric: bool) -> "ClusterGraph":
+        sent = received = groups.volumes()
+        if not symmetric:
+            size = groups.n_nodes
+            received = sum((np.bincount(to, w, size) for _, to, w in groups.entries()), 0 * sent)
+        sent, received, inside = (
+            part[:k] * groups.unit for part in (sent, received, groups.diagonal())
+        )
+        links = _leading_block(groups, k) if k <= _MOST_DENSE else groups
+        return cls(sent, received, inside, float(sent.sum()), links)
+
+    @property
+    def modularity(self) -> float:
+        """For a directed graph it is Leicht and Newman's; for a bipartite one, Barber's."""
+        expected = (self.sent / self.total) @ (self.received / self.total)
+        return float(self.inside.sum() / self.total - expected)
+
+    def leading(self, count: int) -> Array:
+        """The weights among the `count` largest clusters."""
+        if isinstance(self.links, Network):
+            return _leading_block(self.links, count)
+        return self.links[:count, :count]
+
+    def matrix(self) -> Any:
+        """All the weights: as an array or, for many clusters, as a SciPy CSR array."""
+        if not isinstance(self.links, Network):
+            return self.links
+        import scipy.sparse
+
+        engine.current_plan().require_locally(48 * self.links.n_entries, "This block matrix")
+        rows, columns, weights = map(np.concatenate, zip(*self.links.entries(), strict=True))
+        weights = weights.astype(np.float64) * self.links.unit
+        return scipy.sparse.csr_array((weights, (rows, columns)), (len(self.sent),) * 2)
+
+
+def _leading_block(groups: Network, count: int) -> Array:
+    block = np.zeros((count, count))
+    for rows, columns, weights in groups.entries():
+        kept = (rows < count) & (columns < count)
+        block[rows[kept], columns[kept]] = weights[kept]
+    return block * groups.unit

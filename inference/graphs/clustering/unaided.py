@@ -1,0 +1,104 @@
+"""With no number given: the spectral answer for a block model, and otherwise the multilevel one."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd import engine
+from streamsvd.engine import Array
+
+from ..graph import Graph
+from ..multilevel import chance, merging, search
+from ..multilevel.hierarchy import flat_hierarchy
+from ..multilevel.moves import Climber, connected_pieces
+from ..multilevel.network import Network, filled_labels, read_network
+from . import blocks, results, spectral
+from .options import ClusteringOptions
+from .results import Communities
+from .spectral import FEW_VALUES, MANY_VALUES, RoughSolve, SpectralFit
+
+# On a graph with more entries, a stage is run only if it is likely to give the answer.
+_LARGE = 1 << 21
+# A `triangle_excess` that no block model of `FEW_VALUES` blocks has.
+_MANY_TRIANGLES = 30
+# The modularity that is as good as none, and the nats that settle a question.
+_AS_GOOD, _CLEAR_EVIDENCE = 0.004, 10
+
+
+class _Candidate(NamedTuple):
+    """A spectral fit and its block matrix. The cost of stating that is taken off `evidence`."""
+
+    fit: SpectralFit
+    matrix: Array
+    evidence: float
+
+    @classmethod
+    def of(cls, graph: Graph, options: ClusteringOptions, spectrum: RoughSolve) -> "_Candidate":
+        fit = spectral.cluster(graph, options, spectrum.k, spectrum)
+        matrix, sizes = blocks.block_matrix(graph, fit.partition), fit.partition.sizes
+        n_rates = max(len(sizes) * (len(sizes) - 1) / 2, 1)
+        cost = (n_rates - 1) * math.log1p(blocks.n_edges(graph) / n_rates) / 2
+        return cls(fit, matrix, blocks.evidence(graph, matrix, sizes) - cost)
+
+    def wins(self, has_gap: bool, modularity: float, evidence: float) -> bool:
+        """Against a multilevel partition of that `modularity` and `evidence`."""
+        as_good = blocks.modularity(self.matrix) > modularity - _AS_GOOD
+        if has_gap:
+            return self.evidence > evidence - _CLEAR_EVIDENCE * as_good
+        return evidence < 0 and self.evidence > _CLEAR_EVIDENCE
+
+
+def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
+    large, spectrum, rival = graph.A.nnz > _LARGE, None, None
+    if not large or chance.triangle_excess(graph) < _MANY_TRIANGLES:
+        spectrum = spectral.survey(graph, options, FEW_VALUES)
+    if large and spectrum and spectrum.has_clear_gap:
+        rival = _Candidate.of(graph, options, spectrum)
+        if rival.evidence > 0:
+            return _completed(graph, rival)
+
+    network, seed = read_network(graph), engine.draw_seed(options.random_state)
+    found = search.find_hierarchy(graph, network, None, seed)
+    sizes, planted = found.communities.sizes, found.planted
+    evidence = planted.evidence(blocks.n_edges(graph), sizes)
+    is_real = len(sizes) > 1 and (
+        evidence > _CLEAR_EVIDENCE
+        or chance.beats_chance(
+            graph, network, planted.modularity, Climber(np.random.default_rng(0))
+        )
+    )
+
+    if not spectrum and (not is_real or len(sizes) < FEW_VALUES):
+        spectrum = spectral.survey(graph, options, FEW_VALUES)
+    is_faint = not is_real or (not large and evidence < graph.n_nodes)
+    if spectrum and spectrum.is_cut_short and is_faint:
+        spectrum = spectral.survey(graph, options, MANY_VALUES)
+    if spectrum and spectrum.k > 1 and (spectrum.has_clear_gap or not is_real or evidence < 0):
+        rival = rival or _Candidate.of(graph, options, spectrum)
+        if not is_real or rival.wins(spectrum.has_clear_gap, planted.modularity, evidence):
+            return _completed(graph, rival, network)
+
+    if not is_real:
+        spectral.warn_of_no_structure("To divide it all the same, give a number or a resolution.")
+        found = flat_hierarchy(network, filled_labels(network.n_nodes, 0), None)
+    solve = spectrum and replace(spectrum.solve.leading(max(spectrum.k, 1)), panels=(), labels=())
+    return replace(results.from_hierarchy(graph, network, found), solve=solve)
+
+
+def _completed(graph: Graph, found: _Candidate, network: Network | None = None) -> Communities:
+    """The spectral clusters, with one more for each piece of the graph that they leave out.
+
+    If the `network` is at hand, or has to be read, clusters are also cut into connected parts.
+    """
+    fit, matrix, _ = found
+    if network is None and not (matrix[-1].any() or matrix[:, -1].any()):
+        return results.from_spectral(graph, fit, matrix)
+    network = network or read_network(graph)
+    labels = merging.adopt(network, engine.load(fit.partition.labels))
+    if fit.is_signed:  # groups that avoid themselves are never connected
+        parts = merging.intersect(network, labels, merging.components(network))
+    else:
+        parts = connected_pieces(network, labels + 1)
+    return results.from_labels(graph, network, parts.labels, fit)
