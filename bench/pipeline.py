@@ -12,6 +12,11 @@ LABELS = DATA / "labels.csv"
 
 
 def command(name, *options):
+    size = graphs.SIZES[name][1]
+    return timed_command(graphs.text_file(name), size, "-k", str(graphs.N_BLOCKS), *options)
+
+
+def timed_command(text, n_edges, *options):
     """Run ``streamsvd cluster``. Return the nanoseconds an edge that each kind of task took."""
     from streamsvd.cli import main
     from streamsvd.runtime.progress import Progress
@@ -27,10 +32,10 @@ def command(name, *options):
 
     Progress.start = timed_start
     LABELS.unlink(missing_ok=True)
-    arguments = [str(graphs.text_file(name)), "-k", str(graphs.N_BLOCKS), "-o", str(LABELS)]
+    arguments = [str(text), "-o", str(LABELS)]
     main(["cluster", *arguments, "--quiet", *options], standalone_mode=False)
     seconds[current[0]] += time.perf_counter() - current[1]
-    each = {stage: total / graphs.SIZES[name][1] * 1e9 for stage, total in seconds.most_common()}
+    each = {stage: total / n_edges * 1e9 for stage, total in seconds.most_common()}
     stages = " + ".join(f"{stage} {ns:.0f}" for stage, ns in each.items() if ns >= 1)
     return {"ns_an_edge": sum(each.values()), "of_which": stages}
 
@@ -53,11 +58,11 @@ def in_memory(name):
     pl.DataFrame({"id": np.arange(n_nodes), "cluster": labels}).write_csv(LABELS)
 
 
-def agreement(name):
+def agreement(model):
     """The adjusted Rand index of the labels last written, against the planted blocks."""
     import polars as pl
     from sklearn.metrics import adjusted_rand_score
 
     found = pl.read_csv(LABELS)
-    planted = graphs.model(name).labels[found["id"].to_numpy()]
+    planted = model.labels[found["id"].to_numpy()]
     return {"ARI": f"{adjusted_rand_score(planted, found['cluster'].to_numpy()):.4f}"}

@@ -78,7 +78,7 @@ def main():
     if PUBLIC_DATA.is_dir():
         print()
         print_header("graph", "published labels", *RULES)
-        for name in quality.GRAPHS:
+        for name in (name for name, (_, labels) in quality.TUNED_ON.items() if labels):
             A, labels = quality.load(name)
             print_row(name, len(set(labels)), *(n_clusters(A, rule) for rule in RULES))
 

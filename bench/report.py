@@ -14,6 +14,7 @@ CHARTED = {
     "product": "G1 product",
     "solve": "G1 solve",
     "cluster_store": "G1 store to clusters",
+    "communities_c1": "C1 store to communities",
     "pipeline_g1": "G1 text to clusters",
     "pipeline_g2": "G2 text to clusters, in 1 GB",
     "dense_svd": "D1 solve, in 1 GB",

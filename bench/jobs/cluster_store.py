@@ -1,5 +1,7 @@
 """Clustering a graph that is already in a store."""
 
+from functools import partial
+
 import numpy as np
 
 from bench import graphs
@@ -20,13 +22,13 @@ def agreement(ids, labels):
     return f"{adjusted_rand_score(graphs.model('G1').labels[ids], labels):.4f}"
 
 
-def ours():
+def ours(n_clusters):
     import streamsvd as ss
     from streamsvd.inference import SpectralClustering
 
     def fit():
         A = ss.open(graphs.store("G1"))  # anew, so that no tile is cached
-        return A, SpectralClustering(graphs.N_BLOCKS, random_state=0).fit(A)
+        return A, SpectralClustering(n_clusters, random_state=0).fit(A)
 
     seconds, (A, found) = best_of(3, fit)
     score = agreement(A.row_ids, found.labels_)
@@ -44,4 +46,8 @@ def louvain():
     return {"seconds": seconds, "ARI": agreement(np.arange(len(labels)), labels)}
 
 
-CONTENDERS = {"streamsvd": ours, "scikit-network Louvain": louvain}
+CONTENDERS = {
+    "streamsvd": partial(ours, graphs.N_BLOCKS),
+    "streamsvd, no number given": partial(ours, "auto"),
+    "scikit-network Louvain": louvain,
+}

@@ -16,4 +16,4 @@ prepare = partial(graphs.text_file, "G1")
 
 
 def score(contender):
-    return pipeline.agreement("G1")
+    return pipeline.agreement(graphs.model("G1"))

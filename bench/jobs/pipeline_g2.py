@@ -15,4 +15,4 @@ prepare = partial(graphs.text_file, "G2")
 
 
 def score(contender):
-    return pipeline.agreement("G2")
+    return pipeline.agreement(graphs.model("G2"))

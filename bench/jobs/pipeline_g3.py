@@ -13,4 +13,4 @@ prepare = partial(graphs.text_file, "G3")
 
 
 def score(contender):
-    return pipeline.agreement("G3")
+    return pipeline.agreement(graphs.model("G3"))

@@ -27,7 +27,7 @@ _MANY_TRIANGLES = 30
 _AS_GOOD, _CLEAR_EVIDENCE = 0.004, 10
 
 
-class _Candidate(NamedTuple):
+class _SpectralRival(NamedTuple):
     """A spectral fit and its block matrix. The cost of stating that is taken off `evidence`."""
 
     fit: SpectralFit
@@ -35,7 +35,7 @@ class _Candidate(NamedTuple):
     evidence: float
 
     @classmethod
-    def of(cls, graph: Graph, options: ClusteringOptions, spectrum: RoughSolve) -> "_Candidate":
+    def of(cls, graph: Graph, options: ClusteringOptions, spectrum: RoughSolve) -> "_SpectralRival":
         fit = spectral.cluster(graph, options, spectrum.k, spectrum)
         matrix, sizes = blocks.block_matrix(graph, fit.partition), fit.partition.sizes
         n_rates = max(len(sizes) * (len(sizes) - 1) / 2, 1)
@@ -55,7 +55,7 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
     if not large or chance.triangle_excess(graph) < _MANY_TRIANGLES:
         spectrum = spectral.survey(graph, options, FEW_VALUES)
     if large and spectrum and spectrum.has_clear_gap:
-        rival = _Candidate.of(graph, options, spectrum)
+        rival = _SpectralRival.of(graph, options, spectrum)
         if rival.evidence > 0:
             return _completed(graph, rival)
 
@@ -76,7 +76,7 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
     if spectrum and spectrum.is_cut_short and is_faint:
         spectrum = spectral.survey(graph, options, MANY_VALUES)
     if spectrum and spectrum.k > 1 and (spectrum.has_clear_gap or not is_real or evidence < 0):
-        rival = rival or _Candidate.of(graph, options, spectrum)
+        rival = rival or _SpectralRival.of(graph, options, spectrum)
         if not is_real or rival.wins(spectrum.has_clear_gap, planted.modularity, evidence):
             return _completed(graph, rival, network)
 
@@ -87,7 +87,7 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
     return replace(results.from_hierarchy(graph, network, found), solve=solve)
 
 
-def _completed(graph: Graph, found: _Candidate, network: Network | None = None) -> Communities:
+def _completed(graph: Graph, found: _SpectralRival, network: Network | None = None) -> Communities:
     """The spectral clusters, with one more for each piece of the graph that they leave out.
 
     If the `network` is at hand, or has to be read, clusters are also cut into connected parts.

@@ -110,7 +110,11 @@ def coarser_levels(groups: Network, sizes: Array, climber: Climber) -> list[Rank
 def node_confidence(network: Network, labels: Array, hierarchy: Hierarchy) -> Panel:
     """Each node's probability of its community under the planted model, given its neighbours'."""
     volumes, planted = hierarchy.network.volumes(), hierarchy.planted
-    odds = planted.resolution / network.total, max(planted.sharpness, 0.0), 1 / planted.expected - 1
+    odds = (
+        planted.resolution / network.total,
+        max(planted.sharpness, 0.0),
+        max(1 / planted.expected - 1, 0.0),
+    )
     edges = np.array([*(band.first for band in network.bands), network.n_nodes])
     found = engine.new_array((network.n_nodes,), np.float32, edges)
 

@@ -200,12 +200,11 @@ def test_levels_nest_and_the_table_of_clusters_matches_networkx(geometric, k):
     assert len(found.plot_clusters().patches) == min(found.n_clusters_, 60)
 
 
-@pytest.mark.parametrize(("n_blocks", "k"), [(3, 3), (60, "auto")])
+@pytest.mark.parametrize(("n_blocks", "k"), [(3, 3), (120, 120)])
 def test_confidence_points_to_the_nodes_that_are_wrong(n_blocks, k):
     matrix, truth = block_model(3000, 12_000, n_blocks, within=0.7, tail=None)
     frame = fit(matrix, k).to_frame(details=True).assign(truth=truth).query("cluster >= 0")
     right = frame["truth"] == frame.groupby("cluster")["truth"].transform(lambda t: t.mode()[0])
-    print(frame.confidence.mean(), right.mean(), roc_auc_score(right, frame["confidence"]))
     assert roc_auc_score(right, frame["confidence"]) > 0.8
     assert right[frame["confidence"] > 0.99].mean() > right[frame["confidence"] < 0.8].mean() + 0.2
 
@@ -219,7 +218,7 @@ def test_any_small_graph_gets_a_label_for_each_node_with_an_edge(seed):
     linked = matrix.any(axis=1) | (shape[1] == n and matrix.any(axis=0))
     for k in ("auto", int(rng.integers(1, linked.sum() + 1))):
         with warnings.catch_warnings(action="ignore"):
-            found = fit(sp.csr_array(matrix) if seed % 2 else matrix, k)
+            found = fit(sp.csr_array(matrix) if seed % 2 else matrix, k, bipartite=shape[1] > n)
         assert_array_equal(found.labels_ >= 0, linked)
         assert k in ("auto", len(found.describe())) and found.cluster_sizes_.all()
         assert found.to_frame(details=True)["confidence"].between(0, 1).all()
