@@ -16,7 +16,7 @@ from streamsvd.errors import InputError
 from streamsvd.ingest.parts import Edges, Parsed, combined, kept_ids, write_parts
 from streamsvd.ingest.stages import batches
 from streamsvd.kernels.spans import Array, cut
-from streamsvd.readers.edges.choosing import choose_columns, known_ends, require_same_columns
+from streamsvd.readers.edges.choosing import choose_columns, require_same_columns
 from streamsvd.readers.edges.ids import (
     SKIP_ADVICE,
     TOO_MANY_ADVICE,
@@ -25,9 +25,11 @@ from streamsvd.readers.edges.ids import (
     require_few_skipped,
     too_many,
 )
+from streamsvd.readers.edges.names import known_ends
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.samples import EdgeSource, FirstRows
 from streamsvd.readers.frames import arrow_batches, arrow_columns, is_pandas, kind_of, read_footer
+from streamsvd.readers.tables.sources import parquet_parts
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.numbers import decimal_numbers
 from streamsvd.runtime.location import Location
@@ -52,8 +54,7 @@ class ColumnLayout:
 
 def inspect_parquet(files: Sequence[InputFile], options: EdgeOptions) -> list[EdgeSource]:
     sources: list[EdgeSource] = []
-    for file in files:
-        part, schema, groups = read_footer(file.location)
+    for file, (part, schema) in zip(files, parquet_parts(files), strict=True):
         if not part.n_rows:
             continue
         plan, top = current_plan(), slice(0, min(part.n_rows, _SAMPLED_ROWS))
@@ -67,6 +68,7 @@ def inspect_parquet(files: Sequence[InputFile], options: EdgeOptions) -> list[Ed
             require_same_columns(sources[0].sample, sample)
         source = _inspect(sample, part, schema.types, options)
         # Data pages are small, but Arrow holds a dictionary page as read, unpacked and decoded.
+        groups = read_footer(file.location)[2]
         pages = max(_dictionary_bytes(group, source.layout.names) for group in groups)
         plan.require(3 * pages * min(plan.threads, len(groups)), f"Reading a row group of {file}")
         text_bytes = sum(8 * ("string" in str(schema.types[at])) for at in source.columns.ids)

@@ -1,6 +1,5 @@
 """Reading an edge list into a sparse matrix."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -16,13 +15,12 @@ from streamsvd.ingest.parts import Parsed, ParsedPart, read_entries
 from streamsvd.ingest.pipeline import Prepared, Recipe, StorePath, ingest
 from streamsvd.ingest.stages import Stages
 from streamsvd.operators.stored import SparseMatrix
-from streamsvd.readers.edges.choosing import known_ends
 from streamsvd.readers.edges.ids import SPREADSHEET_ERRORS
 from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.edges.records import parse_text
 from streamsvd.readers.edges.samples import EdgeSource
-from streamsvd.readers.edges.sniffing import HASHTAG_ADVICE, sniff_edges
-from streamsvd.readers.edges.strays import refuse_strays
+from streamsvd.readers.edges.sniffing import HASHTAG_ADVICE, require_no_partitions, sniff_edges
+from streamsvd.readers.edges.strays import refuse_strays, refuse_words_among_numbers
 from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pandas
 from streamsvd.readers.text.files import find_files, identity_of, is_parquet
 from streamsvd.readers.text.lines import line_error
@@ -190,6 +188,8 @@ def _inspect(edges: Any, options: EdgeOptions) -> tuple[str, list[EdgeSource], P
         for file in edges:
             if found := sniff_edges(file, options, sources[0] if sources else None):
                 sources.append(found)
+        if sources:
+            require_no_partitions(edges, sources[0], options)
     name = str(edges[0]) if len(edges) == 1 else f"the {len(edges)} files from {edges[0]}"
     return name, sources, partial(parse, [source.layout for source in sources])
 
@@ -217,8 +217,6 @@ def _prepare(
     has_text = not parts or any(any(part.text_bytes) for part in parts)
     if options.comments == "auto" and "edgelike comment" in examples:
         _refuse_edgelike_comment(has_text, *examples["edgelike comment"])
-    if "text id" in examples:
-        _refuse_displaced_header(options, *examples["text id"])
     if not parts:
         raise InputError(f"There are no edges in {name}.")
 
@@ -246,6 +244,8 @@ def _prepare(
     if "files" in parsed and "relabel" not in stages.resumed:
         with stages.timed("ids"):
             refuse_strays(prepared, sources, parsed["files"], options)
+        if "text id" in examples and options.header == "auto":
+            refuse_words_among_numbers(sources[0], parsed["counts"], examples["text id"])
     return prepared
 
 
@@ -255,13 +255,4 @@ def _refuse_edgelike_comment(among_text: bool, file: str, number: int, text: str
         raise line_error(file, number, text, problem)
     if among_text:
         problem = f"It looks like an edge. {HASHTAG_ADVICE} If it is a comment, pass comments='#%'."
-        raise line_error(file, number, text, problem)
-
-
-def _refuse_displaced_header(options: EdgeOptions, file: str, number: int, text: str) -> None:
-    """The first line whose ids are not integers may be a header that sorting has moved."""
-    if number > 1 and options.header is not False and known_ends(re.split(r"[\s,;|]+", text)):
-        problem = (
-            "It looks like a header. Move it to the top, or if it is an edge pass header=False."
-        )
         raise line_error(file, number, text, problem)

@@ -35,8 +35,14 @@ _SIGNED = [
         "sklearn.datasets.load_svmlight_file(PATH)[0]",
     ),
     (
+        "bracketed pairs",
+        r"\A(\[\s*)?[\[(][^][(),\n]+,[^][(),\n]+[\])],?$",
+        r"networkx.Graph(ast.literal_eval(pair) for pair in "
+        r"re.findall(r'[\[(][^][()]+[\])]', open(PATH).read()))",
+    ),
+    (
         "NetworkX's tuples",
-        r"\A(\([^()\n]*,[^()\n]*\))\s\([^()\n]*\)( \{\})?$",
+        r"\A(\([^()\n]*,[^()\n]*\))[ \t]\([^()\n]*\)( \{\})?$",
         r"networkx.Graph(re.findall(r'\(.*?\)', line) for line in open(PATH))",
     ),
 ]

@@ -39,17 +39,19 @@ def null_ids(text: Any, numeric: bool) -> Array:
     return np.asarray(found)
 
 
-def one_spelling(text: Any) -> tuple[Any, Array]:
+def one_spelling(text: Any, decimal_comma: bool) -> tuple[Any, Array]:
     """Arrow strings with ``2.0`` as ``2``, or int64 if all are whole; and which are not whole."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if decimal_comma:  # three zeros may be thousands
+        text = pc.replace_substring_regex(text, r"^(-?\d+),00?$", r"\1")
     numbers, whole = np.empty(len(text), np.int64), np.empty(len(text), bool)
     offsets, content = text_buffers(text)
     respelt = read_wholes(offsets, np.require(content, requirements="W"), numbers, whole)
     if whole.all():
         return numbers, ~whole
     if respelt:
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         text = pc.if_else(whole, pa.array(numbers).cast(text.type), text)
     return text, ~whole
 

@@ -279,7 +279,8 @@ class _BlockParser:
         firsts = []
         for side, column in enumerate(ids):
             if not isinstance(column, np.ndarray):
-                ids[side], is_text = one_spelling(column)
+                has_commas = "," in self.layout.decimal and self.layout.numeric_ids[side]
+                ids[side], is_text = one_spelling(column, has_commas)
                 self.counts[f"text ids {side}"] += int(np.count_nonzero(is_text))
                 firsts += [starts[is_text.argmax()]] if is_text.any() else []
         self._note("text id", min(firsts, default=-1))

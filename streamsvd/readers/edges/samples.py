@@ -42,6 +42,30 @@ class FirstRows:
         numbers = [is_number(value.strip("$€£% ")) for value in self.values(column)]
         return 2 * sum(numbers) >= len(numbers) > 0
 
+    def holds_fractions(self, column: int) -> bool:
+        values = self.values(column)
+        if not all(map(is_number, values)):
+            return False
+        fractions = sum(float(value.replace(",", ".")) % 1 > 0 for value in values)
+        # In a frame, a few fractions are bad rows.
+        return fractions > (len(values) / 2 if self.labelled else 0)
+
+    def counts_rows(self, column: int) -> bool:
+        """Whether it rises by one from row to row. Of later columns, a few rows prove nothing."""
+        values = self.values(column)
+        if len(values) < (20 if column else 3) or not values[0].isdecimal():
+            return False
+        return values == [str(int(values[0]) + step) for step in range(len(values))]
+
+    @property
+    def has_dictionaries(self) -> bool:
+        """Whether two ids are followed by attributes, as NetworkX writes them."""
+        return self.width > 2 and {row[2][:2] for row in self.rows} in (
+            {"{}"},
+            {"{'"},
+            {"{}", "{'"},
+        )
+
     def column(self, at: int) -> Column:
         """What a user would call the column at this position."""
         name = self.names[at] if self.names and self.names.count(self.names[at]) == 1 else ""
@@ -89,11 +113,6 @@ class EdgeSource:
     single_precision: bool = False
     structure: str | None = None
     counts: Counter[str] = field(default_factory=Counter)
-
-
-def spelled(**options: object) -> str:
-    """Options as they are written in a call. The command line turns them into its own."""
-    return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
 def _shortened(value: str) -> str:

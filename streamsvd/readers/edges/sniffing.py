@@ -1,22 +1,17 @@
 """What the first lines of a text edge list say: its header, its columns and its kind of graph."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 from statistics import fmean
 
 from streamsvd.errors import InputError
-from streamsvd.readers.edges.choosing import (
-    are_twins,
-    choose_columns,
-    known_ends,
-    looks,
-    positions_named,
-    require_same_columns,
-)
+from streamsvd.readers.edges.choosing import choose_columns, require_same_columns
 from streamsvd.readers.edges.foreign import refuse_other_formats
 from streamsvd.readers.edges.ids import numeric_ends
+from streamsvd.readers.edges.names import are_twins, known_ends, looks, positions_named
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.records import RecordLayout
 from streamsvd.readers.edges.samples import EdgeSource, FirstRows
@@ -107,6 +102,24 @@ def sniff_edges(
     return EdgeSource(layout, sample, chosen, records, text_bytes, False, structure, counts)
 
 
+def require_no_partitions(
+    files: Sequence[InputFile], first: EdgeSource, options: EdgeOptions
+) -> None:
+    """Folders named ``key=value`` give a column to Parquet only, so here it must not be needed."""
+    folders = {
+        found for file in files for found in re.findall(r"/([^/=]+)=([^/]*)(?=/)", str(file))
+    }
+    keys = [key for key, count in Counter(key for key, _ in folders).items() if count > 1]
+    has_ends = options.source is not None or known_ends(first.sample.names or [])
+    if keys and not (has_ends and (options.states_weight or not positions_named("weight", keys))):
+        source, target = map(first.sample.column, first.columns.ids)
+        weight = None if first.columns.weight is None else first.sample.column(first.columns.weight)
+        raise first.sample.question(
+            f"The names of its folders hold {keys}, which is read only beside Parquet files.",
+            f"If that is no end and no weight, pass {source=}, {target=}, {weight=}.",
+        )
+
+
 def _read_head(file: InputFile, options: EdgeOptions) -> Head:
     lines = islice(head_lines(file), options.skip_lines + _MOST_COMMENTS)
     sep = None if options.sep == DOUBLE_COLON else options.sep
@@ -174,6 +187,8 @@ def _sample(head: Head, options: EdgeOptions) -> tuple[FirstRows, int]:
             header = titles if options.header is True or options.column_names else None
         if header is None and not names and _stands_out(rows[titles], rows[titles + 1 :], width):
             header, settings["header"] = titles, True
+        if header is None and not names and _may_be_numbering(head, width):
+            header, settings["header"] = 0, True
         if header is not None:
             names, top = rows[header][: filled_width(rows[header])], header + 1
             has_row_names = len(names) == width - 1 and len(rows[header]) < width
@@ -222,6 +237,14 @@ def _stands_out(top: Row, below: Sequence[Row], width: int) -> bool:
         return False
     columns = [{looks(row[at]) for row in below} for at in range(width)]
     return any(len(kinds) == 1 and looks(top[at]) not in kinds for at, kinds in enumerate(columns))
+
+
+def _may_be_numbering(head: Head, width: int) -> bool:
+    """pandas heads unnamed columns 0 and 1. After an edge from 0 to 1 come other low ids."""
+    if len(head.rows) <= 20 or head.rows[0] != list(map(str, range(width))):
+        return False
+    ends = head.rows[1][:2]
+    return head.separator == "," and not ({"0", "1"} & set(ends) or ends == ["2", "3"])
 
 
 def _commented_names(head: Head, width: int, options: EdgeOptions) -> Row | None:

@@ -1,5 +1,6 @@
 """A first or last line that reads as an edge, but may be a header, a count or a footer."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,9 +10,10 @@ import numpy as np
 
 from streamsvd.ingest.pipeline import Prepared
 from streamsvd.kernels.spans import Array
-from streamsvd.readers.edges.choosing import looks
+from streamsvd.readers.edges.names import looks
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.samples import EdgeSource
+from streamsvd.readers.text.lines import line_error
 from streamsvd.readers.text.numbers import is_number
 from streamsvd.runtime.scheduler import run
 
@@ -66,6 +68,19 @@ def refuse_strays(
             raise _question(file, end, f"The ids in {row} occur nowhere else")
 
 
+def refuse_words_among_numbers(
+    source: EdgeSource, counts: Mapping[str, int], example: tuple[str, int, str]
+) -> None:
+    """The first line with a text id may be a header that sorting or joining files has moved."""
+    rare = all(0 < counts.get(f"text ids {side}", 0) <= 2 for side in (0, 1))
+    if rare and counts["records"] > 4 and not re.search(r"\b\d", example[2]):
+        raise line_error(
+            *example,
+            "It has words where other lines have numbers. If it is a header, remove it. If it is "
+            f"an edge, pass header={bool(source.sample.names)}.",
+        )
+
+
 def _may_have_header(source: EdgeSource, options: EdgeOptions) -> bool:
     return options.header == "auto" and not (source.sample.names or source.structure)
 
@@ -83,6 +98,8 @@ def _is_odd(graph: "_Nodes", file: _File, ids: Sequence[str], end: int) -> bool:
     named = not all(map(is_number, ids))
     rows, columns = file.source.sample.rows[1 : file.records - 1], file.source.columns.ids
     if named and len(rows) > 1 and looks(ids[0]) not in {looks(row[columns[0]]) for row in rows}:
+        return True
+    if end and file.records > 20 and ids[0] == ids[1] in ("0", "-1"):  # an end marker
         return True
     # A small file may well end with a pair of its own, as may one whose nodes are numbered in turn.
     if file.records <= (20 if end else 3 - named) or (end and graph.has_no_gaps):

@@ -2,6 +2,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset
 import pytest
 
 import streamsvd as ss
@@ -152,3 +153,38 @@ def test_an_array_with_a_column_for_each_edge():
     with pytest.raises(InputError, match=r"edges\.T"):
         ss.read_edgelist(edges)
     assert ss.read_edgelist(edges.T).nnz == 8
+
+
+@pytest.mark.parametrize("by", ["source", "target", "weight"])
+@pytest.mark.parametrize("ids", [[1, 2, 30], ["007", "a b", "c/d"]])
+def test_partition_columns_are_columns(tmp_path, client, by, ids):
+    frame = pd.DataFrame({"source": ids, "target": [*ids[1:], ids[0]], "weight": [0.5, 2, 2]})
+    frame.to_parquet(tmp_path / "edges", partition_cols=[by])
+    with client.as_current():
+        A = ss.read_edgelist(tmp_path / "edges", directed=True)
+    assert triples(A) == list(frame.itertuples(index=False, name=None))
+
+
+def test_partitions_of_text_are_asked_about(tmp_path):
+    for day in (1, 2):
+        (tmp_path / f"day={day}").mkdir()
+        (tmp_path / f"day={day}" / "part.csv").write_text(f"a,b\n{day},3\n")
+    with pytest.raises(InputError, match="source='a', target='b', weight=None"):
+        ss.read_edgelist(tmp_path)
+    assert ss.read_edgelist(tmp_path, source="a", target="b", weight=None).nnz == 4
+
+
+def test_a_delta_table_is_refused_and_an_arrow_data_set_is_read(tmp_path):
+    path = _parquet(pd.DataFrame({"a": [1], "b": [2]}), tmp_path)
+    (tmp_path / "_delta_log").mkdir()
+    (tmp_path / "_delta_log" / f"{0:020}.json").write_text("{}")
+    with pytest.raises(InputError, match="a Delta table"):
+        ss.read_edgelist(tmp_path)
+    assert triples(ss.read_edgelist(pyarrow.dataset.dataset(path))) == [(1, 2, 1), (2, 1, 1)]
+
+
+def test_a_stream_within_little_memory_and_under_a_client(cramped, client):
+    ends = np.random.default_rng(0).integers(300, size=(2, 5000))
+    with cramped(), client.as_current():
+        A = ss.read_edgelist(pa.table(list(ends), ["a", "b"]).to_reader(700), directed=True)
+    assert triples(A) == sorted({(*pair, 1) for pair in ends.T.tolist()})

@@ -1,5 +1,6 @@
 """A file is read rightly or asked about, and each answer that an error offers is right."""
 
+import ast
 import csv
 import gzip
 import re
@@ -72,6 +73,7 @@ def advice(message, cue):
         ("pandas_index.csv", cycle(11, 12, 13)),
         ("r_write_table.txt", both_ways({(11, 12): 0.5, (12, 13): 0.5, (13, 11): 2})),
         ('"a" "b"\n"1" "x" "y"\n"2" "y" "z"\n', both_ways(["xy", "yz"])),
+        ("1;2,0\n2;3,0\n", both_ways([(1, 2), (2, 3)])),
         ("007,2.0\n2,7\n", both_ways([("007", "2"), ("2", "7")])),
         ("1.000000000000000000e+00 0.000000000000000000e+00\n", both_ways([(0, 1)])),
         (
@@ -130,7 +132,11 @@ QUESTIONS = [
     ("Trees\n" + WOOD, "a title", both_ways(WOOD_EDGES)),
     (WOOD + "TOTAL,SIX\n", "a footer", both_ways(WOOD_EDGES)),
     ("CITES\nNONE\n7\ta\t|\tb\n9\tb\t|\tc\n5\tc\t|\ta\n", "without weights", cycle("a", "b", "c")),
-    ("1,2\nfrom,to\n", "an edge", both_ways([("1", "2"), ("from", "to")])),
+    ("1,2\nu,v\n" + "1,2\n" * 4, "an edge", both_ways(["12", "uv"])),
+    ("from,to\n1,2\nu,v\n" + "1,2\n" * 4, "an edge", both_ways(["12", "uv"])),
+    (RING + "-1 -1\n", "a footer", both_ways(RING_EDGES)),
+    ("1 -> 2\n2 -> 3\n1 -> 3\n", "For edges", cycle(1, 2, 3)),
+    ("0,1\n" + "5,6\n0,5\n1,6\n" * 9, "", both_ways([(5, 6), (0, 5), (1, 6)])),
 ]
 
 
@@ -184,6 +190,8 @@ def test_stated_options():
             "adjacency list",
             cycle("a", "b", "c d"),
         ),
+        ("[\n[1, 2],\n[2, 3]\n]\n", "bracketed", both_ways([(1, 2), (2, 3)])),
+        ("('a', 'b')\n('b', 'c')\n", "bracketed", both_ways(["ab", "bc"])),
         ("tiny.gml", "GML", both_ways([(0, 1)])),
         ("pajek.net", "Pajek", both_ways(["12", "34"])),
         (
@@ -220,7 +228,14 @@ def test_other_formats_are_named_with_a_way_in(file, case, name, expected):
     assert name in message.replace(str(file(case)), "")
     code = re.search(r"    A = (.*)", message)[1]
     assert code in CliRunner().invoke(main, ["svd", str(file(case)), "-k", "1"]).output
-    modules = {"streamsvd": ss, "networkx": networkx, "sklearn": sklearn, "re": re, "csv": csv}
+    modules = {
+        "streamsvd": ss,
+        "networkx": networkx,
+        "sklearn": sklearn,
+        "re": re,
+        "csv": csv,
+        "ast": ast,
+    }
     assert entries(eval(code, modules)) == expected
 
 
