@@ -40,7 +40,6 @@ _LISTED = 8
 )
 @click.option("--color", metavar="COLUMN", help="A table's column that colours the plot.")
 @click.option("--drop", metavar="A,B,...", default="", help="A table's columns to leave out.")
-@click.option("--missing", metavar="TEXT", multiple=True, help="One more spelling of a gap.")
 @click.option("--recode", metavar="WORD=N,...", help="Numbers for the words in text columns.")
 @click.option("--transpose", is_flag=True, help="Samples are the columns.")
 @click.option(
@@ -66,7 +65,6 @@ def pca(
     id_column: str | None,
     color: str | None,
     drop: str,
-    missing: tuple[str, ...],
     recode: str | None,
     transpose: bool,
     row_sum: float | None,
@@ -92,7 +90,7 @@ def pca(
     with engine.job("pca"):
         named = [name for name in (id_column, color) if name]
         A, labels, facts = _open_samples(
-            inputs, named, list(filter(None, drop.split(","))), missing, recode, reading
+            inputs, named, list(filter(None, drop.split(","))), recode, reading
         )
         A = A.T if transpose else A
         if row_sum:
@@ -128,33 +126,32 @@ def _open_samples(
     inputs: tuple[str, ...],
     named: list[str],
     dropped: list[str],
-    missing: tuple[str, ...],
     recode: str | None,
     reading: dict[str, Any],
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
     """The data; the table's columns `named`, which are no features; and what to say of them."""
-    first = CommandInput([inputs[0]], {})
+    first = CommandInput([inputs[0]], {"key": reading["key"]} if "key" in reading else {})
     if first.format == "mtx" or (first.in_place and not isinstance(first.load(), Table)):
-        if named or dropped or missing or recode or len(inputs) > 1:
+        if named or dropped or recode or len(inputs) > 1:
             raise click.UsageError(
-                "--id, --color, --drop, --missing, --recode and several INPUTs need tables."
+                "--id, --color, --drop, --recode and several INPUTs need tables."
             )
         return common.load_input(inputs, **reading), {}, {}
     table = engine.read_table(
         inputs[0] if len(inputs) == 1 else list(inputs),
-        text=named + dropped,
-        missing=missing,
+        text=named + dropped + reading.pop("text", []),
         **reading,
     )
-    A = table[[name for name in table.columns if name not in named + dropped]]
+    left_out = engine.require_columns(named + dropped, table.columns)
+    A = table[[name for name in table.columns if name not in left_out]]
     if recode:
         A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode.split(",")))
     common.end_if_dry_run(A.facts)
-    frame = table[list(dict.fromkeys(named))].to_frame() if named else {}
+    labels = {name: Ids.plain(table[name].to_frame().iloc[:, 0]).array for name in named}
     facts = {"features": common.abridged(A.col_ids, _LISTED)}
     if text := [name for name in A.columns if A.kinds[name] == "text"]:
         facts["ignored text"] = common.abridged(text, _LISTED)
-    return A, {name: Ids.plain(frame[name]).array for name in named}, facts
+    return A, labels, facts
 
 
 def _row_factors(A: Operator, total: float) -> Panel:

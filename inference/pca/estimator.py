@@ -253,7 +253,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         elif reset:
             self.__dict__.pop("feature_names_in_", None)
         A = engine.as_operator(X)
-        if _is_frame(X) and isinstance(A, Table) and 0 < A.shape[1] < X.shape[1]:
+        is_frame = hasattr(X, "__arrow_c_stream__") or hasattr(X, "collect_batches")
+        if is_frame and isinstance(A, Table) and A.shape[1] < len(A.columns):
             text = next(name for name in A.columns if A.kinds[name] == "text")
             raise InputError(f"Column {text!r} is not numeric. Drop it, or code it as numbers.")
         if reset:

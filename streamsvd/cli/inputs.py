@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from streamsvd.cli.reading import TABLE_OPTIONS
+from streamsvd.cli.reading import TABLE_ONLY, TABLE_OPTIONS
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.readers.edges.edgelist import edge_recipe, read_edgelist
 from streamsvd.readers.edges.mtx import mtx_recipe, read_mtx
 from streamsvd.readers.edges.options import EdgeOptions
-from streamsvd.readers.formats import format_of
+from streamsvd.readers.formats import format_of, read_file
 from streamsvd.readers.opening import as_operator
 from streamsvd.readers.tables.reading import read_table
 from streamsvd.readers.text.files import find_files
@@ -34,12 +34,19 @@ class CommandInput:
         self.in_place = self.format not in ("rows", "mtx")
         self.reading = reading
         self.table = table and self.format == "rows"
+        if "key" in reading and not self.in_place:
+            raise InputError("--key is for one Zarr group, or HDF5, NetCDF or 10x file.")
         if self.table:
             if unused := sorted(set(reading) - {*TABLE_OPTIONS, "bipartite"}):
                 raise InputError(f"--{unused[0].replace('_', '-')} does not apply to a table.")
             self.reading = {name: reading[name] for name in TABLE_OPTIONS if name in reading}
-        elif self.format != "rows":
-            taken = () if self.in_place else (*_STORE_OPTIONS, "dtype")
+        elif self.format == "rows":
+            if unused := sorted(set(reading).intersection(TABLE_ONLY)):
+                raise InputError(
+                    f"--{unused[0]} does not apply to edges. For a table, add --table."
+                )
+        else:
+            taken = ("key",) if self.in_place else (*_STORE_OPTIONS, "dtype")
             self.reading = {name: reading[name] for name in taken if name in reading}
             # Whether rows and columns are different things is a question for any matrix.
             if unused := sorted(set(reading) - {*taken, "overwrite", "bipartite"}):
@@ -50,7 +57,7 @@ class CommandInput:
         if self.table:
             return as_operator(read_table(self.source, **self.reading))
         if self.in_place:
-            return as_operator(self.source)
+            return as_operator(read_file(Location.of(self.source), **self.reading))
         return (read_mtx if self.format == "mtx" else read_edgelist)(self.source, **self.reading)
 
     def plan(self, k: int | str | None, solver: Solver | None) -> dict[str, str]:

@@ -18,11 +18,16 @@ def _column(context: click.Context, parameter: click.Parameter, value: str | Non
     return int(value) if value is not None and value.isdecimal() else value
 
 
+def _several(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> Any:
+    return list(values) or None
+
+
 def _choice(option: str) -> dict[str, Any]:
     return {"type": click.Choice([name for name in CHOICES[option] if name not in ("auto", None)])}
 
 
 _COLUMN: dict[str, Any] = {"metavar": "COLUMN", "callback": _column}
+_SEVERAL: dict[str, Any] = {"multiple": True, "metavar": "COLUMN", "callback": _several}
 _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--table": ("INPUT's rows are the matrix's, and not edges.", {"is_flag": True}),
     "--directed/--undirected": ("Whether edges have a direction. [default: undirected]", {}),
@@ -41,12 +46,20 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--decimal": ("The decimal mark.", _choice("decimal")),
     "--encoding": ("Of text files. [default: UTF-8]", {}),
     "--on-bad-lines": ("What a line that cannot be read does.", _choice("on_bad_lines")),
+    "--text": ("A table's column that is text, such as codes.", _SEVERAL),
+    "--numbers": ("A table's column in which 007 is the number 7.", _SEVERAL),
+    "--missing": ("One more spelling of a gap in a table.", _SEVERAL | {"metavar": "TEXT"}),
+    "--thousands": ("What sets off thousands in a table.", {"metavar": "MARK"}),
+    "--totals/--no-totals": ("Whether a table ends in a row of totals, to leave out.", {}),
+    "--key": ("Which matrix of a Zarr group, or of HDF5, NetCDF or 10x files.", {}),
 }
 _FLAGS = {flag[2:].partition("/")[0].replace("-", "_"): flag.split("/") for flag in _OPTIONS}
-TABLE_OPTIONS = ("table", "sep", "header", "decimal", "encoding")
+TABLE_ONLY = ("text", "numbers", "missing", "thousands", "totals")
+TABLE_OPTIONS = ("table", "sep", "header", "decimal", "encoding", "key", *TABLE_ONLY)
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_OPTION = rf"(?<!\S)({'|'.join(_FLAGS)})=({_QUOTED}|True|False|None|\d+|)(?=[.,:;]?(?:\s|$))"
+_VALUE = rf"{_QUOTED}|\[(?:{_QUOTED})\]|True|False|None|\d+|"
+_OPTION = rf"(?<!\S)({'|'.join(_FLAGS)})=({_VALUE})(?=[.,:;]?(?:\s|$))"
 # Indented lines and quotations show the user's data or Python code, and stay as they are.
 _IN_MESSAGE = re.compile(
     rf"(?m:^    .*)|(?<!\w)(?:{_QUOTED})|{_OPTION}(, (?=\w+=))?|(?<=use )read_table\b"
@@ -84,6 +97,7 @@ def in_command_syntax(message: str) -> str:
         if name is None:
             return "--table" if found[0] == "read_table" else found[0]
         words = [_FLAGS[name][-1 if value == "False" else 0]]
+        value = value.removeprefix("[").removesuffix("]")
         if value not in ("", "True", "False"):
             words.append("none" if value == "None" else shlex.quote(str(literal_eval(value))))
         return " ".join(words).replace("'\t'", "tab") + " " * bool(joined)

@@ -207,7 +207,7 @@ def _converted(array: Any, kind: str, name: str) -> Any:
     if pa.types.is_integer(array.type) or getattr(array.type, "scale", None) == 0:
         for at in np.flatnonzero(np.abs(numbers) >= EXACT_INTEGERS):
             if (exact := int(array[at].as_py())) != int(numbers[at]):
-                raise InputError(altered_digits(name, str(exact), [name]))
+                raise InputError(altered_digits(name, str(exact)))
     return numbers
 
 
@@ -222,9 +222,9 @@ def as_arrow(array: Any) -> Any:
     return array
 
 
-def altered_digits(name: str, example: str, columns: Sequence[str]) -> str:
+def altered_digits(name: str, example: str) -> str:
     return (
         f"Column {name!r} holds {example}, which as a number would be {float(example):.0f}. If "
-        f"these are codes or ids, pass text={list(columns)} to read_table. If they are amounts, "
-        f"pass numbers={list(columns)}."
+        f"these are codes or ids, read the table with text={[name]}. If they are amounts, read it "
+        f"with numbers={[name]}."
     )

@@ -107,7 +107,9 @@ def from_group(
         names = [] if _sparse_format(group) else list(group)
         key = "" if _sparse_format(group) else names[0] if len(names) == 1 else "X"
     if key and key not in group:
-        raise InputError(f"{what} has no {key!r}. Pass key=; it holds: {', '.join(sorted(group))}.")
+        raise InputError(
+            f"{what} has no {key!r}. Pass key= for one; it holds: {', '.join(sorted(group))}."
+        )
     node = group[key] if key else group
     if tenx.is_10x_group(node):
         return _from_10x(group, key, "matrix", what, vector)
@@ -122,7 +124,9 @@ def from_group(
         A = _from_compressed(shape, int(kind == "csc"), panels, f"{key} in {what}" if key else what)
     else:
         inside = ", ".join(f"{key}/{name}" for name in sorted(node))
-        raise InputError(f"{key!r} in {what} is not a matrix. Pass key=; it holds: {inside}.")
+        raise InputError(
+            f"{key!r} in {what} is not a matrix. Pass key= for one; it holds: {inside}."
+        )
     axes = _AXES.get(key.partition("/")[0], (None, None))
     return A.with_ids(*(_names(group, *pair) for pair in zip(axes, A.shape, strict=True)))
 

@@ -28,6 +28,8 @@ _PACKING = {
     "missing_value": math.nan,
     "_Unsigned": None,
 }
+# What NetCDF puts in a float that was never written, and xarray leaves there.
+_NEVER_WRITTEN = 9.969209968386869e36
 _NUMBERS_ONLY = {"decode_times": False, "decode_timedelta": False}
 
 
@@ -185,4 +187,8 @@ def open_netcdf_field(location: Location, key: str | None) -> Any:
     )
     if needed and (size := location.size()) < needed:
         raise InputError(f"{location} is cut short: it has {size:,} bytes of over {needed:,}.")
-    return choose_field(dataset, name or None, location)
+    field = choose_field(dataset, name or None, location)
+    stored = np.dtype(field.encoding.get("dtype", field.dtype))
+    if stored.kind == "f" and "_FillValue" not in field.encoding:
+        return field.assign_attrs(_FillValue=stored.type(_NEVER_WRITTEN))
+    return field

@@ -57,12 +57,14 @@ class _Words:
     like_numbers: int = 0
     words: frozenset[str] = frozenset()
     example: str = ""
+    file: str = ""
     code: str = ""
 
     def __add__(self, other: "_Words") -> "_Words":
         words = self.words if len(self.words) > _FEW_WORDS else self.words | other.words
         counts = self.filled + other.filled, self.like_numbers + other.like_numbers
-        return _Words(*counts, words, self.example or other.example, self.code or other.code)
+        first = self if self.example else other
+        return _Words(*counts, words, first.example, first.file, self.code or other.code)
 
     @property
     def is_doubtful(self) -> bool:
@@ -145,14 +147,23 @@ def _respelled(layout: TableLayout, names: Sequence[str]) -> TableLayout:
 def _doubts(words: dict[str, _Words]) -> dict[str, str]:
     """The error for each column that was kept as text, but may have been meant as numbers."""
     codes = {name: tally.code for name, tally in words.items() if tally.code and not tally.example}
-    return {name: altered_digits(name, code, [name]) for name, code in codes.items()} | {
-        name: f"Column {name!r} is mostly numbers, but {tally.example} is not one. If that "
-        "means a missing value, name it in read_table(missing=[...]). If it is a number, pass "
-        f"decimal= or thousands=. If the column is text, pass text=[{name!r}], or leave it "
-        "out of columns=."
+    return {name: altered_digits(name, code) for name, code in codes.items()} | {
+        name: f"Column {name!r} is mostly numbers, but {tally.example!r} in {tally.file} is not "
+        f"one. {_advice(tally.example)} If the column is text, read the table with text={[name]}."
         for name, tally in words.items()
         if tally.example and tally.is_doubtful
     }
+
+
+def _advice(example: str) -> str:
+    if grouped := re.fullmatch(r"[+-]?\d{1,3}([,.'\s])\d{3}(\1\d{3})*([.,]\d+)?", example):
+        mark = grouped[1].strip() or " "
+        advice = f"If {mark!r} sets off thousands, read the table with thousands={mark!r}."
+        is_decimal = re.fullmatch(r"[+-]?\d+[,.]\d+", example)
+        return advice + f" If it is the decimal mark, pass decimal={mark!r}." * bool(is_decimal)
+    if re.search("[1-9]", example):
+        return "If it is a number, remove its unit or sign, or give the decimal= mark."
+    return f"If that means a missing value, read the table with missing={[example]}."
 
 
 @dataclass(frozen=True)
@@ -366,8 +377,8 @@ def _as_numbers(
         alike = pc.match_substring_regex(distinct, LIKE_A_NUMBER)
         counted = len(values) - values.null_count, pc.sum(repeats.filter(alike)).as_py() or 0
         words = frozenset(distinct.filter(pc.invert(alike))[: _FEW_WORDS + 1].to_pylist())
-        example = f"{wrong[0].as_py()[:40]!r} in {layout.file}" if len(wrong) else ""
-        return None, _Words(*counted, words, example, code or "")
+        example = wrong[0].as_py()[:40] if len(wrong) else ""
+        return None, _Words(*counted, words, example, str(layout.file), code or "")
     if pc.any(flags).as_py():
         for spellings, number in ((_TRUE, "1"), (_FALSE, "0")):
             values = pc.if_else(pc.is_in(values, pa.array(spellings)), number, values)

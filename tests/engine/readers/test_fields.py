@@ -5,6 +5,7 @@ import re
 
 import dask.array as da
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,9 +13,11 @@ import scipy.io
 import scipy.sparse as sp
 import xarray as xr
 import zarr
+from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streamsvd as ss
+from streamsvd.cli import main
 from streamsvd.inference import PCA
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -108,6 +111,18 @@ def test_several_fields_are_a_question(tmp_path):
         A = ss.open(path, key=name)
         assert_array_equal(A.to_numpy(), both[name])
         assert list(A.col_ids) == list("abcde")
+        assert "--key " in CliRunner().invoke(main, ["pca", str(path)]).output
+        scores = ["pca", str(path), "--key", name, "-o", f"{path}.csv"]
+        assert CliRunner().invoke(main, scores).exit_code == 0
+        assert pd.read_csv(f"{path}.csv").id[0].startswith("2001-01-01")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_cells_that_were_never_written_are_missing(dtype, tmp_path):
+    with netCDF4.Dataset(tmp_path / "f.nc", "w") as file:
+        dimensions = [file.createDimension(name, 2) for name in "xy"]
+        file.createVariable("t", dtype, dimensions)[0] = [1, 2]
+    assert_array_equal(ss.open(tmp_path / "f.nc").to_numpy(), [[1, 2], [np.nan, np.nan]])
 
 
 def test_a_truncated_classic_file_is_refused(tmp_path):

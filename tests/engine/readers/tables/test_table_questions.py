@@ -12,9 +12,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streamsvd as ss
+from streamsvd.cli import main
 from streamsvd.inference import PCA
 
 SMALL = Path(__file__).parents[3] / "fixtures" / "tables"
@@ -50,7 +52,7 @@ def hinted(source, pattern, **options):
     """The options that the error about `source` offers, each on its own."""
     with pytest.raises(ss.InputError, match=pattern) as asked:
         ss.read_table(source, **options).to_numpy()
-    found = re.findall(r"(\w+)=(\[.*?\]|True|False)", str(asked.value))
+    found = re.findall(r"(\w+)=(\[.*?\]|'.'|True|False)", str(asked.value))
     return [{name: ast.literal_eval(value)} for name, value in found]
 
 
@@ -117,6 +119,48 @@ def test_digits_are_not_altered_in_silence(code, line, tmp_path, cramped):
         assert ss.read_table(path).to_frame().id.iloc[-1] == code
         assert_array_equal(ss.read_table(path, **as_text).to_numpy(), np.ones((6001, 1)))
         assert ss.read_table(path, **as_numbers).to_numpy()[-1, 0] == float(code)
+
+
+@pytest.mark.parametrize(
+    ("value", "meanings"),
+    [
+        ("1,500", [1500, 1.5]),
+        ("1\xa0234\xa0567", [1234567]),
+        ("#DIV/0!", [np.nan]),
+        ("-", [np.nan]),
+    ],
+)
+def test_a_stray_value_among_numbers_is_a_question(value, meanings, tmp_path):
+    path = csv("x\ty\n" + "1\t2\n" * 70 + f"{value}\t3\n", tmp_path)
+    *as_numbers, as_text = hinted(path, "mostly numbers")
+    assert_array_equal([ss.read_table(path, **hint)[-1, 0] for hint in as_numbers], meanings)
+    assert ss.read_table(path, **as_text).to_frame().x.iloc[-1] == value
+
+
+@pytest.mark.parametrize(
+    ("text", "choice", "last"),
+    [
+        ("id,x,y\n007,1,5\n8,2,3\n9,4,4\n", 0, [4, 4]),
+        ("id,x,y\n007,1,5\n8,2,3\n9,4,4\n", 1, [9, 4, 4]),
+        ("id,x,y\na,1,5\nb,2,3\nc,4,4\nTotal,7,12\n", 0, [4, 4]),
+        ("id,x,y\na,1,5\nb,2,3\nc,4,4\nTotal,7,12\n", 1, [7, 12]),
+        ("x,y\n1,5\n2,3\n4,4\nlost,1\n", 0, [np.nan, 1]),
+        ('x,y\n1,5\n2,3\n4,4\n"1,234,567",1\n', 0, [1234567, 1]),
+    ],
+)
+def test_questions_can_be_answered_from_the_shell(text, choice, last, tmp_path):
+    command = ["ingest", str(csv(text, tmp_path)), str(tmp_path / "t.zarr"), "--table"]
+    asked = CliRunner().invoke(main, command)
+    flags = re.findall(r"--(?:no-)?totals|--\w+ \S+(?=\.(?:\s|$))", asked.output)
+    answered = CliRunner().invoke(main, command + flags[choice].split())
+    assert (asked.exit_code, answered.exit_code) == (1, 0), answered.output
+    assert_array_equal(ss.open(tmp_path / "t.zarr")[-1], last)
+
+
+def test_row_names_name_the_scores(tmp_path):
+    command = ["pca", str(SMALL / "r_row_names.csv"), "-o", str(tmp_path / "pc.csv"), "--drop", "Z"]
+    assert CliRunner().invoke(main, command).exit_code == 0
+    assert pd.read_csv(tmp_path / "pc.csv").id.tolist() == ["north", "south", "east", "west"]
 
 
 def test_numbers_that_lose_nothing_are_no_question(tmp_path):
@@ -208,6 +252,8 @@ def test_polars(kind, form, client):
     assert_array_equal(recoded, np.column_stack([VALUES, [1, np.nan, 0] * 20])[::2])
     exact = np.linalg.eigvalsh(np.cov(VALUES.T))[-1]
     assert_allclose(PCA(1).fit(form(frame.drop("vote"))).explained_variance_, exact)
+    with pytest.raises(ss.InputError, match="'vote' is not numeric"):
+        PCA(1).fit(form(frame))
 
 
 @pytest.mark.parametrize(
