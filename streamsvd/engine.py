@@ -37,6 +37,7 @@ from streamsvd.panels.pickling import SelfContained
 from streamsvd.panels.rearranging import stack, take, take_rows
 from streamsvd.panels.sweeps import (
     Output,
+    Swept,
     add_up,
     block_height,
     cast,

@@ -36,6 +36,27 @@ def plot_explained_variance(ratios: Array, ax: Any = None) -> Any:
     return ax
 
 
+def strongest_features(loadings: Array, count: int) -> Array:
+    """The positions of `count` features: each component's largest in turn, grouped by component."""
+    sizes = np.abs(loadings)
+    in_turn = np.argsort(-sizes, axis=0, kind="stable")[:count].ravel()
+    chosen = in_turn[np.sort(np.unique(in_turn, return_index=True)[1])[:count]]
+    homes = sizes[chosen].argmax(axis=1)
+    return np.asarray(chosen[np.lexsort((-loadings[chosen, homes], homes))])
+
+
+def plot_loadings(loadings: Array, names: Array, titles: list[str], ax: Any = None) -> Any:
+    """A grid with a row for each feature and a column for each component."""
+    ax = engine.axes_or_new(ax, figsize=(3.2 + 0.6 * len(titles), 1.4 + 0.22 * len(names)))
+    reach = np.abs(loadings).max() or 1
+    grid = ax.imshow(loadings, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
+    ax.set_xticks(range(len(titles)), titles, fontsize="small")
+    ax.set_yticks(range(len(names)), map(engine.literal, names), fontsize="small")
+    ax.set(xlabel="component, and its share of variance")
+    ax.figure.colorbar(grid, ax=ax, label="loading")
+    return ax
+
+
 def plot_scores(points: Array, titles: list[str], groups: Array | None, ax: Any = None) -> Any:
     """Scores coloured by category, or along a scale if `groups` are many numbers."""
     import pandas as pd

@@ -16,7 +16,9 @@ from streamsvd.engine import (
     Solver,
 )
 
+from .estimates import Estimate, products_over
 from .features import Features, Scaling
+from .narrow import NARROW
 
 # Up to here, forming the covariance matrix takes less time than the passes of a solver.
 _FEW_FEATURES = 1024
@@ -37,7 +39,11 @@ class Spectrum(NamedTuple):
 
 @dataclass
 class Decomposition:
-    """One PCA problem, which may be solved for several numbers of components."""
+    """One PCA problem, which may be solved for several numbers of components.
+
+    With gaps, the covariance matrix comes from `estimate`. `formed` is the complete data's, if a
+    solve has needed it.
+    """
 
     A: Operator
     features: Features
@@ -45,7 +51,8 @@ class Decomposition:
     tol: float | None
     solver: Solver | None
     seed: int
-    _formed: Array | None = None
+    estimate: Estimate | None = None
+    formed: Array | None = None
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -55,7 +62,7 @@ class Decomposition:
         """PCA of complete data."""
         Y, freedom = self.scaling.complete(self.A), self.A.shape[0] - 1
         if self._forms_matrix(k):
-            found = _leading(self._gram(Y) / freedom, k)
+            found = _leading(self._covariance(), k)
             # Squaring must not have cost the last component its digits.
             rounding = np.finfo(self._product_dtype).eps * found.values[0]
             if rounding <= 10 * engine.default_tolerance(Y.dtype) * found.values[-1]:
@@ -65,9 +72,10 @@ class Decomposition:
         return Spectrum(values, result.right, result.converged, result.left)
 
     def with_gaps(self, k: int) -> Spectrum:
-        """The largest eigenvalues, with each feature's observed variance on the diagonal."""
-        Q = self._estimate(k, self._shrunken_rates(), self.features.n_samples - 1, self._variances)
-        if isinstance(Q, np.ndarray):
+        """The largest eigenvalues of the estimate."""
+        assert self.estimate is not None
+        Q = self.estimate.covariance
+        if isinstance(Q, np.ndarray) and self.solver is None:
             return _leading(Q, k)
         tol = _GAPPY_TOLERANCE if self.tol is None else self.tol
         result = engine.eigh(Q, k, which="largest", tol=tol, **self._options)
@@ -76,8 +84,8 @@ class Decomposition:
     def as_published(self, k: int) -> Spectrum:
         """Algorithm 4: one rate, a zero diagonal, and the eigenvalues of largest magnitude."""
         counts, n = self.features.moments.counts, self.A.shape[0]
-        rates = np.full(len(counts), counts.mean() / n)
-        Q = self._estimate(k, rates, n, np.zeros(len(counts)), may_form=False)
+        divisors = np.full(len(counts), counts.mean() / np.sqrt(n))
+        Q = products_over(self.A, self.features, self.scaling, divisors, np.zeros(len(counts)))
         result = engine.eigh(Q, k, tol=self.tol, **self._options)
         return Spectrum(result.values.astype(np.float64), result.vectors, result.converged)
 
@@ -89,42 +97,20 @@ class Decomposition:
                 f"The covariances of {n_features} features cannot fix both {k} components and the "
                 "diagonal. Ask for fewer components, or use diagonal='observed'."
             )
-        zeros = np.zeros(self.A.shape[1])
-        Q = self._estimate(k, self._shrunken_rates(), self.features.n_samples - 1, zeros)
+        if self.estimate is not None:
+            Q = engine.as_operator(self.estimate.covariance).add_diagonal(-self.estimate.diagonal)
+        elif self._forms_matrix(k):
+            Q = engine.as_operator(self._covariance() * (1 - np.eye(self.A.shape[1])))
+        else:
+            divisors = np.full(self.A.shape[1], np.sqrt(self.A.shape[0] - 1))
+            Q = products_over(self.A, self.features, self.scaling, divisors, 0 * divisors)
         tol = _IMPUTED_TOLERANCE if self.tol is None else self.tol
-        return _impute_diagonal(engine.as_operator(Q), k, tol, self.seed)
-
-    @property
-    def _variances(self) -> Array:
-        return np.asarray(self.features.variances(1) / self.scaling.scales**2)
-
-    def _shrunken_rates(self) -> Array:
-        """Each feature's observed share, shrunk to their mean as far as chance explains them."""
-        counts, n = self.features.moments.counts, self.features.n_samples
-        rates = counts[counts > 0] / n
-        mean, chance = rates.mean(), rates.mean() * (1 - rates.mean()) / n
-        trust = 1 - chance / rates.var() if rates.var() > chance else 0
-        return np.where(counts > 0, mean + trust * (counts / n - mean), 1)
-
-    def _estimate(
-        self, k: int, rates: Array, divisor: int, diagonal: Array, may_form: bool = True
-    ) -> Any:
-        """``Y'Y / (divisor rate_j rate_l)`` with `diagonal`, as an array or else an operator."""
-        A, scaling, weights = self.A, self.scaling, 1 / (rates * np.sqrt(divisor))
-        if may_form and self._forms_matrix(k):
-            matrix = self._gram(scaling.filled(A)) * np.outer(weights, weights)
-            np.fill_diagonal(matrix, diagonal)
-            return matrix
-        counts, means, squares = self.features.moments
-        weighted = Scaling(scaling.means, scaling.scales / weights, scaling.spreads)
-        Y = weighted.complete(A) if self.features.complete else weighted.filled(A)
-        own = (squares + counts * (means - scaling.means) ** 2) / weighted.scales**2
-        return Y.gram_operator().add_diagonal(diagonal - own)
+        return _impute_diagonal(Q, k, tol, self.seed)
 
     def _forms_matrix(self, k: int) -> bool:
         (n, d), plan = self.A.shape, engine.current_plan()
         few = d <= n and d <= max(_FEW_FEATURES, 8 * k)
-        fits = 64 * plan.workers * d * d <= min(plan.free_bytes, plan.result_bytes)
+        fits = d <= NARROW or 64 * plan.workers * d * d <= min(plan.free_bytes, plan.result_bytes)
         return self.A.traits.reads_cells and self.solver is None and few and fits
 
     @property
@@ -132,14 +118,14 @@ class Decomposition:
         small = self.A.shape[0] * self.A.shape[1] ** 2 < _SMALL_PRODUCT
         return np.dtype(np.float64) if small else self.A.dtype
 
-    def _gram(self, Y: Operator) -> Array:
-        """``Y'Y`` in one pass, the first time."""
-        dtype = self._product_dtype
-        if self._formed is None:
-            self._formed = _gram_matrix(Y, dtype)
-            if not np.isfinite(self._formed).all():
+    def _covariance(self) -> Array:
+        """That of complete data, in one pass, the first time."""
+        dtype, Y = self._product_dtype, self.scaling.complete(self.A)
+        if self.formed is None:
+            self.formed = _gram_matrix(Y, dtype) / (Y.shape[0] - 1)
+            if not np.isfinite(self.formed).all():
                 raise InputError(f"The values are too large to square in {dtype}. Rescale them.")
-        return self._formed
+        return self.formed
 
 
 def _gram_matrix(Y: Operator, dtype: np.dtype[Any]) -> Array:

@@ -1,6 +1,8 @@
 """The `PCA` estimator."""
 
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -13,7 +15,6 @@ from streamsvd import engine
 from streamsvd.engine import (
     Array,
     InputError,
-    MemoryArray,
     NotFiniteError,
     Operator,
     Output,
@@ -25,7 +26,9 @@ from streamsvd.engine import (
 
 from ..estimators import PanelEstimator
 from ..lowrank import plots as matrix_plots
+from .estimates import GapModel
 from .fitting import Fit, Settings, fit
+from .likelihood import log_likelihood
 from .scores import Latent
 
 _MOST_POINTS = 20_000
@@ -35,11 +38,12 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
     """Principal components of samples in rows, where NaN is a missing entry.
 
     On complete data it is ordinary PCA, and sparse data is centred without being made dense.
-    With gaps, it decomposes an estimate of the covariance matrix that assumes entries go missing
-    independently, at a rate for each feature.
+    With gaps, it decomposes the covariance matrix that EM estimates, so features may go missing
+    together, and for reasons that the other features show.
 
-    Dense data with up to 1,024 features takes two passes, and one more if it has gaps. Other data
-    takes a solver's passes, and no memory of size ``features ** 2``.
+    Complete dense data with up to 1,024 features takes two passes. Other complete data takes a
+    solver's passes, and no memory of size ``features ** 2``. EM takes three passes over a small
+    table, and some tens over a large or wide one.
 
     Parameters
     ----------
@@ -53,12 +57,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         diagonal from the components, which suits features with unequal noise.
     standardize
         Divide each feature by its standard deviation first.
+    clip
+        Pull in values that are more than this many standard deviations from their feature's
+        mean, and centre again. Sparse data stays sparse.
     whiten
         Give the scores unit variance.
     absent
         What an entry that sparse data does not store is: ``"zero"`` or ``"missing"``.
     tol, solver
         As for `svd`. With gaps `tol` is 1e-4 by default, and for an imputed diagonal 1e-3.
+        A larger one also ends EM sooner.
     random_state
         A seed or a NumPy generator.
 
@@ -75,6 +83,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         Each feature's number of observed entries.
     unobserved_samples_, unobserved_features_
         Ids that had no observed entry. Their scores and loadings are zero.
+    unobserved_pairs_
+        ``(pairs, 2)``: ids of features that no sample has together. Beyond 256 features, only some
+        are listed.
     n_passes_, converged_
         What the fit took.
     """
@@ -86,6 +97,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         method: Literal["centered", "hollow"] = "centered",
         diagonal: Literal["observed", "imputed"] = "observed",
         standardize: bool = False,
+        clip: float | None = None,
         whiten: bool = False,
         absent: Literal["zero", "missing"] = "zero",
         tol: float | None = None,
@@ -96,6 +108,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         self.method = method
         self.diagonal = diagonal
         self.standardize = standardize
+        self.clip = clip
         self.whiten = whiten
         self.absent = absent
         self.tol = tol
@@ -146,23 +159,36 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
     def impute(self, X: Any) -> Any:
         """Dense `X` with each NaN replaced by its expected value, given the rest of its row.
 
-        Two passes. A DataFrame gives a DataFrame, and a result beyond the memory limit is a Dask
-        array.
+        One pass or two. A DataFrame gives a DataFrame, and a result beyond the memory limit is a
+        Dask array.
         """
         check_is_fitted(self)
         with engine.job("pca"):
             A = self._operator(X, reset=False)
             if not A.traits.dense:
                 raise InputError("impute fills the NaNs of dense data. Use MatrixCompletion.")
-            means, scales = map(MemoryArray, self._scaling[:2])
-            columns = {"vectors": self._panels["vectors"], "means": means, "scales": scales}
-            inputs, outputs = [self._latent.coordinates(A)], [Output(A.shape[1], A.dtype)]
-            result = engine.to_array(
-                A.sweep_rows("impute", _fill, inputs, outputs, columns=columns).panels[0]
-            )
+            filled = self._gap_model.impute(self._clipped(A))
+            result = engine.to_array(self._bounds.restored(A, filled) if self._bounds else filled)
         if _is_frame(X) and isinstance(result, np.ndarray):
             return type(X)(result, index=X.index, columns=X.columns)
         return result
+
+    def score_samples(self, X: Any) -> Any:
+        """The log-likelihood of each sample's observed entries, under probabilistic PCA.
+
+        It is a density in the units of `X`, so fits with and without `standardize` compare. It
+        takes two passes, or up to four if there are gaps.
+        """
+        check_is_fitted(self)
+        with engine.job("pca"):
+            return engine.to_array(self._log_likelihood(self._operator(X, reset=False)))
+
+    def score(self, X: Any, y: None = None) -> float:
+        """The mean of `score_samples`, by which `GridSearchCV` can choose `n_components`."""
+        check_is_fitted(self)
+        with engine.job("pca"):
+            each = self._log_likelihood(self._operator(X, reset=False))
+            return float(engine.reduce_rows("score", np.sum, each) / each.shape[0])
 
     def plot_explained_variance(self, ax: Any = None) -> Any:
         """Each component's share of the variance, and their running total."""
@@ -189,6 +215,25 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         groups = None if groups is None else np.asarray(groups)[shown]
         return matrix_plots.plot_scores(points, titles, groups, ax)
 
+    def plot_loadings(
+        self, components: Sequence[int] | None = None, n_features: int = 25, ax: Any = None
+    ) -> Any:
+        """A grid of the loadings on `components`, by default the first six.
+
+        It shows the `n_features` features that load most, grouped by their chief component.
+        """
+        check_is_fitted(self)
+        chosen = list(range(min(self.n_components_, 6)) if components is None else components)
+        if not chosen or not set(chosen) <= set(range(self.n_components_)):
+            raise InputError(f"components must be some of 0 to {self.n_components_ - 1}.")
+        engine.require_count("n_features", n_features, 1)
+        with engine.job("pca"):
+            loadings = engine.load(engine.lazy(lambda u: u[:, chosen], self._panels["vectors"]))
+            shown = matrix_plots.strongest_features(loadings, n_features)
+            names = engine.take_rows(self._panels["ids"], shown) if "ids" in self._panels else shown
+        titles = [f"{at + 1}\n{self.explained_variance_ratio_[at]:.1%}" for at in chosen]
+        return matrix_plots.plot_loadings(loadings[shown], names, titles, ax)
+
     def _fit(self, A: Operator) -> Fit:
         options = self.get_params(deep=False)
         del options["whiten"]
@@ -198,15 +243,18 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
         if not isinstance(A.col_labels, Positions):
             self._panels["ids"] = A.col_labels
         self._scaling, self._variances, self._noise = latent.scaling, latent.variances, latent.noise
+        self._own_gap_model, self._bounds = found.gap_model, found.bounds
         self.components_ = engine.to_array(engine.cast(latent.vectors, dtype)).T
         self.eigenvalues_ = found.eigenvalues.astype(dtype)
         self.explained_variance_ = latent.variances.astype(dtype)
         self.explained_variance_ratio_ = found.ratios.astype(dtype)
         self.n_samples_, self.n_components_ = A.shape[0], len(found.ratios)
         self.singular_values_ = np.sqrt(latent.variances * (A.shape[0] - 1)).astype(dtype)
-        self.mean_, self.scale_ = (part.astype(dtype) for part in latent.scaling[:2])
+        means = latent.scaling.means + (found.bounds.shifts if found.bounds else 0)
+        self.mean_, self.scale_ = means.astype(dtype), latent.scaling.scales.astype(dtype)
         self.noise_variance_, self.n_observed_ = latent.noise, counts.astype(np.int64)
-        self.unobserved_samples_, self.unobserved_features_ = found.unobserved
+        self.unobserved_samples_, self.unobserved_features_ = found.unobserved[:2]
+        self.unobserved_pairs_ = found.unobserved[2]
         self.n_passes_, self.converged_ = found.n_passes, found.converged
         return found
 
@@ -224,7 +272,15 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
             return np.ones(self.n_components_)
         return np.asarray(np.maximum(np.sqrt(self._variances), np.finfo(self.mean_.dtype).eps))
 
+    @property
+    def _gap_model(self) -> GapModel:
+        return self._own_gap_model or self._latent
+
+    def _clipped(self, A: Operator) -> Operator:
+        return self._bounds.clipped(A) if self._bounds else A
+
     def _scores(self, A: Operator) -> Panel:
+        A = self._clipped(A)
         if A.traits.dense or self.absent == "zero":
             try:
                 return self._scaling.complete(A).apply(
@@ -232,7 +288,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  #
                 )
             except NotFiniteError:
                 pass  # NaN is a gap; infinity is refused again below
-        return self._latent.scores(A)
+        return self._gap_model.project(A, self._scaling, self._panels["vectors"])
+
+    def _log_likelihood(self, A: Operator) -> Panel:
+        # As in scikit-learn, a component's variance includes the noise.
+        signal = np.maximum(self._variances - self._noise, 0)
+        model, A = replace(self._latent, variances=signal), self._clipped(A)
+        return log_likelihood(model, A, self.absent == "missing")
 
     def _finished(self, scores: Panel, A: Operator) -> Any:
         scales = self._score_scales
@@ -288,7 +350,3 @@ def _require_same_ids(fitted: Panel, given: Panel) -> None:
 
 def _restored(weights: Array, means: Array, scores: Array) -> Array:
     return np.asarray(scores @ weights + means)
-
-
-def _fill(block: Array, z: Array, out: Array, vectors: Array, means: Array, scales: Array) -> None:
-    out[...] = np.where(np.isnan(block), z @ vectors.T * scales + means, block)

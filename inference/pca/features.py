@@ -1,13 +1,14 @@
 """Each feature's count, mean and variance, in one pass; and the matrix that they standardise."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError, MemoryArray, Moments, Operator, Panel
+from streamsvd.engine import Array, InputError, MemoryArray, Moments, Operator, Output, Panel, Swept
 
 _BYTES_A_FEATURE = 96
 
@@ -19,6 +20,7 @@ class Features:
     moments: Moments
     row_counts: Panel | None
     n_samples: int
+    dtype: np.dtype[Any]
 
     @property
     def complete(self) -> bool:
@@ -27,6 +29,19 @@ class Features:
     def variances(self, lost: int) -> Array:
         """With `lost` degrees of freedom taken off each count."""
         return np.asarray(self.moments.squares / np.maximum(self.moments.counts - lost, 1))
+
+    @property
+    def varying(self) -> Array:
+        """Which features differ by more than rounding, in their sums or in their own dtype."""
+        counts, means, _ = self.moments
+        rounding = np.maximum(counts * np.finfo(np.float64).eps, 2 * np.finfo(self.dtype).eps)
+        return np.asarray(np.sqrt(self.variances(0)) > rounding * np.abs(means))
+
+    def scaling(self, standardize: bool) -> "Scaling":
+        """By the observed entries. As in `StandardScaler`, a constant feature is divided by 1."""
+        spreads = np.sqrt(self.variances(0))
+        scales = np.where(self.varying & bool(standardize), spreads, 1)
+        return Scaling(self.moments.means, scales, spreads)
 
 
 class Scaling(NamedTuple):
@@ -64,11 +79,32 @@ def describe(A: Operator, absent_is_missing: bool) -> Features:
     if not np.isfinite(moments.squares.sum()):
         raise InputError("The data holds infinity, or values too large to square.")
     if (moments.counts == n_rows).all():
-        return Features(moments, None, n_rows)
+        return Features(moments, None, n_rows, A.dtype)
     if not (A.traits.dense or absent_is_missing):
         raise InputError(
             "This matrix has both NaN and sparse parts, and PCA cannot take the one for missing "
             "and the other for zero. Fill the gaps, or pass absent='missing'."
         )
     row_counts = row_counts or A.row_sums(0)
-    return Features(moments, row_counts, engine.reduce_rows("count", np.count_nonzero, row_counts))
+    n_samples = engine.reduce_rows("count", np.count_nonzero, row_counts)
+    return Features(moments, row_counts, n_samples, A.dtype)
+
+
+def sweep_gappy_rows(
+    A: Operator,
+    name: str,
+    function: Callable[..., Any],
+    inputs: Sequence[Panel] = (),
+    outputs: Sequence[Output] = (),
+    combine: Callable[[Any, Any], Any] = engine.add_up,
+) -> Swept:
+    """`Operator.sweep_rows`, with NaN for the entries that sparse data does not store."""
+    work_bytes, dense = 48 * A.shape[1], A.traits.dense
+
+    def on_block(block: Array, *others: Array) -> Any:
+        return function(block if dense else np.where(block == 0, np.nan, block), *others)
+
+    if not dense:  # a stored zero must differ from an absent entry
+        tiny = np.finfo(A.dtype).tiny
+        A = A.edit(lambda values: np.where(values == 0, tiny, values))
+    return A.sweep_rows(name, on_block, inputs, outputs, combine=combine, work_bytes=work_bytes)

@@ -8,14 +8,32 @@ from typing import Any
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError, MemoryArray, Operator, Panel, Solver, TieWarning
+from streamsvd.engine import (
+    Array,
+    ConvergenceWarning,
+    InputError,
+    MemoryArray,
+    Operator,
+    Panel,
+    Solver,
+    TieWarning,
+)
 
 from ..lowrank.observed import unobserved_ids
+from .clipping import Bounds
 from .components import Decomposition, Spectrum
-from .features import Features, Scaling, describe
+from .estimates import Estimate, GapModel, estimate_by_rates
+from .features import Features, describe
+from .narrow import NARROW, estimate_by_em, from_complete_rows
+from .overlap import Overlap, find_overlap
 from .scores import Latent
+from .wide import estimate_by_factors
 
 _FIRST_GUESS = 14
+# A smaller tol is for the eigenvectors alone, since sampling error dwarfs these.
+_EM_TOLERANCE, _FACTOR_TOLERANCE = 1e-4, 1e-3
+# With this much data and independent gaps, EM's many passes would add little to observed shares.
+_MANY_ENTRIES, _MANY_TOGETHER = 3e7, 1000
 
 
 @dataclass(frozen=True)
@@ -26,6 +44,7 @@ class Settings:
     method: str
     diagonal: str
     standardize: bool
+    clip: float | None
     absent: str
     tol: float | None
     solver: Solver | None
@@ -37,6 +56,13 @@ class Settings:
         engine.require_choice("absent", self.absent, ("zero", "missing"))
         if self.tol is not None:
             engine.require_between("tol", self.tol, 0, 1)
+        if self.clip is not None:
+            real = isinstance(self.clip, int | float | np.number) and self.clip is not True
+            if not (real and self.clip > 0) or self.method == "hollow":
+                raise InputError(
+                    "clip must be a positive number of standard deviations, with "
+                    f"method='centered', not {self.clip!r} with method={self.method!r}."
+                )
         k = self.n_components
         whole = isinstance(k, int | np.integer) and not isinstance(k, bool) and k >= 1
         if not (whole or k is None or (isinstance(k, float | np.floating) and 0 < k < 1)):
@@ -53,14 +79,20 @@ class Settings:
 
 @dataclass(frozen=True)
 class Fit:
-    """`scores` are those of the data, if the solve gave them."""
+    """`scores` are those of the data, if the solve gave them.
+
+    `latent` is the model that the components make. It fills gaps unless there is a `gap_model`.
+    Both describe the data after clipping to `bounds`.
+    """
 
     features: Features
     latent: Latent
+    gap_model: GapModel | None
+    bounds: Bounds | None
     eigenvalues: Array
     ratios: Array
     scores: Panel | None
-    unobserved: tuple[Array, Array]
+    unobserved: tuple[Array, Array, Array]
     n_passes: int
     converged: bool | None
 
@@ -76,9 +108,25 @@ def fit(A: Operator, settings: Settings) -> Fit:
             raise InputError(
                 f"PCA needs two samples with entries, not {features.n_samples} sample."
             )
-        unobserved = _report_unobserved(A, features)
-        scaling, total = _scaling(features, settings)
-        problem = Decomposition(A, features, scaling, settings.tol, settings.solver, settings.seed)
+        scaling, bounds, estimate = features.scaling(settings.standardize), None, None
+        if settings.clip is not None:
+            bounds = Bounds.of(features, settings.clip)
+            A = bounds.clipped(A)
+            features = describe(A, settings.absent == "missing")
+            scaling = features.scaling(False)._replace(scales=scaling.scales)
+        overlap = None if features.complete else find_overlap(A, features)
+        unobserved = _report_unobserved(A, features, overlap)
+        if settings.method == "hollow":
+            total = float(np.sum((scaling.spreads**2 + scaling.means**2) / scaling.scales**2))
+            scaling = scaling._replace(means=np.zeros(A.shape[1]))
+        elif overlap is None:
+            total = float(np.sum(features.variances(1) / scaling.scales**2))
+        else:
+            estimate = _estimate(A, features, overlap, scaling.scales, settings)
+            scaling, total = estimate.scaling, float(estimate.diagonal.sum())
+        problem = Decomposition(
+            A, features, scaling, settings.tol, settings.solver, settings.seed, estimate
+        )
         found = _spectrum(
             _chosen(problem, settings), settings, features.n_samples, n_features, total
         )
@@ -89,17 +137,46 @@ def fit(A: Operator, settings: Settings) -> Fit:
         if found.unit_scores is not None and settings.solver is None:
             lengths = signs * np.sqrt(variances * (A.shape[0] - 1))
             scores = engine.lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
-        if features.complete:
+        gap_model = estimate.gap_model if estimate else None
+        if problem.formed is not None and A.shape[1] <= NARROW:
+            gap_model = from_complete_rows(problem.formed, features)
+        if features.complete or gap_model is not None:
             left = most - len(variances)
             noise = max(total - variances.sum(), 0) / left if left else 0.0
             latent = Latent(vectors, variances, noise, scaling)
         else:
             latent = Latent(vectors, variances, total / n_features / 2, scaling)
             latent = latent.with_learned_noise(A, features)
-        # With gaps, negative eigenvalues let the positive ones add up to more than the total.
-        ratios = variances / (max(total, variances.sum()) or 1)
         passes = running.passes - first_pass
-    return Fit(features, latent, found.values, ratios, scores, unobserved, passes, found.converged)
+    converged = found.converged and (estimate is None or estimate.converged)
+    models, ratios = (latent, gap_model, bounds), variances / (total or 1)
+    return Fit(features, *models, found.values, ratios, scores, unobserved, passes, converged)
+
+
+def _estimate(
+    A: Operator, features: Features, overlap: Overlap, scales: Array, settings: Settings
+) -> Estimate:
+    """The covariance despite gaps. Neither the memory limit nor `n_components` has a say in it."""
+    n, varying, tol = features.n_samples, features.varying, settings.tol or 0
+    entries = features.moments.counts.sum()
+    ample = entries > _MANY_ENTRIES and overlap.together.min() > _MANY_TOGETHER
+    if varying.sum() <= NARROW:
+        found = estimate_by_em(A, features, max(tol, _EM_TOLERANCE))
+    elif ample and overlap.looks_independent(n):
+        found = estimate_by_rates(A, features)
+    else:
+        found = estimate_by_factors(A, features, overlap.groups, max(tol, _FACTOR_TOLERANCE))
+    if not found.converged:
+        engine.warn(
+            "The estimate of the covariance was still changing when its steps ran out. Raise tol, "
+            "or drop the features that have the fewest entries.",
+            ConvergenceWarning,
+        )
+    if settings.standardize and settings.clip is None:
+        # The rows that hold a feature may be more alike, or less, than all the rows.
+        spreads = found.scaling.scales * np.sqrt(found.diagonal * (n - 1) / n)
+        scales = np.where(varying, spreads, 1)
+    return found.rescaled(scales)
 
 
 def _chosen(problem: Decomposition, settings: Settings) -> Callable[[int], Spectrum]:
@@ -144,19 +221,13 @@ def _require_components(k: Any, samples: int, features: int) -> None:
         )
 
 
-def _scaling(features: Features, settings: Settings) -> tuple[Scaling, float]:
-    """How features are standardised, and their total variance after that."""
-    means, spreads = features.moments.means, np.sqrt(features.variances(0))
-    scales = np.where(spreads > 0, spreads, 1) if settings.standardize else np.ones(len(means))
-    if settings.method == "hollow":
-        total = np.sum((spreads**2 + means**2) / scales**2)
-        return Scaling(np.zeros(len(means)), scales, spreads), float(total)
-    return Scaling(means, scales, spreads), float(np.sum(features.variances(1) / scales**2))
-
-
-def _report_unobserved(A: Operator, features: Features) -> tuple[Array, Array]:
-    if features.row_counts is None:
-        return np.empty(0, A.row_labels.dtype), np.empty(0, A.col_labels.dtype)
+def _report_unobserved(
+    A: Operator, features: Features, overlap: Overlap | None
+) -> tuple[Array, Array, Array]:
+    """The ids of samples and of features without entries, and of features never seen together."""
+    if features.row_counts is None or overlap is None:
+        columns = np.empty(0, A.col_labels.dtype)
+        return np.empty(0, A.row_labels.dtype), columns, columns.reshape(0, 2)
     samples = unobserved_ids(A.row_labels, features.row_counts)
     columns = unobserved_ids(A.col_labels, MemoryArray(features.moments.counts))
     if len(samples) or len(columns):
@@ -164,4 +235,12 @@ def _report_unobserved(A: Operator, features: Features) -> tuple[Array, Array]:
             f"{len(samples):,} sample(s) and {len(columns):,} feature(s) have no observed entry, "
             "and get zero scores or loadings. See unobserved_samples_ and unobserved_features_.",
         )
-    return samples, columns
+    places = overlap.unobserved_pairs(features.moments.counts > 0)
+    pairs = engine.take_rows(A.col_labels, places.ravel()).reshape(-1, 2)
+    if len(pairs):
+        first, second = pairs[0].tolist()
+        engine.warn(
+            f"Some features, such as {first!r} and {second!r}, are never observed together. They "
+            "get only the covariance that other features imply. See unobserved_pairs_.",
+        )
+    return samples, columns, pairs

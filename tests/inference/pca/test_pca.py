@@ -7,6 +7,7 @@ import psutil
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import multivariate_normal
 from sklearn import datasets, decomposition
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -92,6 +93,67 @@ def test_standardising_equals_a_scaler_first(form):
     assert ours.scale_[7] == 1
 
 
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_column_constant_but_for_rounding_is_not_blown_up(form, dtype):
+    X = planted(3, d=8)[2].astype(dtype)
+    shares = np.random.default_rng(0).dirichlet(np.ones(7), len(X)).astype(dtype)
+    X[:, 0], X[:, 1] = shares.sum(axis=1), np.resize([0.1 + 0.2, 0.3], len(X))
+    assert np.ptp(X[:, 0]) > 0
+    ours, rest = PCA(3, standardize=True), StandardScaler().fit_transform(X[:, 2:].astype(float))
+    assert_allclose(
+        ours.fit_transform(form(X)), decomposition.PCA(3).fit_transform(rest), atol=1e-3
+    )
+    assert ours.scale_[:2].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("standardize", [False, True])
+def test_clip_equals_clipping_the_dense_scores(form, standardize):
+    X = np.nan_to_num(planted(4, rate=np.linspace(0.02, 0.99, 60), means=20)[2])
+    scaler, ours = StandardScaler().fit(X), PCA(3, standardize=standardize, clip=2.5)
+
+    def clipped(rows):
+        return scaler.transform(rows).clip(-2.5, 2.5) * (1 if standardize else scaler.scale_)
+
+    theirs = decomposition.PCA(3).fit(clipped(X))
+    assert (np.abs(scaler.mean_) > 2.5 * scaler.scale_).any()  # so that some zeros are clipped too
+    assert_allclose(ours.fit_transform(form(X)), theirs.transform(clipped(X)), atol=1e-5)
+    assert_allclose(ours.transform(form(2 * X)), theirs.transform(clipped(2 * X)), atol=1e-5)
+    assert_allclose(ours.explained_variance_ratio_, theirs.explained_variance_ratio_)
+    assert_allclose(ours.mean_, (clipped(X) * ours.scale_).mean(axis=0) + scaler.mean_)
+
+
+def test_clip_leaves_observed_values_alone_and_imputes_in_their_units():
+    _, T, X = planted(5, d=12, rate=0.8, means=50)
+    filled, gaps = PCA(3, clip=2).fit(X).impute(X), np.isnan(X)
+    assert_array_equal(filled[~gaps], X[~gaps])
+    assert np.abs(filled - T)[gaps].mean() < 0.5
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("k", [3, None])
+def test_score_is_scikit_learns(form, k):
+    X = np.nan_to_num(planted(6, d=20, rate=0.7)[2])
+    ours, theirs = PCA(k).fit(form(X[:300])), decomposition.PCA(k).fit(X[:300])
+    assert_allclose(ours.score_samples(form(X[300:])), theirs.score_samples(X[300:]), rtol=1e-7)
+    assert ours.score(form(X)) == pytest.approx(theirs.score(X))
+
+
+@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+def test_score_with_gaps_is_the_density_of_what_is_observed(form):
+    X = planted(6, d=20, rate=0.7)[2]
+    fitted = PCA(3, standardize=True, absent="missing").fit(form(X))
+    U, noise = fitted.components_.T, fitted.noise_variance_
+    C = U * (fitted.explained_variance_ - noise) @ U.T + noise * np.eye(20)
+    C *= np.outer(fitted.scale_, fitted.scale_)
+    expected = [
+        multivariate_normal(fitted.mean_[seen], C[np.ix_(seen, seen)]).logpdf(row[seen])
+        for row, seen in zip(X[:9], ~np.isnan(X[:9]), strict=True)
+    ]
+    assert_allclose(fitted.score_samples(form(X[:9])), expected)
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_estimator_checks():
     assert len(check_estimator(PCA())) > 40
@@ -108,30 +170,6 @@ def test_hollow_method_is_algorithm_4(form, solver):
     fitted = PCA(2, method="hollow", absent="missing", solver=solver, random_state=0).fit(form(X))
     assert_allclose(fitted.eigenvalues_, values[leading])
     assert ss.d2(fitted.components_.T, vectors[:, leading]) < 1e-7
-
-
-@pytest.mark.parametrize("form", [np.asarray, as_sparse])
-@pytest.mark.parametrize("shape", [(400, 100), (90, 200)])
-def test_gaps_match_the_dense_formulas(form, shape):
-    X = planted(5, *shape, rate=np.linspace(0.2, 0.9, shape[1]))[2]
-    X[0] = np.nan_to_num(X[0])
-    fitted = PCA(3, absent="missing", tol=1e-10, random_state=0).fit(form(X))
-
-    seen, n = ~np.isnan(X), len(X)
-    Y, rates = np.nan_to_num(X - np.nanmean(X, axis=0)), seen.mean(axis=0)
-    trust = 1 - rates.mean() * (1 - rates.mean()) / n / rates.var()
-    rates = rates.mean() + trust * (rates - rates.mean())
-    Q = Y.T @ Y / (n - 1) / np.outer(rates, rates)
-    np.fill_diagonal(Q, np.nanvar(X, axis=0, ddof=1))
-    values, vectors = (part[..., :-4:-1] for part in np.linalg.eigh(Q))
-    assert_allclose(fitted.explained_variance_, values)
-    assert ss.d2(fitted.components_.T, vectors) < 1e-8
-
-    U, ridge = fitted.components_.T, np.diag(fitted.noise_variance_ / values)
-    z = [np.linalg.solve(U[o].T @ U[o] + ridge, U.T @ y) for y, o in zip(Y, seen, strict=True)]
-    filled = np.where(seen, X, z @ U.T + fitted.mean_)
-    assert_allclose(fitted.impute(X), filled, atol=1e-8)
-    assert_allclose(fitted.transform(form(X)), (filled - fitted.mean_) @ U, atol=1e-8)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +217,7 @@ def test_a_masked_cell_is_a_gap():
     assert_allclose(PCA(2).fit_transform(masked), PCA(2).fit_transform(X))
 
 
+@pytest.mark.filterwarnings("ignore:Some features")
 @pytest.mark.parametrize("rate", [1, 0.6])
 def test_many_features_need_nothing_of_their_number_squared(rate):
     truth, _, X = planted(9, 40, 20_000, rate=rate)  # the covariance matrix would take 3.2 GB
@@ -188,18 +227,19 @@ def test_many_features_need_nothing_of_their_number_squared(rate):
 
 
 VARIANTS = [
-    (np.nan_to_num, {}),
-    (as_sparse, {}),
-    (np.asarray, {}),
-    (as_sparse, {"absent": "missing"}),
-    (np.asarray, {"diagonal": "imputed"}),
+    (np.nan_to_num, {}, 140),
+    (as_sparse, {"clip": 2}, 140),
+    (np.asarray, {}, 30),
+    (as_sparse, {"absent": "missing"}, 30),
+    (as_sparse, {"absent": "missing"}, 140),
+    (np.asarray, {"diagonal": "imputed"}, 30),
 ]
 
 
-@pytest.mark.parametrize(("form", "options"), VARIANTS)
+@pytest.mark.parametrize(("form", "options", "n_features"), VARIANTS)
 @pytest.mark.parametrize("where", ["cramped", "client"])
-def test_any_memory_limit_or_scheduler_agrees(form, options, where, request):
-    X = form(planted(10, 300, 140, rate=0.6, means=0)[2])
+def test_any_memory_limit_or_scheduler_agrees(form, options, n_features, where, request):
+    X = form(planted(10, 300, n_features, rate=0.6, means=0)[2])
     options = options | {"tol": 1e-6, "random_state": 0}
     expected, place = PCA(3, **options).fit_transform(X), request.getfixturevalue(where)
     with place() if where == "cramped" else place.as_current():
@@ -231,6 +271,8 @@ def test_results_beyond_the_limit_are_dask_arrays(cramped):
         (np.eye(4), {"n_components": 1.5}, "n_components"),
         (np.eye(4), {"n_components": 2, "diagonal": "imputed"}, "cannot fix both"),
         (np.eye(4), {"diagonal": "imputed"}, "whole n_components"),
+        (np.eye(4), {"clip": 0}, "clip must"),
+        (np.eye(4), {"clip": 3, "method": "hollow"}, "clip must"),
         (np.eye(4), {"absent": "nan"}, "absent"),
         (planted(0, rate=0.5)[2], {"n_components": 2, "solver": ss.RsRSVD()}, "BlockKrylov"),
         (pd.DataFrame({"vote": ["y", "n"]}), {}, "only text"),
@@ -267,6 +309,16 @@ def test_plots_show_the_fit():
     shown = np.sort(ax.collections[0].get_offsets(), axis=0)
     assert_allclose(shown, np.sort(fitted.transform(X)[:, [2, 0]], axis=0))
     assert [text.get_text() for text in ax.get_legend().texts] == [r"\$a\$", "b"]
+
+
+def test_the_plot_of_loadings_names_the_strongest_features():
+    fitted = PCA(3).fit(pd.DataFrame(planted(0)[2]).add_prefix("x"))
+    ax = fitted.plot_loadings([2, 0], n_features=6)
+    shown = [int(label.get_text()[1:]) for label in ax.get_yticklabels()]
+    assert_allclose(ax.images[0].get_array(), fitted.components_[[2, 0]].T[shown])
+    assert len(shown) == 6 and set(np.abs(fitted.components_[[2, 0]]).argmax(axis=1)) <= set(shown)
+    with pytest.raises(ss.InputError, match="0 to 2"):
+        fitted.plot_loadings([3])
 
 
 def test_house_votes_separate_the_parties(data_dir):
