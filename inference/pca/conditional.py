@@ -12,7 +12,7 @@ from streamsvd.engine import Array, Operator, Output, Panel
 from .features import Scaling, sweep_gappy_rows
 
 
-class Gaussian(NamedTuple):
+class Normal(NamedTuple):
     mean: Array
     covariance: Array
 
@@ -27,7 +27,7 @@ class GappyRows:
         thin = 2 * self.gaps.sum(axis=1)[order] > rows.shape[1]
         self._full, self._thin = order[~thin], order[thin]
 
-    def completed(self, model: Gaussian) -> tuple[Array, Array]:
+    def completed(self, model: Normal) -> tuple[Array, Array]:
         """The rows less the mean, with expected values in the gaps; and their summed covariance.
 
         Each row inverts the smaller of two matrices: the precision of its gaps, or the
@@ -42,7 +42,7 @@ class GappyRows:
             doubt += len(thin) * covariance - covariance @ known @ covariance
         return rows, doubt
 
-    def moments(self, model: Gaussian) -> tuple[int, Array, Array]:
+    def moments(self, model: Normal) -> tuple[int, Array, Array]:
         """The count, and the expected sums of the rows and of their squares, about the mean."""
         rows, doubt = self.completed(model)
         return len(rows), rows.sum(axis=0), rows.T @ rows + doubt
@@ -52,7 +52,7 @@ class GappyRows:
 class FullCovariance:
     """The features `used`, after `scaling`, are `normal`. The others stay at their means."""
 
-    normal: Gaussian
+    normal: Normal
     used: Array
     scaling: Scaling
 

@@ -13,7 +13,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Operator, Positions
 
-from .conditional import FullCovariance, GappyRows, Gaussian
+from .conditional import FullCovariance, GappyRows, Normal
 from .estimates import Estimate
 from .features import Features, sweep_gappy_rows
 
@@ -30,14 +30,14 @@ _ROUGH_TOLERANCE, _ROUGH_STEPS = 0.01, 40
 _MOST_STEPS, _MOST_PASSES, _REMEMBERED_STEPS = 1000, 100, 10
 
 #: The expected count, sums and squares of all rows about a model's mean.
-Expectation = Callable[[Gaussian], tuple[int, Array, Array]]
+Expectation = Callable[[Normal], tuple[int, Array, Array]]
 
 
 def estimate_by_em(A: Operator, features: Features, tol: float) -> Estimate:
     """One pass gathers rows. If those are not all of them, each further step is a pass."""
     scaling, used = features.scaling(standardize=True), np.flatnonzero(features.varying)
     size, n_samples = len(used), features.n_samples
-    model = FullCovariance(Gaussian(np.zeros(size), np.eye(size)), used, scaling)
+    model = FullCovariance(Normal(np.zeros(size), np.eye(size)), used, scaling)
     covariance, means, converged = np.zeros((A.shape[1],) * 2), scaling.means.copy(), True
     if size:
         wanted, counts = min(_SAMPLED_CELLS // size, _SAMPLED_ROWS), features.moments.counts[used]
@@ -75,7 +75,7 @@ def from_complete_rows(covariance: Array, features: Features) -> FullCovariance:
     gains = 1 / (values[:, None] + _PENALTIES / n)
     misfits = (vectors**2 @ (values[:, None] * gains**2) / (vectors**2 @ gains) ** 2).sum(axis=0)
     penalty = _PENALTIES[np.argmin(misfits / np.maximum(n - values @ gains, 1e-9) ** 2)]
-    found = Gaussian(np.zeros(len(used)), vectors * values @ vectors.T)
+    found = Normal(np.zeros(len(used)), vectors * values @ vectors.T)
     return FullCovariance(_shrunk(found, n, penalty), used, features.scaling(standardize=True))
 
 
@@ -99,7 +99,7 @@ def _sample(A: Operator, model: FullCovariance, counts: Array, wanted: int) -> A
 
 
 def _streamed_moments(
-    A: Operator, model: FullCovariance, normal: Gaussian
+    A: Operator, model: FullCovariance, normal: Normal
 ) -> tuple[int, Array, Array]:
     def on_block(block: Array) -> tuple[int, Array, Array]:
         rows = model.standardised(block)
@@ -109,7 +109,7 @@ def _streamed_moments(
     return count, sums, squares
 
 
-def _choose_penalty(rows: Array, start: Gaussian) -> tuple[float, Gaussian]:
+def _choose_penalty(rows: Array, start: Normal) -> tuple[float, Normal]:
     """Walk from a mild penalty while held-out rows, given the gaps of others, are better filled."""
     rng, gaps = np.random.default_rng(0), np.isnan(rows)
     folds = np.array_split(rng.permutation(len(rows)), min(_FOLDS, len(rows)))
@@ -123,7 +123,7 @@ def _choose_penalty(rows: Array, start: Gaussian) -> tuple[float, Gaussian]:
         test = GappyRows(np.where(hidden, np.nan, truth))
         trials.append((GappyRows(np.delete(rows, held, 0)), test, np.where(hidden, truth, np.nan)))
 
-    def attempt(at: int, starts: list[Gaussian]) -> tuple[float, list[Gaussian]]:
+    def attempt(at: int, starts: list[Normal]) -> tuple[float, list[Normal]]:
         error, fits = 0.0, []
         for (train, test, truth), first in zip(trials, starts, strict=True):
             fit = _maximise(train.moments, first, _PENALTIES[at], _ROUGH_TOLERANCE, _ROUGH_STEPS)[0]
@@ -147,8 +147,8 @@ def _choose_penalty(rows: Array, start: Gaussian) -> tuple[float, Gaussian]:
 
 
 def _maximise(
-    expect: Expectation, model: Gaussian, penalty: float, tol: float, most_steps: int
-) -> tuple[Gaussian, Gaussian, bool]:
+    expect: Expectation, model: Normal, penalty: float, tol: float, most_steps: int
+) -> tuple[Normal, Normal, bool]:
     """The penalised model, the mean and covariance that it expects of the rows, and if it settled.
 
     EM crawls where most rows lack a feature, so steps are extrapolated by Anderson's method. That
@@ -160,7 +160,7 @@ def _maximise(
     for _ in range(most_steps):
         count, sums, squares = expect(model)
         shift = sums / count
-        found = Gaussian(model.mean + shift, squares / count - np.outer(shift, shift))
+        found = Normal(model.mean + shift, squares / count - np.outer(shift, shift))
         stepped = _shrunk(found, count, penalty)
         image = _as_point(stepped)
         move = image - point
@@ -175,16 +175,16 @@ def _maximise(
             if np.abs([move, leap]).max() <= (tol if len(moves) > 2 else tol / 100):
                 return stepped, found, True
             point = image - leap / max(np.abs(leap).max(), 1)
-        model = Gaussian(point[:size], _of_spectrum(np.exp, point[size:].reshape(size, size)))
+        model = Normal(point[:size], _of_spectrum(np.exp, point[size:].reshape(size, size)))
     return stepped, found, False
 
 
-def _shrunk(found: Gaussian, count: int, penalty: float) -> Gaussian:
+def _shrunk(found: Normal, count: int, penalty: float) -> Normal:
     identity = np.eye(len(found.mean))
-    return Gaussian(found.mean, (count * found.covariance + penalty * identity) / (count + penalty))
+    return Normal(found.mean, (count * found.covariance + penalty * identity) / (count + penalty))
 
 
-def _as_point(model: Gaussian) -> Array:
+def _as_point(model: Normal) -> Array:
     logarithm = _of_spectrum(lambda values: np.log(np.maximum(values, 1e-12)), model.covariance)
     return np.append(model.mean, logarithm)
 

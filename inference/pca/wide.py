@@ -29,7 +29,7 @@ _LEAST_NOISE = 1e-8
 _PINNED = 1e12
 
 
-class _Side(NamedTuple):
+class _Regressions(NamedTuple):
     """The rows' or the features' coefficients, with an offset last, and their packed covariances.
 
     `centre`, `spread` and `doubt` are the mean and covariance of the `means`, and the mean of the
@@ -163,7 +163,7 @@ def _regress(
     precision: Array,
     centre: Array | float,
     pooled_noise: float = 1.0,
-) -> _Side:
+) -> _Regressions:
     """Every row's regression on its entries, in one pass."""
 
     def finish(sums: Array, data: dict[str, Array], *outputs: Array) -> object:
@@ -185,7 +185,7 @@ def _regress(
     count, sums, squares, doubt, misfit, entries = totals
     mean = sums / count
     spread, doubt = squares / count - np.outer(mean, mean), unpack(doubt[None])[0] / count
-    return _Side(panels[0], panels[1], panels[2], mean, spread, doubt, misfit / entries)
+    return _Regressions(panels[0], panels[1], panels[2], mean, spread, doubt, misfit / entries)
 
 
 def _owned(means: Array, groups: Array, varying: Array, owners: Array) -> Array:

@@ -83,7 +83,8 @@ def test_the_covariance_is_that_of_plain_em(where, monkeypatch, request):
         fitted = PCA().fit(gappy)
     mean, covariance = plain_em(gappy)
     assert (fitted.n_passes_ > 4) == (where != "memory")
-    assert_allclose(fitted.mean_, mean, atol=0.02)
+    # Passes end well within the sampling error, which for these means is a tenth of a deviation.
+    assert_allclose((fitted.mean_ - mean) / np.sqrt(np.diag(covariance)), 0, atol=0.02)
     assert_allclose(implied_covariance(fitted), covariance, atol=0.01 * covariance.max())
 
 
