@@ -87,7 +87,8 @@ def low_rank():
     full += 0.3 * rng.normal(size=full.shape)
     seen = rng.random(full.shape) < 0.3
     for R in sp.csr_array(full * seen), np.where(seen, full, np.nan):
-        inference.PCA(2, standardize=True, random_state=0).fit(R)
+        inference.PCA(2, standardize=True, tol=0.1, random_state=0).fit(R)
+        inference.PCA(2, tol=0.1, random_state=0).fit(R[:, :9])
         model = inference.MatrixCompletion(2, max_iter=3, tol=0.5, random_state=0).fit(R)
         model.recommend([0, 300], n=3), model.predict_interval([0, 300], [202, 0])
 

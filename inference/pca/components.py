@@ -59,8 +59,8 @@ class Decomposition:
         return {"solver": self.solver, "rng": self.seed}
 
     def ordinary(self, k: int) -> Spectrum:
-        """PCA of complete data."""
-        Y, freedom = self.scaling.complete(self.A), self.A.shape[0] - 1
+        """PCA of data that is complete, but for empty samples and features."""
+        Y, freedom = self._standardised, self.features.n_samples - 1
         if self._forms_matrix(k):
             found = _leading(self._covariance(), k)
             # Squaring must not have cost the last component its digits.
@@ -102,10 +102,15 @@ class Decomposition:
         elif self._forms_matrix(k):
             Q = engine.as_operator(self._covariance() * (1 - np.eye(self.A.shape[1])))
         else:
-            divisors = np.full(self.A.shape[1], np.sqrt(self.A.shape[0] - 1))
+            divisors = np.full(self.A.shape[1], np.sqrt(self.features.n_samples - 1))
             Q = products_over(self.A, self.features, self.scaling, divisors, 0 * divisors)
         tol = _IMPUTED_TOLERANCE if self.tol is None else self.tol
         return _impute_diagonal(Q, k, tol, self.seed)
+
+    @property
+    def _standardised(self) -> Operator:
+        scaling = self.scaling
+        return scaling.complete(self.A) if self.features.complete else scaling.filled(self.A)
 
     def _forms_matrix(self, k: int) -> bool:
         (n, d), plan = self.A.shape, engine.current_plan()
@@ -120,9 +125,9 @@ class Decomposition:
 
     def _covariance(self) -> Array:
         """That of complete data, in one pass, the first time."""
-        dtype, Y = self._product_dtype, self.scaling.complete(self.A)
+        dtype, Y = self._product_dtype, self._standardised
         if self.formed is None:
-            self.formed = _gram_matrix(Y, dtype) / (Y.shape[0] - 1)
+            self.formed = _gram_matrix(Y, dtype) / (self.features.n_samples - 1)
             if not np.isfinite(self.formed).all():
                 raise InputError(f"The values are too large to square in {dtype}. Rescale them.")
         return self.formed

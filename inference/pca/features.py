@@ -26,6 +26,11 @@ class Features:
     def complete(self) -> bool:
         return self.row_counts is None
 
+    @property
+    def only_empty_lines(self) -> bool:
+        """Whether every gap is in a sample or a feature with no entry, as land is on a sea map."""
+        return bool(np.isin(self.moments.counts, (0, self.n_samples)).all())
+
     def variances(self, lost: int) -> Array:
         """With `lost` degrees of freedom taken off each count."""
         return np.asarray(self.moments.squares / np.maximum(self.moments.counts - lost, 1))

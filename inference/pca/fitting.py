@@ -114,7 +114,7 @@ def fit(A: Operator, settings: Settings) -> Fit:
             A = bounds.clipped(A)
             features = describe(A, settings.absent == "missing")
             scaling = features.scaling(False)._replace(scales=scaling.scales)
-        overlap = None if features.complete else find_overlap(A, features)
+        overlap = None if features.only_empty_lines else find_overlap(A, features)
         unobserved = _report_unobserved(A, features, overlap)
         if settings.method == "hollow":
             total = float(np.sum((scaling.spreads**2 + scaling.means**2) / scaling.scales**2))
@@ -132,15 +132,17 @@ def fit(A: Operator, settings: Settings) -> Fit:
         )
 
         signs, variances = _signs(found.vectors), np.maximum(found.values, 0)
-        (vectors,) = engine.combine_columns([found.vectors], np.diag(signs))
+        # A solver leaves traces of its random start in features that have no entries.
+        vectors = engine.scale_rows(found.vectors, MemoryArray(np.sign(features.moments.counts)))
+        (vectors,) = engine.combine_columns([vectors], np.diag(signs))
         scores, most = None, min(features.n_samples, n_features)
         if found.unit_scores is not None and settings.solver is None:
-            lengths = signs * np.sqrt(variances * (A.shape[0] - 1))
+            lengths = signs * np.sqrt(variances * (features.n_samples - 1))
             scores = engine.lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
         gap_model = estimate.gap_model if estimate else None
         if problem.formed is not None and A.shape[1] <= NARROW:
             gap_model = from_complete_rows(problem.formed, features)
-        if features.complete or gap_model is not None:
+        if overlap is None or gap_model is not None:
             left = most - len(variances)
             noise = max(total - variances.sum(), 0) / left if left else 0.0
             latent = Latent(vectors, variances, noise, scaling)
@@ -184,7 +186,7 @@ def _chosen(problem: Decomposition, settings: Settings) -> Callable[[int], Spect
         return problem.as_published
     if settings.diagonal == "imputed":
         return problem.with_imputed_diagonal
-    return problem.ordinary if problem.features.complete else problem.with_gaps
+    return problem.ordinary if problem.estimate is None else problem.with_gaps
 
 
 def _spectrum(
@@ -225,9 +227,9 @@ def _report_unobserved(
     A: Operator, features: Features, overlap: Overlap | None
 ) -> tuple[Array, Array, Array]:
     """The ids of samples and of features without entries, and of features never seen together."""
-    if features.row_counts is None or overlap is None:
-        columns = np.empty(0, A.col_labels.dtype)
-        return np.empty(0, A.row_labels.dtype), columns, columns.reshape(0, 2)
+    no_pairs = np.empty((0, 2), A.col_labels.dtype)
+    if features.row_counts is None:
+        return np.empty(0, A.row_labels.dtype), no_pairs[:, 0], no_pairs
     samples = unobserved_ids(A.row_labels, features.row_counts)
     columns = unobserved_ids(A.col_labels, MemoryArray(features.moments.counts))
     if len(samples) or len(columns):
@@ -235,6 +237,8 @@ def _report_unobserved(
             f"{len(samples):,} sample(s) and {len(columns):,} feature(s) have no observed entry, "
             "and get zero scores or loadings. See unobserved_samples_ and unobserved_features_.",
         )
+    if overlap is None:
+        return samples, columns, no_pairs
     places = overlap.unobserved_pairs(features.moments.counts > 0)
     pairs = engine.take_rows(A.col_labels, places.ravel()).reshape(-1, 2)
     if len(pairs):

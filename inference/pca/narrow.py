@@ -53,7 +53,7 @@ def estimate_by_em(A: Operator, features: Features, tol: float) -> Estimate:
             # The first step undoes the bias of the sample, and would mislead the extrapolation.
             lighter = _maximise(expect, lighter, penalty, tol, most_steps=1)[0]
             # Steps far smaller than the sampling error are not worth a pass each.
-            tol *= max(500 / np.sqrt(counts.min()), 1)
+            tol *= max(150 / np.sqrt(counts.min()), 1)
             normal, found, converged = _maximise(expect, lighter, penalty, tol, _MOST_PASSES)
         model = replace(model, normal=normal)
         covariance[np.ix_(used, used)] = found.covariance * n_samples / (n_samples - 1)

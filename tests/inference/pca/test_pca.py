@@ -211,6 +211,20 @@ def test_samples_and_features_without_entries_are_reported_and_change_nothing():
     assert not fitted.transform(pd.DataFrame(X).add_prefix("x"))[[2, 50]].any()
 
 
+@pytest.mark.parametrize("shape", [(400, 60), (40, 700)])
+def test_data_that_lacks_only_whole_samples_and_features_is_ordinary_pca(shape):
+    X, land = planted(8, *shape)[2], np.arange(shape[1]) % 5 == 0
+    theirs = decomposition.PCA(3, svd_solver="full").fit(X[1:, ~land])
+    expected = np.insert(theirs.transform(X[1:, ~land]), 0, 0, axis=0)
+    X[0] = X[:, land] = np.nan
+    with pytest.warns(UserWarning, match="no observed entry"):
+        scores = (ours := PCA(3)).fit_transform(X)
+    assert_allclose([scores, ours.transform(X)], [expected, expected], atol=1e-5)
+    assert_allclose(ours.components_[:, ~land], theirs.components_, atol=1e-7)
+    assert_allclose(ours.explained_variance_ratio_, theirs.explained_variance_ratio_)
+    assert not ours.components_[:, land].any()
+
+
 def test_a_masked_cell_is_a_gap():
     X = planted(8, rate=0.7)[2]
     masked = np.ma.array(np.nan_to_num(X, nan=1e9), mask=np.isnan(X))
