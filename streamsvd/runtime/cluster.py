@@ -1,5 +1,6 @@
 """Running tasks on the workers of a `distributed.Client`."""
 
+import logging
 import pickle
 import socket
 import sys
@@ -10,14 +11,20 @@ from contextlib import ExitStack, contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from streamsvd.errors import ResourceError
+from streamsvd.errors import ResourceError, warn
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.machine import enclosing_worker
 from streamsvd.runtime.plan import Plan, cluster_plan
 from streamsvd.runtime.scratch import Scratch, scratch_place
 from streamsvd.runtime.shipping import pack
 
 _LARGEST_IN_GRAPH = 1 << 20
 _PATIENCE = 2.0
+_QUIET_WAIT = 10.0
+_LOST = (
+    "The connection to the Dask scheduler was lost. Run this again when the cluster is back; "
+    "with a checkpoint folder, it continues from where it was."
+)
 _seen_by_workers: weakref.WeakKeyDictionary[Any, set[Location]] = weakref.WeakKeyDictionary()
 _on_this_machine: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -25,7 +32,7 @@ _on_this_machine: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictiona
 def active_client() -> Any:
     if "distributed" not in sys.modules:
         return None
-    if hasattr(sys.modules["distributed.worker"].thread_state, "execution_state"):
+    if enclosing_worker() is not None:
         return None  # inside someone's task, ours could wait for ever for its thread
     try:
         client = sys.modules["distributed"].Client.current()
@@ -35,13 +42,8 @@ def active_client() -> Any:
 
 
 def plan_for(client: Any) -> Plan:
-    workers = _workers(client)
-    if not workers:
-        try:
-            client.wait_for_workers(1, timeout=120)
-        except TimeoutError:
-            raise ResourceError("The Dask cluster has had no workers for two minutes.") from None
-        workers = _workers(client)
+    while not (workers := _workers(client)):
+        _await_a_worker(client)
     sizes = [(info["nthreads"], info["memory_limit"] or 0) for info in workers.values()]
     if client not in _on_this_machine:
         # No other machine can join workers on loopback; the client itself may be tunnelled in.
@@ -49,6 +51,39 @@ def plan_for(client: Any) -> Plan:
         names = client.run(socket.gethostname, on_error="return").values() if loopback else []
         _on_this_machine[client] = set(names) == {socket.gethostname()}
     return cluster_plan(sizes, _on_this_machine[client])
+
+
+def _await_a_worker(client: Any) -> None:
+    """An adaptive cluster starts workers only for tasks, and a batch queue may take hours."""
+    summons = client.submit(int, key=f"wait-{uuid.uuid4().hex}")
+    try:
+        summons.result(timeout=_QUIET_WAIT)
+    except TimeoutError:
+        warn("The Dask cluster has no workers yet. The job starts when one joins.")
+        summons.result()
+
+
+@contextmanager
+def explaining_losses(client: Any) -> Iterator[None]:
+    """Dask reports a lost scheduler in many ways, depending on what the client was doing."""
+    from distributed import KilledWorker
+
+    try:
+        yield
+    except KilledWorker as error:
+        raise ResourceError(
+            f"Several workers died while running the task {error.task}, the last of them "
+            f"{error.last_worker.address}. Their logs say why; most often, they need more memory."
+        ) from None
+    except Exception:
+        if _is_connected(client):
+            raise
+        raise ResourceError(_LOST) from None
+
+
+def _is_connected(client: Any) -> bool:
+    stream = client.scheduler_comm
+    return client.status == "running" and stream is not None and not stream.closed()
 
 
 def require_visible(location: Location, what: str) -> None:
@@ -64,7 +99,8 @@ def require_visible(location: Location, what: str) -> None:
             "every worker mounts at the same path, or on object storage such as s3://. For "
             "scratch, use streamsvd.config(scratch=...) or --scratch."
         )
-    _seen_by_workers[client].add(location)
+    if answers:  # an adaptive cluster may have no workers just now
+        _seen_by_workers[client].add(location)
 
 
 def require_shared_scratch(client: Any, place: Location) -> None:
@@ -115,6 +151,8 @@ def run_on_workers(
             try:
                 index, future = finished.get(timeout=_PATIENCE)
             except Empty:
+                if not _is_connected(client):
+                    raise ResourceError(_LOST) from None
                 for index in _stranded(client, homes, futures):
                     homes[index] = None
                     futures[index].cancel()
@@ -160,7 +198,13 @@ def connect(address: str | None, memory_limit: int | None) -> Iterator[Any]:
                 memory_limit=memory_limit or "auto",
             )
         )
-        yield stack.enter_context(Client(target))
+        # The client logs tracebacks of what `explaining_losses` says in a sentence.
+        logger = logging.getLogger("distributed.client")
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        client = stack.enter_context(Client(target))
+        with explaining_losses(client):
+            yield client
 
 
 class _Sealed:

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 from dask.system import CPU_COUNT
 
 from streamsvd.errors import ResourceError
+from streamsvd.runtime.family import pool_size
+from streamsvd.runtime.machine import enclosing_worker, granted_memory
 from streamsvd.runtime.memory import pool, return_freed_memory
 from streamsvd.runtime.settings import configured_memory_limit, format_size, setting
 
@@ -17,6 +18,7 @@ _WORKER_LIBRARIES = 380_000_000
 _MARGIN = 60_000_000
 _LEAST_FOR_A_THREAD = 96 << 20
 _SAFE_SHARE = 0.7
+_WORKER_SHARE = 0.75  # Dask pauses a worker at 80% of its limit
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ def local_plan() -> Plan:
     limit, workspace = _own_workspace()
     if workspace < _LEAST_FOR_A_THREAD:
         _refuse("Any job", limit - workspace + _LEAST_FOR_A_THREAD, limit)
-    threads = min(setting("threads", CPU_COUNT), workspace // _LEAST_FOR_A_THREAD)
+    worker = enclosing_worker()
+    cores = max(CPU_COUNT // pool_size(), 1) if worker is None else worker.state.nthreads
+    threads = min(setting("threads", cores), workspace // _LEAST_FOR_A_THREAD)
     workspace = setting("workspace", workspace)  # lets tests spill small data
     return Plan(limit, workspace, threads, threads, False, workspace)
 
@@ -105,16 +109,16 @@ def local_plan() -> Plan:
 def cluster_plan(workers: list[tuple[int, int]], one_machine: bool) -> Plan:
     """The plan for workers given as (threads, memory limit or 0). The smallest one rules."""
     own_limit, own_workspace = _own_workspace()
-    # Dask pauses a worker at 80% of its limit.
-    limit = min(int(0.75 * size) or own_limit // len(workers) for _, size in workers)
+    limit = min(int(_WORKER_SHARE * size) or own_limit // len(workers) for _, size in workers)
     limit = min(limit, configured_memory_limit() or limit)
     threads = max(count for count, _ in workers)
     needed = _WORKER_LIBRARIES + threads * _LEAST_FOR_A_THREAD
     if limit < needed:
         raise ResourceError(
             f"Workers with {threads} thread(s) need a memory limit of at least "
-            f"{format_size(needed / 0.75)} each, of which {format_size(needed)} is used; only "
-            f"{format_size(limit)} is usable now. Give them more memory or fewer threads."
+            f"{format_size(needed / _WORKER_SHARE)} each, of which {format_size(needed)} is "
+            f"used; only {format_size(limit)} is usable now. Give them more memory or fewer "
+            "threads."
         )
     workspace = setting("workspace", limit - _WORKER_LIBRARIES)
     total = sum(count for count, _ in workers)
@@ -129,26 +133,14 @@ def _own_workspace() -> tuple[int, int]:
         return_freed_memory()
         resident = psutil.Process().memory_info().rss
     spoken_for = max(resident - pool.resident, _LIBRARIES) + _MARGIN
+    # A crowded machine gets the smallest plan; only a limit that was set refuses small jobs.
+    least = spoken_for + _LEAST_FOR_A_THREAD
     if limit is None:
-        free = min(psutil.virtual_memory().available, _container_limit() - resident)
-        # A crowded machine gets the smallest plan; only a limit that was set refuses small jobs.
-        limit = max(int(resident + _SAFE_SHARE * free), spoken_for + _LEAST_FOR_A_THREAD)
+        free = min(psutil.virtual_memory().available, granted_memory() - resident)
+        limit = max(int(resident + _SAFE_SHARE * free / pool_size()), least)
+    if (worker := enclosing_worker()) is not None and worker.memory_manager.memory_limit:
+        limit = min(limit, max(int(_WORKER_SHARE * worker.memory_manager.memory_limit), least))
     return limit, limit - spoken_for
-
-
-def _container_limit() -> float:
-    """The least limit on this process's control group or those above it."""
-    root = Path("/sys/fs/cgroup")
-    files = [root / "memory.max", root / "memory/memory.limit_in_bytes"]
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            group = Path(path.lstrip("/"))
-            files += [root / controllers / folder / name for folder in (group, *group.parents)]
-    limits = [file.read_text().strip() for file in set(files) if file.exists()]
-    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
 
 
 def _refuse(purpose: str, needed: float, limit: int) -> None:

@@ -21,10 +21,13 @@ from dask.task_spec import Task
 from threadpoolctl import ThreadpoolController
 
 from streamsvd.runtime import cluster
+from streamsvd.runtime.machine import enclosing_worker
 from streamsvd.runtime.memory import pool, return_freed_memory
 from streamsvd.runtime.plan import Plan, local_plan
 from streamsvd.runtime.progress import Progress
 from streamsvd.runtime.scratch import Scratch, scratch_place
+from streamsvd.runtime.settings import configured_memory_limit
+from streamsvd.runtime.turns import Turns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -63,6 +66,7 @@ class _TaskSetting:
 
 _job: ContextVar[Job | None] = ContextVar("streamsvd_job", default=None)
 _task: ContextVar[_TaskSetting | None] = ContextVar("streamsvd_task", default=None)
+_turns = ContextVar("streamsvd_turns", default=Turns())  # noqa: B039, one for all threads
 _shared: dict[str, Any] = {}
 _shared_lock = threading.Lock()
 _cancelled: set[str] = set()
@@ -80,9 +84,13 @@ def job(name: str) -> Iterator[Job]:
         return
     task = _task.get()
     client = None if task else cluster.active_client()
-    plan = task.plan if task else local_plan() if client is None else cluster.plan_for(client)
-    started = Job(name, plan, client, Progress(name))
     with ExitStack() as stack:
+        if client is not None:
+            stack.enter_context(cluster.explaining_losses(client))
+        elif task is None and (configured_memory_limit() or enclosing_worker()):
+            stack.enter_context(_turns.get().take())  # each call plans for the whole limit
+        plan = task.plan if task else _new_plan(client)
+        started = Job(name, plan, client, Progress(name))
         stack.callback(_job.reset, _job.set(started))
         stack.callback(started.finish)
         if task is None:
@@ -101,8 +109,11 @@ def current_plan() -> Plan:
     """The plan of the running job or task, or the one that a job would get now."""
     if (running := _job.get() or _task.get()) is not None:
         return running.plan
-    with job("plan") as started:
-        return started.plan
+    return _new_plan(cluster.active_client())
+
+
+def _new_plan(client: Any) -> Plan:
+    return local_plan() if client is None else cluster.plan_for(client)
 
 
 def run(
@@ -165,7 +176,7 @@ def run_on_chunks(
         plan.require(2 * chunk_bytes, "A chunk of this Dask array (rechunk it)")
         threads = min(max(plan.free_bytes // max(4 * chunk_bytes, 1), 1), plan.threads)
         # Threads of their own, because a task of the user's graph may itself start a job.
-        with ThreadPoolExecutor(threads, thread_name_prefix="streamsvd") as executor:
+        with ThreadPoolExecutor(threads, "streamsvd", _turns.set, (Turns(),)) as executor:
             results = dask.compute(*tasks, scheduler="threads", pool=executor)
         return_freed_memory()
         return list(results)

@@ -12,11 +12,10 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
-import psutil
-
-from streamsvd.errors import ResourceError, StoreError
+from streamsvd.errors import ResourceError, StoreError, warn
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import LOCK_SUFFIX, exclusive
+from streamsvd.runtime.machine import is_in_ram
 from streamsvd.runtime.settings import format_size, setting
 
 # Locks on a shared filesystem may hold only within a machine, so each clears up its own.
@@ -80,6 +79,11 @@ def _claim_root(place: Location) -> Location:
     root = place / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
     held = ExitStack()
     if root.is_local:
+        if is_in_ram(place.path):
+            warn(
+                f"The scratch folder {place} is on a RAM disk, so what spills there takes memory "
+                "beyond the limit. Set scratch to a folder on a disk."
+            )
         held.enter_context(exclusive(root))
         os.mkdir(root.path, 0o700)  # the temporary folder is shared with other users
         _remove_abandoned(place)
@@ -111,5 +115,6 @@ def _remove_abandoned(place: Location) -> None:
 @cache
 def _temporary_disk_folder(folder: str) -> str:
     """Spilling to a folder that lives in RAM would save nothing."""
-    in_ram = {mount.mountpoint for mount in psutil.disk_partitions(True) if mount.fstype == "tmpfs"}
-    return "/var/tmp" if folder in in_ram and os.access("/var/tmp", os.W_OK) else folder
+    spare = "/var/tmp"
+    usable = is_in_ram(folder) and os.access(spare, os.W_OK) and not is_in_ram(spare)
+    return spare if usable else folder

@@ -8,8 +8,10 @@ import dask.config
 from dask.utils import parse_bytes
 
 from streamsvd.errors import InputError
+from streamsvd.runtime import family
 
 _UNCHANGED: Any = object()
+_INHERITED = ("memory_limit", "scratch", "threads")
 
 
 def config(
@@ -23,7 +25,8 @@ def config(
 ) -> AbstractContextManager[Any]:
     """Change settings from now on, or for the length of a ``with`` block.
 
-    ``None`` restores a setting's default.
+    ``None`` restores a setting's default. The processes that joblib or `multiprocessing` starts
+    follow `memory_limit`, `threads` and a `scratch` folder.
 
     Parameters
     ----------
@@ -58,12 +61,30 @@ def config(
 
 
 class _Changes(dask.config.set):  # type: ignore[misc]
+    def __init__(self, changes: dict[str, Any]) -> None:
+        super().__init__(changes)
+        _tell_children()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        _tell_children()
+
     def __repr__(self) -> str:
         return "<streamsvd settings changed>"
 
 
+def _tell_children() -> None:
+    values = {name: setting(name) for name in _INHERITED}
+    values["memory_limit"] = configured_memory_limit()
+    if "://" in str(values["scratch"]).removeprefix("file://"):
+        del values["scratch"]  # they would lack its credentials
+    family.bequeath({name: value for name, value in values.items() if value is not None})
+
+
 def setting(name: str, default: Any = None) -> Any:
     value = dask.config.get(f"streamsvd.{name}", None)
+    if value is None and name in _INHERITED:
+        value = family.inherited().get(name)
     return default if value is None else value
 
 

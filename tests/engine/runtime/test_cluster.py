@@ -1,14 +1,15 @@
 """Real clusters and a real S3 server, all on loopback."""
 
+import functools
 import json
 import os
+import platform
 import re
-import signal
+import socket
 import subprocess
 import sys
 import time
 import uuid
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,12 +17,15 @@ import pytest
 from click.testing import CliRunner
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
+from sklearn.metrics import adjusted_rand_score
 
 import streamsvd as ss
 from streamsvd.cli import main
+from streamsvd.inference import SpectralClustering
 from streamsvd.runtime.cluster import connect
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import run
+from streamsvd.runtime.scheduler import current_plan, run
+from streamsvd.storage.mapped import MappedArray
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 SECRET = "sesame-0123456789"
@@ -72,7 +76,7 @@ def test_a_task_outlives_the_death_of_every_worker(tmp_path):
     def die_once(item):
         if not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return item
 
     with LocalCluster(n_workers=1, threads_per_worker=1, **LOOPBACK) as cluster, Client(cluster):
@@ -96,37 +100,94 @@ def test_a_workers_limit_drives_the_plan(client, edges):
     assert (planned.memory_limit, planned.memory_bytes) == (1_500_000_000, 0)
 
 
-def test_the_command_line_uses_separate_scheduler_and_worker_programs(edges, tmp_path):
-    dask, file = Path(sys.executable).with_name("dask"), tmp_path / "scheduler.json"
+@pytest.fixture
+def programs(tmp_path):
+    """The address of a scheduler with one worker, both programs of their own, and its process."""
+    dask, file = [sys.executable, "-m", "dask"], tmp_path / "scheduler.json"
     shared = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
-    programs = [
-        subprocess.Popen([dask, "scheduler", "--port", "0", *shared]),
-        subprocess.Popen([dask, "worker", "--nthreads", "2", "--no-nanny", *shared], cwd="/"),
+    started = [
+        subprocess.Popen([*dask, "scheduler", "--port", "0", *shared]),
+        subprocess.Popen([*dask, "worker", "--nthreads", "2", "--no-nanny", *shared], cwd="/"),
     ]
     try:
         deadline = time.monotonic() + 60
         while not (file.exists() and file.read_text()) and time.monotonic() < deadline:
             time.sleep(0.1)
-        address = json.loads(file.read_text())["address"]
-        arguments = ["svd", str(edges), "-k", "4", "-o", str(tmp_path / "out.zarr")]
-        outcome = CliRunner().invoke(main, [*arguments, "--scheduler", address])
-        assert outcome.exit_code == 0, outcome.output
-        with Client(address, set_as_default=False) as client:
-            assert "product" in client.run_on_scheduler(
-                lambda dask_scheduler: [*dask_scheduler.task_prefixes]
-            )
+        yield json.loads(file.read_text())["address"], started[0]
     finally:
-        for program in programs:
+        for program in started:
             program.kill()
             program.wait()
+
+
+def test_the_command_line_uses_separate_programs_and_says_when_they_die(programs, edges, tmp_path):
+    address, scheduler = programs
+    arguments = ["svd", str(edges), "-k", "4", "--scheduler", address, "-o"]
+    outcome = CliRunner().invoke(main, [*arguments, str(tmp_path / "out.zarr")])
+    assert outcome.exit_code == 0, outcome.output
     same_result(ss.open(tmp_path / "out.zarr"), ss.svd(ss.read_edgelist(edges), k=4, rng=0))
+
+    def products(dask_scheduler):
+        return dask_scheduler.task_prefixes["product"].state_counts["memory"]
+
+    endless = [*arguments, tmp_path / "lost.zarr", "--solver", "rs-rsvd", "--power", "400"]
+    with Client(address, set_as_default=False) as client:
+        before = client.run_on_scheduler(products)
+        command = subprocess.Popen(
+            [sys.executable, "-m", "streamsvd", *endless], stderr=subprocess.PIPE, text=True
+        )
+        while client.run_on_scheduler(products) == before and command.poll() is None:
+            time.sleep(0.1)
+    scheduler.kill()
+    (line,) = command.communicate(timeout=100)[1].splitlines()
+    assert line.startswith("Error: The connection to the Dask scheduler was lost.")
+    assert command.returncode == 1
+    assert not list(tmp_path.glob("lost*"))
+
+
+def test_an_adaptive_cluster_gets_its_first_worker_however_long_that_takes(monkeypatch):
+    monkeypatch.setattr("streamsvd.runtime.cluster._QUIET_WAIT", 0.01)
+    with LocalCluster(n_workers=0, threads_per_worker=1, **LOOPBACK) as cluster, Client(cluster):
+        cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=10)
+        with pytest.warns(UserWarning, match="no workers yet"):
+            assert os.getpid() not in run("where", lambda _: os.getpid(), [1, 2])
+
+
+@pytest.mark.parametrize("function", [ss.svd, ss.eigh])
+def test_several_machines_share_no_mapped_file(client, cramped, edges, monkeypatch, function):
+    def solve():
+        A = ss.read_edgelist(edges, directed=function is ss.svd)
+        in_memory = np.random.default_rng(0).normal(size=(3000, 20))
+        labels = SpectralClustering(4, random_state=0).fit(A).labels_
+        return function(A, k=4, rng=0), ss.svd(in_memory, k=2, rng=0), labels
+
+    with cramped(1 << 26):
+        *expected, labels = solve()
+        monkeypatch.setattr(socket, "gethostname", Elsewhere())
+        monkeypatch.delattr(MappedArray, "__init__")
+        with client.as_current():
+            assert not current_plan().one_machine
+            *found, found_labels = solve()
+    for pair in zip(found, expected, strict=True):
+        same_result(*pair)
+    assert adjusted_rand_score(found_labels, labels) > 0.99
+
+
+class Elsewhere:
+    """Names another machine in this process, and the real one in a worker."""
+
+    def __call__(self):
+        return "elsewhere"
+
+    def __reduce__(self):
+        return functools.partial, (platform.node,)
 
 
 def test_our_own_cluster_listens_on_loopback_only():
     with connect(None, None) as client:
         processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
-        sockets = [socket for process in processes for socket in process.net_connections()]
-        assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
+        sockets = [one for process in processes for one in process.net_connections()]
+        assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
         assert client.dashboard_link.startswith("http://127.0.0.1:")
 
 
