@@ -119,7 +119,7 @@ def test_work_that_cannot_fit_is_refused_with_the_amount(graphs, cramped, monkey
 
 def test_the_default_limit_respects_a_container(graphs, monkeypatch):
     resident = plan.psutil.Process().memory_info().rss
-    monkeypatch.setattr(plan, "_container_limit", lambda: resident + 10**9)
+    monkeypatch.setattr(plan, "granted_memory", lambda: resident + 10**9)
     assert resident < ss.plan(graphs[0], k=2).memory_limit < resident + 10**9
 
 
