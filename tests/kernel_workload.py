@@ -90,7 +90,9 @@ def low_rank():
         inference.PCA(2, standardize=True, tol=0.1, random_state=0).fit(R)
         inference.PCA(2, tol=0.1, random_state=0).fit(R[:, :9])
         model = inference.MatrixCompletion(2, max_iter=3, tol=0.5, random_state=0).fit(R)
-        model.recommend([0, 300], n=3), model.predict_interval([0, 300], [202, 0])
+        model.recommend([0, 300], n=3, by="rating"), model.predict_interval([0, 300], [202, 0])
+    options = {"penalty": 1, "confidence": 4, "validation_fraction": 0, "random_state": 0}
+    inference.Recommender(3, **options).fit(R).fold_in([0, 301], [202, 0]).recommend([0, 301])
 
 
 def causal_effects():

@@ -3,19 +3,14 @@
 from typing import Any
 
 import click
+import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.reading import reading_options
-from streamsvd.engine import (
-    Ids,
-    InputError,
-    Location,
-    MemoryArray,
-    Solver,
-    Store,
-)
+from streamsvd.engine import Array, InputError, MemoryArray, Operator, Solver
 
+from .entries import RATINGS, open_entries, read_pairs, saved_kind
 from .outputs import check_outputs, written
 
 
@@ -25,7 +20,9 @@ from .outputs import check_outputs, written
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
 @click.option("-n", type=click.IntRange(1), default=10, help="Recommendations for each row [10].")
-@click.option("--pairs", metavar="FILE", help="A table that starts with row and column ids.")
+@common.choice_option("--by", ["interest", "rating"], "The order of the recommendations.")
+@click.option("--pairs", metavar="FILE", help="A table of row and column ids [a table's gaps].")
+@click.option("--allow-unseen", is_flag=True, help="--pairs may be mostly of new ids.")
 @click.option("--predictions", metavar="FILE", help="Write estimates and intervals for --pairs.")
 @click.option(
     "--level",
@@ -48,7 +45,9 @@ def complete(
     output: str | None,
     recommendations: str | None,
     n: int,
+    by: Any,
     pairs: str | None,
+    allow_unseen: bool,
     predictions: str | None,
     level: float,
     kind: Any,
@@ -62,13 +61,13 @@ def complete(
     """Estimate the missing entries of a matrix, such as ratings.
 
     INPUT is a weighted edge list (rows, columns and values; bipartite unless --undirected or
-    --directed is given), a matrix file, or a model that -o saved. FILEs end in .csv, .tsv,
-    .parquet or .zarr.
+    --directed is given), a table with gaps, a matrix file, or a model that -o saved. FILEs end in
+    .csv, .tsv, .parquet or .zarr.
     """
     from ..completion import MatrixCompletion, saving
 
-    if (pairs is None) != (predictions is None):
-        raise click.UsageError("--pairs and --predictions go together.")
+    if pairs and not predictions:
+        raise click.UsageError("--pairs needs --predictions.")
     if output and not output.lower().endswith(".zarr"):
         raise click.UsageError(
             "-o saves the model, and ends in .zarr. For a table, use --recommendations, or --pairs "
@@ -77,23 +76,26 @@ def complete(
     outputs = {"model": output, "recommendations": recommendations, "predictions": predictions}
     check_outputs(outputs, plot, overwrite, *inputs, *filter(None, [pairs]))
     with engine.job("complete"):
-        wanted = _read_pairs(pairs, reading) if pairs else None
-        place = Location.of(inputs[0])
-        if len(inputs) == 1 and engine.is_store(place) and Store(place).kind == saving.FORMAT.kind:
+        if saved_kind(inputs) == saving.FORMAT.kind:
             common.end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
-            model = MatrixCompletion.load(inputs[0])
+            model, A = MatrixCompletion.load(inputs[0]), None
+            names = model.id_columns_
         else:
-            A = common.load_input(
-                inputs, **({} if "directed" in reading else {"bipartite": True}) | reading
-            )
+            A = open_entries(inputs, reading, RATINGS, has_gaps=True)
+            names = A.report.get("id_columns", ())
+        if "source" in reading and not names:
+            names = str(reading["source"]), str(reading.get("target"))
+        wanted = read_pairs(pairs, names) if pairs else _gaps(A) if predictions else None
+        if A is not None:
             model = MatrixCompletion(rank, method=method, solver=solver, random_state=seed).fit(A)
-        if output:
-            model.save(output, overwrite=overwrite)
         if recommendations:
-            model.write_recommendations(recommendations, n, overwrite=overwrite)
+            model.write_recommendations(recommendations, n, by=by, overwrite=overwrite)
+        if output:  # after the lists, so that it keeps the ranking that they needed
+            model.save(output, overwrite=overwrite)
         if predictions and wanted:
-            lower, upper = model.predict_interval(*wanted, level=level, kind=kind)
-            columns = {"row": wanted[0], "column": wanted[1], "estimate": model.predict(*wanted)}
+            estimates = model.predict(*wanted, allow_unseen=allow_unseen)
+            lower, upper = model.predict_interval(*wanted, level, kind, allow_unseen=True)
+            columns = {"row": wanted[0], "column": wanted[1], "estimate": estimates}
             columns |= {"lower": lower, "upper": upper}
             engine.write_columns(
                 predictions, {name: MemoryArray(columns[name]) for name in columns}
@@ -101,17 +103,15 @@ def complete(
         if plot:
             model.plot_calibration().figure.savefig(plot)
     shape = "{:,} x {:,}".format(*model.shape_) + ", symmetric" * model.symmetric_
+    shape += ", each column in its own units" * model.standardized_
     facts = {"matrix": f"{shape}, {model.n_observed_:,} observed", "rank": model.rank_}
     facts |= {"passes": model.n_passes_, "validation": model.validation_ or "too few entries"}
     common.say(common.aligned(facts | written(outputs | {"plot": plot})))
 
 
-def _read_pairs(path: str, reading: dict[str, Any]) -> tuple[Any, Any]:
-    """The columns that hold the training ids' names, or else the first two."""
-    names = engine.read_table(path).columns
-    if len(names) < 2:
-        raise InputError(f"{path} needs a column of row ids and a column of column ids.")
-    given = reading.get("source"), reading.get("target")
-    chosen = [str(name) for name in given] if set(given) <= set(names) else list(names[:2])
-    frame = engine.read_table(path, columns=chosen, text=chosen).to_frame()
-    return Ids.plain(frame[chosen[0]]).array, Ids.plain(frame[chosen[1]]).array
+def _gaps(A: Operator | None) -> tuple[Array, Array]:
+    """The ids of a dense matrix's missing cells."""
+    if A is None or not A.traits.dense:
+        raise InputError("--predictions needs --pairs, unless INPUT is a table with gaps.")
+    rows, columns = np.nonzero(np.isnan(A.to_numpy()))
+    return engine.take_rows(A.row_labels, rows), engine.take_rows(A.col_labels, columns)

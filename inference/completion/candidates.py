@@ -28,7 +28,7 @@ class Completion(NamedTuple):
     caution: str | None = None
 
 
-class Candidate(NamedTuple):
+class Entrant(NamedTuple):
     """A fit to the training entries, and the way from there to a fit to them all."""
 
     trial: Completion
@@ -44,7 +44,7 @@ class Contest:
     training: Split | None
     held_out: Entries | None
 
-    def winner(self, standardize: bool | Literal["auto"]) -> Candidate:
+    def winner(self, standardize: bool | Literal["auto"]) -> Entrant:
         if standardize != "auto":
             return self._factors(own_units=standardize)
         verdict = self.method.facts.scales
@@ -56,7 +56,7 @@ class Contest:
                 best = shared
         return best
 
-    def _noise_may_be_shared(self, fit: Candidate) -> bool:
+    def _noise_may_be_shared(self, fit: Entrant) -> bool:
         """Whether no column varies much less than the errors of all, as if they had one scale.
 
         The columns of a matrix with few factors and little noise differ greatly in size.
@@ -67,7 +67,7 @@ class Contest:
         squares = np.nan_to_num(model.estimates(rows, columns) - truth) ** 2
         return bool(np.sqrt(squares.mean()) < 2 * least_deviation(model.columns.panels["units"]))
 
-    def _factors(self, own_units: bool) -> Candidate:
+    def _factors(self, own_units: bool) -> Entrant:
         facts = self.method.facts
 
         def prepared(split: Split | None) -> tuple[Observed, Panel | None]:
@@ -93,10 +93,10 @@ class Contest:
         state = self.method.fit(data)
         caution = self.method.caution(state)
         trial = completion(state, data, units)
-        return Candidate(trial, finish if self.training else lambda: trial)
+        return Entrant(trial, finish if self.training else lambda: trial)
 
     def _lead(
-        self, first: Candidate, second: Candidate, gain: Callable[[Array, Array], Array]
+        self, first: Entrant, second: Entrant, gain: Callable[[Array, Array], Array]
     ) -> float:
         """The mean `gain` of `first` over `second`, in standard errors. `first` has units."""
         if self.held_out is None:

@@ -86,6 +86,8 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         its column's variance.
     unobserved_rows_, unobserved_columns_
         Ids that had no observed entry.
+    id_columns_
+        The names of an edge list's two columns of ids, if it had any.
     shape_, symmetric_, n_observed_, n_iter_, n_passes_, converged_
         What the fit found and took.
     """
@@ -202,13 +204,16 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         *,
         by: Order = "interest",
         among: ArrayLike | None = None,
+        allow_unseen: bool = False,
         overwrite: bool = False,
     ) -> None:
         """Write `recommend`'s table for every row to CSV, Parquet or Zarr, block by block."""
         engine.require_count("n", n, 1)
         engine.require_output(path, overwrite)
         with engine.job("recommend"):
-            self._lists(by, candidates(self._model.columns, among)).write(path, n, overwrite)
+            self._lists(by, candidates(self._model.columns, among, allow_unseen)).write(
+                path, n, overwrite
+            )
 
     def fold_in(self, row_ids: ArrayLike, col_ids: ArrayLike, values: ArrayLike) -> Self:
         """Add new rows, such as new users, from their entries. Nothing else in the model moves.
@@ -301,6 +306,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         self.intercept_, self.standardized_ = model.shift, model.standardised
         self.noise_variance_ = None if model.noise is None else model.noise * model.scale**2
         self.n_observed_, self.n_iter_ = report["n_observed"], report["n_iter"]
+        self.id_columns_ = tuple(report.get("id_columns", ()))
         self.n_passes_, self.converged_ = report["n_passes"], report["converged"]
         self.shape_ = model.rows.ids.shape[0], model.columns.ids.shape[0]
         return self

@@ -70,7 +70,7 @@ def fit(A: Operator, settings: CompletionSettings) -> Fitted:
             )
         share = min(settings.validation_fraction, MOST_HELD_OUT / facts.n_observed)
         report = {"n_observed": facts.n_observed, "mean": facts.mean}
-        report |= {"n_iter": 0, "converged": True}
+        report |= {"n_iter": 0, "converged": True, "id_columns": A.report.get("id_columns", [])}
         fitting = _Fitting(A, facts, settings, share, report)
         one_shot = settings.method == "one-shot"
         model, prior, validation = fitting.one_shot() if one_shot else fitting.variational()

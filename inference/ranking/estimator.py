@@ -139,6 +139,7 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         n: int = 10,
         *,
         among: ArrayLike | None = None,
+        allow_unseen: bool = False,
         overwrite: bool = False,
     ) -> None:
         """Write `recommend`'s table for every row to CSV, Parquet or Zarr, block by block."""
@@ -146,7 +147,7 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         engine.require_output(path, overwrite)
         model = self._model
         with engine.job("recommend"):
-            lists = model.lists(self._seen, candidates(model.columns, among))
+            lists = model.lists(self._seen, candidates(model.columns, among, allow_unseen))
             lists.write(path, n, overwrite, without=model.superseded)
 
     def similar(

@@ -13,7 +13,7 @@ from .als import Factors, Objective, Penalties, axes_of, first_factors
 from .holdout import Holdout, Marks, Recall
 from .model import Interest, column_side, liked, row_side
 from .picks import Picks, strength_of
-from .trials import TRIAL_SWEEPS, Trial, Trials
+from .trials import TRIAL_SWEEPS, Attempt, Trials
 
 Auto = Literal["auto"]
 
@@ -112,21 +112,21 @@ def _trials(
 
 def _best_trial(
     trials: Trials, rank: int, most: int, penalties: Penalties, settings: RankingSettings
-) -> Trial:
+) -> Attempt:
     free, large = settings.free, trials.picks.n_entries > 2 * _SAMPLED_ENTRIES
     if large and free:
         sample = _on_a_sample(trials)
         first = sample.trial(min(rank, *sample.picks.matrix.shape), penalties)
         penalties = sample.climbed(first, free).penalties
         del sample, first
-    best = trials.trial(rank, penalties)
-    if free and not large:
-        best = trials.climbed(best, free)
-    if settings.rank == "auto":
-        best = trials.resized(best, most)
-        if free and not large and best.rank != rank:
-            best = trials.climbed(best, free)
-    return best
+    free = [] if large else free
+    best = trials.climbed(trials.trial(rank, penalties), free)
+    if settings.rank != "auto":
+        return best
+    if (best := trials.shrunk(best, free)).rank < rank:
+        return best
+    best = trials.grown(best, most)
+    return trials.climbed(best, free) if best.rank > rank else best
 
 
 def _on_a_sample(trials: Trials) -> Trials:

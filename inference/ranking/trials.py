@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from streamsvd import engine
 
-from .als import Factors, Objective, Penalties, first_factors, padded
+from .als import Factors, Objective, Penalties, first_factors
 from .holdout import Holdout, Marks
 from .picks import Picks, Strength
 
@@ -15,11 +15,13 @@ _STRIDES = {"penalty": 1.5, "confidence": 2.5}
 _RANGES = {"penalty": (0.02, 20.0), "confidence": (0.2, 300.0)}
 # A change must gain this many standard errors, and this share of the gain so far.
 _ERRORS, _SHARE = 0.75, 0.003
+# Fewer factors may lose this share. They are tried unless they lose more by this many errors.
+_NEGLIGIBLE, _CLEARLY = 0.005, 2.0
 # The rank doubles while the weaker half of the factors adds this share.
 _WORTH_DOUBLING = 0.02
 
 
-class Trial(NamedTuple):
+class Attempt(NamedTuple):
     rank: int
     penalties: Penalties
     factors: Factors
@@ -35,17 +37,17 @@ class Trials:
     seed: int
     _starts: dict[int, Factors] = field(default_factory=dict)
 
-    def trial(self, rank: int, penalties: Penalties) -> Trial:
+    def trial(self, rank: int, penalties: Penalties) -> Attempt:
         if rank not in self._starts:
             self._starts.clear()
             self._starts[rank] = first_factors(self.picks, rank, self.seed)
         factors = Objective.of(self.picks, penalties).swept(self._starts[rank], TRIAL_SWEEPS)
-        return Trial(rank, penalties, factors, self._marks(factors))
+        return Attempt(rank, penalties, factors, self._marks(factors))
 
-    def climbed(self, best: Trial, free: list[str]) -> Trial:
+    def climbed(self, best: Attempt, free: list[str]) -> Attempt:
         """The best that is reached by changing one of the `free` settings at a time."""
         tried = {_key(best.penalties)}
-        while True:
+        while free:
             for penalties in _neighbours(best.penalties, free):
                 if _key(penalties) not in tried:
                     tried.add(_key(penalties))
@@ -54,25 +56,39 @@ class Trials:
                         best = found
                         break
             else:
-                return best
+                break
+        return best
 
-    def resized(self, best: Trial, most: int) -> Trial:
-        """With a rank that is halved while that costs nothing, or doubled while that pays."""
-        rank = best.rank
-        while rank > 1 and not best.marks.beats(self._marks(_leading(best.factors, rank // 2))):
-            rank //= 2
-        if rank < best.rank:
-            smaller = self.trial(rank, best.penalties)
-            return best if best.marks.beats(smaller.marks, _ERRORS, _SHARE) else smaller
+    def shrunk(self, best: Attempt, free: list[str]) -> Attempt:
+        """With fewer factors, if some leading ones do about as well and so does a fit to them."""
+        rank, leading = best.rank // 2, {}
+        while rank:
+            marks = self._leading(best, rank)
+            if best.marks.beats(marks, _CLEARLY, _NEGLIGIBLE):
+                break
+            leading[rank], rank = marks.gains.mean(), rank // 2
+        if not leading:
+            return best
+        enough = (1 - _NEGLIGIBLE) * max(leading.values())
+        rank = min(rank for rank, gain in leading.items() if gain >= enough)
+        smaller = self.climbed(self.trial(rank, best.penalties), free)
+        return best if best.marks.beats(smaller.marks, share=_NEGLIGIBLE) else smaller
+
+    def grown(self, best: Attempt, most: int) -> Attempt:
+        """With a rank that is doubled, up to `most`, while that pays."""
         while best.rank < most:
-            half = self._marks(_leading(best.factors, best.rank // 2))
-            if not best.marks.beats(half, share=_WORTH_DOUBLING):
+            if not best.marks.beats(self._leading(best, best.rank // 2), share=_WORTH_DOUBLING):
                 break
             larger = self.trial(min(2 * best.rank, most), best.penalties)
             if not larger.marks.beats(best.marks):
                 break
             best = larger
         return best
+
+    def _leading(self, trial: Attempt, rank: int) -> Marks:
+        """Those of its strongest factors alone."""
+        sides = (engine.take_columns(side, slice(rank)) for side in trial.factors)
+        return self._marks(Factors(*sides))
 
     def _marks(self, factors: Factors) -> Marks:
         return self.holdout.marks(factors, self.picks.col_counts)
@@ -89,8 +105,3 @@ def _neighbours(penalties: Penalties, free: list[str]) -> Iterator[Penalties]:
 
 def _key(penalties: Penalties) -> tuple[float, float, Strength]:
     return round(penalties.penalty, 6), round(penalties.confidence, 6), penalties.strength
-
-
-def _leading(factors: Factors, rank: int) -> Factors:
-    sides = (engine.take_columns(side, slice(rank)) for side in factors)
-    return Factors(*(engine.widen(side, padded(rank)) for side in sides))

@@ -1,13 +1,15 @@
 """A command's INPUT: which reader it needs, and what the work will cost."""
 
+from contextlib import suppress
 from typing import Any
 
 from streamsvd.cli.reading import TABLE_ONLY, TABLE_OPTIONS
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.readers.edges.edgelist import edge_recipe, read_edgelist
+from streamsvd.readers.edges.edgelist import edge_recipe, first_rows, read_edgelist
 from streamsvd.readers.edges.mtx import mtx_recipe, read_mtx
 from streamsvd.readers.edges.options import EdgeOptions
+from streamsvd.readers.edges.samples import FirstRows
 from streamsvd.readers.formats import format_of, read_file
 from streamsvd.readers.opening import as_operator
 from streamsvd.readers.tables.reading import read_table
@@ -60,6 +62,18 @@ class CommandInput:
             return as_operator(read_file(Location.of(self.source), **self.reading))
         return (read_mtx if self.format == "mtx" else read_edgelist)(self.source, **self.reading)
 
+    def first_rows(self) -> FirstRows | None:
+        """The start of a file of rows. None if it cannot be read, which `load` will explain."""
+        if self.format == "rows":
+            options = self._edge_options()
+            with suppress(InputError):
+                return first_rows(find_files(self.source, encoding=options.encoding), options)
+        return None
+
+    def _edge_options(self) -> EdgeOptions:
+        known = EdgeOptions.__annotations__
+        return EdgeOptions(**{name: self.reading[name] for name in self.reading if name in known})
+
     def plan(self, k: int | str | None, solver: Solver | None) -> dict[str, str]:
         """What reading this and solving for `k` values would take. Refuses what cannot fit."""
         if self.in_place or self.table:
@@ -68,9 +82,7 @@ class CommandInput:
             planned = estimate(A, count, solver or BlockKrylov())
             planned.require()
             return A.facts() | planned.facts()
-        options = EdgeOptions(
-            **{name: value for name, value in self.reading.items() if name not in _STORE_OPTIONS}
-        )
+        options = self._edge_options()
         files = find_files(self.source, encoding=options.encoding)
         is_mtx = self.format == "mtx"
         recipe = mtx_recipe(files[0], options.dtype) if is_mtx else edge_recipe(files, options)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from streamsvd.operators.stored import SparseMatrix
 from streamsvd.readers.edges.ids import SPREADSHEET_ERRORS
 from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.edges.records import parse_text
-from streamsvd.readers.edges.samples import EdgeSource
+from streamsvd.readers.edges.samples import EdgeSource, FirstRows
 from streamsvd.readers.edges.sniffing import HASHTAG_ADVICE, require_no_partitions, sniff_edges
 from streamsvd.readers.edges.strays import refuse_strays, refuse_words_among_numbers
 from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pandas
@@ -147,6 +147,12 @@ def edge_recipe(edges: Any, options: EdgeOptions) -> Recipe:
     return Recipe(prepare, merging, dtype, int(records), text_bytes)
 
 
+def first_rows(files: Any, options: EdgeOptions) -> FirstRows | None:
+    """The start of the first of a list of `InputFile`, whichever its columns are. None if empty."""
+    unasked = replace(options, source=0, target=1, weight=None, bipartite=True)
+    return next((source.sample for source in _inspect(files[:1], unasked)[1]), None)
+
+
 def _pairs_as_frame(edges: Any) -> Any:
     """Edges listed in memory, as tuples or the rows of an array, become a frame."""
     listed = isinstance(edges, list) and edges and isinstance(edges[0], tuple | list)
@@ -232,6 +238,8 @@ def _prepare(
     report |= {kind: counts[kind] for kind in _COUNTS}
     ignored = (column for source in sources for column in source.columns.ignored)
     report["ignored_columns"] = list(dict.fromkeys(ignored))
+    if names := sources[0].sample.names:
+        report["id_columns"] = [names[at] for at in sources[0].columns.ids]
     if "bad line" in examples:
         report["first_bad_line"] = "{}, line {}".format(*examples["bad line"])
     if has_text and "text id" in examples:

@@ -170,6 +170,19 @@ def test_ids_are_labels_and_broadcast(named):
         model.predict(["u1", "u2"], [0, 10, 20])
 
 
+def test_mostly_unseen_ids_are_refused_with_both_spellings(named):
+    model = named[2]
+    for ask in model.predict, model.predict_interval:
+        with pytest.raises(ss.InputError, match="'0000010', and has 10"):
+            ask("u1", ["0000010", "0000020", "30"])
+        with pytest.raises(ss.InputError, match="'U1', and has 'u1'"):
+            ask("U1", 10)
+        with pytest.warns(UserWarning, match="1 of the 2 row id"):
+            ask(["u1", "stranger"], 10)
+    newcomers = model.predict(["a", "b"], 10, allow_unseen=True)
+    assert newcomers[0] == newcomers[1] != model.predict("u1", 10)
+
+
 def test_a_pivoted_frame_keeps_its_ids():
     X = planted(0, (60, 40), rate=0.6)[1]
     frame = pd.DataFrame(X, index=[f"u{i}" for i in range(60)], columns=10 * np.arange(40))
@@ -202,7 +215,9 @@ def test_rows_and_columns_without_entries_are_reported(method):
 @pytest.mark.parametrize(
     "form", [as_sparse, np.asarray, lambda X: ss.as_operator(as_sparse(X)).scale(2.0)]
 )
-def test_recommendations_are_the_best_unseen_estimates(form, monkeypatch):
+def test_where_entries_fall_by_chance_recommendations_are_the_best_unseen_estimates(
+    form, monkeypatch
+):
     monkeypatch.setattr("streamsvd.inference.lowrank.lists._COLUMNS", 64)
     _, X = planted(5)
     model, asked = fit(form(X), 3), [299, 4, 4, *range(100, 200)]

@@ -50,12 +50,42 @@ def test_a_dry_run_writes_nothing(run, tmp_path):
 @pytest.mark.parametrize(
     ("line", "code", "message"),
     [
-        ("complete ratings.csv", 1, "--weight"),
+        ("complete ratings.csv --weight none", 1, "--weight"),
         ("complete ratings.csv -o out.csv", 2, "--recommendations"),
-        ("complete ratings.csv --pairs ratings.csv", 2, "go together"),
+        ("complete ratings.csv --pairs ratings.csv", 2, "needs --predictions"),
         ("complete ratings.csv --recommendations ratings.csv --overwrite", 1, "is an input"),
         ("complete ratings.csv --weight stars -k 40", 1, "cannot support"),
     ],
 )
 def test_mistakes_get_a_message(run, line, code, message):
     assert message in run(line, code)
+
+
+def test_a_rating_column_is_taken_and_pairs_are_read_by_their_header(run):
+    ratings = pd.read_csv("ratings.csv").set_axis(["reader", "title", "Rating"], axis=1)
+    ratings.assign(timestamp=10**9).to_csv("named.csv", index=False)
+    ratings[["Rating", "title", "reader"]][:50].to_csv("pairs.csv", index=False)
+    run("complete named.csv -o model.zarr --pairs pairs.csv --predictions first.csv")
+    run("complete model.zarr --pairs pairs.csv --predictions second.csv")
+    for name in "first.csv", "second.csv":
+        assert_allclose(pd.read_csv(name).estimate, ratings.Rating[:50], atol=0.4)
+
+
+def test_pairs_that_are_spelled_otherwise_are_refused(run, tmp_path):
+    (tmp_path / "pairs.csv").write_text("user,item\n12,3\n13,3\n")
+    line = "complete ratings.csv --pairs pairs.csv --predictions out.csv"
+    assert "'012'" in run(line, code=1) and not (tmp_path / "out.csv").exists()
+    run(f"{line} --allow-unseen")
+    assert len(pd.read_csv("out.csv")) == 2
+
+
+@pytest.mark.parametrize("width", [3, 5, 30])
+@pytest.mark.filterwarnings("ignore:.*(no observed entry|nothing to go on)")
+def test_a_table_with_gaps_is_taken_as_it_is(run, width):
+    X = run.X[:, :width] * 1000.0 ** (np.arange(width) % 3)
+    frame = pd.DataFrame(X, index=[f"c{row}" for row in range(60)]).add_prefix("x")
+    frame.rename_axis("country").to_csv("gaps.csv")
+    assert f"60 x {width}, each column in" in run("complete gaps.csv --predictions out.csv")
+    table, model = pd.read_csv("out.csv"), MatrixCompletion(random_state=0).fit(frame)
+    assert len(table) == np.isnan(X).sum()
+    assert_allclose(table.estimate, model.predict(table.row, table.column))

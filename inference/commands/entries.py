@@ -1,0 +1,111 @@
+"""What ``complete`` and ``recommend`` read: ratings, tables with gaps, saved models and ids."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from streamsvd import engine
+from streamsvd.cli import common
+from streamsvd.cli.inputs import CommandInput
+from streamsvd.cli.reading import TABLE_ONLY, TABLE_OPTIONS
+from streamsvd.engine import Array, FirstRows, Ids, InputError, Location, Operator, Store, Table
+
+RATINGS = r"(.*[\W_])?(ratings?|stars)"
+AMOUNTS = rf"{RATINGS}|(.*[\W_])?(play_?)?(counts?|plays|clicks|views|quantity)"
+_PEOPLE = r"(user|customer|visitor|member|reviewer)[\W_]?(id|name)?"
+_THINGS = r"(item|product|movie|film|book|artist|song|track|game)[\W_]?(id|name|title)?"
+_ROW_NAMES = r"|row_?names?|(.*[\W_])?id"
+_WIDEST_LIST = 6
+
+
+def saved_kind(inputs: Sequence[str]) -> str | None:
+    """The kind of the store that is the only input, if there is one."""
+    place = Location.of(inputs[0])
+    return Store(place).kind if len(inputs) == 1 and engine.is_store(place) else None
+
+
+def open_entries(
+    inputs: tuple[str, ...], reading: dict[str, Any], values: str, has_gaps: bool = False
+) -> Operator:
+    """The matrix, whose `values` are in a column with such a name unless `reading` says otherwise.
+
+    With `has_gaps`, it needs values, and may be a table.
+    """
+    reading = ({} if "directed" in reading else {"bipartite": True}) | reading
+    table = reading.pop("table", False)
+    table = table or bool(set(reading) & set(TABLE_ONLY))
+    first = CommandInput(list(inputs), reading, table).first_rows()
+    options_fit = set(reading) <= {*TABLE_OPTIONS, "bipartite"}
+    if table or (first and has_gaps and options_fit and _is_table(first, values)):
+        return _with_row_names(common.load_input(inputs, table=True, **reading), first)
+    if first and "weight" not in reading and reading.get("duplicates") != "count":
+        if (named := _only(values, first.names or [])) is not None:
+            reading["weight"] = named
+        elif has_gaps and first.width == 3 and "source" not in reading and not first.index:
+            reading["weight"] = 2
+    if first and "source" not in reading and (ends := _people_and_things(first.names or [])):
+        reading["source"], reading["target"] = ends
+    return common.load_input(inputs, **reading)
+
+
+def read_pairs(path: str, expected: Sequence[str]) -> tuple[Array, Array]:
+    """Row and column ids: under the `expected` names, under names that say so, or the first two."""
+    names = engine.read_table(path).columns
+    if len(names) < 2:
+        raise InputError(f"{path} needs a column of row ids and a column of column ids.")
+    found = [_only(re.escape(name), names) for name in expected]
+    if not found or None in found:
+        ends = engine.known_ends(names)
+        found = list(_people_and_things(names) or [names[at] for at in ends or (0, 1)])
+    rows, columns = _ids(path, list(map(str, found)))
+    return rows, columns
+
+
+def read_ids(path: str) -> Array:
+    """The first column of a table."""
+    return _ids(path, list(engine.read_table(path).columns[:1]))[0]
+
+
+def _ids(path: str, names: list[str]) -> list[Array]:
+    frame = engine.read_table(path, columns=names, text=names).to_frame()
+    return [Ids.plain(frame[name]).array for name in names]
+
+
+def _only(pattern: str, names: Sequence[str]) -> str | None:
+    found = [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
+    return found[0] if len(found) == 1 else None
+
+
+def _people_and_things(names: Sequence[str]) -> tuple[str, str] | None:
+    people, things = _only(_PEOPLE, names), _only(_THINGS, names)
+    return (people, things) if people and things else None
+
+
+def _is_table(first: FirstRows, values: str) -> bool:
+    """Whether it has columns of numbers with gaps, or many of them, and nothing names a pair."""
+    names = first.names or []
+    if _people_and_things(names) or engine.known_ends(names):
+        return False
+    numeric = [at for at in range(first.width) if at not in first.index and first.holds_numbers(at)]
+    gappy = [at for at in numeric if len(first.values(at)) < len(first.rows)]
+    could_be_list = bool(_only(_PEOPLE, names) or _only(values, names)) or len(numeric) < 3
+    if len(numeric) == first.width == 3:  # a list of three numbers has gaps only in the last
+        could_be_list = not set(gappy) - {2}
+    return len(numeric) > _WIDEST_LIST or (bool(gappy) and not could_be_list)
+
+
+def _with_row_names(A: Operator, first: FirstRows | None) -> Operator:
+    """A first column of distinct names gives the rows their ids, and is no measurement."""
+    if not isinstance(A, Table):
+        return A
+    name = A.columns[0]
+    if (
+        A.kinds[name] == "text"
+        or _only(f"{_ROW_NAMES}|{_PEOPLE}", [name])
+        or (first and first.index)
+    ):
+        names = A[[name]].to_frame()[name]
+        if names.is_unique and names.notna().all():
+            others: Table = A[list(A.columns[1:])]
+            return others.with_ids(row_ids=Ids.plain(names).array)
+    return A

@@ -1,0 +1,77 @@
+"""The command ``recommend``."""
+
+from typing import Any, Literal
+
+import click
+
+from streamsvd import engine
+from streamsvd.cli import common
+from streamsvd.cli.reading import reading_options
+from streamsvd.engine import MemoryArray
+
+from .entries import AMOUNTS, open_entries, read_ids, saved_kind
+from .outputs import check_outputs, written
+
+
+@click.command()
+@common.inputs_argument
+@click.option("-n", type=click.IntRange(1), default=10, help="Columns for each row [10].")
+@click.option("-o", "--output", metavar="FILE", help="Write the lists.")
+@click.option("--model", "model_path", metavar="MODEL.zarr", help="Save the model.")
+@click.option("--rows", metavar="FILE", help="A table that starts with the rows to list for [all].")
+@click.option("--among", metavar="FILE", help="A table that starts with the columns to list [all].")
+@click.option("--allow-unseen", is_flag=True, help="--rows and --among may be mostly new ids.")
+@click.option("-k", "--rank", type=common.Rank("auto"), default="auto", show_default=True)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@common.overwrite_option
+@reading_options
+@common.runtime_options
+def recommend(
+    inputs: tuple[str, ...],
+    n: int,
+    output: str | None,
+    model_path: str | None,
+    rows: str | None,
+    among: str | None,
+    allow_unseen: bool,
+    rank: int | Literal["auto"],
+    seed: int,
+    overwrite: bool,
+    **reading: Any,
+) -> None:
+    """List what each user is most likely to pick next.
+
+    INPUT is an edge list of users and items, with or without counts or ratings; a matrix file; or
+    a model that --model or the command complete saved. FILEs end in .csv, .tsv, .parquet or .zarr.
+    """
+    from ..completion import MatrixCompletion
+    from ..ranking import Recommender
+
+    if model_path and not model_path.lower().endswith(".zarr"):
+        raise click.UsageError("--model saves the model, and ends in .zarr.")
+    if (rows or among) and not output:
+        raise click.UsageError("--rows and --among shape the lists, so they need -o.")
+    outputs = {"lists": output, "model": model_path}
+    check_outputs(outputs, None, overwrite, *inputs, *filter(None, [rows, among]))
+    with engine.job("recommend"):
+        asked, candidates = (read_ids(path) if path else None for path in (rows, among))
+        model: Recommender | MatrixCompletion
+        if (kind := saved_kind(inputs)) in ("recommender", "completion"):
+            common.end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
+            model = (Recommender if kind == "recommender" else MatrixCompletion).load(inputs[0])
+        else:
+            model = Recommender(rank, random_state=seed).fit(open_entries(inputs, reading, AMOUNTS))
+        if model_path:
+            model.save(model_path, overwrite=overwrite)
+        if output and asked is not None:
+            table = model.recommend(asked, n, among=candidates, allow_unseen=allow_unseen)
+            columns = {name: MemoryArray(table[name].to_numpy()) for name in table}
+            engine.write_columns(output, columns, overwrite=overwrite)
+        elif output:
+            model.write_recommendations(
+                output, n, among=candidates, allow_unseen=allow_unseen, overwrite=overwrite
+            )
+    shape = "{:,} x {:,}".format(*model.shape_)
+    facts = {"matrix": f"{shape}, {model.n_observed_:,} entries", "rank": model.rank_}
+    facts |= {"passes": model.n_passes_, "validation": model.validation_ or "too few entries"}
+    common.say(common.aligned(facts | written(outputs)))
