@@ -29,6 +29,7 @@ from streamsvd.readers.edges.names import known_ends
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.samples import EdgeSource, FirstRows
 from streamsvd.readers.frames import arrow_batches, arrow_columns, is_pandas, kind_of, read_footer
+from streamsvd.readers.tables.indexes import index_columns
 from streamsvd.readers.tables.sources import parquet_parts
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.numbers import decimal_numbers
@@ -168,7 +169,7 @@ def _arrow_sample(
 ) -> FirstRows:
     """pandas saves its index as columns, or only describes it if it is a range."""
     index = (schema.pandas_metadata or {}).get("index_columns", [])
-    stored = [at for at, name in enumerate(schema.names) if name in index]
+    stored = [schema.names.index(name) for name in index_columns(schema)]
     sample = _sample(place, schema.names, columns, stored)
     ranges = [str(level["name"]) for level in index if isinstance(level, dict)]
     _refuse_ends_in_index(ranges, sample, options)
