@@ -76,7 +76,8 @@ def _id_dtype(schema: Any, names: Sequence[str]) -> np.dtype[Any]:
     stated = (schema.pandas_metadata or {}).get("columns", [])
     types = {column.get("field_name"): column.get("numpy_type") for column in stated}
     name = str(types.get(names[0]) or schema.field(names[0]).type)
-    if len(names) > 1 or not re.fullmatch(r"u?int\d+", name):
+    spellings = name, str(schema.field(names[0]).type)
+    if len(names) > 1 or not all(re.fullmatch(r"u?int\d+", one) for one in spellings):
         return np.dtype(object)
     return np.dtype(name if name == "uint64" else "int64")
 

@@ -9,8 +9,9 @@ from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
 from streamsvd.operators.table.table import Table
 from streamsvd.operators.table.views import RoundedPart
-from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
+from streamsvd.readers.arrays.zarr_arrays import from_zarr, has_fields, open_zarr
 from streamsvd.readers.formats import PATH_TYPES, format_of, read_any
+from streamsvd.readers.frames import kind_of
 from streamsvd.readers.tables import sources
 from streamsvd.readers.tables.indexes import index_columns
 from streamsvd.readers.tables.layout import TextOptions
@@ -131,7 +132,8 @@ def _from_parquet(
     (part, schema), *others = described
     # Totals come from a spreadsheet or a pivot table, which is one small file.
     if totals is None and not others and part.n_rows * len(schema) <= _MOST_SHEET_CELLS:
-        kinds = dict.fromkeys(index_columns(schema), "text") | table.kinds
+        labels = [name for name in index_columns(schema) if kind_of(schema.field(name).type)]
+        kinds = dict.fromkeys(labels, "text") | table.kinds
         refuse_totals([RoundedPart(part, frozenset(table.col_ids))], kinds, [], part.file)
     return without_totals(table, [[part] for part, _ in described]) if totals else table
 
@@ -146,6 +148,7 @@ def _from_matrix_or_frame(x: Any, named: list[str]) -> Table:
     if name != "zarr":
         return sources.from_matrix(read_any(x))
     node, location = (open_zarr(x), x) if isinstance(x, Location) else (x, None)
-    if hasattr(node, "shape") or "encoding-type" in node.attrs:
+    is_field = has_fields(node) and len({array.shape[:1] for _, array in node.arrays()}) > 1
+    if is_field or hasattr(node, "shape") or "encoding-type" in node.attrs:
         return sources.from_matrix(from_zarr(node, location))
     return sources.from_zarr_columns(node, location or "The Zarr group")

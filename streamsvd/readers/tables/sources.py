@@ -119,7 +119,8 @@ def _usable(table: Any) -> Any:
     import pyarrow as pa
 
     _distinct(table.column_names)
-    table = table.select([field.name for field in table.schema if kind_of(field.type)])
+    index = index_columns(table.schema)
+    table = table.select([at.name for at in table.schema if kind_of(at.type) or at.name in index])
     for at, field in enumerate(table.schema):
         if getattr(field.type, "value_type", field.type) == pa.string_view():
             column = table.column(at)

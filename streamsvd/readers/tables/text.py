@@ -16,11 +16,11 @@ import pyarrow.csv
 
 from streamsvd.errors import InputError
 from streamsvd.operators.table.parts import ParquetPart, parquet_writer
-from streamsvd.operators.table.rows import altered_digits, require_columns
+from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
 from streamsvd.panels.rearranging import stack
 from streamsvd.panels.sweeps import add_up
-from streamsvd.readers.tables.codes import first_code, is_beyond_exact, may_hold_padded_digits
+from streamsvd.readers.tables.codes import first_code, maybe_codes
 from streamsvd.readers.tables.indexes import ColumnIds
 from streamsvd.readers.tables.layout import (
     LONGEST_ROW,
@@ -30,50 +30,23 @@ from streamsvd.readers.tables.layout import (
     find_layout,
 )
 from streamsvd.readers.tables.totals import refuse_totals, without_totals
+from streamsvd.readers.tables.values import Words, as_numbers, doubts_about, nulled
 from streamsvd.readers.text.dialect import WHITESPACE, filled_width
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.lines import Piece, cut_into_pieces, line_blocks, line_error
-from streamsvd.readers.text.numbers import LIKE_A_NUMBER, MISSING_NUMBERS, number_pattern
+from streamsvd.readers.text.numbers import MISSING_NUMBERS
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.ids import integers_if_plain
 
-_TRUE, _FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
-# A column with this share of numbers, and no more distinct words, was meant as numbers.
-_MOSTLY, _FEW_WORDS = 0.75, 8
 _IRREGULAR_SPACING = re.compile(rb"\t|  |^ | \r?$", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class _Words:
-    """Of a column's values: how many there are and look like numbers, and some that do not.
-
-    `code` is a value whose digits would change if it were read as a number.
-    """
-
-    filled: int = 0
-    like_numbers: int = 0
-    words: frozenset[str] = frozenset()
-    example: str = ""
-    file: str = ""
-    code: str = ""
-
-    def __add__(self, other: "_Words") -> "_Words":
-        words = self.words if len(self.words) > _FEW_WORDS else self.words | other.words
-        counts = self.filled + other.filled, self.like_numbers + other.like_numbers
-        first = self if self.example else other
-        return _Words(*counts, words, first.example, first.file, self.code or other.code)
-
-    @property
-    def is_doubtful(self) -> bool:
-        return self.like_numbers >= _MOSTLY * self.filled and len(self.words) <= _FEW_WORDS
 
 
 class _ParsedPiece(NamedTuple):
     sizes: list[int]
-    words: dict[str, _Words]
+    words: dict[str, Words]
     error: InputError | None = None
     integer_ids: bool = False
 
@@ -122,7 +95,7 @@ def read_text_table(
         for output, result in zip(outputs, results, strict=True)
     ]
     kinds = {name: "text" if name in parser.text else "number" for name in parser.columns}
-    doubts, row_labels = _doubts(words), None
+    doubts, row_labels = doubts_about(words), None
     if ids is not None:
         whole = all(result.integer_ids for result in results)
         dtype = np.dtype(np.int64 if whole else object)
@@ -142,28 +115,6 @@ def _respelled(layout: TableLayout, names: Sequence[str]) -> TableLayout:
     own = require_columns(names, list(filter(None, layout.names)), layout.file)
     spellings = dict(zip(own, names, strict=True))
     return replace(layout, names=tuple(spellings.get(name, name) for name in layout.names))
-
-
-def _doubts(words: dict[str, _Words]) -> dict[str, str]:
-    """The error for each column that was kept as text, but may have been meant as numbers."""
-    codes = {name: tally.code for name, tally in words.items() if tally.code and not tally.example}
-    return {name: altered_digits(name, code) for name, code in codes.items()} | {
-        name: f"Column {name!r} is mostly numbers, but {tally.example!r} in {tally.file} is not "
-        f"one. {_advice(tally.example)} If the column is text, read the table with text={[name]}."
-        for name, tally in words.items()
-        if tally.example and tally.is_doubtful
-    }
-
-
-def _advice(example: str) -> str:
-    if grouped := re.fullmatch(r"[+-]?\d{1,3}([,.'\s])\d{3}(\1\d{3})*([.,]\d+)?", example):
-        mark = grouped[1].strip() or " "
-        advice = f"If {mark!r} sets off thousands, read the table with thousands={mark!r}."
-        is_decimal = re.fullmatch(r"[+-]?\d+[,.]\d+", example)
-        return advice + f" If it is the decimal mark, pass decimal={mark!r}." * bool(is_decimal)
-    if re.search("[1-9]", example):
-        return "If it is a number, remove its unit or sign, or give the decimal= mark."
-    return f"If that means a missing value, read the table with missing={[example]}."
 
 
 @dataclass(frozen=True)
@@ -192,14 +143,14 @@ class _Parser:
         types = [pa.string() if name in self.text else pa.float64() for name in self.columns]
         schema = pa.schema(zip(self.columns, types, strict=True))
         sizes: list[int] = []
-        words: dict[str, _Words] = {}
+        words: dict[str, Words] = {}
         line, integer_ids = layout.first.number, self.ids is not None
         try:
             with parquet_writer(output, schema) as writer:
                 for content in _record_blocks(piece, self.block_bytes):
                     arrays, found = self._typed(layout, content, line)
                     words = add_up(words, found)
-                    line += content.count(b"\n") or content.count(b"\r")
+                    line += _count(content, b"\n") or _count(content, b"\r")
                     if len(arrays[0]) and set(words) <= self.text:
                         writer.write_table(pa.Table.from_arrays(arrays, schema=schema), 1 << 26)
                         sizes.append(len(arrays[0]))
@@ -212,10 +163,11 @@ class _Parser:
 
     def _typed(
         self, layout: TableLayout, content: bytes, line: int
-    ) -> tuple[list[Any], dict[str, _Words]]:
+    ) -> tuple[list[Any], dict[str, Words]]:
         """A block's columns, and a tally for each that is not numbers."""
         fields = self._quickly(layout, content, numbers=True)
-        if fields and (unsure := self._maybe_codes(layout, content, fields)):
+        checked = list(set(self.columns) - self.text - self.amounts)
+        if fields and (unsure := maybe_codes(fields, checked, content, layout.separator)):
             text = self._quickly(layout, content, numbers=False)
             fields = text and fields | {
                 name: text[name] for name in unsure if first_code(text[name])
@@ -227,9 +179,9 @@ class _Parser:
             array = fields[name]
             if array.type == pa.string():
                 spelled, array = array, pc.utf8_trim_whitespace(array)
-                array = _nulled(array, ("", *self.missing))
+                array = nulled(array, ("", *self.missing))
                 if name not in self.declared:
-                    numbers, tally = _as_numbers(
+                    numbers, tally = as_numbers(
                         array, layout, name in self.text, name in self.amounts
                     )
                     if numbers is None:
@@ -240,20 +192,9 @@ class _Parser:
             arrays.append(array)
         return arrays, words
 
-    def _maybe_codes(
-        self, layout: TableLayout, content: bytes, fields: dict[str, Any]
-    ) -> list[str]:
-        """The columns read as numbers whose spelling needs a second look."""
-        unsure = [
-            name for name in self.columns if name not in self.text and name not in self.amounts
-        ]
-        if unsure and may_hold_padded_digits(content, layout.separator):
-            return unsure
-        return [name for name in unsure if is_beyond_exact(fields[name])]
-
     def _quickly(self, layout: TableLayout, content: bytes, numbers: bool) -> dict[str, Any] | None:
         """Arrow's reading of a block, with or without `numbers` parsed, if the block is regular."""
-        quotes = content.count(b'"') if b'"' in content else 0
+        quotes = _count(content, b'"')
         if quotes % 2 or (layout.separator == WHITESPACE and _IRREGULAR_SPACING.search(content)):
             return None
         if (quotes and f'{layout.separator} "'.encode() in content) or (numbers and self.missing):
@@ -339,7 +280,7 @@ def _record_blocks(piece: Piece, block_bytes: int) -> Iterator[bytes]:
     held = b""
     for buffer, size in line_blocks(piece, block_bytes, LONGEST_ROW):
         content = held + memoryview(buffer)[:size]
-        is_open = b'"' in content and content.count(b'"') % 2 and len(held) < LONGEST_ROW
+        is_open = _count(content, b'"') % 2 and len(held) < LONGEST_ROW
         held = content if is_open else b""
         if not is_open:
             yield content
@@ -349,7 +290,7 @@ def _record_blocks(piece: Piece, block_bytes: int) -> Iterator[bytes]:
 
 def _with_quoted_spaces(trimmed: Any, spelled: Any, content: bytes, separator: str) -> Any:
     """Spaces around a field are padding, but those within its quotes are data."""
-    if not pc.any(pc.not_equal(trimmed, spelled)).as_py():
+    if not pc.any(pc.not_equal(pc.binary_length(trimmed), pc.binary_length(spelled))).as_py():
         return trimmed
     edges = " \t" if separator == WHITESPACE else re.escape(separator)
     quoted = re.findall(rf'(?<![^{edges}\r\n]) *"((?:[^"]|"")*+)"', content.decode())
@@ -358,35 +299,11 @@ def _with_quoted_spaces(trimmed: Any, spelled: Any, content: bytes, separator: s
     return pc.if_else(is_data, spelled, trimmed)
 
 
-def _as_numbers(
-    strings: Any, layout: TableLayout, is_text: bool, is_amount: bool
-) -> tuple[Any, _Words]:
-    """`strings` as numbers, or None and their tally. Numbers are not wanted if `is_text`."""
-    values = _nulled(strings, MISSING_NUMBERS)
-    if layout.thousands:
-        mark = "[ \xa0\u202f]" if layout.thousands == " " else re.escape(layout.thousands)
-        grouped = pc.match_substring_regex(values, rf"^[+-]?\d{{1,3}}({mark}\d{{3}})+($|\D)")
-        values = pc.if_else(grouped, pc.replace_substring_regex(values, mark, ""), values)
-    counts = pc.value_counts(values.drop_null())
-    distinct, repeats = counts.field("values"), counts.field("counts")
-    pattern = f"^(?i)({number_pattern(layout.decimal)}|[+-]?inf(inity)?)$"
-    flags = pc.is_in(distinct, pa.array(_TRUE + _FALSE))
-    wrong = distinct.filter(pc.invert(pc.or_(pc.match_substring_regex(distinct, pattern), flags)))
-    code = None if is_amount else first_code(distinct)
-    if len(wrong) or is_text or code:
-        alike = pc.match_substring_regex(distinct, LIKE_A_NUMBER)
-        counted = len(values) - values.null_count, pc.sum(repeats.filter(alike)).as_py() or 0
-        words = frozenset(distinct.filter(pc.invert(alike))[: _FEW_WORDS + 1].to_pylist())
-        example = wrong[0].as_py()[:40] if len(wrong) else ""
-        return None, _Words(*counted, words, example, str(layout.file), code or "")
-    if pc.any(flags).as_py():
-        for spellings, number in ((_TRUE, "1"), (_FALSE, "0")):
-            values = pc.if_else(pc.is_in(values, pa.array(spellings)), number, values)
-    return pc.replace_substring(values, layout.decimal, ".").cast(pa.float64()), _Words()
-
-
-def _nulled(strings: Any, markers: Sequence[str]) -> Any:
-    return pc.if_else(pc.is_in(strings, pa.array(markers)), pa.scalar(None, pa.string()), strings)
+def _count(content: bytes, byte: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    if byte not in content:
+        return 0
+    return int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord(byte)))
 
 
 def _empty(column: Any) -> Any:

@@ -88,7 +88,8 @@ def test_fields_reach_workers(client, tmp_path):
 def test_packed_arrays_outside_xarray(tmp_path):
     x = field()
     expected = x.values.reshape(40, -1)
-    path = in_zarr(x, tmp_path, 2, **PACKED)
+    path = in_zarr(x.assign_coords(lat=range(6)), tmp_path, 2, **PACKED)
+    assert_allclose(ss.read_table(path).to_numpy(), expected)
     hdf5 = netcdf(x, tmp_path, "h5netcdf", **PACKED).rename(tmp_path / "f.h5")
     for A in ss.open(path / "t"), ss.as_operator(zarr.open(path)["t"]), ss.open(hdf5, key="t"):
         assert_allclose(A.to_numpy(), expected)

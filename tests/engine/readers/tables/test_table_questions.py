@@ -28,6 +28,8 @@ INDEXES = {
     "text": pd.Index([f"{at:03}" for at in range(60)], name="code"),
     "dates": pd.date_range("2020-01-01", periods=60, name="day"),
     "levels": pd.MultiIndex.from_product([list("abc"), range(20)], names=["group", None]),
+    "categories": pd.CategoricalIndex(list("abc") * 20),
+    "intervals": pd.interval_range(0, 60),
     "default": pd.RangeIndex(60),
 }
 
@@ -161,6 +163,11 @@ def test_row_names_name_the_scores(tmp_path):
     command = ["pca", str(SMALL / "r_row_names.csv"), "-o", str(tmp_path / "pc.csv"), "--drop", "Z"]
     assert CliRunner().invoke(main, command).exit_code == 0
     assert pd.read_csv(tmp_path / "pc.csv").id.tolist() == ["north", "south", "east", "west"]
+
+
+@pytest.mark.parametrize("rows", ["007,01\n", "1,01\n007,02\n", "1,0\n007,x 01\n"])
+def test_codes_in_a_text_column_do_not_hide_others(rows, tmp_path):
+    assert hinted(csv("id,zip\n" + rows, tmp_path), "007", text=["zip"], header=True)
 
 
 def test_numbers_that_lose_nothing_are_no_question(tmp_path):
