@@ -71,6 +71,6 @@ def _count_padded(content: bytes, separator: str) -> int:
     ends = np.concatenate(found) + 2
     while len(ends):
         following = text[ends]
-        count += np.count_nonzero(is_edge(following))
+        count += int(np.count_nonzero(is_edge(following)))
         ends = ends[is_digit(following)] + 1
-    return int(count)
+    return count
