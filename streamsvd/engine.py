@@ -14,7 +14,7 @@ from streamsvd.operators.reads import Block, Fold
 from streamsvd.operators.source import Entries, EntryReader, Reader, Source, Traits, Walk
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
-from streamsvd.readers.edges.choosing import known_ends
+from streamsvd.readers.edges.names import known_ends
 from streamsvd.readers.edges.samples import FirstRows
 from streamsvd.readers.frames import is_counted
 from streamsvd.readers.opening import as_operator

@@ -26,8 +26,8 @@ LAYERS = [
     "cli",
     "__main__ inference.estimators causal.reporting",
     "inference.lowrank causal.base causal.data",
-    "inference.ranking",
-    "inference.graphs inference.completion inference.pca causal.splines",
+    "inference.pca inference.ranking",
+    "inference.graphs inference.completion causal.splines",
     "inference.commands causal.pce causal.rlearner",
 ]
 DEPTHS = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}

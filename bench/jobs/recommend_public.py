@@ -24,10 +24,16 @@ FILES = {
     "wiki-vote": ("wiki-vote/Wiki-Vote.txt", {"sep": r"\s+"}),
     "email-eu-core": ("email-eu-core/email-Eu-core.txt", TEXT),
     "us-airports": ("konect-opsahl-usairport/out.opsahl-usairport", TEXT),
-    "ca-grqc": ("ca-grqc/CA-GrQc.txt", TEXT | {"comment": "#"}),
 }
 # Factors, regularization and alpha.
-TUNED = {}
+TUNED = {
+    "filmtrust": (128, 40, 5),
+    "lastfm-plays": (256, 40, 8),
+    "movielens-small": (256, 40, 12.8),
+    "wiki-vote": (128, 40, 12.8),
+    "email-eu-core": (256, 15.6, 5),
+    "us-airports": (256, 25, 20.5),
+}
 
 
 def prepare():
@@ -108,11 +114,11 @@ def tune(name):
     strides, best, found = np.diag([2, 1.6, 1.6]).clip(1), (64, 40.0, 8.0), {}
     while True:
         around = [np.multiply(best, step**way) for step in strides for way in (0, 1, -1)]
-        for settings in {(int(k), round(reg, 1), round(alpha, 1)) for k, reg, alpha in around}:
+        for settings in {(int(k), *np.round(rest, 1).tolist()) for k, *rest in around}:
             if settings not in found and 4 <= settings[0] <= 256:
                 found[settings] = recall(*fit_implicit(train, *settings), train, test)
         if found[top := max(found, key=found.get)] <= found[best]:
-            return tuple(np.array(best).tolist())
+            return best
         best = top
 
 

@@ -6,16 +6,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from streamsvd import engine
 from streamsvd.engine import Array, Entries, Operator, Panel
 
 from ..lowrank.observed import Observed, Split
+from .covariance import columns_apart, fit_covariance, is_affordable
 from .model import Model
 from .posterior import Prior
 from .units import least_deviation, reciprocal_deviations, standardised, units_of
-from .variational import State, Variational, as_model
+from .variational import DEFAULT_MAX_RANK, State, Variational, as_model
 
 # By how many standard errors a model must do better on held-out entries to displace another.
 _DISPLACING = 2.0
+# So few columns cannot show that they have fewer factors.
+_FEW_COLUMNS = 5
 
 
 class Completion(NamedTuple):
@@ -45,8 +49,26 @@ class Contest:
     held_out: Entries | None
 
     def winner(self, standardize: bool | Literal["auto"]) -> Entrant:
-        if standardize != "auto":
-            return self._factors(own_units=standardize)
+        facts, method = self.method.facts, self.method
+        best = self._either_scale() if standardize == "auto" else self._factors(standardize)
+        size = self.A.shape[1]
+        free = method.rank is None and method.max_rank >= min(size, DEFAULT_MAX_RANK)
+        narrow = facts.is_table and is_affordable(facts) and not facts.symmetric
+        if standardize is False or not (free and narrow):
+            return best
+        full, (apart, unlinked) = self._covariance(), columns_apart(Observed(self.A))
+        usual = best.trial.model.standardised or size <= _FEW_COLUMNS
+        if len(apart) and (usual or unlinked):
+            engine.warn(
+                "Some columns, such as {!r} and {!r}, are never observed together. Only other "
+                "columns can say how they are related.".format(*apart[0].tolist())
+            )
+        if unlinked:  # factors would link them at random, and no held-out entry would show it
+            return full
+        needed = -_DISPLACING if usual else _DISPLACING
+        return full if self._lead(full, best, _squared_gain) > needed else best
+
+    def _either_scale(self) -> Entrant:
         verdict = self.method.facts.scales
         best = self._factors(own_units=verdict != "shared")
         if verdict == "doubtful" or (verdict == "mixed" and self._noise_may_be_shared(best)):
@@ -68,32 +90,39 @@ class Contest:
         return bool(np.sqrt(squares.mean()) < 2 * least_deviation(model.columns.panels["units"]))
 
     def _factors(self, own_units: bool) -> Entrant:
-        facts = self.method.facts
-
-        def prepared(split: Split | None) -> tuple[Observed, Panel | None]:
-            if not own_units:
-                return Observed(self.A, facts.mean, facts.deviation, split, facts.symmetric), None
-            units = units_of(self.A, split, facts.extremes)
-            return Observed(standardised(self.A, units), split=split, symmetric=False), units
-
-        def completion(state: State, data: Observed, units: Panel | None) -> Completion:
-            model = as_model(state, data, facts)
-            model = model if units is None else model.in_units(units)
-            return Completion(model, state.rows.prior, state.sweeps, state.converged, caution)
+        data, units = self._prepared(self.training, own_units)
+        state = self.method.fit(data)
+        trial = self._completion(state, data, units)._replace(caution=self.method.caution(state))
 
         def finish() -> Completion:
-            everything, units = prepared(None)
+            everything, units = self._prepared(None, own_units)
             final = state.swept(everything)
             if own_units:  # the held-out entries have moved them a little
                 final = self.method.settled(everything, replace(final, sweeps=0))
                 final = replace(final, sweeps=state.sweeps + final.sweeps + 1)
-            return completion(final, everything, units)
+            return self._completion(final, everything, units)
 
-        data, units = prepared(self.training)
-        state = self.method.fit(data)
-        caution = self.method.caution(state)
-        trial = completion(state, data, units)
         return Entrant(trial, finish if self.training else lambda: trial)
+
+    def _covariance(self) -> Entrant:
+        def fitted(split: Split | None = None) -> Completion:
+            data, units = self._prepared(split, own_units=True)
+            return self._completion(fit_covariance(data, self.method.facts), data, units)
+
+        trial = fitted(self.training)
+        return Entrant(trial, fitted if self.training else lambda: trial)
+
+    def _prepared(self, split: Split | None, own_units: bool) -> tuple[Observed, Panel | None]:
+        facts = self.method.facts
+        if not own_units:
+            return Observed(self.A, facts.mean, facts.deviation, split, facts.symmetric), None
+        units = units_of(self.A, split, facts.extremes)
+        return Observed(standardised(self.A, units), split=split, symmetric=False), units
+
+    def _completion(self, state: State, data: Observed, units: Panel | None) -> Completion:
+        model = as_model(state, data, self.method.facts)
+        model = model if units is None else model.in_units(units)
+        return Completion(model, state.rows.prior, state.sweeps, state.converged)
 
     def _lead(
         self, first: Entrant, second: Entrant, gain: Callable[[Array, Array], Array]
@@ -106,6 +135,10 @@ class Contest:
         errors = (side.trial.model.estimates(rows, columns) - truth for side in (first, second))
         gains = gain(*(np.abs(error[weights > 0]) * weights[weights > 0] for error in errors))
         return float(gains.sum() / np.sqrt(np.sum(gains**2) + 1e-300))
+
+
+def _squared_gain(own: Array, other: Array) -> Array:
+    return np.asarray(other**2 - own**2)
 
 
 def _relative_gain(own: Array, other: Array) -> Array:

@@ -23,6 +23,7 @@ from .interest import interest_in, is_informative
 from .model import Model
 from .newcomers import fold_in
 from .validation import interval
+from .variational import DEFAULT_MAX_RANK
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -98,7 +99,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         *,
         method: Literal["variational", "one-shot"] = "variational",
         standardize: bool | Literal["auto"] = "auto",
-        max_rank: int = 62,
+        max_rank: int = DEFAULT_MAX_RANK,
         validation_fraction: float = 0.05,
         sampling_rate: float | None = None,
         tol: float = 2e-3,

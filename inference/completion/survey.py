@@ -60,7 +60,7 @@ class Survey:
     @property
     def is_table(self) -> bool:
         """Whether it has the shape of a table of measurements: tall, narrow and well filled."""
-        rows, columns = self.rows.nonempty, self.columns.nonempty
+        rows, columns = self.rows.nonempty, self.columns.panel.shape[0]
         narrow = columns <= _TABLE_COLUMNS and rows >= 2 * columns
         return narrow and self.n_observed >= rows * columns / 4
 

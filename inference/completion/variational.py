@@ -17,6 +17,7 @@ from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update
 from .survey import Survey
 
+DEFAULT_MAX_RANK = 62
 _FIRST_RANK = 14
 _OFFSET_SHRINKAGE = 5
 _EXACT = 100 * LEAST_NOISE

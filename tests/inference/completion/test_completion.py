@@ -235,8 +235,8 @@ def test_where_entries_fall_by_chance_recommendations_are_the_best_unseen_estima
 def test_all_recommendations_are_written_block_by_block(named, cramped, tmp_path):
     model = named[2]
     with cramped():
-        model.write_recommendations(tmp_path / "best.parquet", n=4)
-    expected = model.recommend(model.row_ids_, 4)
+        model.write_recommendations(tmp_path / "best.parquet", n=4, by="rating")
+    expected = model.recommend(model.row_ids_, 4, by="rating")
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "best.parquet"), expected)
 
 
