@@ -61,6 +61,7 @@ class LFR:
 
 
 MODELS = {"C1": LFR(1_000_000), "C2": LFR(20_000_000, least_degree=12)}
+N_LINES = {"C1": 8_690_500, "C2": 257_675_559}
 
 
 def text_file(name):

@@ -39,6 +39,11 @@ def modularity(blocks: Array) -> float:
     return ClusterGraph.from_blocks(blocks).modularity
 
 
+def modularity_of(graph: Graph, partition: Partition) -> float:
+    """One pass."""
+    return modularity(block_matrix(graph, partition))
+
+
 def n_edges(graph: Graph) -> float:
     """How many edges of weight 1 would carry as much evidence as the graph's do."""
     return graph.weights.total * _overall_worth(graph) / (1 + (graph.kind == "undirected"))

@@ -9,6 +9,7 @@ from streamsvd import engine
 from streamsvd.engine import Array
 
 from ..multilevel.network import Network
+from ..multilevel.planted import Planted
 
 _MOST_DENSE = 2000
 
@@ -46,10 +47,14 @@ class ClusterGraph:
         return cls(sent, received, inside, float(sent.sum()), links)
 
     @property
+    def planted(self) -> Planted:
+        expected = (self.sent / self.total) @ (self.received / self.total)
+        return Planted(float(self.inside.sum() / self.total), float(expected))
+
+    @property
     def modularity(self) -> float:
         """For a directed graph it is Leicht and Newman's; for a bipartite one, Barber's."""
-        expected = (self.sent / self.total) @ (self.received / self.total)
-        return float(self.inside.sum() / self.total - expected)
+        return self.planted.modularity
 
     def leading(self, count: int) -> Array:
         """The weights among the `count` largest clusters."""

@@ -21,7 +21,8 @@ Solve = SVDResult | EighResult
 #: Values in a first look at the spectrum, which fill one block of the solver, and in a second.
 FEW_VALUES, MANY_VALUES = 15, 100
 # The ratio of a value to the next at which K-means has one answer, and at which k is plain.
-_GAP, _CLEAR_GAP = 1.1, 1.25
+_GAP, CLEAR_GAP = 1.1, 1.25
+_BRIEF_PASSES = 10
 # Further directions that K-means is offered, and the modularity that they must add.
 _MOST_EXTRA, _CLEAR_GAIN = 16, 0.005
 # Without a gap the optimum of K-means depends on the sample, so the sample is larger.
@@ -35,11 +36,9 @@ class RoughSolve(NamedTuple):
     k: int
     is_cut_short: bool
 
-    @property
-    def has_clear_gap(self) -> bool:
-        if self.k < 2 or self.is_cut_short:
-            return False
-        return has_gap(self.solve.leading(self.k), _CLEAR_GAP)
+    def has_gap(self, ratio: float = _GAP) -> bool:
+        """Whether several values stand above the noise, and that far above the next."""
+        return self.k > 1 and not self.is_cut_short and has_gap(self.solve.leading(self.k), ratio)
 
 
 class SpectralFit(NamedTuple):
@@ -56,8 +55,17 @@ class SpectralFit(NamedTuple):
         return bool(self.solve.values.min() < 0)
 
 
-def survey(graph: Graph, options: ClusteringOptions, count: int) -> RoughSolve:
-    """Count the leading values by the rule that `options.n_clusters` names."""
+def survey(
+    graph: Graph, options: ClusteringOptions, count: int, briefly: bool = False
+) -> RoughSolve:
+    """Count the leading values by the rule that `options.n_clusters` names.
+
+    To do so `briefly` is to stop once values before a clear gap would have converged.
+    """
+    if briefly:
+        most = _BRIEF_PASSES * (1 + graph.bipartite)
+        with warnings.catch_warnings(action="ignore", category=engine.ConvergenceWarning):
+            return survey(graph, replace(options, max_passes=most), count)
     matrix = graph.A if options.as_published else _matrix(graph, options)
 
     def leading(count: int, tol: float | None) -> Any:
@@ -77,7 +85,7 @@ def cluster(
 ) -> SpectralFit:
     """Embed, cluster the rows, and refine. If k came from a `spectrum`, clusters may empty."""
     if spectrum is not None and _can_reuse(spectrum, options):
-        solve = spectrum.solve.leading(k)
+        solve = replace(spectrum.solve.leading(k), converged=True)
         partition = _cluster_rows(graph, options, solve, _importance(graph, options, solve, k), k)
     else:
         partition, solve = _first_partition(graph, options, k)
@@ -107,7 +115,7 @@ def warn_of_no_structure(advice: str) -> None:
 
 def _can_reuse(spectrum: RoughSolve, options: ClusteringOptions) -> bool:
     """Values before a clear gap converge long before those after it have."""
-    if options.as_published or options.solver or options.n_components or not spectrum.has_clear_gap:
+    if options.as_published or options.solver or options.n_components or not spectrum.has_gap():
         return False
     residuals, values = spectrum.solve.residuals, np.abs(spectrum.solve.values)
     return residuals is not None and bool(residuals[: spectrum.k].max() <= options.tol * values[0])
@@ -143,7 +151,7 @@ def _first_partition(graph: Graph, options: ClusteringOptions, k: int) -> tuple[
         if may_be_signed and (lowest := _rival_negative_value(graph, options, first)):
             signed = solve(first.k, "magnitude")
             # When k reaches into the noise, negative values get in without meaning anything.
-            stands_out = has_gap(signed, _CLEAR_GAP) and not has_gap(first)
+            stands_out = has_gap(signed, CLEAR_GAP) and not has_gap(first)
             if stands_out or lowest > first.values[:2][-1]:
                 rival = _cluster_rows(
                     graph, options, signed, _importance(graph, options, signed, k), k
@@ -155,7 +163,7 @@ def _first_partition(graph: Graph, options: ClusteringOptions, k: int) -> tuple[
         roomy = (getattr(solver, "width", None) or wider) >= wider > k
         if which == "largest" and not has_gap(first) and options.n_components is None and roomy:
             rival = _cluster_rows(graph, options, solve(wider, which), importance, k)
-            old, new = (blocks.modularity(blocks.block_matrix(graph, p)) for p in (best, rival))
+            old, new = (blocks.modularity_of(graph, p) for p in (best, rival))
             best = rival if new > old + _CLEAR_GAIN else best
     return best, first
 
@@ -194,7 +202,7 @@ def _importance(graph: Graph, options: ClusteringOptions, solve: Solve, k: int) 
 def _cluster_rows(
     graph: Graph, options: ClusteringOptions, solve: Solve, importance: Panel, k: int
 ) -> Partition:
-    """The likelier of a K-means in which nodes count alike, and one in which directions do.
+    """The better of a K-means in which nodes count alike, and one in which directions do.
 
     The first would sooner split a large cluster than set a tiny one apart.
     """
@@ -215,7 +223,10 @@ def _cluster_rows(
     if agreement > 1 - 0.25 / k:
         return kmeans.assign(points, importance, centres[0])
     partitions = (kmeans.assign(points, importance, found) for found in centres)
-    return max(partitions, key=partial(blocks.log_likelihood, graph))
+    # On a graph that is no block model, the likelihood would favour roles over communities.
+    is_block_model = size == _SAMPLE or solve.values.min() < 0
+    score = blocks.log_likelihood if is_block_model else blocks.modularity_of
+    return max(partitions, key=partial(score, graph))
 
 
 def _algorithm_2(points: Panel, importance: Panel, k: int, options: ClusteringOptions) -> Partition:

@@ -15,16 +15,20 @@ from ..multilevel.hierarchy import flat_hierarchy
 from ..multilevel.moves import Climber, connected_pieces
 from ..multilevel.network import Network, filled_labels, read_network
 from . import blocks, results, spectral
+from .cluster_graph import ClusterGraph
 from .options import ClusteringOptions
 from .results import Communities
-from .spectral import FEW_VALUES, MANY_VALUES, RoughSolve, SpectralFit
+from .spectral import CLEAR_GAP, FEW_VALUES, MANY_VALUES, RoughSolve, SpectralFit
 
 # On a graph with more entries, a stage is run only if it is likely to give the answer.
 _LARGE = 1 << 21
 # A `triangle_excess` that no block model of `FEW_VALUES` blocks has.
 _MANY_TRIANGLES = 30
+_SPARE_VALUES = 4
 # The modularity that is as good as none, and the nats that settle a question.
 _AS_GOOD, _CLEAR_EVIDENCE = 0.004, 10
+# Moves maximise the evidence and refinement does not, so they lead by about this share at most.
+_OVERFIT = 0.01
 
 
 class _SpectralRival(NamedTuple):
@@ -42,22 +46,25 @@ class _SpectralRival(NamedTuple):
         cost = (n_rates - 1) * math.log1p(blocks.n_edges(graph) / n_rates) / 2
         return cls(fit, matrix, blocks.evidence(graph, matrix, sizes) - cost)
 
-    def wins(self, has_gap: bool, modularity: float, evidence: float) -> bool:
+    def wins(self, graph: Graph, spectrum: RoughSolve, modularity: float, evidence: float) -> bool:
         """Against a multilevel partition of that `modularity` and `evidence`."""
-        as_good = blocks.modularity(self.matrix) > modularity - _AS_GOOD
-        if has_gap:
-            return self.evidence > evidence - _CLEAR_EVIDENCE * as_good
-        return evidence < 0 and self.evidence > _CLEAR_EVIDENCE
+        planted = ClusterGraph.from_blocks(self.matrix).planted
+        if planted.modularity > modularity - _AS_GOOD:
+            alike = planted.evidence(blocks.n_edges(graph), self.fit.partition.sizes)
+            if alike > evidence - _OVERFIT * abs(evidence):
+                return True
+        return spectrum.has_gap(CLEAR_GAP) and self.evidence > evidence
 
 
 def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
-    large, spectrum, rival = graph.A.nnz > _LARGE, None, None
-    if not large or chance.triangle_excess(graph) < _MANY_TRIANGLES:
-        spectrum = spectral.survey(graph, options, FEW_VALUES)
-    if large and spectrum and spectrum.has_clear_gap:
-        rival = _SpectralRival.of(graph, options, spectrum)
-        if rival.evidence > 0:
-            return _completed(graph, rival)
+    large = graph.A.nnz > _LARGE
+    if large and chance.triangle_excess(graph) < _MANY_TRIANGLES:
+        glance = spectral.survey(graph, options, FEW_VALUES, briefly=True)
+        if glance.has_gap(CLEAR_GAP):
+            rival = _SpectralRival.of(graph, options, glance)
+            if rival.evidence > 0:
+                return _completed(graph, rival)
+        del glance
 
     network, seed = read_network(graph), engine.draw_seed(options.random_state)
     found = search.find_hierarchy(graph, network, None, seed)
@@ -70,14 +77,17 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
         )
     )
 
-    if not spectrum and (not is_real or len(sizes) < FEW_VALUES):
+    spectrum = None
+    if not large or not is_real or len(sizes) < FEW_VALUES:
         spectrum = spectral.survey(graph, options, FEW_VALUES)
-    is_faint = not is_real or (not large and evidence < graph.n_nodes)
-    if spectrum and spectrum.is_cut_short and is_faint:
-        spectrum = spectral.survey(graph, options, MANY_VALUES)
-    if spectrum and spectrum.k > 1 and (spectrum.has_clear_gap or not is_real or evidence < 0):
-        rival = rival or _SpectralRival.of(graph, options, spectrum)
-        if not is_real or rival.wins(spectrum.has_clear_gap, planted.modularity, evidence):
+    # A likelier resolution than 1 is the mark of a block model, and so worth a longer look.
+    looks_planted = not large and found.resolution != 1 and FEW_VALUES <= len(sizes) < MANY_VALUES
+    if spectrum and spectrum.is_cut_short and (looks_planted or not is_real):
+        count = len(sizes) + _SPARE_VALUES if is_real else MANY_VALUES
+        spectrum = spectral.survey(graph, options, count)
+    if spectrum and spectrum.k > 1 and (spectrum.has_gap() or not is_real):
+        rival = _SpectralRival.of(graph, options, spectrum)
+        if not is_real or rival.wins(graph, spectrum, planted.modularity, evidence):
             return _completed(graph, rival, network)
 
     if not is_real:

@@ -8,12 +8,9 @@ from streamsvd import engine
 from streamsvd.engine import Array
 
 from ..graph import Graph
-from . import loops
-from .contraction import contract
+from . import loops, scales
 from .moves import Climber
 from .network import Network, network_of, read_network
-from .planted import Planted
-from .scales import polish
 
 _ENTRIES_IN_ALL, _MOST_DRAWS = 1 << 18, 10
 _DEVIATIONS, _LEAST_LEAD = 3.5, 0.02
@@ -54,8 +51,7 @@ def beats_chance(graph: Graph, network: Network, modularity: float, climber: Cli
 
 
 def _modularity(network: Network, climber: Climber) -> float:
-    found = polish(network, climber.climb(network), climber, least=0)
-    return Planted.of(contract(network, *found)).modularity
+    return scales.modularity(network, scales.polish(network, climber.climb(network), climber))
 
 
 def _chance_level(network: Network, boundary: int | None, climber: Climber) -> float:

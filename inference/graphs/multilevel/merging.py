@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvd.engine import Array
+from streamsvd.engine import Array, InputError
 
 from .contraction import contract
 from .moves import Climber, Grouping, connected_pieces
@@ -14,7 +14,6 @@ from .scales import polish
 # A piece is a crumb below this share of the mean cluster. If every piece could have a cluster of
 # its own, it must also be below this many nodes.
 _CRUMB_SHARE, _CRUMB_NODES = 0.1, 10
-_MOST_DOUBLINGS = 64
 
 
 class Pieces(NamedTuple):
@@ -28,6 +27,8 @@ class Pieces(NamedTuple):
     def of(cls, network: Network, k: int) -> "Pieces":
         found = components(network)
         sizes = found.totals() * (network.volumes(*found) > 0)
+        if sizes.sum() < k:
+            raise InputError(f"n_clusters={k} is too many: the other weights round to zero.")
         least = _CRUMB_SHARE * sizes.sum() / k
         if np.count_nonzero(sizes) <= k:
             least = min(least, _CRUMB_NODES)
@@ -59,11 +60,12 @@ def exactly(network: Network, pieces: Pieces, k: int, climber: Climber) -> tuple
     """Labels for k connected communities in the sizeable pieces, and the resolution they need."""
     first = climber.move(network)
     coarse = contract(network, *first)
-    for _ in range(_MOST_DOUBLINGS):
-        upper = polish(coarse, climber.climb(coarse), climber, least=0)
-        found = connected_pieces(network, first.then(upper).labels)
-        if pieces.counted(found).sum() >= k:
-            break
+    while True:  # at a high enough resolution, every node is alone
+        upper = polish(coarse, climber.climb(coarse), climber)
+        if upper.n_groups >= k:
+            found = connected_pieces(network, first.then(upper).labels)
+            if pieces.counted(found).sum() >= k:
+                break
         climber = climber.at(2 * climber.resolution)
         # The first level must leave the climb something to choose from.
         if pieces.counted(first).sum() < k:

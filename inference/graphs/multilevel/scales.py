@@ -1,16 +1,20 @@
 """Communities at the scale that the graph suggests."""
 
+from typing import NamedTuple
+
+import numpy as np
+
 from .contraction import contract
 from .moves import Climber, Grouping
 from .network import Network
 from .planted import Planted
 
 # The modularity that a finer partition may always cost, and may cost if it is a scale of its own.
-_SMALL_COST, _BEARABLE_COST = 0.004, 0.06
+_SMALL_COST, _BEARABLE_COST = 0.005, 0.06
 # At such a scale, twice the resolution adds few communities against those that 1 would merge.
-_PLATEAU, _LEAST_MERGED = 0.25, 5
+_PLATEAU, _LEAST_MERGED = 0.35, 5
 _MOST_ESTIMATES = 4
-# Rounds of `Climber.improve` may read this many entries in all, and one is always allowed.
+# Rounds of `Climber.improve` may read this many entries in all.
 _ENTRIES_TO_IMPROVE, _MOST_IMPROVEMENTS = 1 << 22, 8
 
 
@@ -21,14 +25,20 @@ def find_scale(network: Network, first: Grouping, climber: Climber) -> tuple[Gro
     likelihood is preferred to 1, where it costs little or finds a scale of its own.
     """
     coarse = contract(network, *first)
-    fine, groups, resolution = _likeliest(coarse, climber)
-    if resolution > 1 and _is_worth_keeping(coarse, groups, climber.at(resolution)):
-        del coarse, groups
-        climber = climber.at(resolution)
-        found = climber.move(network, first.then(fine).labels)
-        return polish(network, found, climber, least=0), resolution
-    del groups
-    return grow(network, first, climber, coarse), 1.0
+    if (finer := _finer_scale(coarse, climber)) is None:
+        return grow(network, first, climber, coarse), 1.0
+    fine, sharper, allowance = finer
+    # The cost was estimated on the first level's graph. Where that is cheap, it is measured too.
+    plain = grow(network, first, climber, coarse) if _n_improvements(network) else None
+    del coarse
+    found = polish(network, sharper.move(network, first.then(fine).labels), sharper)
+    if plain and modularity(network, plain) - modularity(network, found) > allowance:
+        return plain, 1.0
+    return found, sharper.resolution
+
+
+def modularity(network: Network, found: Grouping) -> float:
+    return Planted.of(contract(network, *found)).modularity
 
 
 def grow(
@@ -36,15 +46,36 @@ def grow(
 ) -> Grouping:
     """Communities at the climber's resolution, from the `first` level and its `coarse` graph."""
     coarse = coarse or contract(network, *first)
-    upper = polish(coarse, climber.climb(coarse), climber)
-    return polish(network, climber.move(network, first.then(upper).labels), climber, least=0)
+    upper = climber.improve(coarse, polish(coarse, climber.climb(coarse), climber))
+    return polish(network, climber.move(network, first.then(upper).labels), climber)
 
 
-def polish(network: Network, found: Grouping, climber: Climber, least: int = 1) -> Grouping:
-    rounds = _ENTRIES_TO_IMPROVE // max(network.n_entries, 1)
-    for _ in range(min(max(rounds, least), _MOST_IMPROVEMENTS)):
+def polish(network: Network, found: Grouping, climber: Climber) -> Grouping:
+    """As many rounds of `Climber.improve` as are cheap: none, on a large graph."""
+    for _ in range(_n_improvements(network)):
         found = climber.improve(network, found)
     return found
+
+
+def _n_improvements(network: Network) -> int:
+    return min(_ENTRIES_TO_IMPROVE // max(network.n_entries, 1), _MOST_IMPROVEMENTS)
+
+
+def _finer_scale(coarse: Network, climber: Climber) -> tuple[Grouping, Climber, float] | None:
+    """Groups at the likeliest resolution or halfway to it, and the modularity they may cost."""
+    fine, groups, resolution = _likeliest(coarse, climber)
+    if resolution <= 1:
+        return None
+    sharper, merges = climber.at(resolution), _Merges.of(groups, climber)
+    if _SMALL_COST / 2 < merges.cost <= _BEARABLE_COST and merges.are_chance:
+        added = climber.at(2 * resolution).climb(coarse).n_groups - fine.n_groups
+        if merges.number >= _LEAST_MERGED and added <= _PLATEAU * merges.number:
+            return fine, sharper, _BEARABLE_COST
+    if merges.cost > _SMALL_COST and merges.are_chance:
+        sharper = climber.at(resolution**0.5)
+        fine = sharper.climb(coarse)
+        merges = _Merges.of(contract(coarse, *fine), climber)
+    return (fine, sharper, _SMALL_COST) if merges.cost <= _SMALL_COST else None
 
 
 def _likeliest(coarse: Network, climber: Climber) -> tuple[Grouping, Network, float]:
@@ -59,19 +90,27 @@ def _likeliest(coarse: Network, climber: Climber) -> tuple[Grouping, Network, fl
     return found, groups, resolution
 
 
-def _is_worth_keeping(coarse: Network, groups: Network, climber: Climber) -> bool:
-    """Whether to keep the `groups` that the climber found in `coarse`, and not merge them."""
-    merged = climber.at(1).climb(groups)
-    fine, plain = Planted.of(groups), Planted.of(contract(groups, *merged))
-    cost, n_merged = plain.modularity - fine.modularity, groups.n_nodes - merged.n_groups
-    if not _SMALL_COST < cost <= _BEARABLE_COST or n_merged < _LEAST_MERGED:
-        return cost <= _SMALL_COST
-    # The merges are chance if they do not help to describe the edges between the groups.
-    outward = groups.volumes() - groups.diagonal()
-    shares, own = merged.totals(outward) / outward.sum(), outward / outward.sum()
-    joined = (plain.inside - fine.inside) / (1 - fine.inside)
-    between = Planted(joined, (shares @ shares - own @ own) / (1 - own @ own))
-    if between.evidence(outward.sum() / 2, merged.totals((outward > 0).astype(float))) > 0:
-        return False
-    finer = climber.at(2 * climber.resolution).climb(coarse)
-    return finer.n_groups - groups.n_nodes <= _PLATEAU * n_merged
+class _Merges(NamedTuple):
+    """Those that modularity would make among some groups, and the `cost` of doing without them.
+
+    They `are_chance` if they do not help to describe the edges between the groups.
+    """
+
+    number: int
+    cost: float
+    are_chance: bool
+
+    @classmethod
+    def of(cls, groups: Network, climber: Climber) -> "_Merges":
+        merged = climber.climb(groups)
+        fine, plain = Planted.of(groups), Planted.of(contract(groups, *merged))
+        outward = np.maximum(groups.volumes() - groups.diagonal(), 0)
+        total = outward.sum()
+        if merged.n_groups == groups.n_nodes or not total:
+            return cls(0, 0.0, True)
+        shares, own = merged.totals(outward) / total, outward / total
+        joined = (plain.inside - fine.inside) * groups.total / total
+        between = Planted(joined, (shares @ shares - own @ own) / (1 - own @ own))
+        evidence = between.evidence(total / 2, merged.totals((outward > 0).astype(float)))
+        number = groups.n_nodes - merged.n_groups
+        return cls(number, plain.modularity - fine.modularity, evidence <= 0)
