@@ -11,6 +11,7 @@ from streamsvd.kernels.sampling import draw_edges, format_edges
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job, run
+from streamsvd.storage.export import output_file
 
 _EDGES_A_BLOCK = 1 << 20
 
@@ -60,17 +61,21 @@ class BlockModel:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write tab-separated text, compressed if the name ends in ``.gz`` or the like."""
-        import fsspec
+        from fsspec.compression import compr
+        from fsspec.utils import infer_compression
 
         def text(start: int) -> Array:
             return format_edges(self.edges(start, start + _EDGES_A_BLOCK))
 
         target = Location.of(path)
+        if target.is_local:
+            Location(os.path.dirname(target.path)).make_folder()
         starts = range(0, self.n_edges, _EDGES_A_BLOCK)
         self.edges(0, 0)  # builds the tables once, before the threads want them
         with (
             job("generate") as running,
-            fsspec.open(target.url, "wb", compression="infer", **target.options) as file,
+            output_file(target, "generated") as stream,
+            compr[infer_compression(target.name)](stream, mode="w") as file,
         ):
             for low in range(0, len(starts), running.plan.threads):
                 batch = starts[low : low + running.plan.threads]

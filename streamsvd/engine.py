@@ -86,7 +86,7 @@ from streamsvd.runtime.scheduler import current_plan, job, run
 from streamsvd.runtime.scratch import Scratch
 
 # Saving and writing
-from streamsvd.storage.export import require_output, to_frame, write_columns
+from streamsvd.storage.export import output_file, require_output, to_frame, write_columns
 from streamsvd.storage.group import Store, is_store
 from streamsvd.storage.records import Form, Record, RecordFormat
 

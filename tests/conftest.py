@@ -1,4 +1,5 @@
 import os
+import sys
 import uuid
 from pathlib import Path
 
@@ -7,6 +8,13 @@ import pytest
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # tests talk only to servers of their own
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs POSIX signals, links or fork")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux's /proc or /dev")
 
 
 @pytest.fixture(scope="session")

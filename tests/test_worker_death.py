@@ -93,6 +93,7 @@ def fragile(tmp_path_factory):
         client.close()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("name", JOBS)
 def test_a_dying_worker_changes_nothing(fragile, cramped, name):
     (client, trigger), (job, fatal_task) = fragile, JOBS[name]

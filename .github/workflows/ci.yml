@@ -25,3 +25,21 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run
+
+  laptops:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, windows-2025]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    env:
+      PYTHONUTF8: "1"
+    steps:
+      - run: git config --global core.autocrlf false # fixtures carry checksums
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: pip install --constraint requirements-dev.lock ".[test]"
+      - run: pytest -n auto --dist loadfile

@@ -22,7 +22,7 @@ from ..graphs.clustering.tables import ClusterTables
 from ..graphs.components import largest_component
 from ..graphs.embedding import positions
 from ..graphs.graph import Graph
-from .outputs import check_outputs
+from .outputs import check_outputs, save_plot
 
 _LISTED = 12
 _output = click.option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr.")
@@ -87,7 +87,7 @@ def cluster(
         if describe:
             engine.write_columns(describe, tables.clusters())
         if plot:
-            plot_clusters(found).figure.savefig(plot)
+            save_plot(plot_clusters(found).figure, plot)
     facts = _describe(graph, found) | {"passes": str(running.passes - first_pass)}
     others = {name: path for name, path in (("described", describe), ("plot", plot)) if path}
     common.say(common.aligned(facts | _written(outputs, graph.bipartite) | others))

@@ -11,7 +11,7 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.engine import Array, InputError, MemoryArray, Operator, Solver
 
 from .entries import RATINGS, open_entries, read_pairs, saved_kind
-from .outputs import check_outputs, written
+from .outputs import check_outputs, save_plot, written
 
 
 @click.command()
@@ -101,7 +101,7 @@ def complete(
                 predictions, {name: MemoryArray(columns[name]) for name in columns}
             )
         if plot:
-            model.plot_calibration().figure.savefig(plot)
+            save_plot(model.plot_calibration().figure, plot)
     shape = "{:,} x {:,}".format(*model.shape_) + ", symmetric" * model.symmetric_
     shape += ", each column in its own units" * model.standardized_
     facts = {"matrix": f"{shape}, {model.n_observed_:,} observed", "rank": model.rank_}

@@ -1,12 +1,10 @@
 """The files that a command writes: checked before the work, and listed after it."""
 
 import importlib.util
-from pathlib import Path
+from typing import Any
 
 from streamsvd.cli import common
-from streamsvd.engine import (
-    InputError,
-)
+from streamsvd.engine import InputError, Location, output_file
 
 _PICTURES = (".png", ".pdf", ".svg")
 
@@ -14,14 +12,17 @@ _PICTURES = (".png", ".pdf", ".svg")
 def check_outputs(
     outputs: dict[str, str | None], plot: str | None, overwrite: bool, *sources: str
 ) -> None:
-    common.check_outputs([name for name in outputs.values() if name], overwrite, sources)
-    if plot:
-        if not plot.lower().endswith(_PICTURES) or not Path(plot).parent.is_dir():
-            raise InputError(f"{plot} must end in {', '.join(_PICTURES)}, in a folder that exists.")
-        if Path(plot).exists() and not overwrite:
-            raise InputError(f"{plot} exists. Pass --overwrite to replace it.")
-        if importlib.util.find_spec("matplotlib") is None:
-            raise InputError("--plot needs matplotlib: install streamsvd's 'plot' extra.")
+    named = [name for name in outputs.values() if name]
+    if plot and not plot.lower().endswith(_PICTURES):
+        raise InputError(f"{Location.of(plot)} must end in {', '.join(_PICTURES)}.")
+    common.check_outputs(named, overwrite, sources, pictures=[plot] if plot else [])
+    if plot and importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--plot needs matplotlib: install streamsvd's 'plot' extra.")
+
+
+def save_plot(figure: Any, name: str) -> None:
+    with output_file(Location.of(name)) as file:
+        figure.savefig(file, format=name.rpartition(".")[2].lower())
 
 
 def written(outputs: dict[str, str | None]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from streamsvd.engine import (
     Table,
 )
 
-from .outputs import check_outputs, written
+from .outputs import check_outputs, save_plot, written
 
 _LISTED = 8
 
@@ -112,7 +112,7 @@ def pca(
             model.plot_explained_variance(axes[0])
             if shown == 2:
                 model.plot_scores(A, labels.get(color), ax=axes[1])
-            axes[0].figure.savefig(plot)
+            save_plot(axes[0].figure, plot)
     ratios, gaps = model.explained_variance_ratio_, 1 - model.n_observed_.mean() / A.shape[0]
     facts = {
         "data": f"{A.shape[0]:,} samples x {A.shape[1]:,} features, {gaps:.1%} missing"

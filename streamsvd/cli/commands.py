@@ -114,9 +114,9 @@ def svd(
 
 def _require_result_output(target: Location, overwrite: bool) -> None:
     if target.url.lower().endswith(".zarr"):
-        require_writable(target, overwrite)
+        require_writable(target, overwrite, "svd")
     elif target.url.lower().endswith(".parquet"):
-        SVDResult.parquet_files(target, overwrite)
+        SVDResult.require_parquet_place(target, overwrite)
     else:
         raise InputError(f"The name {target} must end in .zarr or .parquet.")
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import click
@@ -15,13 +15,15 @@ from streamsvd.cli.inputs import CommandInput
 from streamsvd.cli.reading import Command as Command
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
+from streamsvd.readers.text.files import find_files
 from streamsvd.runtime import cluster
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.settings import config, configured_memory_limit
+from streamsvd.runtime.settings import config, configured_memory_limit, setting
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.export import require_output
+from streamsvd.storage.outputs import require_apart, require_file_place
 
 _RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
 
@@ -154,19 +156,29 @@ def end_if_dry_run(plan: Callable[[], Mapping[str, str]]) -> None:
 
 
 def check_outputs(
-    outputs: Iterable[str | None],
+    outputs: Sequence[str | None],
     overwrite: bool,
     inputs: Sequence[str],
     require: Callable[[Location, bool], object] = require_output,
+    pictures: Sequence[str] = (),
 ) -> None:
-    """Refuse, before any work, outputs that coincide, hold an input, or fail `require`."""
+    """Refuse, before any work, outputs that coincide, would destroy data, or fail `require`.
+
+    `pictures` are further outputs, which are single files of any format.
+    """
     targets = [Location.of(output) for output in outputs if output is not None]
+    files = [Location.of(picture) for picture in pictures]
+    places = *inputs, setting("scratch"), setting("checkpoint")
+    kept = [Location.of(place) for place in places if place is not None]
+    if any(target.exists() for target in targets + files):
+        for source in inputs:
+            with suppress(InputError):  # a store has no such files, and the reader reports the rest
+                kept += [file.location for file in find_files(source)]
+    require_apart(targets + files, kept)
     for target in targets:
-        if targets.count(target) > 1:
-            raise InputError("Two outputs have the same name.")
-        if any(f"{Location.of(source).url}/".startswith(f"{target.url}/") for source in inputs):
-            raise InputError(f"{target} is an input, and would be lost. Choose another output.")
         require(target, overwrite)
+    for file in files:
+        require_file_place(file.for_writing(), overwrite)
 
 
 def say(text: str) -> None:

@@ -25,9 +25,11 @@ from streamsvd.operators.traversal import cell_route, entry_route, traverse
 from streamsvd.panels.arrays import load
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
+from streamsvd.runtime.shipping import locations_in
 from streamsvd.storage.arrays import Panel, default_chunk_rows
 from streamsvd.storage.group import require_writable, write_store
 from streamsvd.storage.ids import write_ids
+from streamsvd.storage.outputs import require_apart
 
 _ENTRIES_A_CHUNK = 1 << 22
 _CELLS_A_CHUNK = 1 << 23
@@ -98,6 +100,8 @@ def to_dask(A: Source) -> Any:
 def to_zarr(A: Source, ids: Mapping[str, Panel], location: Location, overwrite: bool) -> None:
     """`ids` holds ``row_ids`` and ``col_ids``, or nothing."""
     require_writable(location, overwrite)
+    if location.exists():
+        require_apart([location], locations_in(A))
     with job("write"):
         if A.traits.has_entries and not A.traits.dense:
             shared = ids and ids["row_ids"] is ids["col_ids"]

@@ -26,6 +26,7 @@ from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pan
 from streamsvd.readers.tables import sources as tables
 from streamsvd.runtime.location import Location
 from streamsvd.storage.group import Store, is_store
+from streamsvd.storage.outputs import note_input
 
 PATH_TYPES = str, os.PathLike, Location
 
@@ -58,6 +59,7 @@ def read_any(x: Any) -> Operator:
 
 def read_file(location: Location, key: str | None = None) -> Operator:
     found = format_of(location)
+    note_input(location)
     if key is None:
         return found.read(location)
     if found.name not in ("hdf5", "zarr", "netcdf", "10x"):

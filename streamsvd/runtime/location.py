@@ -5,11 +5,14 @@ import re
 import shutil
 import threading
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any
+from urllib.parse import unquote
 
 from streamsvd.errors import InputError
+from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.protocols import SFTP, link_options, protocols_of
 
 
@@ -20,13 +23,17 @@ class Location:
     url: str = field(repr=False)
     options: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        if self.is_local:  # Windows takes either slash, and fsspec and partition folders use /
+            object.__setattr__(self, "url", self.url.replace(os.sep, "/"))
+
     @classmethod
     def of(
         cls, path: "str | os.PathLike[str] | Location", options: dict[str, Any] | None = None
     ) -> "Location":
         if isinstance(path, Location):
             return path
-        url = os.fspath(path).removeprefix("file://")
+        url = _without_file_scheme(os.fspath(path))
         inner, chained, last = url.rpartition("::")
         if chained and "://" in inner and "://" not in last and "[" not in inner:
             url = f"{inner}::file://{cls.of(last).url}"
@@ -183,13 +190,19 @@ class Location:
             self.filesystem.pipe_file(self.path, b"".join(buffers))
             return
         unfinished = f"{self.url}.{uuid.uuid4().hex[:8]}.partial"
-        with open(unfinished, "wb") as file:
-            file.writelines(buffers)
-        os.replace(unfinished, self.url)
+        try:
+            with writing_to(self.url), open(unfinished, "wb") as file:
+                file.writelines(buffers)
+            os.replace(unfinished, self.url)
+        except BaseException:
+            with suppress(OSError):
+                os.remove(unfinished)
+            raise
 
     def make_folder(self) -> None:
         if self.is_local:
-            os.makedirs(self.url, exist_ok=True)
+            with writing_to(self.url):
+                os.makedirs(self.url, exist_ok=True)
         elif not self.filesystem.async_impl:  # object stores have no folders to make
             self.filesystem.makedirs(self.path, exist_ok=True)
 
@@ -210,5 +223,18 @@ class Location:
             return float("inf")
         folder = self.url
         while not os.path.exists(folder):
+            if folder == os.path.dirname(folder):
+                raise InputError(f"Cannot write to {self}: there is no drive {folder}.")
             folder = os.path.dirname(folder)
         return shutil.disk_usage(folder).free
+
+
+def _without_file_scheme(url: str) -> str:
+    if not url.startswith("file://"):
+        return url
+    path = re.sub(r"^file://(localhost(?=/))?", "", url)
+    if os.name == "nt":  # file:///C:/x is on a drive, and file://server/share/x on the network
+        path = re.sub(r"^(?![A-Za-z][:|]|[/.~])", "//", re.sub(r"^/([A-Za-z])[:|]", r"\1:", path))
+    # pathlib escapes a space as %20, but a name may also hold a % of its own.
+    escaped = re.match(r".*%[^/]*", path)
+    return path if escaped and os.path.exists(escaped[0]) else unquote(path)

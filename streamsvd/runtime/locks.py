@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from streamsvd.errors import StoreError
+from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.location import Location
 
 LOCK_SUFFIX = ".streamsvd-lock"
@@ -21,10 +22,11 @@ def exclusive(location: Location) -> Iterator[None]:
     if lock.is_local:
         import filelock
 
-        os.makedirs(os.path.dirname(lock.path), exist_ok=True)
+        Location(os.path.dirname(lock.path)).make_folder()
         held = filelock.FileLock(lock.path, blocking=False, thread_local=False)
         try:
-            held.acquire()
+            with writing_to(lock.path):
+                held.acquire()
         except filelock.Timeout:
             raise StoreError(busy) from None
         try:

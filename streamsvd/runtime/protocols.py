@@ -42,14 +42,14 @@ def _meant_for(protocol: str, options: Mapping[str, Any], with_url: bool) -> dic
 
     if not options:
         return {}
-    family = _family(protocol)
+    family = family_of(protocol)
     if set(options) <= set(available_protocols()):
-        alike = [options[name] for name in options if _family(name) == family]
+        alike = [options[name] for name in options if family_of(name) == family]
         return dict(options.get(protocol, alike[0] if alike else {}))
     names = {*options, *(options.get("client_kwargs") or ())}
     owners = next((own for own, known in _OWN_OPTIONS.items() if names & set(known.split())), ())
     places = [str(setting(name, "")) for name in ("scratch", "checkpoint") if not with_url]
-    in_use = {_family(protocols_of(place)[-1]) for place in places if "://" in place} - {"file"}
+    in_use = {family_of(protocols_of(place)[-1]) for place in places if "://" in place} - {"file"}
     if owners:
         meant = family in (in_use.intersection(owners) or owners)
     elif in_use:
@@ -59,5 +59,5 @@ def _meant_for(protocol: str, options: Mapping[str, Any], with_url: bool) -> dic
     return dict(options) if meant else {}
 
 
-def _family(protocol: str) -> str:
+def family_of(protocol: str) -> str:
     return _ALIASES.get(protocol, protocol)

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any
 
 from streamsvd.errors import ResourceError, StoreError, warn
+from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import LOCK_SUFFIX, exclusive
 from streamsvd.runtime.machine import is_in_ram
@@ -85,7 +86,8 @@ def _claim_root(place: Location) -> Location:
                 "beyond the limit. Set scratch to a folder on a disk."
             )
         held.enter_context(exclusive(root))
-        os.mkdir(root.path, 0o700)  # the temporary folder is shared with other users
+        with writing_to(root.path):
+            os.mkdir(root.path, 0o700)  # the temporary folder is shared with other users
         _remove_abandoned(place)
     atexit.register(_release, root, held, os.getpid())
     return root

@@ -2,10 +2,16 @@
 
 import importlib
 import io
+import pickle
 import sys
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
+import numpy as np
+
+from streamsvd.runtime.location import Location
+from streamsvd.runtime.scratch import Scratch
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -28,6 +34,24 @@ def pack(value: Any) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream).dump(value)
     return stream.getvalue()
+
+
+def locations_in(value: Any) -> list[Location]:
+    """The files and folders that `value` refers to, as far as a pickler can follow it."""
+    found = []
+
+    class Finder(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, Location):
+                found.append(part)
+            is_data = isinstance(part, np.ndarray) or type(part).__module__ == "pyarrow.lib"
+            if is_data or isinstance(part, Location | Scratch):
+                return int, ()
+            return super().reducer_override(part)
+
+    with suppress(TypeError, pickle.PicklingError):  # an open HDF5 file or a lock, for example
+        Finder(io.BytesIO()).dump(value)
+    return found
 
 
 def _same(value: Any) -> Any:

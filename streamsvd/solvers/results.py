@@ -19,8 +19,9 @@ from streamsvd.panels.pickling import SelfContained
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, Panel
-from streamsvd.storage.export import ParquetColumns, to_frame, write_columns
+from streamsvd.storage.export import ParquetColumns, is_own_parquet, to_frame, write_columns
 from streamsvd.storage.group import FORMAT_VERSION, Store, is_store
+from streamsvd.storage.outputs import require_file_place, require_overwrite
 from streamsvd.storage.records import Form, Record, RecordFormat, as_json
 
 _IDS = ("row_ids", "col_ids")
@@ -93,7 +94,8 @@ class _Result(SelfContained, Described):
     ) -> None:
         """Write a folder with a file of ids and vectors for each side. See `read_result`."""
         folder = Location.of(path, storage_options)
-        files = self.parquet_files(folder, overwrite)
+        self.require_parquet_place(folder, overwrite)
+        files = self.parquet_files(folder)
         facts = self._form().split(self) | {"values": self.values, "version": FORMAT_VERSION}
         folder.make_folder()
         with job("write"):
@@ -103,10 +105,19 @@ class _Result(SelfContained, Described):
             stale.remove()
 
     @classmethod
-    def parquet_files(cls, folder: Location, overwrite: bool = True) -> list[Location]:
-        if not overwrite and any(file.exists() for file in _every_parquet_file(folder)):
-            raise InputError(f"{folder} exists. Pass overwrite=True (--overwrite) to replace it.")
+    def parquet_files(cls, folder: Location) -> list[Location]:
         return [folder / f"{name}.parquet" for name in cls.vector_names]
+
+    @staticmethod
+    def require_parquet_place(folder: Location, overwrite: bool) -> None:
+        """Refuse a folder in which `to_parquet` would destroy anything but an earlier result."""
+        if folder.is_file():
+            raise InputError(f"{folder} is a file, but this result is a folder. It is left alone.")
+        for file in filter(Location.exists, _every_parquet_file(folder)):
+            require_overwrite(folder, overwrite)
+            require_file_place(file, overwrite)
+            if file.size() and not is_own_parquet(file):
+                raise InputError(f"{file} is no part of a saved result, so it is left alone.")
 
     def facts(self) -> dict[str, str]:
         return {

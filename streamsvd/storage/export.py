@@ -1,22 +1,26 @@
 """Named panels as a table: CSV, Parquet, Zarr or a DataFrame, a block at a time."""
 
 import csv
+import glob
 import io
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, Any
 
 import numpy as np
 
 from streamsvd.errors import InputError, StoreError, warn
 from streamsvd.kernels.spans import Array
+from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import Panel, row_bytes, total_bytes
 from streamsvd.storage.group import require_writable
 from streamsvd.storage.ids import TextIds
+from streamsvd.storage.outputs import note_written, require_file_place
 from streamsvd.storage.records import Record, RecordFormat
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".zarr")
@@ -30,11 +34,9 @@ def require_output(path: str | os.PathLike[str] | Location, overwrite: bool = Tr
     if not location.url.lower().endswith(SUFFIXES):
         raise InputError(f"The name {location} must end in one of {', '.join(SUFFIXES)}.")
     if location.url.lower().endswith(".zarr"):
-        require_writable(location, overwrite)
-    elif location.is_local and not os.path.isdir(folder := os.path.dirname(location.path)):
-        raise InputError(f"Cannot write {location}: there is no folder {folder}.")
-    elif not overwrite and location.exists():
-        raise InputError(f"{location} exists. Pass overwrite=True (--overwrite) to replace it.")
+        require_writable(location, overwrite, "columns")
+    else:
+        require_file_place(location, overwrite)
     return location
 
 
@@ -56,7 +58,7 @@ def write_columns(
         if suffix == "zarr":
             RecordFormat("columns").write(location, Record(panels=columns), overwrite)
             return
-        with replacing(location) as file:
+        with output_file(location) as file:
             if suffix == "parquet":
                 _write_parquet(file, _tables(columns), metadata)
             else:
@@ -104,6 +106,15 @@ class ParquetColumns:
             column.to_numpy() for column in table.slice(start - self._bounds[first], stop - start)
         ]
         return np.asarray(arrays[0] if self._flat else np.column_stack(arrays))
+
+
+def is_own_parquet(file: Location) -> bool:
+    """Whether `write_columns` wrote this file, with metadata."""
+    import pyarrow.parquet as pq
+
+    with suppress(ValueError), file.open() as stream:
+        return bool(_own_metadata(pq.read_schema(stream)))
+    return False
 
 
 def _own_metadata(schema: Any) -> str:
@@ -190,11 +201,27 @@ def _inert(text: Any) -> tuple[Any, int]:
 
 
 @contextmanager
+def output_file(location: Location, role: str = "result") -> Iterator[IO[bytes]]:
+    """`replacing`, for a file that the user named. It clears up after writers that were killed."""
+    location = location.for_writing()
+    require_file_place(location, True, role)
+    # A lock on an object store would outlive a killed writer.
+    with exclusive(location) if location.is_local else nullcontext():
+        pattern = glob.escape(location.path) + "." + "[0-9a-f]" * 8 + ".partial"
+        for path in location.filesystem.glob(pattern):
+            location.beside(path).remove()
+        with replacing(location) as file:
+            yield file
+    note_written(location, role)
+
+
+@contextmanager
 def replacing(location: Location) -> Iterator[IO[bytes]]:
+    """A stream for a file that appears whole or not at all."""
     unfinished = location.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
     try:
         if location.is_local:
-            with open(unfinished.path, "wb") as file:
+            with writing_to(location.path), open(unfinished.path, "wb") as file:
                 yield file
             os.replace(unfinished.path, location.path)
         else:

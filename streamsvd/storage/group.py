@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,21 +13,26 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from streamsvd.errors import InputError, ResourceError, StoreError
+from streamsvd.errors import InputError, StoreError
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.cluster import require_visible
+from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.scratch import require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
+from streamsvd.storage.outputs import note_input, require_not_input, require_overwrite
 
 FORMAT_VERSION = 2
 _MARKER = "zarr.json"
 _UNFINISHED = ".streamsvd-unfinished"
 _REPLACED = ".streamsvd-replaced"
 _MOVING = "streamsvd-moving"
+_MATRICES = ("sparse", "dense")
+# What file browsers leave behind, and what stands for a folder in an object store.
+_LITTER = re.compile(r"(^|/)(\.DS_Store|Thumbs\.db|desktop\.ini|\._[^/]*|)$")
 # By kind of store, the dimensions that its arrays share. Any other is named after its array.
 _IDS = {"row_ids": ("row",), "col_ids": ("column",)}
 _DIMENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -56,6 +62,8 @@ class Store:
         self._arrays: dict[str, dict[str, Any]] = manifest["arrays"]
         if kind not in (None, self.kind):
             raise InputError(f"{location} holds {self.kind!r}, not {kind!r}.")
+        if self.kind in _MATRICES and keep_alive is None:
+            note_input(location / _MARKER)
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
@@ -157,23 +165,21 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
         staging, replaced = location.with_suffix(_UNFINISHED), location.with_suffix(_REPLACED)
         if is_store(replaced) and not is_store(location) and _is_vacant(location):
             _move(replaced, location)  # a writer died between its two moves
-        require_writable(location, overwrite)
+        require_writable(location, overwrite, kind)
         staging.remove()
-        try:
-            staging.make_folder()
-            (staging / "probe").write(b"seen")
-            require_visible(staging / "probe", "the folder to write")
-            (staging / "probe").remove()
-            writer = StoreWriter(staging, kind)
-            yield writer
-            writer._seal()
-            _publish(staging, location, replaced)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        with writing_to(str(location)):
+            try:
+                staging.make_folder()
+                (staging / "probe").write(b"seen")
+                require_visible(staging / "probe", "the folder to write")
+                (staging / "probe").remove()
+                writer = StoreWriter(staging, kind)
+                yield writer
+                writer._seal()
+            except BaseException:
+                staging.remove()
                 raise
-            raise ResourceError(f"The disk filled up before {location} was written.") from error
-        finally:
-            staging.remove()
+            _publish(staging, location, replaced)
 
 
 def is_store(location: Location) -> bool:
@@ -188,15 +194,37 @@ def is_store(location: Location) -> bool:
         return b'"attributes": {\n  "streamsvd": {' in text[:100]
 
 
-def require_writable(location: Location, overwrite: bool) -> None:
+def require_writable(location: Location, overwrite: bool, kind: str = "sparse") -> None:
+    """Refuse a place where a store of this `kind` would destroy anything but its predecessor."""
     location = location.for_writing()
     if location.is_local and os.path.ismount(location.path):
         raise InputError(f"{location} is a mount point. Name a new folder inside it.")
     if is_store(location):
-        if not overwrite:
-            raise InputError(f"{location} exists. Pass overwrite=True (--overwrite) to replace it.")
+        if kind not in _MATRICES:
+            require_not_input(location / _MARKER, kind, location)
+        require_overwrite(location, overwrite)
+        if stranger := _stranger_in(location):
+            raise InputError(
+                f"{location} holds {stranger}, which is no part of the store and would be lost. "
+                "Move it out, or write somewhere else."
+            )
     elif not _is_vacant(location):
         raise InputError(f"{location} exists and is not a streamsvd store, so it is left alone.")
+
+
+def _stranger_in(store: Location) -> str | None:
+    """A file or link within `store` that we did not write."""
+    try:
+        arrays = list(_manifest(store)["arrays"])
+    except StoreError:
+        array = group = r"[^/]+(/[^/]+)?"  # a damaged store's files are known only by their names
+    else:
+        array = "|".join(map(re.escape, arrays))
+        group = "|".join(re.escape(name.rpartition("/")[0]) for name in arrays)
+    ours = re.compile(rf"(({array}|{group})/)?zarr\.json|({array})/c(\.\d+)+|{_MOVING}")
+    names = (path[len(store.path) :].lstrip("/") for path in store.filesystem.find(store.path))
+    others = (name for name in names if not ours.fullmatch(name))
+    return next((name for name in others if not _LITTER.search(name)), None)
 
 
 def _is_vacant(location: Location) -> bool:
@@ -248,13 +276,29 @@ def _group(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _publish(staging: Location, location: Location, replaced: Location) -> None:
+    """A finished store that cannot take its place is kept beside it."""
     replaced.remove()
-    if not is_store(location):
-        if not _is_vacant(location):
-            _move(staging, aside := location.with_suffix(f".{uuid.uuid4().hex[:8]}"))
-            raise InputError(f"Other files appeared in {location}, so the new store is {aside}.")
-        _move(staging, location)
-        return
+    try:
+        if is_store(location) and not _stranger_in(location):
+            _replace(staging, location, replaced)
+            return
+        if _is_vacant(location):
+            _move(staging, location)
+            return
+        problem = f"Other files appeared in {location}"
+    except OSError as error:
+        if not is_store(staging):
+            raise
+        problem = f"{location} could not be replaced ({error.strerror or error})"
+    aside = location.with_suffix(f".{uuid.uuid4().hex[:8]}")
+    try:
+        _move(staging, aside)
+    except OSError:  # Windows moves no folder in which another program has a file open
+        aside = staging
+    raise InputError(f"{problem}, so the new store is {aside}.")
+
+
+def _replace(staging: Location, location: Location, replaced: Location) -> None:
     if staging.is_local:  # the old data goes only once the new would survive a power cut
         for file in staging.filesystem.find(staging.path):
             with open(file, "r+b") as written:
@@ -271,6 +315,8 @@ def _publish(staging: Location, location: Location, replaced: Location) -> None:
 def _move(source: Location, target: Location) -> None:
     """Move a store to a vacant place."""
     if source.is_local:
+        if target.exists():
+            os.rmdir(target.path)  # Windows does not rename onto an empty folder
         os.rename(source.path, target.path)
         return
     # Object stores cannot rename. While a place has no marker, a flag says that it is ours.

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamsvd.kernels.spans import Array
+from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import Job, job
 from streamsvd.runtime.scratch import Scratch, require_space
@@ -48,7 +49,7 @@ class MappedArray:
         return np.frombuffer(mapping, self.dtype, offset=skip).reshape(shape)
 
     def write(self, start: int, rows: Array) -> None:
-        with open(self.location.path, "r+b") as file:
+        with writing_to(self.location.path), open(self.location.path, "r+b") as file:
             file.seek(start * self._row_bytes)
             file.write(np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data)
 
@@ -79,7 +80,8 @@ def _file_of(size: int, running: Job) -> tuple[Scratch, bool]:
         spares.clear()  # the job has moved on to panels of another shape
     require_space(size, "Spilling a panel")
     folder = Scratch("panel")
-    with open((folder.location / "rows").path, "wb") as file:
+    path = (folder.location / "rows").path
+    with writing_to(path), open(path, "wb") as file:
         file.truncate(size)
     return folder, False
 

@@ -17,6 +17,7 @@ from isal import igzip  # twice as fast as zlib, and a gzip file is read by one 
 
 from streamsvd.errors import InputError
 from streamsvd.runtime.location import Location
+from streamsvd.storage.outputs import note_input
 
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
@@ -192,6 +193,7 @@ def _describe(location: Location, encoding: str | None) -> InputFile:
             f"{location} is a zip archive or a workbook. Read an archive's files as "
             f"'zip://*::{location}', and save a workbook as CSV."
         )
+    note_input(location)
     return InputFile(location, size, found, version, encoding)
 
 

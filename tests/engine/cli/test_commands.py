@@ -114,6 +114,7 @@ def test_an_integer_edge_list_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 
+@pytest.mark.posix
 def test_ctrl_c_on_a_local_cluster_is_quiet_and_leaves_no_scratch():
     os.mkdir("scratch")
     line = "svd edges.txt -k 3 --solver rs-rsvd --power 100000 --dashboard --scratch scratch"

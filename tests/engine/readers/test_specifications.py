@@ -30,6 +30,7 @@ def test_zarr_2_without_a_fill_value(codecs, tmp_path):
         assert_array_equal(ss.open(tmp_path / "m.zarr").to_numpy(), stored[:])
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("codecs", [None, "auto"])
 def test_chunks_that_a_listing_misses_are_read(codecs, tmp_path):
     options = {"data": M, "chunks": (4, 5), "compressors": codecs}

@@ -125,6 +125,7 @@ def test_object_storage_with_placeholders(folder, s3):
         assert_array_equal(ss.open(f"{url}/new.zarr").to_numpy(), M)
 
 
+@pytest.mark.posix
 def test_wildcards_and_links_on_disk(folder, tmp_path):
     (tmp_path / "linked").symlink_to(folder / "parts")
     for source in tmp_path, folder / "parts" / "*", folder / "parts" / "**":

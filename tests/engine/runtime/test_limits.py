@@ -80,7 +80,7 @@ def test_slurm_bounds_the_default(monkeypatch, given):
     assert current_plan().memory_limit < 2 << 30
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="RAM disks are recognised on Linux")
+@pytest.mark.linux
 @pytest.mark.parametrize("name", ["ram", "ram/user/tmp", "link/tmp"])
 def test_scratch_anywhere_under_a_ram_disk_is_noticed(tmp_path, monkeypatch, name):
     (tmp_path / "ram/user/tmp").mkdir(parents=True)
@@ -134,7 +134,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.linux
 def test_four_calls_at_once_stay_within_the_limit(tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", FOUR_CALLS], cwd=tmp_path, text=True)
     values, kibibytes = map(json.loads, printed.splitlines())

@@ -83,6 +83,7 @@ ss.eigh(ss.open("A.zarr"), k=4, rng=0)
 """
 
 
+@pytest.mark.posix
 def test_a_killed_solve_resumes_and_another_is_refused(graphs, tmp_path):
     assert subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path).returncode == -9
     abandoned = set(os.listdir(tmp_path / "scratch"))

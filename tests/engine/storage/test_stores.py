@@ -184,6 +184,7 @@ def test_a_group_that_contains_a_store_is_not_one(tmp_path):
         write_numbers(tmp_path / "project.zarr", 2, overwrite=True)
 
 
+@pytest.mark.posix
 def test_a_link_is_written_through(tmp_path):
     (tmp_path / "disk").mkdir()
     (tmp_path / "link").symlink_to(tmp_path / "disk")
