@@ -30,7 +30,7 @@ def draw_figure(trial, path):
     from matplotlib import pyplot
 
     counts = np.arange(190, 521, 30)
-    model = LocalPCE([GaussianCopula(correlation) for correlation in (0.5, 0, -0.5)])
+    model = LocalPCE([GaussianCopula(r) for r in (0.5, 0, -0.5)], nuisances="by_arm")
     grid = [(m1, m0) for m1 in counts for m0 in counts]
     model.fit(trial, covariates=COVARIATES.split(), strata=grid, **ROLES)
     figure, axes = pyplot.subplots(1, 3, figsize=(13, 4), layout="constrained")

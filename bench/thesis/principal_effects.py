@@ -24,9 +24,9 @@ TABLE_3_1 = {
 COVERED_BY_THEORY = ("111", "211", "112")
 
 
-def fits(design, n, count, copula=COPULA, bandwidth=0.25, **options):
+def fits(design, n, count, copula=COPULA, bandwidth=0.25, nuisances="by_arm", **options):
     def effects(rng):
-        model = LocalPCE(copula, bandwidth, random_state=rng, **options)
+        model = LocalPCE(copula, bandwidth, nuisances=nuisances, random_state=rng, **options)
         return model.fit(draw(design, n, rng), strata=STRATA, **ROLES).effects_
 
     return replicate(effects, count)

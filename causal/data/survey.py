@@ -61,7 +61,7 @@ def survey(
     def combine(groups: dict[Key, Group], later: dict[Key, Group]) -> dict[Key, Group]:
         groups = groups.copy()
         for key, group in later.items():
-            groups[key] = _pooled(groups[key], group, seed, rate) if key in groups else group
+            groups[key] = pooled(groups[key], group, seed, rate) if key in groups else group
         if len(groups) > most_groups:
             some = ", ".join("/".join(map(show, key)) for key in list(groups)[:3])
             raise InputError(
@@ -79,7 +79,7 @@ def survey(
     return dict(sorted(groups.items()))
 
 
-def _pooled(a: Group, b: Group, seed: int, rate: float) -> Group:
+def pooled(a: Group, b: Group, seed: int, rate: float) -> Group:
     ranges = {
         name: (min(low, b.ranges[name][0]), max(high, b.ranges[name][1]))
         for name, (low, high) in a.ranges.items()

@@ -35,7 +35,7 @@ def bootstrap_errors(
         return np.asarray(np.std(numerators / densities, axis=0, ddof=1))
 
 
-def _weights(rows: Batch, fitted: ArmModels, replicate: int) -> Array:
+def poisson_weights(rows: Batch, fitted: ArmModels, replicate: int) -> Array:
     draws = rows.uniforms(fitted.folds.seed + BOOTSTRAP_STREAM + replicate)
     return np.searchsorted(_POISSON_CDF, draws).astype(float)
 
@@ -49,7 +49,7 @@ def _weighted_sums(fitted: ArmModels, count: int, block: Batch) -> tuple[Array, 
         variables = np.vstack([tile.design, tile.intermediate, tile.outcome])
         share = fitted.treated_share(tile)
         for replicate in range(count):
-            weights = _weights(rows, fitted, replicate)
+            weights = poisson_weights(rows, fitted, replicate)
             for arm in range(2):
                 grams[replicate, arm] += weighted_gram(variables, weights * (tile.arm == arm))
             information[replicate] += weighted_gram(tile.design, weights * share * (1 - share))
@@ -75,5 +75,5 @@ def _weighted_terms(
                 if fitted.outcome is None:
                     outcome = replicate.outcome_lines(tile, windows)
                 terms, _ = row_terms(tile, windows, replicate, share, outcome)
-                sums[:, index, copula, strata] += terms[:2] @ _weights(rows, fitted, index)
+                sums[:, index, copula, strata] += terms[:2] @ poisson_weights(rows, fitted, index)
     return sums

@@ -14,6 +14,7 @@ from .sums import CENTRES, NEARBY, NEARBY_BANDWIDTHS, SQUARED_WEIGHTS, WEIGHTS, 
 
 _LEAST_NEARBY = 5
 _FEW_EFFECTIVE_ROWS = 10
+_MISFIT, _THIN = "balance", "effective rows"
 
 
 def diagnose(arms: Arms, found: Estimates, strata: Array, spread: float) -> dict[str, Any]:
@@ -50,7 +51,12 @@ def diagnose(arms: Arms, found: Estimates, strata: Array, spread: float) -> dict
         for prefix, values in by_arm.items()
         for arm in (1, 0)
     }
-    return columns | {"reason": [reason(case) for case in np.ndindex(found.density.shape)]}
+    reasons = [reason(case) for case in np.ndindex(found.density.shape)]
+    # Under the models each balance has mean 1, and a relative error near 1 / sqrt(effective rows).
+    misfit = np.abs(balance - 1) > np.maximum(5 / np.sqrt(np.maximum(effective, 1)), 0.1)
+    thin = effective < _FEW_EFFECTIVE_ROWS
+    failures = [np.array(reasons) != "", misfit.any(axis=-1).ravel(), thin.any(axis=-1).ravel()]
+    return columns | {"reason": reasons, "failed": np.select(failures, ["", _MISFIT, _THIN], "")}
 
 
 def concerns(
@@ -63,11 +69,10 @@ def concerns(
         return f"{chosen.sum()} of {len(chosen)} strata, such as ({m1:g}, {m0:g})"
 
     kept = np.array(columns["reason"]) == ""
-    effective = np.array([columns["effective_rows_1"], columns["effective_rows_0"]])
     if not kept.all():
         reason = columns["reason"][kept.argmin()]
         yield OverlapWarning(f"No estimate for {first(~kept)}: {reason}.")
-    if (thin := kept & (effective.min(axis=0) < _FEW_EFFECTIVE_ROWS)).any():
+    if (thin := columns["failed"] == _THIN).any():
         yield OverlapWarning(
             f"An arm has fewer than {_FEW_EFFECTIVE_ROWS} effective rows in {first(thin)}, so "
             "their intervals are rough. A larger bandwidth uses more rows."
@@ -77,14 +82,11 @@ def concerns(
             f"{extreme:,} of {n_rows:,} rows have a propensity within {LEARNED_CLIP} of 0 or 1: "
             "the arms overlap poorly."
         )
-    # Under the models each balance has mean 1, and a relative error near 1 / sqrt(effective rows).
-    balance = np.array([columns["balance_1"], columns["balance_0"]])
-    misfit = np.abs(balance - 1) > np.maximum(5 / np.sqrt(np.maximum(effective, 1)), 0.1)
-    if (off := kept & misfit.any(axis=0)).any():
+    if (off := columns["failed"] == _MISFIT).any():
         yield BiasWarning(
             f"The rows found near {first(off)}, differ from what the models expect (see the "
-            "balance columns of diagnostics_). The normal model of the intermediate or the "
-            "propensity fits poorly; transform the intermediate or add terms to the covariates."
+            "balance columns of diagnostics_). The model of the intermediate or of the "
+            "propensity fits poorly there, as it does at a value that many rows share."
         )
     if shift is not None and shift > 1:
         yield BiasWarning(

@@ -26,12 +26,13 @@ class LocalPCE(CausalEstimator):
     """The effect of a binary treatment among units whose intermediate would be near (m1, m0).
 
     m1 and m0 are the values that a continuous intermediate would take with and without the
-    treatment. The estimate is consistent if the copula and the normal linear model of the
-    intermediate are right, and either the propensity or the outcome model is. It also assumes no
-    unmeasured confounding, overlap, and principal ignorability.
+    treatment. The estimate is consistent if the copula and the model of the intermediate are
+    right, and either the propensity or the outcome model is. It also assumes no unmeasured
+    confounding, overlap, and principal ignorability.
 
-    `fit` takes two passes, and two more for the bootstrap. It holds the sample, and sums whose
-    size does not depend on the number of rows.
+    `fit` takes two passes, and a third to fit flexible models to a table larger than the sample.
+    The bootstrap of linear models takes two more. It holds the sample, and sums whose size does
+    not depend on the number of rows.
 
     Parameters
     ----------
@@ -43,13 +44,15 @@ class LocalPCE(CausalEstimator):
         the intermediate's standard deviation; like a number, it gives intervals for the average
         effect over the kernel. "pointwise" is the residual standard deviation times ``n**-0.3``,
         which is small enough for intervals to cover the effect at the point itself.
-    nuisances : "by_arm" or "pooled"
-        Whether the linear models are fitted in each arm, or share slopes as in the thesis.
+    nuisances : "flexible", "by_arm" or "pooled"
+        "flexible" adds what the sample shows a need for: curves, rules and indices of the
+        covariates, a transform of the intermediate and of its noise, and a spread that varies.
+        The others are linear and normal: fitted by arm, or with shared slopes as in the thesis.
     propensity_model : scikit-learn estimator, str or float, optional
         A learner, a column of known or out-of-fold probabilities, or one known probability. The
-        default is logistic regression.
+        default is a logistic regression.
     outcome_model : scikit-learn estimator, optional
-        Fitted in each arm on the covariates and then the intermediate. The default is linear.
+        Fitted in each arm on the covariates and then the intermediate, in place of least squares.
     n_bootstrap : int
         Poisson bootstrap replicates for the standard errors; 0 gives analytic ones.
     level : float
@@ -67,8 +70,10 @@ class LocalPCE(CausalEstimator):
         ``m1, m0, estimate, se, lower, upper``, after ``copula`` if a sequence was given. A stratum
         outside the data has NaN.
     diagnostics_ : DataFrame
-        For the same rows: the window's real centre, each arm's effective rows and balance, and the
-        ``reason`` for a missing estimate.
+        For the same rows: the window's real centre, each arm's effective rows and balance, the
+        ``reason`` for a missing estimate, and the check that an estimate ``failed``.
+    models_ : DataFrame
+        For each arm: the intermediate's transform and noise, and the terms added to linear models.
     overlap_ : DataFrame
         Rows of each arm in 100 bins of the propensity.
     estimand_ : "localized" or "pointwise"
@@ -84,7 +89,7 @@ class LocalPCE(CausalEstimator):
         copula: Copula | Sequence[Copula],
         bandwidth: float | str = "localized",
         *,
-        nuisances: str = "by_arm",
+        nuisances: str = "flexible",
         propensity_model: Any = None,
         outcome_model: Any = None,
         n_bootstrap: int = 0,
@@ -146,7 +151,7 @@ class LocalPCE(CausalEstimator):
             study = Study.of(table, roles, settings, numeric=numeric, categorical=categorical)
             arms = Arms.of(study, settings, roles, treated)
             fit = fit_effects(study, arms, arms.default_strata() if pairs is None else pairs)
-        self._fit, self.nuisance_shift_ = fit, fit.nuisance_shift
+        self._fit, self.models_, self.nuisance_shift_ = fit, fit.models, fit.nuisance_shift
         self.effects_, self.diagnostics_, self.overlap_ = fit.effects, fit.diagnostics, fit.overlap
         self.estimand_, self.bandwidth_ = fit.estimand, fit.bandwidth
         self.outcome_, self.treatment_, self.intermediate_ = outcome, treatment, intermediate
@@ -165,6 +170,8 @@ class LocalPCE(CausalEstimator):
         shown = self.effects_.join(rows)
         if (self.diagnostics_.reason != "").any():
             shown = shown.join(self.diagnostics_.reason)
+        if (self.diagnostics_.failed != "").any():
+            shown = shown.join(self.diagnostics_.failed)
         parts = [
             f"{self.estimand_.capitalize()} principal causal effects of {self.treatment_} on "
             f"{self.outcome_}, by {self.intermediate_} if treated (m1) and if not (m0)",
@@ -173,6 +180,8 @@ class LocalPCE(CausalEstimator):
             f"Copula (assumed): {', '.join(map(str, settings.copulas))}",
             f"{self._rows_used()}, of which {self.overlap_.treated.sum():,} treated",
             f"Intervals: {100 * settings.level:g}%, {errors}",
+            "",
+            self.models_,
             "",
             shown,
         ]

@@ -15,7 +15,10 @@ from ..reporting import intervals
 from .bootstrap import bootstrap_errors
 from .copulas import Copula
 from .diagnostics import concerns, diagnose
+from .flexible import FlexibleModels
+from .flexible_sums import estimate_flexibly
 from .nuisances import ArmModels
+from .selection import choose_models
 from .settings import PCESettings
 from .setup import Arms
 from .sums import Estimates, Sums, block_sums, estimate
@@ -35,6 +38,7 @@ class PrincipalEffects:
     effects: pd.DataFrame
     diagnostics: pd.DataFrame
     overlap: pd.DataFrame
+    models: pd.DataFrame
     bandwidth: float
     nuisance_shift: float | None
     concerns: list[Warning]
@@ -52,18 +56,16 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
     centre, (unit, outcome_unit) = layout.standardized.centre[-2], layout.standardized.scale[-2:]
     bandwidth = _scaled_bandwidth(arms, built_in, unit)
     scaled = np.ascontiguousarray((strata[:, ::-1] - centre) / unit)
-    windows = [
-        arms.with_enough_nodes(StratumWindows(scaled, bandwidth, copula), built_in)
-        for copula in settings.copulas
-    ]
+    windows = [StratumWindows(scaled, bandwidth, copula) for copula in settings.copulas]
+    flexible = choose_models(arms, built_in) if settings.nuisances == "flexible" else None
     learns = is_learner(settings.propensity_model) or is_learner(settings.outcome_model)
     shares = [1, 0.25] if learns and arms.sampled else [1]
     fits = [arms.with_learners(built_in, share) for share in shares]
-    sums, fitted, (found, *poorer) = _sum_until_settled(study, arms, windows, fits)
-    se = found.se
-    if settings.n_bootstrap:
-        fitted = replace(fitted, alpha=fitted.alpha + found.alpha_step)
-        se = bootstrap_errors(study, windows, fitted, settings.n_bootstrap)
+    if flexible is None:
+        windows = [arms.with_enough_nodes(each, built_in) for each in windows]
+        sums, (found, *poorer) = _estimate_linearly(study, arms, windows, fits)
+    else:
+        sums, (found, *poorer) = estimate_flexibly(study, arms, windows, flexible, fits)
 
     labels: dict[str, Any] = dict(zip(("m1", "m0"), np.tile(strata.T, len(windows)), strict=True))
     if not isinstance(settings.copula, Copula):
@@ -72,7 +74,7 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
     diagnostics = labels | diagnose(arms, found, strata, spread)
     supported = np.array(diagnostics["reason"]) == ""
     units = np.where(supported, outcome_unit, np.nan)
-    results = intervals(found.effect.ravel() * units, se.ravel() * units, settings.level)
+    results = intervals(found.effect.ravel() * units, found.se.ravel() * units, settings.level)
     counts = dict(zip(("control", "treated"), sums["shares"].astype(int), strict=True))
     shift = None
     if poorer and supported.any():
@@ -86,6 +88,7 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
         effects=pd.DataFrame(labels | results),
         diagnostics=pd.DataFrame(diagnostics),
         overlap=pd.DataFrame({"propensity": (np.arange(100) + 0.5) / 100} | counts),
+        models=_described(arms, flexible),
         bandwidth=float(bandwidth * unit),
         nuisance_shift=shift,
         concerns=list(concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift)),
@@ -108,19 +111,43 @@ def _scaled_bandwidth(arms: Arms, fitted: ArmModels, unit: float) -> float:
     return 0.25 if bandwidth == "localized" else float(bandwidth) / float(unit)
 
 
-def _sum_until_settled(
+def _described(arms: Arms, models: FlexibleModels | None) -> pd.DataFrame:
+    """`LocalPCE.models_`."""
+    records = []
+    for position in (1, 0):
+        arm = models.arms[position] if models else None
+        logged = ["log"] if arm and arm.law.origin is not None else []
+        warped = ["spline"] if arm and len(arm.law.transform.knots) else []
+        records.append(
+            {
+                "arm": arms.layout.arms[position],
+                "transform": " and ".join(logged + warped) or "none",
+                "noise": "spline" if arm and len(arm.law.noise.knots) else "normal",
+                "spread_terms": len(arm.law.delta) - 1 if arm else 0,
+                "covariate_terms": arm.regressors.n_further if arm else 0,
+                "outcome_terms": arm.curve.size + len(arm.slopes) - 1 if arm else 0,
+                "propensity_terms": models.regressors.n_further if models else 0,
+            }
+        )
+    return pd.DataFrame(records)
+
+
+def _estimate_linearly(
     study: Study, arms: Arms, windows: list[StratumWindows], fits: list[ArmModels]
-) -> tuple[Sums, ArmModels, list[Estimates]]:
+) -> tuple[Sums, list[Estimates]]:
     """The last pass, repeated only if the sample's propensity was too far off to correct.
 
-    Returns the first fit's sums, that fit as they used it, and the estimates of every fit.
+    Returns the first fit's sums, and the estimates of every fit.
     """
     for _ in range(_MOST_NEWTON_PASSES):
         sums = study.total("effects", partial(block_sums, windows, fits))
         found = [estimate(*pair, arms.grams) for pair in zip(sums, fits, strict=True)]
-        step = found[0].alpha_step
+        step = found[0].step[: arms.layout.width]
         largest = np.abs(step * arms.reach).max()  # the change in one row's logit
         if largest < 0.5:
-            return sums[0], fits[0], found
+            if count := arms.settings.n_bootstrap:
+                fitted = replace(fits[0], alpha=fits[0].alpha + step)
+                found[0] = replace(found[0], se=bootstrap_errors(study, windows, fitted, count))
+            return sums[0], found
         fits = [replace(fit, alpha=fit.alpha + step / max(1, largest / 4)) for fit in fits]
     raise arms.layout.separation(step)

@@ -140,8 +140,10 @@ class ArmModels:
         )
         lines, fitted = np.empty((*points.shape[1:3], 2, 2)), np.empty((len(tile.arm), 2))
         for arm in range(2):
-            fitted[:, arm] = self._learned(arm, tile, tile.intermediate[None, :, None])[0, :, 0]
-            values = self._learned(arm, tile, points[arm])
+            fitted[:, arm] = self.learned_outcome(arm, tile, tile.intermediate[None, :, None])[
+                0, :, 0
+            ]
+            values = self.learned_outcome(arm, tile, points[arm])
             centre = (masses[arm] * points[arm]).sum(axis=-1)
             offsets = points[arm] - centre[..., None]
             leverage = masses[arm] * offsets
@@ -150,7 +152,7 @@ class ArmModels:
             lines[:, :, arm, 1] = slope
         return tile.outcome - fitted[own], lines
 
-    def _learned(self, arm: int, tile: Tile, points: Array) -> Array:
+    def learned_outcome(self, arm: int, tile: Tile, points: Array) -> Array:
         """The learner's outcome at `points` of shape (strata, rows, nodes)."""
         assert self.outcome is not None
         centre, scale = self.layout.standardized.centre, self.layout.standardized.scale

@@ -11,6 +11,8 @@ from ..reporting import draw_surface
 from .copulas import Copula
 from .fit import PrincipalEffects
 
+_FAILED = {"marker": "x", "color": "black", "s": 60, "zorder": 3, "label": "fails a check"}
+
 
 def surface(fit: PrincipalEffects, copula: Copula | None, ax: Any) -> Any:
     frames = _by_copula(fit, fit.effects)
@@ -23,6 +25,9 @@ def surface(fit: PrincipalEffects, copula: Copula | None, ax: Any) -> Any:
         raise InputError("A surface needs a grid of strata. Fit without `strata` to get one.")
     ax = engine.axes_or_new(ax)
     draw_surface(ax, grid.columns.to_numpy(), grid.index.to_numpy(), grid.to_numpy(), _label(fit))
+    if (failed := strata[_failed(fit, strata)]).size:
+        ax.scatter(failed.m0, failed.m1, **_FAILED)
+        ax.legend()
     ax.axline((grid.columns[0],) * 2, slope=1, color="0.3", linestyle=":", linewidth=1)
     ax.set(xlabel=_axis(fit, "m0"), ylabel=_axis(fit, "m1"), title=f"Copula {name}")
     return ax
@@ -68,13 +73,22 @@ def _slice(fit: PrincipalEffects, chosen: Any, ax: Any) -> Any:
     ax.axhline(0, color="0.3", linewidth=0.8)
     frames = _by_copula(fit, chosen.sort_values("m1", kind="stable"))
     nudge = 0.012 * np.ptp(chosen.m1.to_numpy())  # keeps the copulas' intervals apart
+    marked: list[tuple[float, float]] = []
     for position, (name, frame) in enumerate(frames.items()):
         x = frame.m1 + nudge * (position - (len(frames) - 1) / 2)
         reach = frame.upper - frame.estimate
         ax.errorbar(x, frame.estimate, reach, marker="o", markersize=4, capsize=2, label=name)
+        failed = _failed(fit, frame)
+        marked += zip(x[failed], frame.estimate[failed], strict=True)
+    if marked:
+        ax.scatter(*zip(*marked, strict=True), **_FAILED)
     ax.set_ylabel(engine.literal(f"{_label(fit)}, {100 * fit.settings.level:g}% interval"))
     ax.legend(title="copula")
     return ax
+
+
+def _failed(fit: PrincipalEffects, effects: Any) -> Array:
+    return np.asarray(fit.diagnostics.failed[effects.index] != "")
 
 
 def _by_copula(fit: PrincipalEffects, effects: Any) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class PCESettings(StudySettings):
             raise InputError(
                 f"bandwidth is {width!r}; give a positive number, 'localized' or 'pointwise'."
             )
-        engine.require_choice("nuisances", self.nuisances, ("by_arm", "pooled"))
+        engine.require_choice("nuisances", self.nuisances, ("flexible", "by_arm", "pooled"))
         engine.require_count("n_bootstrap", self.n_bootstrap, 2 if self.n_bootstrap else 0)
         normal_quantile(self.level)
         given = self.propensity_model

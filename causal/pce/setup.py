@@ -122,7 +122,7 @@ class Arms:
         if is_learner(learner := self.settings.propensity_model):
             # The arms may be sampled at different rates, which would tilt the probabilities.
             rate = share * min(len(group.sample) / group.count for group in self.groups)
-            rows = Batch.join(self._samples(0, rate))
+            rows = Batch.join(self.samples(0, rate))
             arm = rows.codes(layout.treatment, layout.arms)[:, None]
             learned = cross_fit(learner, layout.covariates, arm, rows, folds)
             fitted = replace(fitted, propensity=learned)
@@ -140,7 +140,7 @@ class Arms:
         """Double the quadrature's nodes until doubling no longer moves sums over sampled rows."""
         if windows.copula.family == GAUSSIAN:
             return windows
-        tile = self.layout(Batch.join(self._samples(32)))
+        tile = self.layout(Batch.join(self.samples(32)))
         means = fitted.beta @ tile.design
         strata = windows.strata[:: -(-len(windows.strata) // 32)]
 
@@ -184,9 +184,9 @@ class Arms:
 
     def _logistic(self) -> Array:
         """Near enough to the fit on all rows for the last pass's Newton step to close the gap."""
-        few = self._samples(2000, max(15_000, 50 * self.count**0.5) / self.count)
+        few = self.samples(2000, max(15_000, 50 * self.count**0.5) / self.count)
         if 2 * sum(map(len, few)) < sum(len(group.sample) for group in self.groups):
-            tile, weights = self._weighted(few)
+            tile, weights = self.weighted(few)
             alpha, converged = fit_logistic(tile.design, tile.arm, weights)
             share = expit(alpha @ tile.design)
             information = weighted_gram(tile.design, weights * share * (1 - share))
@@ -194,7 +194,7 @@ class Arms:
             variances = np.diag(np.linalg.inv(information + 1e-9 * np.eye(len(alpha))))
             if converged and (variances * self.reach**2).max() < 0.12**2:
                 return alpha
-        tile, weights = self._weighted([group.sample for group in self.groups])
+        tile, weights = self.weighted([group.sample for group in self.groups])
         # A sample can separate by chance where the table does not; the last pass undoes the ridge.
         ridge = np.append(0, np.full(self.layout.width - 1, 1.0)) if self.sampled else None
         alpha, converged = fit_logistic(tile.design, tile.arm, weights, ridge)
@@ -202,12 +202,12 @@ class Arms:
             raise self.layout.separation(alpha)
         return alpha
 
-    def _samples(self, least: int, rate: float = 0.0) -> list[Batch]:
+    def samples(self, least: int, rate: float = 0.0) -> list[Batch]:
         """From each arm's sample, that share of the arm's rows, or `least` if that is more."""
         seed = self.folds.seed
         return [g.sample.thinned(seed, max(round(rate * g.count), least)) for g in self.groups]
 
-    def _weighted(self, samples: list[Batch]) -> tuple[Tile, Array]:
+    def weighted(self, samples: list[Batch]) -> tuple[Tile, Array]:
         """The arms' samples together, with weights that undo unequal sampling rates."""
         tile = self.layout(Batch.join(samples))
         rates = np.array([len(s) / g.count for s, g in zip(samples, self.groups, strict=True)])

@@ -21,7 +21,7 @@ Sums = dict[str, Array]
 A, D, A_BY_NU, D_BY_NU, A_BY_ALPHA, A_BY_GAMMA, _ROW_TERMS = 0, 1, 2, 4, 6, 7, 9
 # Terms that are only added up.
 AA, AD, DD, A_BY_SD, D_BY_SD, A_BY_SLOPE = 0, 1, 2, 3, 5, 7
-CENTRES, WEIGHTS, SQUARED_WEIGHTS, NEARBY, _TOTALS = 9, 11, 13, 15, 17
+CENTRES, WEIGHTS, SQUARED_WEIGHTS, NEARBY, TOTALS = 9, 11, 13, 15, 17
 
 NEARBY_BANDWIDTHS = 3
 _CELLS_IN_A_TILE = 12_000
@@ -56,11 +56,11 @@ def row_terms(
     outcome: tuple[Array, Array],
     span: slice = slice(None),
 ) -> tuple[Array, Array]:
-    """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, _TOTALS)."""
+    """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, TOTALS)."""
     seen = tile.arm[span], tile.intermediate[span]
     window = windows(nuisances.beta @ tile.design[:, span], nuisances.sds, *seen)
     terms = engine.pool.empty((_ROW_TERMS, *window.shape[:2]), float)
-    totals = np.zeros((len(window), _TOTALS))
+    totals = np.zeros((len(window), TOTALS))
     fitted = share[span], outcome[0][span], np.ascontiguousarray(outcome[1][:, span])
     reach = NEARBY_BANDWIDTHS * windows.bandwidth
     _terms(window, windows.strata, reach, *seen, *fitted, terms, totals)
@@ -85,7 +85,7 @@ def _sums(copulas: Sequence[StratumWindows], nuisances: ArmModels, block: Batch)
         "extreme": np.zeros(1),
         "by_design": np.zeros((*cases, _ROW_TERMS, width)),
         "by_score": np.zeros((*cases, 2, size)),
-        "totals": np.zeros((*cases, _TOTALS)),
+        "totals": np.zeros((*cases, TOTALS)),
     }
     pieces, height = in_tiles(copulas), tile_height(copulas, nuisances)
     # What no stratum affects is done on long runs: every NumPy call passes the GIL between threads.
@@ -94,7 +94,9 @@ def _sums(copulas: Sequence[StratumWindows], nuisances: ArmModels, block: Batch)
         tile = nuisances.layout(rows)
         share, outcome = nuisances.treated_share(tile), nuisances.outcome_lines(tile, pieces[0][2])
         scores = _scores(tile, nuisances, share, outcome[0])
-        _add_overlap(tile, share, sums)
+        for name, counts in overlap_sums(tile, share).items():
+            sums[name] += counts
+        sums["logistic"] += weighted_gram(tile.design, share * (1 - share))
         sums["score"] += scores.sum(axis=1)
         sums["score_products"] += scores @ scores.T
         for position, (copula, strata, windows) in enumerate(pieces):
@@ -111,13 +113,13 @@ def _sums(copulas: Sequence[StratumWindows], nuisances: ArmModels, block: Batch)
 
 @dataclass(frozen=True)
 class Estimates:
-    """Arrays indexed (copula, stratum), in standardised units, and the Newton step for alpha."""
+    """Arrays indexed (copula, stratum), in standardised units, and the Newton step in theta."""
 
     effect: Array
     se: Array
     density: Array
     totals: Array
-    alpha_step: Array
+    step: Array
 
     def by_arm(self, term: int) -> Array:
         return self.totals[..., term : term + 2]
@@ -139,16 +141,24 @@ def estimate(sums: Sums, nuisances: ArmModels, grams: Array) -> Estimates:
     of_density = jacobian(np.zeros_like(alpha), D_BY_NU, D_BY_SD, np.zeros_like(gamma))
 
     inverse = nuisances.inverse_information(grams, sums["logistic"])
-    step = inverse @ sums["score"]
-    density = by_design[:, :, D, 0]
+    jacobians = np.stack([of_numerator, of_density], axis=2)
+    return corrected_ratio(by_design[:, :, : D + 1, 0], jacobians, inverse, sums)
+
+
+def corrected_ratio(plain: Array, jacobians: Array, inverse: Array, sums: Sums) -> Estimates:
+    """The summed numerators and densities are indexed (copula, stratum, A or D), as their
+    `jacobians` are. `inverse` is H^-1.
+    """
+    step, totals = inverse @ sums["score"], sums["totals"]
+    corrected, density = plain + jacobians @ step, plain[..., D]
     with np.errstate(all="ignore"):  # a stratum far from the data has no density
-        effect = (by_design[:, :, A, 0] + of_numerator @ step) / (density + of_density @ step)
-        loading = (of_numerator - effect[..., None] * of_density) @ inverse
+        effect = corrected[..., A] / corrected[..., D]
+        loading = (jacobians[:, :, A] - effect[..., None] * jacobians[:, :, D]) @ inverse
         crossed = sums["by_score"][:, :, A] - effect[..., None] * sums["by_score"][:, :, D]
         variance = totals[..., AA] - 2 * effect * totals[..., AD] + effect**2 * totals[..., DD]
         variance += (loading * (2 * crossed + loading @ sums["score_products"])).sum(axis=-1)
         se = standard_errors(variance) / density
-    return Estimates(effect, se, density, totals, step[: nuisances.layout.width])
+    return Estimates(effect, se, density, totals, step)
 
 
 def _products(terms: Array, columns: Array) -> Array:
@@ -171,11 +181,11 @@ def _scores(tile: Tile, nuisances: ArmModels, share: Array, residual: Array) -> 
     return scores
 
 
-def _add_overlap(tile: Tile, share: Array, sums: Sums) -> None:
-    sums["logistic"] += weighted_gram(tile.design, share * (1 - share))
+def overlap_sums(tile: Tile, share: Array) -> Sums:
+    """Each arm's rows in 100 bins of the propensity, and the rows with an extreme one."""
     bins = 100 * tile.arm + np.minimum(100 * share, 99).astype(np.intp)
-    sums["shares"] += np.bincount(bins, minlength=200).reshape(2, 100)
-    sums["extreme"] += np.count_nonzero((share <= LEARNED_CLIP) | (share >= 1 - LEARNED_CLIP))
+    extreme = np.count_nonzero((share <= LEARNED_CLIP) | (share >= 1 - LEARNED_CLIP))
+    return {"shares": np.bincount(bins, minlength=200).reshape(2, 100), "extreme": np.r_[extreme]}
 
 
 @engine.kernel(fastmath={"contract"})

@@ -68,6 +68,17 @@ class StratumWindows:
         return window, masses
 
 
+def conditional_masses(copula: Copula, scores: Array, grid: Array) -> Array:
+    """For each of one arm's normal `scores`, the chances of the other's on an even `grid`."""
+    if copula.family == GAUSSIAN:
+        squares = (grid - copula.parameter * scores[:, None]) ** 2 / (1 - copula.parameter**2)
+        masses = np.exp(-np.minimum(squares, 400) / 2)
+    else:
+        masses = _density_table(copula.family, copula.parameter, scores, grid)
+        masses = np.maximum(masses * np.exp(-(grid**2) / 2), _TINY)
+    return np.asarray(masses / masses.sum(axis=1, keepdims=True))
+
+
 @cache
 def gauss_hermite(count: int) -> tuple[Array, Array]:
     abscissae, weights = np.polynomial.hermite_e.hermegauss(count)
@@ -154,6 +165,17 @@ def _densities(
         whole = -math.expm1(-theta)
         for k in range(len(out)):
             out[k] = theta * whole * factor * others[1, k] / (whole - argument * others[0, k]) ** 2
+
+
+@engine.kernel
+def _density_table(family: int, theta: float, scores: Array, grid: Array) -> Array:
+    others, table = np.empty((2, len(grid))), np.empty((len(scores), len(grid)))
+    for node in range(len(grid)):
+        others[0, node], others[1, node] = _margin(family, theta, grid[node])
+    for row in range(len(scores)):
+        argument, factor = _margin(family, theta, scores[row])
+        _densities(family, theta, argument, factor, others, table[row])
+    return table
 
 
 @engine.kernel(fastmath={"contract", "reassoc"})

@@ -46,7 +46,7 @@ class Dictionary:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialIndex:
     """An index with `weights` for the dictionary's matrix, `fitted` of which were free."""
 
     dictionary: Dictionary
@@ -75,10 +75,14 @@ class Trial:
 
 
 class IndexSearch:
-    """Over the functions of each of the `choices` of axes: the linear ones, and any curved ones."""
+    """Over the functions of each of the `choices` of axes: the linear ones, and any curved ones.
 
-    def __init__(self, choices: Sequence[Sequence[Axis]], sample: Batch) -> None:
-        self._sample = sample
+    `spanned` says whether the regression has curves already. If not, a curved prediction brings
+    the noise that it was fitted to.
+    """
+
+    def __init__(self, choices: Sequence[Sequence[Axis]], sample: Batch, spanned: bool) -> None:
+        self._sample, self._spanned = sample, spanned
         self._dictionaries = [Dictionary.of(axes, sample) for axes in choices]
 
     def best(self, fit: Projection, unexplained: Array) -> Iterator[tuple[Index, Gain, float]]:
@@ -99,19 +103,18 @@ class IndexSearch:
         for trial, found in (self._turned(fit, *pair) for pair in trials):
             yield trial.column(), found, _price(trial) + 4
 
-    def _starts(self, fit: Projection, unexplained: Array) -> Iterator[Trial]:
-        for dictionary in self._dictionaries:
+    def _starts(self, fit: Projection, unexplained: Array) -> Iterator[TrialIndex]:
+        for curved, dictionary in enumerate(self._dictionaries):
             weights = dictionary.matrix @ unexplained
-            yield Trial(dictionary, weights[:, -1])
-            if weights.shape[1] > 1:
-                leading = np.linalg.svd(weights[:, :-1], full_matrices=False)[0]
-                yield from (Trial(dictionary, column) for column in leading.T[:2])
+            fitted = len(weights) if curved and not self._spanned else 0
+            leading = np.linalg.svd(weights[:, :-1], full_matrices=False)[0].T[:2]
+            yield from (TrialIndex(dictionary, row, fitted) for row in (weights[:, -1], *leading))
         linear = self._dictionaries[0]
         for residuals in fit.residuals.T:
             values, vectors = np.linalg.eigh((linear.matrix * residuals) @ linear.matrix.T)
-            yield Trial(linear, vectors[:, np.abs(values).argmax()], 2 * len(values))
+            yield TrialIndex(linear, vectors[:, np.abs(values).argmax()], 2 * len(values))
 
-    def _turned(self, fit: Projection, trial: Trial, gain: Gain) -> tuple[Trial, Gain]:
+    def _turned(self, fit: Projection, trial: TrialIndex, gain: Gain) -> tuple[TrialIndex, Gain]:
         """Descend with the rest of the regression held, refit that, and repeat."""
         for round_ in range(4):
             if not gain.total:
@@ -128,7 +131,7 @@ class IndexSearch:
                 break
         return trial, gain
 
-    def _pruned(self, trial: Trial, covariance: Array) -> Trial:
+    def _pruned(self, trial: TrialIndex, covariance: Array) -> TrialIndex:
         """Without the axes whose weights could be noise, each of which blurs the index."""
         sieve, rotation = trial.dictionary.sieve, trial.dictionary.rotation
         weights, covariance = rotation @ trial.weights, rotation @ covariance @ rotation.T
@@ -143,11 +146,11 @@ class IndexSearch:
         return replace(trial, dictionary=dictionary, weights=dictionary.matrix @ trial.values)
 
 
-def _price(trial: Trial) -> float:
+def _price(trial: TrialIndex) -> float:
     return 1.5 * trial.fitted
 
 
-def _worth(scored: tuple[Trial, Gain]) -> float:
+def _worth(scored: tuple[TrialIndex, Gain]) -> float:
     return scored[1].total - noise_limit(scored[1].scores.size) - _price(scored[0])
 
 
@@ -159,7 +162,7 @@ def _axis(values: Array, shares: Sequence[float]) -> Axis:
     return Axis("", 2, (low, *inner, high))
 
 
-def _least_gain(trial: Trial, residuals: Array) -> float:
+def _least_gain(trial: TrialIndex, residuals: Array) -> float:
     """The gain if the regression explained none of the curve, which is quick to find."""
     values = trial.values
     curve = _axis(values, _TESTED_KNOTS).at(values).dense()
@@ -167,17 +170,19 @@ def _least_gain(trial: Trial, residuals: Array) -> float:
     return float(np.sum(scores * (pseudo_inverse(curve.T @ curve) @ scores)))
 
 
-def _step_along(trial: Trial, residuals: Array) -> Trial:
+def _step_along(trial: TrialIndex, residuals: Array) -> TrialIndex:
     """A soft step where the residuals change most along the index."""
     values = trial.values
     order, width = np.argsort(values), max(len(values) // 8, 1)
     sums = np.cumsum(residuals[order], axis=0)
     changes = ((sums[2 * width :] - 2 * sums[width:-width] + sums[: -2 * width]) ** 2).sum(axis=1)
     scale, middle = 6 / values.std(), values[order[width + changes.argmax()]]
-    return Trial(trial.dictionary, scale * trial.weights, len(trial.weights), True, -scale * middle)
+    return TrialIndex(
+        trial.dictionary, scale * trial.weights, len(trial.weights), True, -scale * middle
+    )
 
 
-def _descend(trial: Trial, target: Array) -> tuple[Trial, Array]:
+def _descend(trial: TrialIndex, target: Array) -> tuple[TrialIndex, Array]:
     """A few Gauss-Newton steps, and the weights' covariance. Terms in the dictionary are free."""
     matrix = trial.dictionary.matrix
     target = target - target.mean()
@@ -192,7 +197,7 @@ def _descend(trial: Trial, target: Array) -> tuple[Trial, Array]:
         solved = (inverse * scales) @ cross
         return solved, inverse * scales, float(solved @ cross)
 
-    def linearised(trial: Trial) -> tuple[Array, Array, float]:
+    def linearised(trial: TrialIndex) -> tuple[Array, Array, float]:
         """Columns for the curve's own parameters, its slope, and what it explains."""
         values = trial.values
         if trial.step:
@@ -226,7 +231,7 @@ def _descend(trial: Trial, target: Array) -> tuple[Trial, Array]:
     return trial, across.T @ covariance @ across
 
 
-def _sharpened(trial: Trial, shift: float, growth: float) -> Trial:
+def _sharpened(trial: TrialIndex, shift: float, growth: float) -> TrialIndex:
     """A step keeps a few rows on its slope for each weight, as nothing else could place it."""
     distances = np.abs(trial.values + shift)
     count = min(2 * len(trial.weights) + 4, len(distances) - 1)

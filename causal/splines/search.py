@@ -50,10 +50,10 @@ class Formula:
         return replace(self, terms=self.terms | terms)
 
 
-class Candidate(NamedTuple):
+class Addition(NamedTuple):
     """A column to learn, or a term with its intervals. `price` is what its search could gain."""
 
-    addition: Box | Index | tuple[Term, int]
+    content: Box | Index | tuple[Term, int]
     gain: Gain
     price: float
 
@@ -72,21 +72,21 @@ def grow(
     fit = Projection(formula.sieve(sample), targets)
     given = fit.design.size
     boxes = BoxSearch(_features(formula.variables, sample), sample)
-    indices = _index_search(formula.variables, sample)
+    indices = _index_search(formula, sample)
     for _ in range(_MOST_ROUNDS):
         if not fit.residuals.size:
             break
         candidates = list(_candidates(formula, sample, fit, fit.unexplained(given), boxes, indices))
         for candidate in sorted(candidates, key=lambda candidate: -candidate.worth):
             if candidate.worth > 0 and candidate.gain.total:
-                larger, rows, term = _added(formula, sample, candidate.addition, index_intervals)
+                larger, rows, term = _added(formula, sample, candidate.content, index_intervals)
                 if larger.sieve.size <= room and fit.held_out(candidate.gain) > candidate.price:
                     break
         else:
             break
         formula, sample = larger, rows
         fit.extend(replace(formula, terms=term).sieve(sample))
-        if isinstance(candidate.addition, Index) and not candidate.addition.step:
+        if isinstance(candidate.content, Index) and not candidate.content.step:
             boxes = BoxSearch(_features(formula.variables, sample), sample)
     return formula
 
@@ -98,21 +98,21 @@ def _candidates(
     unexplained: Array,
     boxes: BoxSearch,
     indices: IndexSearch | None,
-) -> Iterator[Candidate]:
-    def splines(term: Term, count: int) -> Iterator[Candidate]:
+) -> Iterator[Addition]:
+    def splines(term: Term, count: int) -> Iterator[Addition]:
         sieve = replace(formula, terms={term: count}).sieve
         fills = all(formula.variables[j].n_values >= 4 * count for j in term if count > 1)
         fills &= count <= formula.most_intervals
         if fills and sieve.size <= min(_MOST_TERM_COLUMNS, len(sample) // 20):
             price = 2 * len(term) * np.log(len(formula.variables)) + 2
-            yield Candidate((term, count), fit.gain(sieve(sample)), price)
+            yield Addition((term, count), fit.gain(sieve(sample)), price)
 
     for term, count in formula.terms.items():
         if len(term) == 1 and count < 2 and formula.variables[term[0]].nuisance_axis(1).size > 2:
             yield from splines(term, count + 1)
     if found := boxes.best(fit, unexplained):
         box, gain = found
-        yield (candidate := Candidate(box, gain, boxes.price * len(box.cuts)))
+        yield (candidate := Addition(box, gain, boxes.price * len(box.cuts) + 4))
         # Rules would fit a smooth surface too, but only a great many of them.
         names = {name for name, _ in box.features}
         term = tuple(j for j, variable in enumerate(formula.variables) if variable.name in names)
@@ -121,7 +121,7 @@ def _candidates(
             for finer in (0, 1, 2) if now is None else (2 * now or 1, 4 * now or 2):
                 yield from splines(term, finer)
     if indices is not None:
-        yield from (Candidate(*found) for found in indices.best(fit, unexplained))
+        yield from (Addition(*found) for found in indices.best(fit, unexplained))
 
 
 def _added(
@@ -155,10 +155,10 @@ def _features(variables: Sequence[Variable], sample: Batch) -> list[Feature]:
     return features
 
 
-def _index_search(variables: Sequence[Variable], sample: Batch) -> IndexSearch | None:
+def _index_search(formula: Formula, sample: Batch) -> IndexSearch | None:
     usable = [
         variable
-        for variable in variables
+        for variable in formula.variables
         if _features([variable], sample) and variable.nuisance_axis(0).size <= _MOST_LEVELS
     ]
     if len(usable) < 2:
@@ -169,4 +169,4 @@ def _index_search(variables: Sequence[Variable], sample: Batch) -> IndexSearch |
         if sum(axis.size - 1 for axis in curved) <= min(_MOST_CURVED_FUNCTIONS, len(sample) // 30):
             choices += [curved] if curved != choices[0] else []
             break
-    return IndexSearch(choices, sample)
+    return IndexSearch(choices, sample, spanned=all(formula.terms.values()))

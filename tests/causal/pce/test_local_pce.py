@@ -89,7 +89,7 @@ def test_standard_errors_equal_the_effect_of_repeating_each_row(copula, nuisance
 
 def test_one_right_model_is_enough():
     for design in ("111", "211", "112"):
-        assert_near(fit(rows(250_000, design)), TRUTH[design[2]])
+        assert_near(fit(rows(250_000, design), nuisances="by_arm"), TRUTH[design[2]])
     wrong = fit(rows(250_000, "212"), nuisances="pooled")
     assert (np.abs(wrong.effects_.estimate - TRUTH["2"]) > 0.9).all()
 
@@ -148,7 +148,9 @@ def test_the_bootstrap_agrees_with_the_sandwich():
 
 def test_a_small_sample_is_corrected_by_the_last_pass():
     table = rows(100_000, "112")
-    sampled, whole = numbers(fit(table, sample_size=7000)), numbers(fit(table))
+    sampled, whole = (
+        numbers(fit(table, nuisances="by_arm", sample_size=size)) for size in (7000, 200_000)
+    )
     assert (np.abs(sampled[:, 0] - whole[:, 0]) < 0.3 * whole[:, 1]).all()
     pooled = fit(table, nuisances="pooled").effects_
     assert (np.abs(pooled.estimate - by_quadrature(table)) < 0.1 * pooled.se).all()
@@ -203,7 +205,7 @@ def test_a_known_propensity():
 def test_only_a_wrong_model_of_the_intermediate_is_warned_of():
     assert "Warning" not in fit(rows(20_000)).summary()
     with pytest.warns(BiasWarning, match="fits poorly"):
-        fit(rows(20_000, "121"))
+        fit(rows(20_000, "121"), nuisances="by_arm")
 
 
 def test_results_are_in_the_units_of_the_data():

@@ -1,0 +1,238 @@
+"""The law of the intermediate in one arm, and its maximum likelihood fit.
+
+With g and H increasing, H((g(M) - mean) / sd) is standard normal. The mean and the logarithm of
+the sd are linear in their columns. g transforms the intermediate, and H the noise.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from streamsvd.engine import Array
+
+from ..data.features import pseudo_inverse
+
+#: The step of every numerical derivative. All quantities are standardised.
+NUDGE = 1e-6
+_KNOT_SHARES = np.array([0.005, 0.04, 0.13, 0.3, 0.5, 0.7, 0.87, 0.96, 0.995])
+_MOST_STEPS = 40
+# At a bound or a tie, the likelihood would raise a log slope without end.
+_STEEPEST = 6
+_GOLDEN = (5**0.5 - 1) / 2
+_LOG_SD_LIMITS = (-9, 5)
+
+
+@dataclass(frozen=True)
+class Warp:
+    """An increasing function, whose log slope is linear between `knots` and constant beyond.
+
+    At the middle knot it is 0 with slope 1; `parameters` are the log slopes at the others. With
+    no knots it is the identity.
+    """
+
+    knots: Array
+    parameters: Array
+
+    @classmethod
+    def identity(cls) -> "Warp":
+        return cls(np.empty(0), np.empty(0))
+
+    def on(self, knots: Array) -> "Warp":
+        """With the same slopes on more knots."""
+        logs = np.interp(knots, self.knots, self._logs) if len(self.knots) else 0 * knots
+        return Warp(knots, np.delete(logs, len(knots) // 2))
+
+    def __call__(self, x: Array) -> tuple[Array, Array | float]:
+        """The values, and the log slopes."""
+        if not len(self.knots):
+            return x, 0.0
+        cell = np.searchsorted(self.knots, x)
+        start, value, log, growth = (part[cell] for part in self._cells)
+        rise = growth * (x - start)
+        return value + np.exp(log) * np.expm1(rise) / growth, log + rise
+
+    def inverse(self, y: Array) -> Array:
+        if not len(self.knots):
+            return y
+        starts, values, logs, growths = self._cells
+        cell = np.searchsorted(values[1:], y)
+        growth = growths[cell]
+        rise = np.log1p(growth * (y - values[cell]) * np.exp(-logs)[cell])
+        return np.asarray(starts[cell] + rise / growth)
+
+    @property
+    def _logs(self) -> Array:
+        return np.insert(self.parameters.clip(-_STEEPEST, _STEEPEST), len(self.knots) // 2, 0)
+
+    @cached_property
+    def _cells(self) -> Array:
+        """For each cell, outer ones too: its start, the value and log slope there, its growth."""
+        logs, widths = self._logs, np.diff(self.knots)
+        growth = np.pad(np.diff(logs) / widths, 1)
+        growth[np.abs(growth) < 1e-30] = 1e-30
+        rises = np.exp(logs[:-1]) * np.expm1(growth[1:-1] * widths) / growth[1:-1]
+        values = np.append(0, np.cumsum(rises))
+        starts = np.array([self.knots, values - values[len(values) // 2], logs])
+        return np.vstack([np.column_stack([starts[:, 0], starts]), growth])
+
+
+class Intermediates(NamedTuple):
+    """Intermediates, with the columns of their mean and of their log sd: shapes (count, rows)."""
+
+    row_numbers: Array
+    values: Array
+    mean_columns: Array
+    spread_columns: Array
+
+
+@dataclass(frozen=True)
+class Law:
+    """g is `transform`, after the logarithm of the distance from `origin` if there is one."""
+
+    beta: Array
+    delta: Array
+    transform: Warp
+    noise: Warp
+    origin: float | None = None
+
+    @classmethod
+    def normal(cls, seen: Intermediates, origin: float | None = None) -> "Law":
+        """Least squares, with a constant spread. The first of each set of columns is 1."""
+        delta, columns = np.zeros(len(seen.spread_columns)), seen.mean_columns
+        law = cls(np.empty(0), delta, Warp.identity(), Warp.identity(), origin)
+        values = law.transformed(seen.values)[0]
+        beta = pseudo_inverse(columns @ columns.T) @ (columns @ values)
+        delta[0] = np.log(max(np.std(values - beta @ columns), 1e-6))
+        return replace(law, beta=beta)
+
+    @property
+    def n_shapes(self) -> int:
+        return len(self.transform.parameters) + len(self.noise.parameters)
+
+    @property
+    def is_transformed(self) -> bool:
+        return self.origin is not None or len(self.transform.knots) > 0
+
+    def moved(self, step: Array) -> "Law":
+        """The parameters are beta, delta, and those of the transform and of the noise."""
+        beta, delta, shapes = np.split(step, np.cumsum([len(self.beta), len(self.delta)]))
+        return replace(self.reshaped(shapes), beta=self.beta + beta, delta=self.delta + delta)
+
+    def reshaped(self, step: Array) -> "Law":
+        transform, noise = (
+            Warp(warp.knots, warp.parameters + part) if part.any() else warp
+            for warp, part in zip(
+                (self.transform, self.noise),
+                np.split(step, [len(self.transform.parameters)]),
+                strict=True,
+            )
+        )
+        return replace(self, transform=transform, noise=noise)
+
+    def placed(self, seen: Intermediates) -> tuple[Array, Array]:
+        """Each row's mean and log sd."""
+        log_sd = np.clip(self.delta @ seen.spread_columns, *_LOG_SD_LIMITS)
+        return self.beta @ seen.mean_columns, log_sd
+
+    def transformed(self, values: Array) -> tuple[Array, Array | float]:
+        """g, and its log slope."""
+        if self.origin is None:
+            return self.transform(values)
+        logs = np.log(np.maximum(values - self.origin, 1e-300))
+        warped, log_slope = self.transform(logs)
+        return warped, log_slope - logs
+
+    def normal_scores(self, values: Array, mean: Array, log_sd: Array) -> tuple[Array, Array]:
+        """With the log density, less a constant."""
+        warped, outer_slope = self.transformed(values)
+        scores, inner_slope = self.noise((warped - mean) * np.exp(-log_sd))
+        return scores, outer_slope + inner_slope - log_sd - scores**2 / 2
+
+    def quantiles(self, scores: Array, mean: Array, log_sd: Array) -> Array:
+        """The intermediate of each row at each normal score, shared or its own: (rows, scores)."""
+        warped = mean[:, None] + np.exp(log_sd)[:, None] * self.noise.inverse(scores)
+        found = self.transform.inverse(warped)
+        return found if self.origin is None else self.origin + np.exp(np.minimum(found, 30))
+
+    def likelihood(self, seen: Intermediates) -> float:
+        with np.errstate(all="ignore"):  # a wild trial step is just unlikely
+            total = self.normal_scores(seen.values, *self.placed(seen))[1].sum()
+        return float(total) if np.isfinite(total) else -np.inf
+
+    def scores(self, seen: Intermediates) -> Array:
+        """The derivatives of each row's log density: shape (parameters, rows)."""
+        mean, log_sd = self.placed(seen)
+        here = self.normal_scores(seen.values, mean, log_sd)[1]
+
+        def slope(law: Law, mean: Array, log_sd: Array) -> Array:
+            return np.asarray((law.normal_scores(seen.values, mean, log_sd)[1] - here) / NUDGE)
+
+        by_mean = seen.mean_columns * slope(self, mean + NUDGE, log_sd)
+        by_spread = seen.spread_columns * slope(self, mean, log_sd + NUDGE)
+        shapes = (slope(self.reshaped(s), mean, log_sd) for s in NUDGE * np.eye(self.n_shapes))
+        return np.vstack([by_mean, by_spread, *shapes])
+
+    def information(self, seen: Intermediates) -> Array:
+        """Fisher's, from two quantiles of each row that the rows spread evenly between them.
+
+        The rows' own scores would not do: that of a row alone in its level is 0.
+        """
+        shares = (seen.row_numbers[:, None] * _GOLDEN + [0.25, 0.75]) % 1
+        drawn = self.quantiles(ndtri(np.clip(shares, 1e-4, 1 - 1e-4)), *self.placed(seen))
+        first, second = (self.scores(seen._replace(values=values)) for values in drawn.T)
+        return np.asarray((first @ first.T + second @ second.T) / 2)
+
+    def ascent(self, seen: Intermediates, information: Array | None = None) -> tuple[Array, float]:
+        """A step of Fisher scoring, and twice the gain that it promises.
+
+        It is damped until no log slope moves far: a law knows little of a tail that it lacks.
+        """
+        total = self.scores(seen).sum(axis=1)
+        information = self.information(seen) if information is None else information
+        shapes = np.arange(len(total)) >= len(total) - self.n_shapes
+        for damping in 4.0 ** np.arange(12):
+            step = pseudo_inverse(information + np.diag(damping * shapes)) @ total
+            if np.abs(step * shapes).max() <= 0.7:
+                break
+        return step, float(step @ total)
+
+    def fitted(self, seen: Intermediates, tolerance: float = 0.3) -> "Law":
+        law, reached = self, self.likelihood(seen)
+        for count in range(_MOST_STEPS):
+            if count % 3 == 0:  # it costs two steps, and changes slowly
+                information = law.information(seen)
+            step, promised = law.ascent(seen, information)
+            if promised < tolerance:
+                break
+            # The top of the parabola that has the promised slope, and the full step's gain.
+            gained = law.moved(step).likelihood(seen) - reached
+            best = np.clip(promised / 2 / max(promised - gained, 1e-9), 0.1, 2)
+            for share in (best, 1, best / 4, best / 30):
+                if (found := (trial := law.moved(share * step)).likelihood(seen)) > reached:
+                    break
+            else:
+                break
+            law, reached = trial, found
+        return law
+
+    def richer(self, seen: Intermediates) -> "list[Law]":
+        """This law with more knots in either warp, at quantiles of what that warp is given."""
+        values = replace(self, transform=Warp.identity()).transformed(seen.values)[0]
+        mean, log_sd = self.placed(seen)
+        errors = (self.transform(values)[0] - mean) * np.exp(-log_sd)
+        laws = []
+        for stride in (4, 2, 1):
+            knots = np.unique(np.quantile(values, _KNOT_SHARES[::stride]))
+            if len(knots) > max(len(self.transform.knots), 2):
+                warp = self.transform.on(knots)
+                # The new warp is 0 at another place, which the mean's constant makes up for.
+                shift = np.median(warp(values)[0] - self.transform(values)[0])
+                beta = self.beta + shift * (np.arange(len(self.beta)) == 0)
+                laws.append(replace(self, transform=warp, beta=beta))
+            knots = np.unique(np.quantile(errors, _KNOT_SHARES[::stride]))
+            if len(knots) > max(len(self.noise.knots), 2):
+                laws.append(replace(self, noise=self.noise.on(knots - knots[len(knots) // 2])))
+        return laws

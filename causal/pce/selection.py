@@ -1,0 +1,196 @@
+"""Choosing Loc.PCE's models from the sample. They stay linear and normal without evidence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from streamsvd.engine import Array
+
+from ..data.features import fit_logistic, pseudo_inverse
+from ..data.rows import Batch
+from ..data.survey import pooled
+from ..splines.projection import Projection, noise_limit
+from ..splines.search import Formula, grow
+from ..splines.sparse_rows import SparseRows
+from ..splines.variables import Variable
+from .flexible import Curve, FlexibleArm, FlexibleModels, Regressors
+from .law import Intermediates, Law
+from .nuisances import ArmModels, Tile
+from .setup import Arms
+
+_ALL = Regressors(slice(None))
+# Added to a test's limit, since a fit makes a dozen of them.
+_MARGIN = 6.0
+# Any further column costs the closed forms, and a gain this small brings no bias to speak of.
+_LEAST_GAIN = 20.0
+_ROWS_PER_COLUMN = 15
+_INDEX_INTERVALS = 3
+
+
+def choose_models(arms: Arms, linear: ArmModels) -> FlexibleModels | None:
+    """Fitted to the sample; None if the `linear` models will do."""
+    layout, seed = arms.layout, arms.folds.seed
+    rate = max(
+        20_000 / arms.count, min(25 / arms.count**0.5, 1_500_000 / layout.width / arms.count)
+    )
+    rate = min(rate, *(len(group.sample) / group.count for group in arms.groups))
+    both = Batch.join(arms.samples(0, rate))
+    whole = replace(pooled(*arms.groups, seed, 1.0), pieces=[both])
+    names = dict.fromkeys(name for name, _ in layout.covariates)
+    variables = [v for name in names if (v := Variable.of(name, whole, "auto")).varies]
+
+    regressors, alpha = _ALL, linear.alpha
+    if linear.propensity is None:
+        tile = layout(both)
+        # The log odds are in the design's span, and show the search where the index lies.
+        target = tile.arm - linear.treated_share(tile) + 0.2 * alpha @ tile.design
+        regressors = _grown(variables, tile, target[None])
+    chosen = []
+    for group, rows in zip(arms.groups, arms.samples(2000, rate), strict=True):
+        centre, scale = layout.standardized.centre[-2], layout.standardized.scale[-2]
+        origin = float(-centre / scale) if group.ranges[layout.intermediate][0] > 0 else None
+        chosen.append(
+            _chosen_arm(variables, layout(rows), origin, arms.settings.outcome_model is None)
+        )
+    models = FlexibleModels(linear, regressors, alpha, tuple(chosen))
+    return None if models.is_linear else _refitted(models, arms)
+
+
+def _refitted(models: FlexibleModels, arms: Arms) -> FlexibleModels:
+    """On the whole sample."""
+    alpha, fitted = models.alpha, []
+    if models.regressors.n_further:
+        tile, weights = arms.weighted([group.sample for group in arms.groups])
+        columns = models.regressors(tile)
+        # A learned rule may hold rows of one arm only.
+        alpha = fit_logistic(columns, tile.arm, weights, 0.1 * (np.arange(len(columns)) > 0))[0]
+    for arm, group in zip(models.arms, arms.groups, strict=True):
+        seen = arm.observed(tile := arms.layout(group.sample))
+        gamma = _least_squares(arm.outcome_columns(seen), tile.outcome)
+        fitted.append(replace(arm, law=arm.law.fitted(seen, 0.01), gamma=gamma))
+    return replace(models, alpha=alpha, arms=tuple(fitted))
+
+
+def _chosen_arm(
+    variables: Sequence[Variable], tile: Tile, origin: float | None, with_outcome: bool
+) -> FlexibleArm:
+    """`origin` is where the intermediate is 0, if it is always above that."""
+    values, design, room = tile.intermediate, tile.design, len(tile.arm) // _ROWS_PER_COLUMN
+    # A first look allows for curved means and uneven spreads, which could pass for a transform.
+    squares = np.minimum(design[1:] ** 2, 16) if 3 * len(design) < room else design[:0]
+    rough = Intermediates(
+        tile.rows.index,
+        values,
+        np.vstack([design, squares]),
+        design if len(squares) else design[:1],
+    )
+    law = _chosen_law(rough, origin)
+    targets = law.transformed(values)[0][None]
+    if with_outcome:
+        bends = np.vstack([values, _chosen_curve(tile, rough.mean_columns, law)(values)])
+        columns = np.vstack([bends, rough.mean_columns])
+        bent = _least_squares(columns, tile.outcome)[: len(bends)] @ bends
+        targets = np.vstack([tile.outcome - bent, targets])
+    regressors = _grown(variables, tile, targets)
+    columns = regressors(tile)
+
+    warped = law.transformed(values)[0]
+    spread = _chosen_spread(variables, tile, warped - _least_squares(columns, warped) @ columns)
+    law = _chosen_law(Intermediates(tile.rows.index, values, columns, spread(tile)), origin)
+    curve, slopes = Curve((values.min(), values.max())), np.zeros(1, np.intp)
+    if with_outcome:
+        curve = _chosen_curve(tile, columns, law)
+        given = np.vstack([columns, values, curve(values)])
+        slopes = _chosen_rows(given, design * values, tile.outcome)
+    return FlexibleArm(regressors, spread, law, slopes, curve, np.empty(0))
+
+
+def _chosen_law(seen: Intermediates, origin: float | None) -> Law:
+    law = Law.normal(seen).fitted(seen)
+    if origin is not None:
+        logged = Law.normal(seen, origin).fitted(seen)
+        law = logged if 2 * (logged.likelihood(seen) - law.likelihood(seen)) > _MARGIN else law
+
+    def price(trial: Law) -> float:
+        return noise_limit(trial.n_shapes - law.n_shapes) + _MARGIN
+
+    most = len(seen.values) // (2 * _ROWS_PER_COLUMN)
+    while richer := [trial for trial in law.richer(seen) if trial.n_shapes <= most]:
+        # Score tests pick what to try, and the likelihood ratio decides.
+        promises = [trial.ascent(seen)[1] - price(trial) for trial in richer]
+        trials = [richer[j].fitted(seen) for j in np.argsort(promises)[-2:] if promises[j] > 0]
+        gains = [2 * (t.likelihood(seen) - law.likelihood(seen)) - price(t) for t in trials]
+        if max(gains, default=0) <= 0:
+            break
+        law = trials[int(np.argmax(gains))]
+    return law
+
+
+def _chosen_spread(variables: Sequence[Variable], tile: Tile, residuals: Array) -> Regressors:
+    sizes = np.abs(residuals) / np.abs(residuals).mean()
+    linear = _chosen_rows(tile.design[:1], tile.design, sizes)
+    seen = Intermediates(tile.rows.index, residuals, tile.design[:1], tile.design[linear])
+    log_sd = Law.normal(seen).fitted(seen).placed(seen)[1]
+    left = np.abs(residuals) * np.exp(-log_sd) * np.sqrt(np.pi / 2)
+    grown = _grown(variables, tile, (np.minimum(left, 6) + log_sd)[None])
+    return grown if grown.n_further else Regressors(linear)
+
+
+def _chosen_curve(tile: Tile, columns: Array, law: Law) -> Curve:
+    values = tile.intermediate
+    limits = float(values.min()), float(values.max())
+    variable = Variable.of_numbers("the intermediate", values, *limits)
+    axes = [replace(variable.nuisance_axis(count), atoms=()) for count in (1, 2, 4, 8)]
+    curves = [Curve(limits, law if law.is_transformed else None, axis) for axis in (None, *axes)]
+    fit = _projection(np.vstack([columns, values]), tile.outcome[None])
+    worths = [_evidence(fit, curve(values)) for curve in curves]
+    return curves[int(np.argmax(worths))] if max(worths) > 0 else Curve(limits)
+
+
+def _chosen_rows(given: Array, candidates: Array, target: Array) -> Array:
+    """The first of the `candidates`, and those that add to `given`: all, if they do together."""
+    fit, chosen = _projection(given, target[None]), [0]
+    price = 2 * np.log(len(candidates))
+    while len(chosen) < min(len(candidates), len(target) // (4 * _ROWS_PER_COLUMN)):
+        if 4 * _ROWS_PER_COLUMN * len(candidates) < len(target) and _evidence(fit, candidates) > 0:
+            return np.arange(len(candidates))
+        products = np.abs(candidates @ fit.residuals).sum(axis=1)
+        best = int(np.argmax(products / (np.linalg.norm(candidates, axis=1) + 1e-9)))
+        if _evidence(fit, candidates[[best]]) <= price:
+            break
+        chosen.append(best)
+        fit.extend(SparseRows.of(candidates[[best]]))
+    return np.array(chosen)
+
+
+def _grown(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regressors:
+    """The design, and the further columns that the `targets` need."""
+    if not variables:
+        return _ALL
+    start = Formula(tuple(variables), {(j,): 0 for j in range(len(variables))}, most_intervals=8)
+    room = start.sieve.size + len(tile.arm) // _ROWS_PER_COLUMN
+    formula = grow(start, tile.rows, targets, room, _INDEX_INTERVALS)
+    if formula.terms == start.terms and not any(variable.atoms for variable in variables):
+        return _ALL
+    fit = _projection(tile.design, targets)
+    gain = fit.gain(formula.sieve(formula.learned(tile.rows)))
+    if not gain.total or fit.held_out(gain) < _LEAST_GAIN:
+        return _ALL
+    weights = np.vstack([-gain.shared, gain.rotation]).T * np.sqrt(len(tile.arm))
+    return Regressors(slice(None), formula.sieve, formula.learned, weights)
+
+
+def _projection(columns: Array, targets: Array) -> Projection:
+    return Projection(SparseRows.of(columns), targets)
+
+
+def _evidence(fit: Projection, columns: Array) -> float:
+    """Positive if the `columns` add more than chance would. Held-out gains are lower by the df."""
+    if not len(columns) or not (gain := fit.gain(SparseRows.of(columns))).total:
+        return 0.0
+    return fit.held_out(gain) + 2 * gain.scores.size - noise_limit(gain.scores.size) - _MARGIN
+
+
+def _least_squares(columns: Array, target: Array) -> Array:
+    return np.asarray(pseudo_inverse(columns @ columns.T) @ (columns @ target))
