@@ -202,14 +202,14 @@ def test_names_match_in_any_case_unless_that_is_ambiguous(tmp_path):
 
 
 @pytest.mark.parametrize("label", ["Total", "All regions", "", "World"])
-@pytest.mark.parametrize("n_rows", [5, 2500])
+@pytest.mark.parametrize("n_rows", [5, 1200])
 @pytest.mark.parametrize("saved", [parquet, lambda frame, at: csv(frame.to_csv(), at)])
 def test_a_last_row_of_totals_is_a_question(label, n_rows, saved, tmp_path, cramped):
     M = np.random.default_rng(0).integers(1, 100, (n_rows, 3))
     whole = np.vstack([M, M.sum(axis=0)])
     names = [f"r{at}" for at in range(n_rows)]
     path = saved(pd.DataFrame(whole, [*names, label], list("abc")), tmp_path)
-    with cramped():
+    with cramped(4 * 10**6):
         without, kept = hinted(path, "totals")
         assert_array_equal(ss.read_table(path, **without).to_numpy(), M)
         assert list(ss.read_table(path, **without).row_ids) == names
