@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .graphs.plots import plot_spectrum as plot_spectrum
     from .graphs.power import advise_power as advise_power
     from .pca import PCA as PCA
+    from .pca import TruncatedSVD as TruncatedSVD
     from .ranking import Recommender as Recommender
 
 # The estimators import scikit-learn, which the commands do without.

@@ -7,6 +7,7 @@ Estimators import nothing else from it, so what is not named here may change in 
 
 # Matrices, and their three reads
 from streamsvd.operators.base import Operator
+from streamsvd.operators.copying import sparse_copy
 from streamsvd.operators.forms import as_entries
 from streamsvd.operators.lazy.sums import standardise
 from streamsvd.operators.pattern import Pattern, tiled

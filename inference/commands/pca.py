@@ -5,12 +5,15 @@ from typing import Any
 import click
 import numpy as np
 
+import streamsvd
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.inputs import CommandInput
 from streamsvd.cli.reading import TABLE_OPTIONS, table_options
 from streamsvd.engine import (
+    Array,
     Ids,
+    InputError,
     MemoryArray,
     Operator,
     Panel,
@@ -20,6 +23,7 @@ from streamsvd.engine import (
 from .outputs import check_outputs, save_plot, written
 
 _LISTED = 8
+_MEAN_BINS = 20
 
 
 @click.command()
@@ -34,19 +38,33 @@ _LISTED = 8
 )
 @click.option("-o", "--output", metavar="FILE", help="Write each sample's scores.")
 @click.option("--loadings", metavar="FILE", help="Write each feature's mean, scale and loadings.")
-@click.option("--plot", metavar="PICTURE", help="Draw the explained variance and the scores.")
+@click.option("--plot", metavar="PICTURE", help="Draw the explained variance, scores and loadings.")
 @click.option(
     "--id", "id_column", metavar="COLUMN", help="A table's column that names the samples."
 )
 @click.option("--color", metavar="COLUMN", help="A table's column that colours the plot.")
 @click.option("--drop", metavar="A,B,...", default="", help="A table's columns to leave out.")
 @click.option("--recode", metavar="WORD=N,...", help="Numbers for the words in text columns.")
+@click.option("--key", metavar="NAME", help="Which matrix of an HDF5, NetCDF or Zarr INPUT.")
 @click.option("--transpose", is_flag=True, help="Samples are the columns.")
 @click.option(
     "--row-sum", type=click.FloatRange(0, min_open=True), help="Scale samples to this sum."
 )
+@click.option(
+    "--variable",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Keep the N features of counts that vary most for their mean, after --row-sum.",
+)
 @click.option("--log1p", is_flag=True, help="Take log(1 + x), after --row-sum.")
 @click.option("--standardize", is_flag=True, help="Give each feature unit variance.")
+@click.option(
+    "--clip",
+    type=click.FloatRange(0, min_open=True),
+    help="Pull in values beyond this many standard deviations.",
+)
+@click.option("--no-center", is_flag=True, help="A truncated SVD of the data as it is, as for LSA.")
+@click.option("--score", is_flag=True, help="Report the samples' mean log-likelihood.")
 @common.choice_option("--method", ["centered", "hollow"], "hollow is Algorithm 4 of the thesis.")
 @common.choice_option(
     "--diagonal", ["observed", "imputed"], "imputed is HeteroPCA, for unequal noise."
@@ -66,9 +84,13 @@ def pca(
     color: str | None,
     drop: str,
     recode: str | None,
+    key: str | None,
     transpose: bool,
     row_sum: float | None,
+    variable: int | None,
     log1p: bool,
+    no_center: bool,
+    score: bool,
     overwrite: bool,
     seed: int,
     **options: Any,
@@ -78,7 +100,7 @@ def pca(
     INPUT is a CSV or Parquet table, whose numeric columns are the features, or a matrix file or
     store. FILEs end in .csv, .tsv, .parquet or .zarr.
     """
-    from ..pca import PCA
+    from ..pca import PCA, TruncatedSVD
 
     reading = {name: options.pop(name) for name in TABLE_OPTIONS if name in options}
     reading.pop("table", None)  # rows are never taken for edges here
@@ -87,6 +109,15 @@ def pca(
     if transpose and (id_column or color):
         raise click.UsageError("--id and --color describe a table's rows, so not with --transpose.")
     count = int(n_components) if n_components.is_integer() else n_components
+    model: PCA | TruncatedSVD = PCA(count, random_state=seed, **options)
+    if no_center:
+        shared = {name: options.pop(name) for name in ("solver", "tol") if name in options}
+        defaults = PCA().get_params()
+        changed = [name for name in options if options[name] != defaults[name]] + ["score"] * score
+        if changed or not isinstance(count, int):
+            wrong = f"--{changed[0]}" if changed else "a share for -k"
+            raise click.UsageError(f"--no-center does not go with {wrong}.")
+        model = TruncatedSVD(count, random_state=seed, **shared)
     with engine.job("pca"):
         named = [name for name in (id_column, color) if name]
         A, labels, facts = _open_samples(
@@ -95,25 +126,29 @@ def pca(
         A = A.T if transpose else A
         if row_sum:
             A = A.scale(rows=_row_factors(A, row_sum))
+        A = A[:, _most_variable(A, variable)] if variable else A
         A = A.map(np.log1p) if log1p else A
-        model = PCA(count, random_state=seed, **options)
         if output:
             ids = MemoryArray(labels[id_column]) if id_column else A.row_labels
             engine.write_columns(output, {"id": ids, "pc": engine.as_panel(model.fit_transform(A))})
         else:
             model.fit(A)
         if loadings:
-            columns = {"mean": model.mean_, "scale": model.scale_, "pc": model.components_.T}
+            columns = {"mean": model.mean_, "scale": model.scale_} if isinstance(model, PCA) else {}
+            columns["pc"] = model.components_.T
             panels = {name: engine.as_panel(column) for name, column in columns.items()}
             engine.write_columns(loadings, {"feature": A.col_labels} | panels)
         if plot:
-            shown = min(model.n_components_, 2)
-            axes = np.atleast_1d(engine.axes_or_new(ncols=shown, figsize=(5.5 * shown, 4.2)))
+            two = model.n_components_ > 1
+            axes = engine.axes_or_new(ncols=2 + two, figsize=(5.2 * (2 + two), 4.8))
             model.plot_explained_variance(axes[0])
-            if shown == 2:
+            if two:
                 model.plot_scores(A, labels.get(color), ax=axes[1])
-            save_plot(axes[0].figure, plot)
-    ratios, gaps = model.explained_variance_ratio_, 1 - model.n_observed_.mean() / A.shape[0]
+            save_plot(model.plot_loadings(ax=axes[-1]).figure, plot)
+        if score:
+            facts["log-likelihood"] = f"{model.score(A):.6g} a sample"
+    ratios = model.explained_variance_ratio_
+    gaps = 1 - model.n_observed_.mean() / A.shape[0] if isinstance(model, PCA) else 0
     facts = {
         "data": f"{A.shape[0]:,} samples x {A.shape[1]:,} features, {gaps:.1%} missing"
     } | facts
@@ -128,15 +163,25 @@ def _open_samples(
     dropped: list[str],
     recode: str | None,
     reading: dict[str, Any],
+    key: str | None,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
     """The data; the table's columns `named`, which are no features; and what to say of them."""
-    first = CommandInput([inputs[0]], {"key": reading["key"]} if "key" in reading else {})
-    if first.format == "mtx" or (first.in_place and not isinstance(first.load(), Table)):
+    first = CommandInput([inputs[0]], {})
+    if key and not first.in_place:
+        raise click.UsageError("--key needs an HDF5, NetCDF or Zarr INPUT.")
+    # Opening a large sparse file sorts it, which must not happen twice.
+    opened = (
+        (streamsvd.open(inputs[0], key=key) if key else first.load()) if first.in_place else None
+    )
+    if first.format == "mtx" or not isinstance(opened, Table | None):
         if named or dropped or recode or len(inputs) > 1:
             raise click.UsageError(
                 "--id, --color, --drop, --recode and several INPUTs need tables."
             )
-        return common.load_input(inputs, **reading), {}, {}
+        if opened is None or reading:
+            return common.load_input(inputs, **reading), {}, {}
+        common.end_if_dry_run(opened.facts)
+        return opened, {}, {}
     table = engine.read_table(
         inputs[0] if len(inputs) == 1 else list(inputs),
         text=named + dropped + reading.pop("text", []),
@@ -152,6 +197,20 @@ def _open_samples(
     if text := [name for name in A.columns if A.kinds[name] == "text"]:
         facts["ignored text"] = common.abridged(text, _LISTED)
     return A, labels, facts
+
+
+def _most_variable(A: Operator, count: int) -> Array:
+    """Which columns are most dispersed beside those of a like mean, as Seurat chooses genes."""
+    import pandas as pd
+
+    mean = pd.Series(np.asarray(A.mean(axis=0)))
+    if (mean < 0).any():
+        raise InputError("--variable is for counts, but some features have a negative mean.")
+    ratios = np.asarray(A.var(axis=0)) / mean
+    dispersion = np.log(ratios.where(ratios > 0))
+    alike = dispersion.groupby(pd.cut(np.log1p(mean), _MEAN_BINS), observed=True)
+    excess = ((dispersion - alike.transform("mean")) / alike.transform("std")).fillna(1)
+    return np.asarray(excess.where(ratios > 0).rank(ascending=False, method="first") <= count)
 
 
 def _row_factors(A: Operator, total: float) -> Panel:

@@ -133,6 +133,13 @@ class Decomposition:
         return self.formed
 
 
+def loading_signs(vectors: Panel) -> Array:
+    """The sign of each largest loading, as in scikit-learn, unless only rounding decides it."""
+    high, low = engine.reduce_rows("signs", engine.column_extremes, vectors, combine=np.maximum)
+    tied = np.isclose(high, low, rtol=1e-6, atol=0)
+    return np.where(tied, engine.leading_signs(vectors) if tied.any() else 1, np.sign(high - low))
+
+
 def _gram_matrix(Y: Operator, dtype: np.dtype[Any]) -> Array:
     """In tall blocks, since each costs ``features ** 2`` to add."""
 

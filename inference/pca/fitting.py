@@ -21,7 +21,7 @@ from streamsvd.engine import (
 
 from ..lowrank.observed import unobserved_ids
 from .clipping import Bounds
-from .components import Decomposition, Spectrum
+from .components import Decomposition, Spectrum, loading_signs
 from .estimates import Estimate, GapModel, estimate_by_rates
 from .features import Features, describe
 from .narrow import NARROW, estimate_by_em, from_complete_rows
@@ -101,7 +101,7 @@ def fit(A: Operator, settings: Settings) -> Fit:
     with engine.job("pca") as running:
         first_pass = running.passes
         if isinstance(settings.n_components, int | np.integer):
-            _require_components(settings.n_components, *A.shape)
+            require_components(settings.n_components, *A.shape)
         features = describe(A, settings.absent == "missing")
         n_features = int(np.count_nonzero(features.moments.counts))
         if features.n_samples < 2:
@@ -112,6 +112,8 @@ def fit(A: Operator, settings: Settings) -> Fit:
         if settings.clip is not None:
             bounds = Bounds.of(features, settings.clip)
             A = bounds.clipped(A)
+            if not A.traits.dense:  # products straight from tiles are several times faster
+                A = Operator(engine.sparse_copy(A.source), A.row_labels, A.col_labels)
             features = describe(A, settings.absent == "missing")
             scaling = features.scaling(False)._replace(scales=scaling.scales)
         overlap = None if features.only_empty_lines else find_overlap(A, features)
@@ -131,7 +133,7 @@ def fit(A: Operator, settings: Settings) -> Fit:
             _chosen(problem, settings), settings, features.n_samples, n_features, total
         )
 
-        signs, variances = _signs(found.vectors), np.maximum(found.values, 0)
+        signs, variances = loading_signs(found.vectors), np.maximum(found.values, 0)
         # A solver leaves traces of its random start in features that have no entries.
         vectors = engine.scale_rows(found.vectors, MemoryArray(np.sign(features.moments.counts)))
         (vectors,) = engine.combine_columns([vectors], np.diag(signs))
@@ -194,7 +196,7 @@ def _spectrum(
 ) -> Spectrum:
     wanted, most = settings.n_components, min(samples, features)
     if wanted is None or wanted >= 1:
-        _require_components(wanted or most, samples, features)
+        require_components(wanted or most, samples, features)
         return solve(int(wanted or most))
     count = min(_FIRST_GUESS, most)
     while True:
@@ -208,14 +210,7 @@ def _spectrum(
         count = min(3 * count, most)
 
 
-def _signs(vectors: Panel) -> Array:
-    """The sign of each largest loading, as in scikit-learn, unless only rounding decides it."""
-    high, low = engine.reduce_rows("signs", engine.column_extremes, vectors, combine=np.maximum)
-    tied = np.isclose(high, low, rtol=1e-6, atol=0)
-    return np.where(tied, engine.leading_signs(vectors) if tied.any() else 1, np.sign(high - low))
-
-
-def _require_components(k: Any, samples: int, features: int) -> None:
+def require_components(k: Any, samples: int, features: int) -> None:
     if k > min(samples, features):
         raise InputError(
             f"n_components={k} is more than {samples:,} sample(s) with entries in {features:,} "
