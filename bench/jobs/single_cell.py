@@ -16,6 +16,7 @@ CELLS = int(os.environ.get("STREAMSVD_BENCH_CELLS", 500_000))
 GENES, KEPT, K, TYPES = 20_000, 2000, 50, 60
 TITLE = f"{CELLS:,} cells x {GENES:,} genes, from counts in h5ad to {K} scores, under a 1 GB limit"
 FILE = DATA / f"cells-{CELLS}.h5ad"
+STORE = FILE.with_suffix(".zarr")
 
 
 def scores_file(contender):
@@ -23,11 +24,18 @@ def scores_file(contender):
 
 
 def prepare():
+    import streamsvd as ss
+
+    if not FILE.exists():
+        write_counts()
+    if not STORE.exists():
+        ss.open(FILE).to_zarr(STORE)
+
+
+def write_counts():
     """About 600 molecules a cell, from types of unequal size that each raise some genes."""
     import anndata
 
-    if FILE.exists():
-        return
     rng, blocks, step = np.random.default_rng(0), [], 10_000
     raised = rng.random((TYPES, GENES)) < 0.02
     weights = rng.lognormal(0, 1.5, GENES) * np.where(
@@ -48,13 +56,14 @@ def prepare():
     cells.write_h5ad(FILE)
 
 
-def ours():
+def ours(path=FILE):
     import streamsvd as ss
     from streamsvd.inference import PCA
 
     start = time.perf_counter()
     with ss.config(memory_limit="1GB"):
-        counts = ss.open(FILE)
+        counts = ss.open(path)
+        opened = time.perf_counter() - start
         scaled = counts.scale(rows=1e4 / counts.sum(axis=1).clip(1))
         mean = pd.Series(scaled.mean(axis=0))
         dispersion = np.log(scaled.var(axis=0) / mean)
@@ -65,7 +74,7 @@ def ours():
         scores = np.asarray(pca.fit_transform(scaled[:, variable].map(np.log1p)))
     seconds = time.perf_counter() - start
     np.save(scores_file("streamsvd"), scores)
-    return {"seconds": seconds}
+    return {"seconds": seconds, "seconds_to_open": opened}
 
 
 def with_scanpy():
@@ -85,5 +94,9 @@ def with_scanpy():
     return {"seconds": seconds, "least_correlation_with_ours": float(np.abs(each).min())}
 
 
-CONTENDERS = {"streamsvd": ours, "scanpy": with_scanpy}
+CONTENDERS = {
+    "streamsvd": ours,
+    "streamsvd, from its store": lambda: ours(STORE),
+    "scanpy": with_scanpy,
+}
 TARGETS = {"scanpy": 2}

@@ -5,7 +5,6 @@ from typing import Any
 import click
 import numpy as np
 
-import streamsvd
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.inputs import CommandInput
@@ -45,7 +44,6 @@ _MEAN_BINS = 20
 @click.option("--color", metavar="COLUMN", help="A table's column that colours the plot.")
 @click.option("--drop", metavar="A,B,...", default="", help="A table's columns to leave out.")
 @click.option("--recode", metavar="WORD=N,...", help="Numbers for the words in text columns.")
-@click.option("--key", metavar="NAME", help="Which matrix of an HDF5, NetCDF or Zarr INPUT.")
 @click.option("--transpose", is_flag=True, help="Samples are the columns.")
 @click.option(
     "--row-sum", type=click.FloatRange(0, min_open=True), help="Scale samples to this sum."
@@ -84,7 +82,6 @@ def pca(
     color: str | None,
     drop: str,
     recode: str | None,
-    key: str | None,
     transpose: bool,
     row_sum: float | None,
     variable: int | None,
@@ -163,22 +160,17 @@ def _open_samples(
     dropped: list[str],
     recode: str | None,
     reading: dict[str, Any],
-    key: str | None,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
     """The data; the table's columns `named`, which are no features; and what to say of them."""
-    first = CommandInput([inputs[0]], {})
-    if key and not first.in_place:
-        raise click.UsageError("--key needs an HDF5, NetCDF or Zarr INPUT.")
+    first = CommandInput([inputs[0]], {"key": reading["key"]} if "key" in reading else {})
     # Opening a large sparse file sorts it, which must not happen twice.
-    opened = (
-        (streamsvd.open(inputs[0], key=key) if key else first.load()) if first.in_place else None
-    )
+    opened = first.load() if first.in_place else None
     if first.format == "mtx" or not isinstance(opened, Table | None):
         if named or dropped or recode or len(inputs) > 1:
             raise click.UsageError(
                 "--id, --color, --drop, --recode and several INPUTs need tables."
             )
-        if opened is None or reading:
+        if opened is None or set(reading) - {"key"}:
             return common.load_input(inputs, **reading), {}, {}
         common.end_if_dry_run(opened.facts)
         return opened, {}, {}

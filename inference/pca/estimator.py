@@ -19,11 +19,11 @@ from streamsvd.engine import (
 from .estimates import GapModel
 from .fitting import Fit, Settings, fit
 from .likelihood import log_likelihood
-from .projection import Projection, is_frame
+from .reducer import Reducer, is_frame
 from .scores import Latent
 
 
-class PCA(Projection):
+class PCA(Reducer):
     """Principal components of samples in rows, where NaN is a missing entry.
 
     On complete data it is ordinary PCA, and sparse data is centred without being made dense.

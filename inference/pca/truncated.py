@@ -9,11 +9,11 @@ from streamsvd.engine import Moments, Operator, Panel, Solver
 
 from .components import loading_signs
 from .fitting import require_components
-from .projection import Projection
+from .reducer import Reducer
 
 
-class TruncatedSVD(Projection):
-    """Projection on the leading right singular vectors, with no centring, as in LSA.
+class TruncatedSVD(Reducer):
+    """Reducer on the leading right singular vectors, with no centring, as in LSA.
 
     It stands in for scikit-learn's class of this name, and takes anything that `as_operator`
     takes. It costs the passes of `svd` and two more. NaN is an error: `PCA` takes gaps.

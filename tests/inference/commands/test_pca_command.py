@@ -6,6 +6,7 @@ import scipy.sparse as sp
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA as ReferencePCA
+from sklearn.decomposition import TruncatedSVD
 
 from streamsvd.cli import main
 from streamsvd.inference import PCA
@@ -48,6 +49,32 @@ def test_pca_of_counts_in_columns(run):
     assert_allclose(pd.read_csv("pc.csv", index_col="id"), expected, atol=1e-6)
 
 
+def test_variable_features_are_the_overdispersed_ones_and_are_clipped(run):
+    rng = np.random.default_rng(0)
+    rates = np.tile(rng.uniform(1, 3, 400), (300, 1))
+    rates[:, :10] *= rng.gamma(0.3, 1 / 0.3, (300, 10))
+    rates[:, -1] = 0
+    counts = rng.poisson(rates)
+    scipy.io.mmwrite("counts.mtx", sp.coo_array(counts))
+    line = "pca counts.mtx --variable 10 --log1p --standardize --clip 2 --score"
+    summary = run(f"{line} -o pc.csv --loadings loadings.csv")
+    chosen = pd.read_csv("loadings.csv").feature
+    assert len(chosen) == 10 and (chosen < 10).sum() >= 9
+    logs = np.log1p(counts[:, chosen])
+    clipped = ((logs - logs.mean(axis=0)) / logs.std(axis=0)).clip(-2, 2)
+    expected = ReferencePCA(2).fit_transform(clipped)
+    assert_allclose(pd.read_csv("pc.csv", index_col="id"), expected, atol=1e-5)
+    assert f"{PCA(2, standardize=True, clip=2).fit(logs).score(logs):.4g}"[:-1] in summary
+
+
+def test_no_center_is_a_truncated_svd(run, tmp_path):
+    np.save("words.npy", X := np.random.default_rng(0).poisson(1.0, (30, 12)).astype(float))
+    run("pca words.npy --no-center -k 3 -o pc.csv --loadings loadings.csv --plot lsa.png")
+    expected = TruncatedSVD(3, algorithm="arpack").fit_transform(X)
+    assert_allclose(pd.read_csv("pc.csv", index_col="id"), expected, atol=1e-3)
+    assert (tmp_path / "lsa.png").stat().st_size
+
+
 def test_a_dry_run_writes_nothing(run, tmp_path):
     assert run("pca table.csv --dry-run -o out.zarr") and not (tmp_path / "out.zarr").exists()
 
@@ -58,6 +85,9 @@ def test_a_dry_run_writes_nothing(run, tmp_path):
         ("pca table.csv -o taken.csv", 1, "--overwrite"),
         ("pca table.csv -o a.csv --loadings a.csv", 1, "same name"),
         ("pca table.csv --plot nowhere/a.png", 1, "folder"),
+        ("pca table.csv --no-center --standardize", 2, "not go with --standardize"),
+        ("pca table.csv --no-center -k 0.5", 2, "a share"),
+        ("pca table.csv --id user --variable 3", 1, "negative mean"),
         ("pca table.csv --drop grup", 1, "group"),
     ],
 )

@@ -8,7 +8,14 @@ from numpy.testing import assert_allclose
 from sklearn import datasets, decomposition
 
 import streamsvd as ss
-from bench.gaps import cosines, hidden_error, iterative_imputer, plain_em, public_table
+from bench.gaps import (
+    agreement_with_em,
+    cosines,
+    hidden_error,
+    iterative_imputer,
+    plain_em,
+    public_table,
+)
 from streamsvd.inference import PCA
 from streamsvd.inference.pca import fitting, narrow
 
@@ -143,10 +150,5 @@ def test_ten_columns_blank_in_most_rows_are_imputed_well(trained_on):
 
 @pytest.mark.parametrize("name", ["un98", "gapminder", "bfi"])
 def test_public_tables_agree_with_plain_em(name, data_dir):
-    X = public_table(name, data_dir)
-    covariance = plain_em(X)[1]
-    spreads = np.sqrt(np.diag(covariance))
-    values, vectors = np.linalg.eigh(covariance / np.outer(spreads, spreads))
-    fitted = PCA(3, standardize=True).fit(X)
-    assert cosines(fitted.components_, vectors.T[:-4:-1]).min() > 0.99
-    assert_allclose(fitted.explained_variance_ratio_, values[:-4:-1] / len(values), atol=0.01)
+    cosine, difference_in_shares = agreement_with_em(public_table(name, data_dir))
+    assert cosine > 0.99 and difference_in_shares < 0.01

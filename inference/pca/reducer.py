@@ -27,7 +27,7 @@ from ..lowrank import plots as matrix_plots
 _MOST_POINTS = 20_000
 
 
-class Projection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  # type: ignore[misc]
+class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  # type: ignore[misc]
     """A transformer that projects samples on the panel ``"vectors"``."""
 
     n_components_: int
@@ -144,8 +144,8 @@ class Projection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimat
         elif reset:
             self.__dict__.pop("feature_names_in_", None)
         A = engine.as_operator(X)
-        is_frame = hasattr(X, "__arrow_c_stream__") or hasattr(X, "collect_batches")
-        if is_frame and isinstance(A, Table) and A.shape[1] < len(A.columns):
+        has_columns = hasattr(X, "__arrow_c_stream__") or hasattr(X, "collect_batches")
+        if has_columns and isinstance(A, Table) and A.shape[1] < len(A.columns):
             text = next(name for name in A.columns if A.kinds[name] == "text")
             raise InputError(f"Column {text!r} is not numeric. Drop it, or code it as numbers.")
         if reset:
