@@ -22,10 +22,10 @@ def ours(store=STORE, memory_limit="1GB"):
     import streamsvd as ss
     from streamsvd.inference import MatrixCompletion
 
-    warnings.filterwarnings("ignore", ".*no observed entry")
+    warnings.filterwarnings("ignore", ".*(no observed entry|nothing to go on)")
     with ss.config(memory_limit=memory_limit):
         model = MatrixCompletion(random_state=0).fit(ss.open(store))
-        model.recommend(range(0, model.shape_[0], 100))
+        model.recommend(range(0, model.shape_[0], 100), by="rating")
     scores = model.validation_
     figures = {"rank": model.rank_, "passes": model.n_passes_, "rmse": scores.rmse}
     return figures | {"coverage_90": scores.coverage[0.9]}

@@ -69,7 +69,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     Attributes
     ----------
     rank_
-        The number of factors.
+        The number of factors. A narrow table may get its full covariance, with one for each column.
     standardized_
         Whether each column was taken to have its own units.
     validation_
@@ -240,8 +240,9 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     ) -> None:
         """Write the model as a Zarr store, whole or not at all.
 
-        It holds which entries were observed, for `recommend`, but not their values. Of the
-        parameters, `solver` and a `random_state` that is not an integer are left out.
+        It holds which entries were observed, for `recommend`, but not their values, unless it
+        is a full covariance model. Of the parameters,
+        `solver` and a `random_state` that is not an integer are left out.
         """
         check_is_fitted(self)
         given = plain_parameters(self.get_params(deep=False))

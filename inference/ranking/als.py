@@ -2,16 +2,17 @@
 
 Row ``i``'s factors minimise
 
-    sum_all (s_ij - x_i' y_j)^2 + sum_entries a_i b_j (s_ij - x_i' y_j)^2 + penalty_i |x_i|^2
+    sum_j c_j (1 + a_i b_j [j is an entry]) (s_ij - x_i' y_j)^2 + penalty_i |x_i|^2
 
-where the strength ``s_ij`` is zero without an entry (after Hu, Koren and Volinsky, 2008). The
-first sum needs only ``Y' Y``. Forming each row's normal equations would cost ``rank ** 2 / 2``
-for each entry, so rows take steps of conjugate gradients, all together, at ``2 * rank`` a pass.
+where the strength ``s_ij`` is zero without an entry (after Hu, Koren and Volinsky, 2008). ``a`` and
+``b`` are confidences, and ``c`` is the other side's say. The empty cells need only ``Y' C Y``.
+Forming each row's normal equations would cost ``rank ** 2 / 2`` for each entry, so rows take steps
+of conjugate gradients, all together, at ``2 * rank`` a pass.
 """
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,40 +26,37 @@ from .picks import Picks, Strength
 _LANES = 16
 _STEPS = 2
 _LOOK_AHEAD = 8
+_CONFIDENCE, _PENALTY, _SAY, _COUNT = range(4)
+# A busy row's entries each say less, as do a popular column's, and both are penalised more.
+_ROW_POWERS, _COLUMN_POWERS = (-0.25, 0.25, -0.5), (-0.25, 0.25, 0.0)
 
 
 @dataclass(frozen=True)
 class Weighting:
-    """How the number of its entries sets a row's (or a column's) confidence and penalty.
+    """How the number of its entries sets a row's (or a column's) confidence, penalty and say.
 
-    Each is a factor times a power of ``count + typical``.
+    Each is one of `sizes` times one of the `powers` of ``count + typical``.
     """
 
     typical: float
-    confidence: float
-    confidence_power: float
-    penalty: float
-    penalty_power: float
+    sizes: Sequence[float]
+    powers: Sequence[float]
 
     def __call__(self, counts: Array) -> Array:
-        """Rows of (confidence, penalty, count)."""
-        activity = counts + self.typical
-        confidence = self.confidence * activity**self.confidence_power
-        penalty = self.penalty * activity**self.penalty_power
-        return np.column_stack([confidence, penalty, counts]).astype(np.float32)
+        """Rows of (confidence, penalty, say, count)."""
+        found = (counts + self.typical)[:, None] ** np.array(self.powers) * self.sizes
+        return np.column_stack([found, counts]).astype(np.float32)
 
     @classmethod
-    def of(
-        cls, picks: Picks, confidence: float, penalty: float, powers: tuple[float, float]
-    ) -> "Weighting":
-        """The rows' weighting that has this mean `confidence` and `penalty` over the entries."""
+    def of(cls, picks: Picks, means: Sequence[float], powers: Sequence[float]) -> "Weighting":
+        """The rows' weighting that has these `means` over the entries."""
         typical = picks.n_entries / engine.reduce_rows("weigh", np.count_nonzero, picks.row_counts)
 
         def totals(counts: Array) -> Array:
             return np.asarray(counts @ (counts + typical)[:, None] ** np.array(powers))
 
-        means = engine.reduce_rows("weigh", totals, picks.row_counts) / picks.n_entries
-        return cls(float(typical), confidence / means[0], powers[0], penalty / means[1], powers[1])
+        found = engine.reduce_rows("weigh", totals, picks.row_counts) / picks.n_entries
+        return cls(float(typical), (means / found).tolist(), list(powers))
 
 
 class Penalties(NamedTuple):
@@ -98,15 +96,13 @@ class Objective:
 
     @classmethod
     def of(cls, picks: Picks, penalties: Penalties) -> "Objective":
-        """A busy row's entries each say less, as do a popular column's, which is penalised more."""
         sides = picks.row_counts, picks.col_counts
         lines = (engine.reduce_rows("weigh", np.count_nonzero, counts) for counts in sides)
         noise = math.sqrt(picks.n_entries / math.sqrt(math.prod(map(float, lines))))
         penalty = penalties.penalty * (1 + penalties.confidence) * noise
-        of_rows = Weighting.of(picks, penalties.confidence, penalty, (-0.5, 0.0))
-        return cls(
-            picks, penalties.strength, of_rows, Weighting.of(picks.T, 1, penalty, (-0.25, 0.25))
-        )
+        of_rows = Weighting.of(picks, (penalties.confidence, penalty, 1), _ROW_POWERS)
+        of_columns = Weighting.of(picks.T, (1, penalty, 1), _COLUMN_POWERS)
+        return cls(picks, penalties.strength, of_rows, of_columns)
 
     @property
     def T(self) -> "Objective":
@@ -122,7 +118,8 @@ class Objective:
 
     def improved(self, factors: Factors) -> Factors:
         """With better rows, and both sides turned to the columns' axes, the strongest first."""
-        rotation = np.linalg.eigh(_gram(factors.columns))[1][:, ::-1].astype(np.float32)
+        gram = _gram(factors.columns, self.picks.col_counts, self.of_columns)
+        rotation = np.linalg.eigh(gram)[1][:, ::-1].astype(np.float32)
         X, Y = (engine.lazy(lambda rows: rows @ rotation, side) for side in factors)
         Y = engine.materialise("rotate", Y)
         axes = axes_of(Y, self.picks.col_counts, self.of_columns)
@@ -176,7 +173,8 @@ def first_factors(picks: Picks, rank: int, seed: int) -> Factors:
 
 def axes_of(Y: Panel, counts: Panel, weighting: Weighting) -> Axes:
     def totals(factors: Array, entries: Array) -> tuple[Array, float]:
-        weights = np.array([np.ones(len(entries)), entries * weighting(entries)[:, 0]], np.float32)
+        own = weighting(entries)
+        weights = np.array([own[:, _SAY], own[:, _SAY] * own[:, _CONFIDENCE] * own[:, _COUNT]])
         return (weights @ factors**2).astype(np.float64), entries.sum()
 
     (squares, weighted), n_entries = engine.reduce_rows("axes", totals, Y, counts)
@@ -187,8 +185,12 @@ def padded(rank: int) -> int:
     return rank + -rank % _LANES
 
 
-def _gram(Y: Panel) -> Array:
-    return np.asarray(engine.reduce_rows("axes", lambda y: (y.T @ y).astype(np.float64), Y))
+def _gram(Y: Panel, counts: Panel, weighting: Weighting) -> Array:
+    def products(factors: Array, entries: Array) -> Array:
+        weighted = factors * np.sqrt(weighting(entries)[:, _SAY, None])
+        return np.asarray(weighted.T @ weighted, np.float64)
+
+    return np.asarray(engine.reduce_rows("axes", products, Y, counts))
 
 
 @engine.kernel
@@ -204,7 +206,7 @@ def _add_pulls(
     sums: Array,
     lanes: simd.Lanes,
 ) -> None:
-    """Add ``(s + a b (s - x' y)) y`` for each entry. Without `strengths`, ``s`` is `level`."""
+    """Add ``c (s + a b (s - x' y)) y`` for each entry. Without `strengths`, ``s`` is `level`."""
     width, last = len(lanes), len(rows) - 1
     for entry in range(len(rows)):
         later = simd.element(columns, min(entry + _LOOK_AHEAD, last)) * width
@@ -212,9 +214,10 @@ def _add_pulls(
             simd.prefetch(Y, later + lane)
         row, column = simd.element(rows, entry), simd.element(columns, entry)
         strength = level if strengths is None else simd.element(strengths, entry)
-        weight = simd.element(row_weights, 3 * row) * simd.element(col_weights, 3 * column)
+        weight = simd.element(row_weights, 4 * row) * simd.element(col_weights, 4 * column)
         y = simd.load(Y, column * width, lanes)
         pull = strength + weight * (strength - simd.dot(simd.load(X, row * width, lanes), y))
+        pull *= simd.element(col_weights, 4 * column + _SAY)
         simd.store(sums, row * width, simd.add_scaled(simd.load(sums, row * width, lanes), pull, y))
 
 
@@ -224,7 +227,7 @@ def _start(
 ) -> None:
     """The residual and the first direction. The diagonal of a typical row preconditions."""
     for row in range(len(sums)):
-        penalty, mass = weights[row, 1], weights[row, 0] * weights[row, 2]
+        penalty, mass = weights[row, _PENALTY], weights[row, _CONFIDENCE] * weights[row, _COUNT]
         for a in range(sums.shape[1]):
             r[row, a] = sums[row, a] - (squares[a] + penalty) * x[row, a]
             d[row, a] = r[row, a] / (squares[a] + penalty + mass * by_entry[a])
@@ -246,7 +249,7 @@ def _step(
     """One step along `d`, where `sums` is the entries' part of ``-H d``."""
     width, tiny = sums.shape[1], np.float32(1e-30)
     for row in range(len(sums)):
-        penalty, mass = weights[row, 1], weights[row, 0] * weights[row, 2]
+        penalty, mass = weights[row, _PENALTY], weights[row, _CONFIDENCE] * weights[row, _COUNT]
         slope = curvature = turn = np.float32(0)
         for a in range(width):
             sums[row, a] = (squares[a] + penalty) * d[row, a] - sums[row, a]

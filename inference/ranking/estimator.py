@@ -33,7 +33,7 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
     row has seen and not liked. In a dense matrix, zero and NaN are no entry.
 
     The fit is weighted alternating least squares, started from an SVD. A sweep takes six passes,
-    and a fit 5 to 11 sweeps over all the rows. It keeps four arrays of `rank` numbers for each row
+    and a fit of large data 5 to 11 sweeps. It keeps four arrays of `rank` numbers for each row
     and column, in scratch if they do not fit in memory.
 
     Parameters

@@ -18,8 +18,10 @@ from .trials import TRIAL_SWEEPS, Attempt, Trials
 Auto = Literal["auto"]
 
 _FIRST_RANK = 64
-_FIRST = {"penalty": 1.2, "confidence": 6.0}
+_FIRST = {"penalty": 1.1, "confidence": 5.0}
 _LAST_SWEEPS = 2
+# The multiplications in a pass that make a fit of about a second.
+_CHEAP = 5e8
 _FEWEST_SCORED_ROWS, _MOST_SCORED_ROWS = 20, 4000
 _MOST_SCORED_ENTRIES = 400_000
 # Beyond twice this many entries, penalties are chosen on a sample of the rows that has this many.
@@ -125,6 +127,9 @@ def _best_trial(
         return best
     if (best := trials.shrunk(best, free)).rank < rank:
         return best
+    cost = most * (trials.picks.n_entries + most * sum(trials.picks.matrix.shape) / 8)
+    if rank < most and cost < _CHEAP:
+        return trials.shrunk(trials.widest(best, most), free)
     best = trials.grown(best, most)
     return trials.climbed(best, free) if best.rank > rank else best
 

@@ -16,11 +16,7 @@ FORMAT = RecordFormat("recommender")
 _INTEREST = Form("Interest", Interest, ("rank", "personal", "skips_own"))
 _STRENGTH = Form("Strength", Strength, ("least", "mean"))
 _PENALTIES = Form("Penalties", Penalties, ("penalty", "confidence"))
-_WEIGHTING = Form(
-    "Weighting",
-    Weighting,
-    ("typical", "confidence", "confidence_power", "penalty", "penalty_power"),
-)
+_WEIGHTING = Form("Weighting", Weighting, ("typical", "sizes", "powers"))
 _RECALL = Form(
     "Recall",
     Recall,

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from streamsvd import engine
 
 from .als import Factors, Objective, Penalties, first_factors
@@ -11,12 +13,13 @@ from .holdout import Holdout, Marks
 from .picks import Picks, Strength
 
 TRIAL_SWEEPS = 3
-_STRIDES = {"penalty": 1.5, "confidence": 2.5}
+_STRIDES = {"penalty": 1.4, "confidence": 2.5}
 _RANGES = {"penalty": (0.02, 20.0), "confidence": (0.2, 300.0)}
 # A change must gain this many standard errors, and this share of the gain so far.
 _ERRORS, _SHARE = 0.75, 0.003
-# Fewer factors may lose this share. They are tried unless they lose more by this many errors.
-_NEGLIGIBLE, _CLEARLY = 0.005, 2.0
+# The standard errors by which fewer factors must gain, or the share of the scores' variance that
+# the others may hold, for them to be kept.
+_CLEARLY, _FADED = 2.0, 0.002
 # The rank doubles while the weaker half of the factors adds this share.
 _WORTH_DOUBLING = 0.02
 
@@ -60,19 +63,24 @@ class Trials:
         return best
 
     def shrunk(self, best: Attempt, free: list[str]) -> Attempt:
-        """With fewer factors, if some leading ones do about as well and so does a fit to them."""
-        rank, leading = best.rank // 2, {}
-        while rank:
-            marks = self._leading(best, rank)
-            if best.marks.beats(marks, _CLEARLY, _NEGLIGIBLE):
+        """With fewer factors, if the others have faded or a fit without them is clearly better."""
+        sizes = engine.column_norms(best.factors.columns) * engine.column_norms(best.factors.rows)
+        left_out = 1 - np.cumsum(sizes**2) / max(np.sum(sizes**2), 1e-300)
+        rank = best.rank
+        while rank > 1 and left_out[rank // 2 - 1] < _FADED:
+            rank //= 2
+        if rank < best.rank:
+            best = self.trial(rank, best.penalties)
+        rank, marks = best.rank, best.marks
+        for fewer in (best.rank >> halvings for halvings in range(1, best.rank.bit_length())):
+            if (found := self._leading(best, fewer)).beats(marks, _CLEARLY):
+                rank, marks = fewer, found
+            elif marks.beats(found, _CLEARLY, _WORTH_DOUBLING):
                 break
-            leading[rank], rank = marks.gains.mean(), rank // 2
-        if not leading:
+        if rank == best.rank:
             return best
-        enough = (1 - _NEGLIGIBLE) * max(leading.values())
-        rank = min(rank for rank, gain in leading.items() if gain >= enough)
         smaller = self.climbed(self.trial(rank, best.penalties), free)
-        return best if best.marks.beats(smaller.marks, share=_NEGLIGIBLE) else smaller
+        return best if best.marks.beats(smaller.marks) else smaller
 
     def grown(self, best: Attempt, most: int) -> Attempt:
         """With a rank that is doubled, up to `most`, while that pays."""
@@ -84,6 +92,14 @@ class Trials:
                 break
             best = larger
         return best
+
+    def widest(self, best: Attempt, most: int) -> Attempt:
+        """With `most` factors, unless that is clearly worse.
+
+        On little data they are cheap, and gain more often than held-out entries can show.
+        """
+        larger = self.trial(most, best.penalties)
+        return best if best.marks.beats(larger.marks, _CLEARLY) else larger
 
     def _leading(self, trial: Attempt, rank: int) -> Marks:
         """Those of its strongest factors alone."""

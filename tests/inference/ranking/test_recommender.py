@@ -68,7 +68,7 @@ def test_rows_reach_the_weighted_least_squares_solution(width, cramped):
         found = load(objective.solved(start, MemoryArray(Y), axes, 12))
 
     own, others = objective.of_rows((X > 0).sum(axis=1)), objective.of_columns((X > 0).sum(axis=0))
-    weights = 1 + (X > 0) * np.outer(own[:, 0], others[:, 0])
+    weights = others[:, 2] * (1 + (X > 0) * np.outer(own[:, 0], others[:, 0]))
     for row, weight, target, penalty in zip(
         found, weights, np.log1p(X) / 2, own[:, 1], strict=True
     ):
