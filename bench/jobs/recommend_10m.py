@@ -1,8 +1,8 @@
 """Ten million generated clicks in memory, against implicit's ALS.
 
-A fifth of the clicks of every 14th user are held out. implicit's settings, and the iteration at
-which it stops, gave its best recall on them. Our defaults include their own search; the second row
-is given what that found.
+A fifth of the clicks of every 14th user are held out. implicit's penalty and confidence are near
+those that our search finds, and it stops at the iteration of its best recall on them. Our defaults
+include that search; the second row is given what it found.
 """
 
 import numpy as np
@@ -41,7 +41,7 @@ def contender(fit, **settings):
 CONTENDERS = {
     "streamsvd, defaults": contender(fit_ours),
     "streamsvd, settings given": contender(
-        fit_ours, rank=128, penalty=1.1, confidence=2.0, validation_fraction=0
+        fit_ours, rank=64, penalty=1.54, confidence=2.0, validation_fraction=0
     ),
     "implicit, tuned": contender(
         fit_implicit, factors=128, regularization=100, alpha=4, iterations=4

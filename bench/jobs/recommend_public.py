@@ -25,7 +25,7 @@ FILES = {
     "email-eu-core": ("email-eu-core/email-Eu-core.txt", TEXT),
     "us-airports": ("konect-opsahl-usairport/out.opsahl-usairport", TEXT),
 }
-# Factors, regularization and alpha.
+# Factors, regularization and alpha. The search for wiki-vote stopped at 128 factors.
 TUNED = {
     "filmtrust": (128, 40, 5),
     "lastfm-plays": (256, 40, 8),

@@ -22,6 +22,9 @@ _FIRST = {"penalty": 1.1, "confidence": 5.0}
 _LAST_SWEEPS = 2
 # The multiplications in a pass that make a fit of about a second.
 _CHEAP = 5e8
+# The share that the weaker half of the factors must add for the rank to double, by whether the data
+# is large. The next doubling adds between a seventh and a half of that, at twice the cost.
+_WORTH_DOUBLING = {False: 0.02, True: 0.1}
 _FEWEST_SCORED_ROWS, _MOST_SCORED_ROWS = 20, 4000
 _MOST_SCORED_ENTRIES = 400_000
 # Beyond twice this many entries, penalties are chosen on a sample of the rows that has this many.
@@ -130,7 +133,7 @@ def _best_trial(
     cost = most * (trials.picks.n_entries + most * sum(trials.picks.matrix.shape) / 8)
     if rank < most and cost < _CHEAP:
         return trials.shrunk(trials.widest(best, most), free)
-    best = trials.grown(best, most)
+    best = trials.grown(best, most, _WORTH_DOUBLING[large])
     return trials.climbed(best, free) if best.rank > rank else best
 
 

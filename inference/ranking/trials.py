@@ -20,8 +20,8 @@ _ERRORS, _SHARE = 0.75, 0.003
 # The standard errors by which fewer factors must gain, or the share of the scores' variance that
 # the others may hold, for them to be kept.
 _CLEARLY, _FADED = 2.0, 0.002
-# The rank doubles while the weaker half of the factors adds this share.
-_WORTH_DOUBLING = 0.02
+# Once leading factors lose this share, fewer still are not scored.
+_HOPELESS = 0.02
 
 
 class Attempt(NamedTuple):
@@ -75,17 +75,17 @@ class Trials:
         for fewer in (best.rank >> halvings for halvings in range(1, best.rank.bit_length())):
             if (found := self._leading(best, fewer)).beats(marks, _CLEARLY):
                 rank, marks = fewer, found
-            elif marks.beats(found, _CLEARLY, _WORTH_DOUBLING):
+            elif marks.beats(found, _CLEARLY, _HOPELESS):
                 break
         if rank == best.rank:
             return best
         smaller = self.climbed(self.trial(rank, best.penalties), free)
         return best if best.marks.beats(smaller.marks) else smaller
 
-    def grown(self, best: Attempt, most: int) -> Attempt:
-        """With a rank that is doubled, up to `most`, while that pays."""
+    def grown(self, best: Attempt, most: int, share: float) -> Attempt:
+        """With a rank that is doubled, up to `most`, while the weaker half adds that `share`."""
         while best.rank < most:
-            if not best.marks.beats(self._leading(best, best.rank // 2), share=_WORTH_DOUBLING):
+            if not best.marks.beats(self._leading(best, best.rank // 2), share=share):
                 break
             larger = self.trial(min(2 * best.rank, most), best.penalties)
             if not larger.marks.beats(best.marks):
