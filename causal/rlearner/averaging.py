@@ -18,18 +18,20 @@ from streamsvd.engine import Array
 from ..data.features import pseudo_inverse
 from ..data.rows import Batch
 from ..splines.bases import Axis
+from ..splines.learned import Index
 
 _SHARES = np.linspace(0.01, 0.99, 25)
 _MOST_LEVELS = 12
 _MOST_TERMS = 12
 # The chi-squared statistic that admits a term. The first kind is the usual form of the fault, and
 # a miss costs more than a false alarm, which only widens intervals.
-_LIKELY, _FOLLOWING, _UNLIKELY = 3.5, 4.0, 9.0
+_LIKELY, _FOLLOWING, _UNLIKELY = 4.0, 4.0, 9.0
 
 
 @dataclass(frozen=True)
 class HiddenModifiers:
     """Predictions of the dose's functions, times `directions`, are what the modifiers are made of.
+    A linear prediction, `line`, is one too: it has less noise, which would weaken the correction.
 
     `shapes` are the functions of the dose that they multiply, written in its fine basis, and each
     of the `terms` is a modifier and a shape. `pilot` times the residuals is roughly the error,
@@ -37,6 +39,7 @@ class HiddenModifiers:
     """
 
     dose: Axis
+    line: Index | None
     shapes: Array
     directions: Array
     quantiles: Array
@@ -49,7 +52,9 @@ class HiddenModifiers:
     covariance_of_mean: Any = None
 
     @classmethod
-    def of(cls, dose: Axis, probe: Batch, residuals: Array, means: Array) -> "HiddenModifiers":
+    def of(
+        cls, dose: Axis, line: Index | None, probe: Batch, residuals: Array, means: Array
+    ) -> "HiddenModifiers":
         """From some rows, their residuals, and the means of their functions of the dose."""
         basis, shapes, spread = dose(probe).dense()[:, 1:], _shapes(dose, probe), None
         curve = shapes @ np.linalg.lstsq(residuals[:, 1:] @ shapes, residuals[:, 0])[0]
@@ -59,19 +64,23 @@ class HiddenModifiers:
         else:
             directions = shapes[:, : 2 + len(dose.atoms)]
             if directions.shape[1] > 1:  # the square, less what the mean alone gives it
-                line, square = (basis @ directions[:, :2]).T
-                curvature, slope, _ = np.linalg.lstsq(np.vander(line, 3), square)[0]
+                mean, square = (basis @ directions[:, :2]).T
+                curvature, slope, _ = np.linalg.lstsq(np.vander(mean, 3), square)[0]
                 spread = float(curvature), float(slope)
-        found = cls(dose, shapes, directions, np.empty(0), spread, np.empty(0), np.r_[1, -curve])
+        found = cls(
+            dose, line, shapes, directions, np.empty(0), spread, np.empty(0), np.r_[1, -curve]
+        )
         scores = found._scores(means)
         found = replace(found, quantiles=np.quantile(scores, _SHARES, axis=1).T)
-        count = len(found._modifiers(means))
+        count = len(found._modifiers(probe, means))
         terms = np.array([(j, k) for j in range(count) for k in range(shapes.shape[1])])
-        return replace(found, terms=terms[(terms[:, 0] < 3) | (terms[:, 1] < max(2, count - 6))])
+        return replace(
+            found, terms=terms[(terms[:, 0] < 4) | (terms[:, 1] < 2) | (dose.degree == 0)]
+        )
 
-    def sums(self, residuals: Array, means: Array) -> dict[str, Array]:
+    def sums(self, rows: Batch, residuals: Array, means: Array) -> dict[str, Array]:
         """Cross-products of the residuals with the terms, and of the modifiers with 1."""
-        modifiers, columns = self._columns(residuals, means)
+        modifiers, columns = self._columns(rows, residuals, means)
         columns = np.vstack([residuals.T, columns])
         modifiers = np.vstack([modifiers, np.ones(len(means))])
         sums = {"loss": columns @ columns.T, "modifiers": modifiers @ modifiers.T}
@@ -101,9 +110,9 @@ class HiddenModifiers:
             covariance_of_mean=covariance / count,
         )
 
-    def adjusted(self, residuals: Array, means: Array) -> Array:
+    def adjusted(self, rows: Batch, residuals: Array, means: Array) -> Array:
         """The residuals, less their regression on the terms."""
-        return np.asarray(residuals - self._columns(residuals, means)[1].T @ self.loadings)
+        return np.asarray(residuals - self._columns(rows, residuals, means)[1].T @ self.loadings)
 
     def sampling_covariance(self, curve: Array, coefficients: Array) -> Array:
         """What the coefficients of the `curve` owe to the rows being a sample of the population."""
@@ -118,20 +127,21 @@ class HiddenModifiers:
             scores[1] -= (self.spread[0] * scores[0] + self.spread[1]) * scores[0]
         return np.asarray(scores.round(6))  # rows that are alike must tie
 
-    def _modifiers(self, means: Array) -> Array:
-        """The first score, three polynomials of its normal score, and two of each other's."""
+    def _modifiers(self, rows: Batch, means: Array) -> Array:
+        """The line, the first score, three polynomials of its normal score, two of the others'."""
         scores = self._scores(means)
         first, *others = (
             np.interp(score, quantiles, ndtri(_SHARES))
             for score, quantiles in zip(scores, self.quantiles, strict=True)
         )
         low, middle, high = self.quantiles[0, [0, len(_SHARES) // 2, -1]]
-        line = 4 * (scores[0] - middle) / max(high - low, 1e-2)
-        squares = [other**2 for other in others]
-        return np.array([line, first, first**2, first**2 * first - 3 * first, *others, *squares])
+        mean = 4 * (scores[0] - middle) / max(high - low, 1e-2)
+        line = self.line(rows) if self.line else np.zeros(len(rows))
+        powers = [first, first**2, first**2 * first - 3 * first]
+        return np.array([line, mean, *powers, *others, *(other**2 for other in others)])
 
-    def _columns(self, residuals: Array, means: Array) -> tuple[Array, Array]:
-        modifiers = self._modifiers(means) - self.centre
+    def _columns(self, rows: Batch, residuals: Array, means: Array) -> tuple[Array, Array]:
+        modifiers = self._modifiers(rows, means) - self.centre
         shapes = self.shapes.T @ residuals[:, 1:].T
         return modifiers, modifiers[self.terms[:, 0]] * shapes[self.terms[:, 1]]
 
@@ -145,7 +155,7 @@ class HiddenModifiers:
         floor = 1e-4 * gram.diagonal()[size:] + 1e-9 * count
         modifier, shape = self.terms.T
         simplest = (shape == 0) | (self.dose.degree == 0)
-        needed = np.where(simplest & (modifier < 2), _LIKELY, _UNLIKELY)
+        needed = np.where(simplest & (modifier < 3), _LIKELY, _UNLIKELY)
         chosen: list[int] = []
         while len(chosen) < min(_MOST_TERMS, count // 50):
             left = columns.T @ gram @ columns

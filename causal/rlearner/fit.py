@@ -13,6 +13,8 @@ from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
 from ..reporting import BiasWarning, OverlapWarning
+from ..splines.learned import Index
+from ..splines.search import linear_prediction
 from .averaging import HiddenModifiers
 from .ladder import build_ladder
 from .nuisances import plan_adjustment
@@ -24,7 +26,8 @@ from .support import Support
 from .surface import Surface
 
 _THIN_SHARE = 0.02
-_PROBE_ROWS = 1000
+_MOST_DOUBT = 0.5
+_PROBE_ROWS, _ROWS_FOR_LINE = 1000, 20_000
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ def fit_strata(
 def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) -> Stratum:
     modifiers = [sample.covariates[name] for name in roles.modifiers]
     ladder = build_ladder(settings, sample, [variable for variable in modifiers if variable.varies])
+    is_curve = settings.averages_population and ladder.fine.modifiers.size == 1
     return Stratum(
         label=sample.label,
         count=sample.group.count,
@@ -89,7 +93,14 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
         adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
         support=Support.of(modifiers, sample.dose, sample.group.count),
         probe=sample.rows.take(np.arange(0, len(sample.rows), len(sample.rows) // _PROBE_ROWS + 1)),
+        dose_line=_dose_line(sample) if is_curve else None,
     )
+
+
+def _dose_line(sample: StratumSample) -> Index | None:
+    rows, dose = sample.rows.thinned(sample.folds.seed, _ROWS_FOR_LINE), sample.dose
+    target = rows.codes(dose.name, dose.typical[:1]) * 1.0 if dose.is_category else rows[dose.name]
+    return linear_prediction(list(sample.covariates.values()), rows, target)
 
 
 def _with_hidden_modifiers(stratum: Stratum) -> Stratum:
@@ -98,7 +109,7 @@ def _with_hidden_modifiers(stratum: Stratum) -> Stratum:
     nuisances = stratum.adjustment.nuisances
     tiles = [nuisances.with_means(*tile) for tile in stratum.tiles(stratum.probe)]
     residuals, means = map(np.vstack, zip(*tiles, strict=True))
-    hidden = HiddenModifiers.of(nuisances.dose, stratum.probe, residuals, means)
+    hidden = HiddenModifiers.of(nuisances.dose, stratum.dose_line, stratum.probe, residuals, means)
     return replace(stratum, hidden=hidden)
 
 
@@ -202,11 +213,18 @@ def _concerns(
             "so the present ones may bias them too. Raise nuisance_intervals, or for learners "
             "sample_size, and see whether the estimates settle."
         )
-    if choice and choice.missed and not (nuisances.outcome_model or nuisances.treatment_model):
+    supplied = nuisances.outcome_model or nuisances.treatment_model
+    if choice and choice.missed and not supplied:
         yield BiasWarning(
             f"The built-in regression{label} misses a pattern in {choice.missed} that the "
             "outcome and the treatment share, which may bias the effect. Let it grow "
             "(nuisance_intervals, nuisance_interactions), add a column for it, or use learners."
+        )
+    if choice and choice.doubt > _MOST_DOUBT and not supplied:
+        yield BiasWarning(
+            f"The fit{label} is unsure: the outcome and the treatment share a pattern in the "
+            "covariates that is too sharp or too intricate to learn fully from these rows, so "
+            "intervals may be off centre. If you know the rule behind it, add a column for it."
         )
     at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
     if max(at_reference, anywhere) > _THIN_SHARE:

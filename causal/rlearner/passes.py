@@ -11,6 +11,7 @@ from streamsvd.engine import Array
 
 from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis, Sieve
+from ..splines.learned import Index
 from ..splines.regression import FoldSums
 from ..splines.sparse_rows import SparseRows
 from ..splines.variables import Variable
@@ -30,7 +31,8 @@ _MOST_LEVERAGE = 0.99
 class Stratum:
     """All that the long passes need for one stratum. `probe` is a few rows of its sample.
 
-    `hidden` is for a curve without modifiers that is to be the population's.
+    `hidden`, and the linear prediction `dose_line` that it uses, are for a curve without modifiers
+    that is to be the population's.
     """
 
     label: str
@@ -41,6 +43,7 @@ class Stratum:
     adjustment: Adjustment
     support: Support
     probe: Batch
+    dose_line: Index | None = None
     hidden: HiddenModifiers | None = None
 
     def tiles(self, rows: Batch) -> Iterator[tuple[Batch, Array, SparseRows | None]]:
@@ -78,7 +81,7 @@ def loss_sums(stratum: Stratum, with_penalty: bool, rows: Batch) -> Sums:
             residuals = nuisances.residuals(tile, fold_of, design)
         else:
             residuals, means = nuisances.with_means(tile, fold_of, design)
-            sums = engine.add_up(sums, {"hidden": stratum.hidden.sums(residuals, means)})
+            sums = engine.add_up(sums, {"hidden": stratum.hidden.sums(tile, residuals, means)})
         for cell, _, products in _cells(basis.modifiers, modifiers, residuals):
             _add_gram(sums["loss"], cell, products)
         if with_penalty:
@@ -141,7 +144,7 @@ def _final_residuals(
         return [nuisances.residuals(rows, folds, design), *poorer]
     residuals, means = nuisances.with_means(rows, folds, design)
     onto = nuisances.onto(basis.dose)
-    return [hidden.adjusted(part, means) @ onto for part in (residuals, *poorer)]
+    return [hidden.adjusted(rows, part, means) @ onto for part in (residuals, *poorer)]
 
 
 def _errors(residuals: Array, slopes: Array) -> Array:

@@ -71,13 +71,17 @@ def left_out(design: SparseRows, inverse: Array) -> Array:
 
 @dataclass(frozen=True)
 class Choice:
-    """The basis, the smaller one that checks it, and the confounding that it is known to miss."""
+    """The basis, the smaller one that checks it, and the confounding that it is known to miss.
+
+    `doubt` is about how many standard errors of bias the `learned` columns may leave.
+    """
 
     sieve: Sieve
     smaller: Sieve | None = None
     missed: str | None = None
     determines_dose: bool = False
     learned: LearnedColumns = field(default_factory=LearnedColumns)
+    doubt: float = 0.0
 
     def design(self, rows: Batch) -> SparseRows:
         return self.sieve(self.learned(rows))
@@ -116,7 +120,7 @@ def choose_sieves(
     room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
     if 2 * start.size > n_rows:  # the caller refuses this
         return Choice(start)
-    learned = LearnedColumns()
+    learned, doubt = LearnedColumns(), 0.0
     if with_features:
         # A rule's error falls as 1 / rows, so this many keep it below the standard error.
         wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), 3_000_000 // start.entries))
@@ -125,7 +129,7 @@ def choose_sieves(
         formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)
         formula = grow(formula, sample.take(few), targets[:, few], room, max(count, 4))
         variables, terms, learned = formula.variables, formula.terms, formula.learned
-        sample = learned(sample)
+        sample, doubt = learned(sample), formula.doubt * n_rows**0.5
 
     def refine(term: Term, most: int) -> bool:
         finer = 2 * terms.get(term, 0) or 1
@@ -157,12 +161,14 @@ def choose_sieves(
     worst = max(biases, key=lambda term: biases[term], default=None)
     missed = " x ".join(variables[j].name for j in worst) if worst and biases[worst] > 1 else None
     if not checked:
-        return Choice(_sieve(variables, terms), None, missed, learned=learned)
+        return Choice(_sieve(variables, terms), None, missed, learned=learned, doubt=doubt)
     # The table has the power to be biased by what the sample could not detect: go one step finer.
     for term in [term for term in terms if len(term) > 1]:
         refine(term, 2 * products)
     fewer = {term: _largest_divisor(count) for term, count in terms.items()}
-    return Choice(_sieve(variables, terms), _sieve(variables, fewer), missed, learned=learned)
+    return Choice(
+        _sieve(variables, terms), _sieve(variables, fewer), missed, learned=learned, doubt=doubt
+    )
 
 
 def _largest_divisor(count: int) -> int:

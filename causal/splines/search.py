@@ -12,7 +12,7 @@ from ..data.features import Feature
 from ..data.rows import Batch
 from .bases import Axis, Sieve
 from .boxes import BoxSearch
-from .indices import IndexSearch
+from .indices import Dictionary, IndexSearch, TrialIndex
 from .learned import Box, Index, LearnedColumns
 from .projection import Gain, Projection, noise_limit
 from .screening import Term
@@ -25,19 +25,22 @@ _MOST_ROUNDS = 24
 _MOST_LEVELS = 30
 _MOST_CURVED_FUNCTIONS = 160
 _MOST_TERM_COLUMNS = 150
+_CLEARLY, _SHARP = 2, 0.01
 
 
 @dataclass(frozen=True)
 class Formula:
     """The `terms` of a regression. The last of its `variables` are the `learned` columns.
 
-    No term may grow beyond `most_intervals`.
+    No term may grow beyond `most_intervals`. `doubt` is a rough size of the correlation that the
+    outcome's and the other targets' residuals still owe to the covariates.
     """
 
     variables: tuple[Variable, ...]
     terms: Terms
     learned: LearnedColumns = field(default_factory=LearnedColumns)
     most_intervals: int = 128
+    doubt: float = 0.0
 
     @property
     def sieve(self) -> Sieve:
@@ -60,6 +63,22 @@ class Addition(NamedTuple):
     @property
     def worth(self) -> float:
         return self.gain.total - noise_limit(self.gain.scores.size) - self.price
+
+    @property
+    def doubt(self) -> float:
+        """The shared pattern that this addition suggests is left, in the units of a gain.
+
+        One that barely shows has others like it that do not. A sharp step misplaces rows.
+        """
+        outcome, others = self.gain.scores[:, -1], self.gain.scores[:, :-1]
+        shared = float(np.linalg.norm(outcome @ others))
+        if self.worth < _CLEARLY * (self.gain.total - self.worth):
+            return shared
+        if isinstance(self.content, Index) and self.content.step:
+            step = self.gain.block.value[0]
+            if (on_slope := np.sum(step * (1 - step))) < _SHARP * len(step):
+                return float(shared * self.gain.rotation[0, 0] ** 2 * on_slope)
+        return 0.0
 
 
 def grow(
@@ -84,7 +103,7 @@ def grow(
                     break
         else:
             break
-        formula, sample = larger, rows
+        formula, sample = replace(larger, doubt=larger.doubt + candidate.doubt / len(rows)), rows
         fit.extend(replace(formula, terms=term).sieve(sample))
         if isinstance(candidate.content, Index) and not candidate.content.step:
             boxes = BoxSearch(_features(formula.variables, sample), sample)
@@ -155,12 +174,26 @@ def _features(variables: Sequence[Variable], sample: Batch) -> list[Feature]:
     return features
 
 
-def _index_search(formula: Formula, sample: Batch) -> IndexSearch | None:
-    usable = [
+def linear_prediction(variables: Sequence[Variable], sample: Batch, target: Array) -> Index | None:
+    """With variance 1; None if it is constant."""
+    axes = [variable.nuisance_axis(0) for variable in _for_indices(variables, sample)]
+    if not axes:
+        return None
+    dictionary = Dictionary.of(axes, sample)
+    weights = dictionary.matrix @ (target - target.mean())
+    return TrialIndex(dictionary, weights).column() if weights.any() else None
+
+
+def _for_indices(variables: Sequence[Variable], sample: Batch) -> list[Variable]:
+    return [
         variable
-        for variable in formula.variables
+        for variable in variables
         if _features([variable], sample) and variable.nuisance_axis(0).size <= _MOST_LEVELS
     ]
+
+
+def _index_search(formula: Formula, sample: Batch) -> IndexSearch | None:
+    usable = _for_indices(formula.variables, sample)
     if len(usable) < 2:
         return None
     choices = [[variable.nuisance_axis(0) for variable in usable]]
