@@ -69,7 +69,8 @@ def estimate_flexibly(
     sums = study.total(
         "effects", lambda rows: tuple(_sums(grids, f, replicates, rows) for f in fits)
     )
-    if models.given.propensity is None and sums[0]["extreme"][0] > arms.count / 2:
+    certain = sums[0]["shares"][[0, 1], [0, -1]] / sums[0]["shares"].sum(axis=1)
+    if models.given.propensity is None and certain.min() > 0.5:
         raise arms.layout.separation(learners[0].alpha)
     return sums[0], [_estimates(arms, grids, *pair) for pair in zip(fits, sums, strict=True)]
 

@@ -141,7 +141,8 @@ def _chosen_curve(tile: Tile, columns: Array, law: Law) -> Curve:
     values = tile.intermediate
     limits = float(values.min()), float(values.max())
     variable = Variable.of_numbers("the intermediate", values, *limits)
-    axes = [replace(variable.nuisance_axis(count), atoms=()) for count in (1, 2, 4, 8)]
+    counts = [count for count in (1, 2, 4, 8) if 4 * _ROWS_PER_COLUMN * count <= len(values)]
+    axes = [replace(variable.nuisance_axis(count), atoms=()) for count in counts]
     curves = [Curve(limits, law if law.is_transformed else None, axis) for axis in (None, *axes)]
     fit = _projection(np.vstack([columns, values]), tile.outcome[None])
     worths = [_evidence(fit, curve(values)) for curve in curves]

@@ -26,7 +26,7 @@ from .support import Support
 from .surface import Surface
 
 _THIN_SHARE = 0.02
-_MOST_DOUBT = 0.5
+_MOST_DOUBT = 0.4
 _PROBE_ROWS, _ROWS_FOR_LINE = 1000, 20_000
 
 

@@ -14,6 +14,7 @@ from streamsvd.engine import Array
 
 from ..data.features import Feature, encode
 from ..data.rows import Batch
+from .bases import Axis
 from .learned import Box
 from .projection import Gain, Projection
 from .sparse_rows import SparseRows
@@ -62,6 +63,20 @@ class BoxSearch:
         rule, gain = max(found, key=self._worth)
         features, cuts, above = zip(*rule, strict=True)
         return Box(tuple(self._features[j] for j in features), cuts, above), gain
+
+    def steps(self, targets: Array) -> list[Axis]:
+        """For each number that divides the `targets`, an axis that steps at its best cut."""
+        axes, counts = [], np.arange(1, len(targets))
+        for (name, level), values, order in zip(
+            self._features, self._values, self._order, strict=True
+        ):
+            ordered = values[order]
+            scores = _contrast(np.cumsum(targets[order], axis=0)[:-1], counts, len(targets))
+            end = np.argmax(scores * (ordered[1:] > ordered[:-1]))
+            if level is None and scores[end] > 2 * self.price and ordered[end + 1] > ordered[end]:
+                knots = np.unique(ordered[[0, end, end + 1, -1]])
+                axes.append(Axis(name, 1, tuple(knots.tolist())))
+        return axes
 
     def _worth(self, scored: tuple[Rule, Gain]) -> float:
         return float(scored[1].total - self.price * len(scored[0]))

@@ -82,8 +82,11 @@ class IndexSearch:
     """
 
     def __init__(self, choices: Sequence[Sequence[Axis]], sample: Batch, spanned: bool) -> None:
-        self._sample, self._spanned = sample, spanned
+        self._sample, self._n_spanned = sample, len(choices) if spanned else 1
         self._dictionaries = [Dictionary.of(axes, sample) for axes in choices]
+
+    def add(self, axes: Sequence[Axis]) -> None:
+        self._dictionaries.append(Dictionary.of(axes, self._sample))
 
     def best(self, fit: Projection, unexplained: Array) -> Iterator[tuple[Index, Gain, float]]:
         """Candidates, each with the gain that its search could have found by chance."""
@@ -104,9 +107,9 @@ class IndexSearch:
             yield trial.column(), found, _price(trial) + 4
 
     def _starts(self, fit: Projection, unexplained: Array) -> Iterator[TrialIndex]:
-        for curved, dictionary in enumerate(self._dictionaries):
+        for position, dictionary in enumerate(self._dictionaries):
             weights = dictionary.matrix @ unexplained
-            fitted = len(weights) if curved and not self._spanned else 0
+            fitted = len(weights) if position >= self._n_spanned else 0
             leading = np.linalg.svd(weights[:, :-1], full_matrices=False)[0].T[:2]
             yield from (TrialIndex(dictionary, row, fitted) for row in (weights[:, -1], *leading))
         linear = self._dictionaries[0]

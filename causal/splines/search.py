@@ -65,19 +65,23 @@ class Addition(NamedTuple):
         return self.gain.total - noise_limit(self.gain.scores.size) - self.price
 
     @property
-    def doubt(self) -> float:
-        """The shared pattern that this addition suggests is left, in the units of a gain.
+    def is_faint(self) -> bool:
+        return self.worth < _CLEARLY * (self.gain.total - self.worth)
 
-        One that barely shows has others like it that do not. A sharp step misplaces rows.
-        """
+    @property
+    def shared(self) -> float:
+        """The part of the gain that the outcome and the other targets have in common."""
         outcome, others = self.gain.scores[:, -1], self.gain.scores[:, :-1]
-        shared = float(np.linalg.norm(outcome @ others))
-        if self.worth < _CLEARLY * (self.gain.total - self.worth):
-            return shared
+        by_chance = 1.5 * max(np.linalg.norm(outcome), np.linalg.norm(others))
+        return float(max(np.linalg.norm(outcome @ others) - by_chance, 0))
+
+    @property
+    def misplaced(self) -> float:
+        """The shared gain that a sharp step loses to the rows on its wrong side."""
         if isinstance(self.content, Index) and self.content.step:
             step = self.gain.block.value[0]
             if (on_slope := np.sum(step * (1 - step))) < _SHARP * len(step):
-                return float(shared * self.gain.rotation[0, 0] ** 2 * on_slope)
+                return float(self.shared * self.gain.rotation[0, 0] ** 2 * on_slope)
         return 0.0
 
 
@@ -90,9 +94,12 @@ def grow(
     """
     fit = Projection(formula.sieve(sample), targets)
     given = fit.design.size
+    raw = fit.unexplained(given)
     boxes = BoxSearch(_features(formula.variables, sample), sample)
     indices = _index_search(formula, sample)
-    for _ in range(_MOST_ROUNDS):
+    faint: list[float] = []
+    misplaced = 0.0
+    for round_ in range(_MOST_ROUNDS):
         if not fit.residuals.size:
             break
         candidates = list(_candidates(formula, sample, fit, fit.unexplained(given), boxes, indices))
@@ -103,11 +110,16 @@ def grow(
                     break
         else:
             break
-        formula, sample = replace(larger, doubt=larger.doubt + candidate.doubt / len(rows)), rows
+        formula, sample, misplaced = larger, rows, misplaced + candidate.misplaced
+        faint += [candidate.shared] if candidate.is_faint else []
         fit.extend(replace(formula, terms=term).sieve(sample))
+        # Where anything is missed, it may be a count of conditions, as in "two of five".
+        if indices and not round_ and len(axes := boxes.steps(raw)) > 2:
+            indices.add(axes)
         if isinstance(candidate.content, Index) and not candidate.content.step:
             boxes = BoxSearch(_features(formula.variables, sample), sample)
-    return formula
+    # One pattern that barely shows may be all there is. Several suggest others that do not show.
+    return replace(formula, doubt=(misplaced + sum(sorted(faint)[:-1])) / len(sample))
 
 
 def _candidates(

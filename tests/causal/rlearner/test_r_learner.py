@@ -243,8 +243,9 @@ def beta_law(rows):
 )
 def test_a_law_of_the_treatment_agrees_with_regressions(design, law):
     rows = draw(design, 1500)
-    found = design.fit(RLearner(0.0, treatment_law=law, n_intervals=4), rows).effect(design.points)
-    expected = design.fit(RLearner(0.0, n_intervals=4), rows).effect(design.points)
+    options = {"n_intervals": 4, "nuisance_features": False}
+    found = design.fit(RLearner(0.0, treatment_law=law, **options), rows).effect(design.points)
+    expected = design.fit(RLearner(0.0, **options), rows).effect(design.points)
     assert_near(found, design.truth, 0.2)
     assert (np.abs(found.estimate - expected.estimate) < expected.se).all()
 
