@@ -5,8 +5,7 @@ import warnings
 import numpy as np
 
 import streamsvd as ss
-from bench import graphs, quality
-from bench.harness import PUBLIC_DATA
+from bench import graphs
 from bench.thesis.two_blocks import print_header, print_row
 from streamsvd.inference import SpectralClustering
 
@@ -64,7 +63,7 @@ def rank(matrix, rule):
 
 
 def n_clusters(graph, rule):
-    return SpectralClustering(rule, n_init=1, random_state=0).fit(graph).n_clusters_
+    return SpectralClustering(rule, random_state=0).fit(graph).n_clusters_
 
 
 def main():
@@ -75,12 +74,6 @@ def main():
             drawn = (draw(np.random.default_rng(seed)) for seed in range(RUNS))
             found = np.array([[choose(matrix, rule) for rule in RULES] for matrix in drawn]).T
             print_row(name, truth, *(f"{sum(k == truth)} ({min(k)}-{max(k)})" for k in found))
-    if PUBLIC_DATA.is_dir():
-        print()
-        print_header("graph", "published labels", *RULES)
-        for name in (name for name, (_, labels) in quality.TUNED_ON.items() if labels):
-            A, labels = quality.load(name)
-            print_row(name, len(set(labels)), *(n_clusters(A, rule) for rule in RULES))
 
 
 if __name__ == "__main__":

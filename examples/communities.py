@@ -1,4 +1,4 @@
-"""Find the communities of an edge list, letting the spectrum say how many there are."""
+"""Find the communities of an edge list, without saying how many there are."""
 
 from matplotlib import pyplot
 
@@ -11,7 +11,8 @@ graph = ss.read_edgelist("edges.txt")
 found = SpectralClustering("auto", random_state=0).fit(graph)
 print(f"{found.n_clusters_} communities of sizes {found.cluster_sizes_}")
 print(f"modularity {found.modularity_:.3f}, {found.n_unlabelled_} nodes unlabelled")
-print(found.to_frame().head())
+print(found.describe())
+print(found.to_frame(details=True).head())
 
 figure, axes = pyplot.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
 found.plot_spectrum(axes[0])

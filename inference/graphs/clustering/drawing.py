@@ -9,7 +9,9 @@ from streamsvd.engine import Array
 
 from .results import Communities
 
-_MOST_SHOWN, _LINKS_A_CLUSTER, _MOST_COLOURS = 60, 3, 9
+# Between these numbers, clusters are shown down to a share of the size of the largest.
+_LEAST_SHOWN, _MOST_SHOWN, _LEAST_SHARE = 20, 60, 0.02
+_LINKS_A_CLUSTER, _MOST_COLOURS = 3, 9
 _STEPS = 400
 # Radii, where the distance between linked clusters is about 1.
 _LARGEST, _SMALLEST = 0.5, 0.11
@@ -22,7 +24,8 @@ def plot_clusters(found: Communities, ax: Any = None) -> Any:
     from matplotlib.collections import LineCollection
     from matplotlib.patches import Circle
 
-    sizes = found.sizes[:_MOST_SHOWN]
+    visible = np.count_nonzero(found.sizes >= _LEAST_SHARE * found.sizes[0])
+    sizes = found.sizes[: np.clip(visible, _LEAST_SHOWN, _MOST_SHOWN)]
     links = _heaviest_links(np.abs(found.clusters.leading(len(sizes))))
     radii = np.maximum(_LARGEST * np.sqrt(sizes / sizes[0]), _SMALLEST)
     places = _layout(links, radii)
@@ -61,12 +64,12 @@ def _layout(links: Array, radii: Array) -> Array:
     """Links pull, all discs push, and a pull to the middle keeps separate pieces in view."""
     turns = np.arange(len(radii)) * np.pi * (3 - np.sqrt(5))
     places = np.sqrt(np.arange(len(radii)))[:, None] * np.c_[np.cos(turns), np.sin(turns)]
-    contact = radii[:, None] + radii + 0.1
+    contact = radii[:, None] + radii + 0.35
     for heat in np.geomspace(1, 0.005, _STEPS):
         offsets = places[:, None] - places
         distances = np.maximum(np.linalg.norm(offsets, axis=2), 1e-3)
         push = 0.6 * contact**2 / distances + 30 * np.maximum(contact - distances, 0)
-        pull = 2 * np.sqrt(links) * distances
+        pull = 1.5 * np.sqrt(links) * distances
         forces = (offsets * ((push - pull) / distances)[..., None]).sum(axis=1) - 0.5 * places
         places = places + heat * forces / np.maximum(np.linalg.norm(forces, axis=1), 1)[:, None]
     return np.asarray(places)

@@ -11,7 +11,7 @@ from streamsvd.engine import Array, Output, Panel, Positions
 
 _MOST_STEPS = 100
 _SETTLED = 1e-4
-_FAILED_SWAPS = 2
+_FAILED_SWAPS, _MOST_SPLITS = 2, 16
 _REPEATS_THAT_CONVINCE = 2
 
 
@@ -158,15 +158,22 @@ class _Search:
         while failures < min(_FAILED_SWAPS, k - 1):
             if not failures:
                 missed = np.bincount(best.labels, best.second_losses - best.losses, k)
-                gains, steps = zip(*(self._split(best, label) for label in range(k)), strict=True)
+                costliest = np.argsort(-self._excess_losses(best))[:_MOST_SPLITS]
+                gains, steps = zip(*(self._split(best, label) for label in costliest), strict=True)
             spare = np.argsort(missed)[failures]
-            wide = np.argmax(np.where(np.arange(k) == spare, -1, gains))
-            centres = best.centres.copy()
-            centres[[spare, wide]] = centres[wide] + [steps[wide], -steps[wide]]
+            chosen = np.argmax(np.where(costliest == spare, -1, gains))
+            wide, step, centres = costliest[chosen], steps[chosen], best.centres.copy()
+            centres[[spare, wide]] = centres[wide] + [step, -step]
             found = self._descend(centres)
             improved = found.cost < best.cost * (1 - _SETTLED) - self.rounding
             best, failures = (found, 0) if improved else (best, failures + 1)
         return best
+
+    def _excess_losses(self, fit: _Optimum) -> Array:
+        """Each cluster's loss, beyond that of a typical cluster of its weight."""
+        k = len(fit.centres)
+        losses, weights = (np.bincount(fit.labels, part, k) for part in (fit.losses, self.weights))
+        return np.asarray(losses - weights * np.median(losses[weights > 0] / weights[weights > 0]))
 
     def _split(self, fit: _Optimum, label: int) -> tuple[float, Array]:
         """A cluster's sum of squares along its longest axis, and its spread as a step along it."""

@@ -53,7 +53,7 @@ class _SpectralRival(NamedTuple):
             alike = planted.evidence(blocks.n_edges(graph), self.fit.partition.sizes)
             if alike > evidence - _OVERFIT * abs(evidence):
                 return True
-        return spectrum.has_gap(CLEAR_GAP) and self.evidence > evidence
+        return spectrum.has_gap(CLEAR_GAP) and self.evidence > max(evidence, 0) + _CLEAR_EVIDENCE
 
 
 def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:

@@ -1,8 +1,11 @@
 """Communities at the scale that the graph suggests."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+
+from streamsvd.engine import Array
 
 from .contraction import contract
 from .moves import Climber, Grouping
@@ -16,6 +19,7 @@ _PLATEAU, _LEAST_MERGED = 0.35, 5
 _MOST_ESTIMATES = 4
 # Rounds of `Climber.improve` may read this many entries in all.
 _ENTRIES_TO_IMPROVE, _MOST_IMPROVEMENTS = 1 << 22, 8
+_MOST_ENTRIES_TO_RESTART, _RESTARTS = 1 << 18, 3
 
 
 def find_scale(network: Network, first: Grouping, climber: Climber) -> tuple[Grouping, float]:
@@ -25,7 +29,7 @@ def find_scale(network: Network, first: Grouping, climber: Climber) -> tuple[Gro
     likelihood is preferred to 1, where it costs little or finds a scale of its own.
     """
     coarse = contract(network, *first)
-    if (finer := _finer_scale(coarse, climber)) is None:
+    if (finer := _finer_scale(coarse, first.totals(), climber)) is None:
         return grow(network, first, climber, coarse), 1.0
     fine, sharper, allowance = finer
     # The cost was estimated on the first level's graph. Where that is cheap, it is measured too.
@@ -37,8 +41,9 @@ def find_scale(network: Network, first: Grouping, climber: Climber) -> tuple[Gro
     return found, sharper.resolution
 
 
-def modularity(network: Network, found: Grouping) -> float:
-    return Planted.of(contract(network, *found)).modularity
+def modularity(network: Network, found: Grouping, resolution: float = 1.0) -> float:
+    inside, expected = Planted.of(contract(network, *found))
+    return inside - resolution * expected
 
 
 def grow(
@@ -47,7 +52,12 @@ def grow(
     """Communities at the climber's resolution, from the `first` level and its `coarse` graph."""
     coarse = coarse or contract(network, *first)
     upper = climber.improve(coarse, polish(coarse, climber.climb(coarse), climber))
-    return polish(network, climber.move(network, first.then(upper).labels), climber)
+    found = polish(network, climber.move(network, first.then(upper).labels), climber)
+    if network.n_entries > _MOST_ENTRIES_TO_RESTART:
+        return found
+    # A small graph has few communities, so that one unlucky merge costs much.
+    others = (polish(network, climber.climb(network), climber) for _ in range(_RESTARTS))
+    return max(found, *others, key=partial(modularity, network, resolution=climber.resolution))
 
 
 def polish(network: Network, found: Grouping, climber: Climber) -> Grouping:
@@ -61,7 +71,9 @@ def _n_improvements(network: Network) -> int:
     return min(_ENTRIES_TO_IMPROVE // max(network.n_entries, 1), _MOST_IMPROVEMENTS)
 
 
-def _finer_scale(coarse: Network, climber: Climber) -> tuple[Grouping, Climber, float] | None:
+def _finer_scale(
+    coarse: Network, members: Array, climber: Climber
+) -> tuple[Grouping, Climber, float] | None:
     """Groups at the likeliest resolution or halfway to it, and the modularity they may cost."""
     fine, groups, resolution = _likeliest(coarse, climber)
     if resolution <= 1:
@@ -69,7 +81,9 @@ def _finer_scale(coarse: Network, climber: Climber) -> tuple[Grouping, Climber, 
     sharper, merges = climber.at(resolution), _Merges.of(groups, climber)
     if _SMALL_COST / 2 < merges.cost <= _BEARABLE_COST and merges.are_chance:
         added = climber.at(2 * resolution).climb(coarse).n_groups - fine.n_groups
-        if merges.number >= _LEAST_MERGED and added <= _PLATEAU * merges.number:
+        is_plateau = merges.number >= _LEAST_MERGED and added <= _PLATEAU * merges.number
+        # Under a few very heavy weights, merges look like chance because the groups do too.
+        if is_plateau and Planted.of(groups).evidence(groups.total / 2, fine.totals(members)) > 0:
             return fine, sharper, _BEARABLE_COST
     if merges.cost > _SMALL_COST and merges.are_chance:
         sharper = climber.at(resolution**0.5)

@@ -138,10 +138,14 @@ def test_a_graph_with_no_structure_has_one_cluster(graph):
 
 @pytest.mark.parametrize(
     ("graph", "least"),
-    [(networkx.karate_club_graph(), 0.419), (networkx.grid_2d_graph(30, 30), 0.82)],
+    [
+        (networkx.karate_club_graph(), 0.44),
+        (networkx.les_miserables_graph(), 0.56),
+        (networkx.grid_2d_graph(30, 30), 0.82),
+    ],
 )
 def test_structure_that_the_spectrum_hides_is_found(graph, least):
-    assert fit(adjacency(graph)).modularity_ > least
+    assert fit(graph).modularity_ > least
 
 
 @pytest.mark.parametrize("k", [120, 300, 2500])
@@ -197,7 +201,8 @@ def test_levels_nest_and_the_table_of_clusters_matches_networkx(geometric, k):
         assert_allclose(row["conductance"], networkx.conductance(geometric, nodes), atol=1e-12)
         best = sorted(nodes, key=lambda node: (-geometric.degree[node], node))[:3]
         assert row["members"] == ", ".join(map(str, best))
-    assert len(found.plot_clusters().patches) == min(found.n_clusters_, 60)
+    areas = np.array([disc.radius for disc in found.plot_clusters().patches[:5]]) ** 2
+    assert_allclose(areas / areas[0], found.cluster_sizes_[:5] / found.cluster_sizes_[0])
 
 
 @pytest.mark.parametrize(("n_blocks", "k"), [(3, 3), (120, 120)])
