@@ -85,6 +85,7 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job, run
 from streamsvd.runtime.scratch import Scratch
+from streamsvd.runtime.shipping import Lent
 
 # Saving and writing
 from streamsvd.storage.export import output_file, require_output, to_frame, write_columns

@@ -218,7 +218,7 @@ def _tall_frame(
 
         step = max(1_000_000 // width, 1)
         return dd.from_map(
-            lambda start: frame(panel.read(start, min(start + step, panel.shape[0])), start),
+            engine.Lent(lambda at: frame(panel.read(at, min(at + step, panel.shape[0])), at)),
             range(0, panel.shape[0], step),
             meta=frame(panel.read(0, 1), 0).iloc[:0],
         )

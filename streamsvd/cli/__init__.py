@@ -9,6 +9,7 @@ import click
 
 from streamsvd import __version__
 from streamsvd.errors import StreamSVDError
+from streamsvd.runtime.credentials import concealed
 
 _OWN_COMMANDS = ("info", "ingest", "svd")
 
@@ -28,14 +29,14 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: click.echo(
-                f"Warning: {message}", err=True
+                concealed(f"Warning: {message}"), err=True
             )
             try:
                 return super().invoke(ctx)
             except BrokenPipeError:
                 raise
             except (StreamSVDError, OSError, ImportError) as error:
-                raise click.ClickException(_describe(error)) from None
+                raise click.ClickException(concealed(_describe(error))) from None
 
 
 def _describe(error: Exception) -> str:

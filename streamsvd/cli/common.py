@@ -17,6 +17,7 @@ from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.readers.text.files import find_files
 from streamsvd.runtime import cluster
+from streamsvd.runtime.credentials import concealed
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.settings import config, configured_memory_limit, setting
 from streamsvd.solvers.krylov import BlockKrylov
@@ -151,7 +152,7 @@ def load_input(sources: str | tuple[str, ...], table: bool = False, **reading: A
 def end_if_dry_run(plan: Callable[[], Mapping[str, str]]) -> None:
     context = click.get_current_context()
     if context.meta.get("dry run"):
-        click.echo(aligned(plan()))
+        click.echo(concealed(aligned(plan())))
         context.exit()
 
 
@@ -184,7 +185,7 @@ def check_outputs(
 def say(text: str) -> None:
     """Print part of a summary, unless ``--quiet`` was given."""
     if not click.get_current_context().meta.get("quiet"):
-        click.echo(text)
+        click.echo(concealed(text))
 
 
 def aligned(facts: Mapping[str, object]) -> str:

@@ -25,7 +25,7 @@ from streamsvd.operators.traversal import cell_route, entry_route, traverse
 from streamsvd.panels.arrays import load
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
-from streamsvd.runtime.shipping import locations_in
+from streamsvd.runtime.shipping import Lent, locations_in
 from streamsvd.storage.arrays import Panel, default_chunk_rows
 from streamsvd.storage.group import require_writable, write_store
 from streamsvd.storage.ids import write_ids
@@ -136,7 +136,7 @@ class _ChunkSource:
     def __init__(
         self, shape: tuple[int, int], dtype: np.dtype[Any], read: Callable[[slice, slice], Any]
     ) -> None:
-        self.shape, self.dtype, self.read = shape, dtype, read
+        self.shape, self.dtype, self.read = shape, dtype, Lent(read)
 
 
 def _chunk_of(source: _ChunkSource, spans: tuple[slice, slice], *_: Any, **__: Any) -> Any:

@@ -36,6 +36,10 @@ class Readable(Described):
         square = self.shape[0] == self.shape[1]
         self._symmetric = (source.T is source or symmetric) if square else False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Ids that were cached as a Dask array are left out: its graph may hold credentials."""
+        return {name: part for name, part in vars(self).items() if not hasattr(type(part), "dask")}
+
     @property
     def traits(self) -> Traits:
         return self.source.traits

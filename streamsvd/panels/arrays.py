@@ -11,6 +11,7 @@ from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import block_height, reduce_rows
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run
+from streamsvd.runtime.shipping import Lent
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes, total_bytes
 from streamsvd.storage.ids import Positions
 
@@ -106,14 +107,14 @@ class _Computed:
 
 class _Sliceable:
     def __init__(self, panel: Panel) -> None:
-        self.panel, self.shape, self.dtype = panel, panel.shape, panel.dtype
+        self.read, self.shape, self.dtype = Lent(panel.read), panel.shape, panel.dtype
         self.ndim = len(panel.shape)
 
     def __getitem__(self, index: Any) -> Any:
         rows, *others = index if isinstance(index, tuple) else (index,)
         if not isinstance(rows, slice):
             row = range(self.shape[0])[rows]
-            return self.panel.read(row, row + 1)[(0, *others)]
+            return self.read(row, row + 1)[(0, *others)]
         wanted = range(self.shape[0])[rows]
         low, high = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
-        return self.panel.read(low, high + 1)[(slice(None, None, wanted.step), *others)]
+        return self.read(low, high + 1)[(slice(None, None, wanted.step), *others)]

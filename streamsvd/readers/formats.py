@@ -24,6 +24,7 @@ from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
 from streamsvd.readers.edges.mtx import read_mtx
 from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pandas
 from streamsvd.readers.tables import sources as tables
+from streamsvd.runtime.credentials import concealing
 from streamsvd.runtime.location import Location
 from streamsvd.storage.group import Store, is_store
 from streamsvd.storage.outputs import note_input
@@ -57,6 +58,7 @@ def read_any(x: Any) -> Operator:
     return read_file(Location.of(x)) if isinstance(x, PATH_TYPES) else format_of(x).read(x)
 
 
+@concealing()
 def read_file(location: Location, key: str | None = None) -> Operator:
     found = format_of(location)
     note_input(location)

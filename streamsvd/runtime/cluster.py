@@ -16,7 +16,7 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.machine import enclosing_worker
 from streamsvd.runtime.plan import Plan, cluster_plan
 from streamsvd.runtime.scratch import Scratch, scratch_place
-from streamsvd.runtime.shipping import pack
+from streamsvd.runtime.shipping import Parcel, pack
 
 _LARGEST_IN_GRAPH = 1 << 20
 _PATIENCE = 2.0
@@ -124,12 +124,12 @@ def run_on_workers(
         if scratch_place().is_local:
             function = _AtMostOnce(function, cleanup.enter_context(Scratch("finished")))
             items = list(enumerate(items))
-        payload = pack(function)
-        if len(payload) * len(items) > _LARGEST_IN_GRAPH:
+        parcel = pack(function)
+        if len(parcel.payload) * len(items) > _LARGEST_IN_GRAPH:
             file = cleanup.enter_context(Scratch("task")) / "function"
-            file.write(payload)
-            payload = pack(_Stored(file))
-        sealed, token = _Sealed(payload, name), uuid.uuid4().hex
+            file.write(parcel.payload)
+            parcel = pack(_Stored(file, parcel.credentials))
+        sealed, token = _Sealed(parcel, name), uuid.uuid4().hex
         futures: dict[int, Any] = {}
         cleanup.callback(lambda: futures and client.cancel(list(futures.values())))
 
@@ -210,14 +210,14 @@ def connect(address: str | None, memory_limit: int | None) -> Iterator[Any]:
 class _Sealed:
     """A pickled value. Dask logs a failed task's arguments, and these may hold credentials."""
 
-    def __init__(self, payload: bytes, name: str) -> None:
-        self.payload, self.__name__ = payload, name
+    def __init__(self, parcel: Parcel, name: str) -> None:
+        self.parcel, self.__name__ = parcel, name
 
     def __repr__(self) -> str:
         return f"<{self.__name__}>"
 
     def __call__(self, *arguments: "_Sealed") -> Any:
-        return pickle.loads(self.payload)(*(pickle.loads(item.payload) for item in arguments))
+        return self.parcel.open()(*(item.parcel.open() for item in arguments))
 
 
 class _AtMostOnce:
@@ -236,16 +236,16 @@ class _AtMostOnce:
             return pickle.loads(answer.read())
         self.folder.names()  # raises if the stage is over
         result = self.function(item)
-        answer.write(pack(result))
+        answer.write(pack(result).payload)  # a rerun's own task brings the credentials
         return result
 
 
 class _Stored:
-    def __init__(self, file: Location) -> None:
-        self.file = file
+    def __init__(self, file: Location, credentials: bytes) -> None:
+        self.file, self.credentials = file, credentials
 
     def __call__(self, item: Any) -> Any:
-        return pickle.loads(self.file.read())(item)
+        return Parcel(self.file.read(), self.credentials).open()(item)
 
 
 def _workers(client: Any) -> dict[str, Any]:

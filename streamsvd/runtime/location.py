@@ -12,13 +12,14 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 from streamsvd.errors import InputError
+from streamsvd.runtime.credentials import URL_SECRET, Secret, are_public, concealing, hold
 from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.protocols import SFTP, link_options, protocols_of
 
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute local path or a URL. Printing one leaves out passwords and query strings."""
+    """An absolute local path or a URL. Neither its printed form nor its pickle holds a secret."""
 
     url: str = field(repr=False)
     options: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -40,7 +41,9 @@ class Location:
         if "://" not in url:
             # Absolute, because workers have working directories of their own.
             return cls(os.path.abspath(os.path.expanduser(url)))
-        return cls(url.rstrip("/"), link_options(url, options))
+        location = cls(url.rstrip("/"), link_options(url, options))
+        location.secret()  # from now on, messages are searched for it
+        return location
 
     def __str__(self) -> str:
         if self.is_local:
@@ -51,7 +54,13 @@ class Location:
         return f"Location({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Location, (self.url, self.options)
+        if (secret := self.secret()) is None:
+            return Location, (self.url, self.options)
+        return _rejoined, (URL_SECRET.split(self.url), secret)
+
+    def secret(self) -> Secret | None:
+        pieces = () if self.is_local else tuple(URL_SECRET.findall(self.url))
+        return hold(self.options, pieces) if pieces or not are_public(self.options) else None
 
     def __truediv__(self, name: str) -> "Location":
         return self.with_suffix(name if self.name.endswith("://") else f"/{name}")
@@ -132,9 +141,11 @@ class Location:
             raise InputError(f"Cannot write to {self}: choose a name without *, ? or [.")
         return self
 
+    @concealing()
     def exists(self) -> bool:
         return os.path.exists(self.url) if self.is_local else self.filesystem.exists(self.path)
 
+    @concealing()
     def is_folder(self) -> bool:
         """Whether it can be listed, which an address on the web is not taken to be."""
         if self.is_local:
@@ -144,9 +155,11 @@ class Location:
     def is_file(self) -> bool:
         return self.exists() and not self.is_folder()
 
+    @concealing()
     def size(self) -> int:
         return os.path.getsize(self.url) if self.is_local else self.filesystem.size(self.path)
 
+    @concealing()
     def names(self) -> list[str]:
         """The names in this folder."""
         if self.is_local:
@@ -156,9 +169,11 @@ class Location:
         paths = [path for path in paths if path != f"{self.path}/"]
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
+    @concealing()
     def open(self) -> IO[bytes]:
         return open(self.url, "rb") if self.is_local else self.filesystem.open(self.path, "rb")
 
+    @concealing()
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         if stop is not None and stop <= start:  # S3 refuses an empty range
             return b""
@@ -184,6 +199,7 @@ class Location:
             used += len(part)
         return used
 
+    @concealing()
     def write(self, *buffers: Any) -> None:
         """Write contiguous `buffers` as one file, which appears whole or not at all."""
         if not self.is_local:
@@ -199,6 +215,7 @@ class Location:
                 os.remove(unfinished)
             raise
 
+    @concealing()
     def make_folder(self) -> None:
         if self.is_local:
             with writing_to(self.url):
@@ -206,6 +223,7 @@ class Location:
         elif not self.filesystem.async_impl:  # object stores have no folders to make
             self.filesystem.makedirs(self.path, exist_ok=True)
 
+    @concealing()
     def remove(self) -> None:
         """Delete this file or folder, if it is there."""
         if not self.exists():
@@ -227,6 +245,19 @@ class Location:
                 raise InputError(f"Cannot write to {self}: there is no drive {folder}.")
             folder = os.path.dirname(folder)
         return shutil.disk_usage(folder).free
+
+
+def _rejoined(public: list[str], secret: Secret | None) -> Location:
+    if secret is not None:
+        pieces = zip(public, (*secret.text, ""), strict=True)
+        return Location("".join(shown + hidden for shown, hidden in pieces), secret.options)
+    location = Location.of("".join(public))
+    if len(public) > 1 or not location.options:
+        raise InputError(
+            f"This pickle refers to {location}, but holds no credentials. Open the URL again in "
+            "this process, or set storage_options with streamsvd.config before loading it."
+        )
+    return location
 
 
 def _without_file_scheme(url: str) -> str:

@@ -21,12 +21,14 @@ from dask.task_spec import Task
 from threadpoolctl import ThreadpoolController
 
 from streamsvd.runtime import cluster
+from streamsvd.runtime.credentials import concealing
 from streamsvd.runtime.machine import enclosing_worker
 from streamsvd.runtime.memory import pool, return_freed_memory
 from streamsvd.runtime.plan import Plan, local_plan
 from streamsvd.runtime.progress import Progress
 from streamsvd.runtime.scratch import Scratch, scratch_place
 from streamsvd.runtime.settings import configured_memory_limit
+from streamsvd.runtime.shipping import Lent
 from streamsvd.runtime.turns import Turns
 
 Item = TypeVar("Item")
@@ -85,6 +87,7 @@ def job(name: str) -> Iterator[Job]:
     task = _task.get()
     client = None if task else cluster.active_client()
     with ExitStack() as stack:
+        stack.enter_context(concealing())
         if client is not None:
             stack.enter_context(cluster.explaining_losses(client))
         elif task is None and (configured_memory_limit() or enclosing_worker()):
@@ -168,7 +171,7 @@ def run_on_chunks(
         delayed = collection.to_delayed()
         chunks = list(getattr(delayed, "flat", delayed))[: 1 if first_only else None]
         label = f"{name}-{setting.stage}"
-        call = dask.delayed(partial(_run_task, setting, function), name=label, pure=False)
+        call = dask.delayed(Lent(partial(_run_task, setting, function)), name=label, pure=False)
         tasks = [call(chunk, at, dask_key_name=(label, at)) for at, chunk in enumerate(chunks)]
         running.passes += not first_only
         if running.client is not None:
@@ -218,7 +221,7 @@ def _run_task(setting: _TaskSetting, function: Callable[..., Result], *arguments
     token = _task.set(setting)
     try:
         # Callers check their totals and raise; a warning from each block would only be noise.
-        with np.errstate(over="ignore", invalid="ignore"):
+        with concealing(), np.errstate(over="ignore", invalid="ignore"):
             return function(*arguments)
     finally:
         _task.reset(token)

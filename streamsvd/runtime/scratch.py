@@ -10,9 +10,10 @@ import weakref
 import zlib
 from contextlib import ExitStack, suppress
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
-from streamsvd.errors import ResourceError, StoreError, warn
+from streamsvd.errors import InputError, ResourceError, StoreError, warn
 from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import LOCK_SUFFIX, exclusive
@@ -26,15 +27,22 @@ _roots_lock = threading.Lock()
 
 
 class Scratch:
-    """A new empty folder, deleted with this object. A pickled copy does not own it."""
+    """A new empty folder, deleted with this object."""
 
     def __init__(self, name: str) -> None:
         self.location = process_root() / f"{name}-{uuid.uuid4().hex[:12]}"
         self.location.make_folder()
         self._finalizer = weakref.finalize(self, _remove, self.location, os.getpid())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"location": self.location}
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InputError(
+            "This data is in scratch files, which go with this process, so a pickle of it would "
+            "not last. Save it with to_zarr (or read it with store=), and pickle what open gives."
+        )
+
+    def by_reference(self) -> tuple[Any, ...]:
+        """How it is pickled for a task: as a copy that does not own the folder."""
+        return SimpleNamespace, (), {"location": self.location}
 
     def __deepcopy__(self, _: object) -> "Scratch":
         return self  # so that the folder lasts as long as any copy of its owner

@@ -9,6 +9,7 @@ from dask.utils import parse_bytes
 
 from streamsvd.errors import InputError
 from streamsvd.runtime import family
+from streamsvd.runtime.credentials import HANDLE_PREFIX, URL_SECRET, are_public, hold, recall
 
 _UNCHANGED: Any = object()
 _INHERITED = ("memory_limit", "scratch", "threads")
@@ -56,7 +57,12 @@ def config(
         raise InputError(f"threads must be a positive integer, not {threads!r}.")
     for name in ("scratch", "checkpoint"):
         if given.get(name) is not None:
-            given[name] = os.fspath(given[name])
+            given[name] = place = os.fspath(given[name])
+            if "://" in place and URL_SECRET.search(place):
+                given[name] = hold({name: place}).handle
+    # Dask copies its configuration to workers, job scripts and dumps of a cluster's state.
+    if given.get("storage_options") and not are_public(given["storage_options"]):
+        given["storage_options"] = hold({"storage_options": dict(given["storage_options"])}).handle
     return _Changes({f"streamsvd.{name}": value for name, value in given.items()})
 
 
@@ -83,6 +89,9 @@ def _tell_children() -> None:
 
 def setting(name: str, default: Any = None) -> Any:
     value = dask.config.get(f"streamsvd.{name}", None)
+    if isinstance(value, str) and value.startswith(HANDLE_PREFIX):
+        secret = recall(value)
+        value = secret and secret.options[name]
     if value is None and name in _INHERITED:
         value = family.inherited().get(name)
     return default if value is None else value

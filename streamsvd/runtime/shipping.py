@@ -4,23 +4,69 @@ import importlib
 import io
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
 import cloudpickle
 import numpy as np
 
+from streamsvd.runtime.credentials import Secret, adopt, hold
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scratch import Scratch
 
 
+@dataclass(frozen=True, repr=False)
+class Parcel:
+    """A pickle, which may be written to scratch, and the credentials for it, which may not."""
+
+    payload: bytes
+    credentials: bytes
+
+    def open(self) -> Any:
+        for secret in pickle.loads(self.credentials):
+            adopt(*secret)
+        return pickle.loads(self.payload)
+
+
+class Lent:
+    """A function for a Dask graph. Its pickle refers to scratch, and brings its credentials.
+
+    The graph keeps the function, and so its files, for as long as it may be computed.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel.open, (pack(self, substitute=False),)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: IO[bytes], substitute: bool) -> None:
+        super().__init__(stream)
+        self.substitute = substitute
+        self.secrets: list[tuple[Any, ...]] = []
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if hasattr(kind, "for_workers"):
+        if self.substitute and hasattr(kind, "for_workers"):
             substitute = value.for_workers()
             if substitute is not value:
                 return _same, (substitute,)
+        if hasattr(kind, "by_reference"):
+            return value.by_reference()
+        if kind is Lent:
+            return Lent, (value.function,)
+        if kind is Secret:
+            self.secrets.append((value.handle, value.options, value.text))
+        if isinstance(value, getattr(sys.modules.get("fsspec"), "AbstractFileSystem", ())):
+            # A filesystem, as in a user's own Zarr array, pickles with its options.
+            return _filesystem, (hold({"pickle": cloudpickle.dumps(value)}),)
         if kind.__name__ == "CPUDispatcher":
             # numba pickles a kernel by value, and the copy would be compiled anew in every task.
             module, name = value.py_func.__module__, value.py_func.__name__
@@ -29,11 +75,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def pack(value: Any) -> bytes:
-    """Pickle `value`, replacing each object that has a ``for_workers`` method by its result."""
+def pack(value: Any, substitute: bool = True) -> Parcel:
+    """Pickle `value` for a worker, while its scratch files last.
+
+    With `substitute`, each object that has a ``for_workers`` method is replaced by its result.
+    """
     stream = io.BytesIO()
-    _Pickler(stream).dump(value)
-    return stream.getvalue()
+    pickler = _Pickler(stream, substitute)
+    pickler.dump(value)
+    return Parcel(stream.getvalue(), cloudpickle.dumps(pickler.secrets))
 
 
 def locations_in(value: Any) -> list[Location]:
@@ -52,6 +102,10 @@ def locations_in(value: Any) -> list[Location]:
     with suppress(TypeError, pickle.PicklingError):  # an open HDF5 file or a lock, for example
         Finder(io.BytesIO()).dump(value)
     return found
+
+
+def _filesystem(secret: Secret) -> Any:
+    return pickle.loads(secret.options["pickle"])
 
 
 def _same(value: Any) -> Any:

@@ -37,6 +37,9 @@ class MappedArray:
         self.location = self._folder.location / "rows"
         weakref.finalize(self, _give_back, weakref.ref(running), size, self._folder).atexit = False
 
+    def __deepcopy__(self, _: object) -> "MappedArray":
+        return self  # its file is reused once this object has gone
+
     def read(self, start: int, stop: int) -> Array:
         shape = (stop - start, *self.shape[1:])
         if not math.prod(shape):

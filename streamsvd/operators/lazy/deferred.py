@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike
 
@@ -30,6 +30,16 @@ def in_passing() -> Iterator[None]:
         _in_passing.reset(token)
 
 
+class _Made(list[Source]):
+    """A copy that may be in scratch. Tasks use it, but a pickle makes its own."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Made, ()
+
+    def by_reference(self) -> tuple[Any, ...]:
+        return _Made, (list(self),)
+
+
 class Deferred(Source):
     """The source that `make` gives, once. Products come from `lazy` instead, if there is one."""
 
@@ -43,7 +53,7 @@ class Deferred(Source):
     ) -> None:
         super().__init__(shape, dtype, traits)
         self._make, self._lazy, self._flipped = make, lazy, False
-        self._made: list[Source] = []  # shared with the transpose
+        self._made = _Made()  # shared with the transpose
 
     @property
     def T(self) -> Source:

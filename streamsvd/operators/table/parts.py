@@ -138,6 +138,9 @@ class ArrowPart(Part):
         self.table = table
         self._copy: ParquetPart | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrowPart, (self.table,)
+
     @property
     def n_rows(self) -> int:
         return len(self.table)

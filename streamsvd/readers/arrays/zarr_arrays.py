@@ -20,13 +20,13 @@ from streamsvd.runtime.protocols import SFTP, protocols_of
 def open_zarr(location: Location) -> Any:
     import zarr
 
-    from streamsvd.readers.arrays.zarr_store import LocationStore
+    from streamsvd.readers.arrays.zarr_store import LocationStore, RemoteStore
 
     url = location.url
     try:
         if protocols_of(url)[0] in SFTP or (location.is_web and "?" in url):
             return zarr.open(LocationStore(location), mode="r")
-        return zarr.open(url, mode="r", storage_options=location.options or None)
+        return zarr.open(url if location.is_local else RemoteStore.at(location), mode="r")
     except (ValueError, KeyError, TypeError) as error:
         cause = str(error).replace(url, str(location))
         raise StoreError(f"The Zarr metadata of {location} cannot be read: {cause}") from None

@@ -1,16 +1,32 @@
-"""A Zarr store for the places that Zarr's own cannot read: SFTP, and URLs with a query string."""
+"""Zarr stores for URLs."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from typing import Any, cast
 
 from zarr.abc.store import Store
+from zarr.storage import FsspecStore
 
 from streamsvd.runtime.location import Location
 
 
+class RemoteStore(FsspecStore):
+    """Zarr's own store, which pickles as its `Location`, and so without credentials."""
+
+    root: Location
+
+    @classmethod
+    def at(cls, root: Location) -> "RemoteStore":
+        store = cast(RemoteStore, cls.from_url(root.url, root.options or None, read_only=True))
+        store.root = root
+        return store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteStore.at, (self.root,)
+
+
 class LocationStore(Store):
-    """The files below `root`, for reading. Each is fetched whole."""
+    """For SFTP, and URLs with a query string, which Zarr cannot read. Files are fetched whole."""
 
     supports_writes = supports_deletes = False
     supports_listing = True
