@@ -11,7 +11,7 @@ from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import block_height, reduce_rows
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run
-from streamsvd.runtime.shipping import Lent
+from streamsvd.runtime.shipping import Lent, guard_of
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes, total_bytes
 from streamsvd.storage.ids import Positions
 
@@ -20,7 +20,9 @@ def as_panel(array: Any) -> Panel:
     """A panel, a NumPy array, or an array that `to_array` returned, as a panel."""
     if is_panel(array):
         return array
-    return _Computed(array) if is_dask_collection(array) else MemoryArray(np.asarray(array))
+    if is_dask_collection(array):
+        return _Computed(array, guard_of(array))
+    return MemoryArray(np.asarray(array))
 
 
 def is_panel(value: Any) -> TypeGuard[Panel]:
@@ -91,6 +93,7 @@ class _Computed:
     """A Dask array as a panel."""
 
     array: Any
+    guard: object
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import zlib
 from contextlib import ExitStack, suppress
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from streamsvd.errors import InputError, ResourceError, StoreError, warn
 from streamsvd.runtime.disks import writing_to
@@ -26,13 +26,8 @@ _roots: dict[tuple[int, Location], Location] = {}
 _roots_lock = threading.Lock()
 
 
-class Scratch:
-    """A new empty folder, deleted with this object."""
-
-    def __init__(self, name: str) -> None:
-        self.location = process_root() / f"{name}-{uuid.uuid4().hex[:12]}"
-        self.location.make_folder()
-        self._finalizer = weakref.finalize(self, _remove, self.location, os.getpid())
+class Transient:
+    """Its holder can be copied and sent to tasks, but not pickled, since that would not last."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise InputError(
@@ -41,11 +36,23 @@ class Scratch:
         )
 
     def by_reference(self) -> tuple[Any, ...]:
-        """How it is pickled for a task: as a copy that does not own the folder."""
-        return SimpleNamespace, (), {"location": self.location}
+        """How it is pickled for a task: as a copy that owns nothing."""
+        return SimpleNamespace, ()
 
-    def __deepcopy__(self, _: object) -> "Scratch":
-        return self  # so that the folder lasts as long as any copy of its owner
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # so that a folder lasts as long as any copy of its owner
+
+
+class Scratch(Transient):
+    """A new empty folder, deleted with this object."""
+
+    def __init__(self, name: str) -> None:
+        self.location = process_root() / f"{name}-{uuid.uuid4().hex[:12]}"
+        self.location.make_folder()
+        self._finalizer = weakref.finalize(self, _remove, self.location, os.getpid())
+
+    def by_reference(self) -> tuple[Any, ...]:
+        return SimpleNamespace, (), {"location": self.location}
 
     def remove(self) -> None:
         self._finalizer()

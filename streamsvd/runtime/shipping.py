@@ -14,7 +14,7 @@ import numpy as np
 
 from streamsvd.runtime.credentials import Secret, adopt, hold
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.scratch import Scratch
+from streamsvd.runtime.scratch import Scratch, Transient
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +44,12 @@ class Lent:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parcel.open, (pack(self, substitute=False),)
+
+
+def guard_of(array: Any) -> Transient | None:
+    """What to keep beside a Dask array, so that no pickle takes a `Lent` in its graph."""
+    is_ours = any(str(name).startswith(("panel-", "matrix-")) for name in array.dask.layers)
+    return Transient() if is_ours else None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -27,6 +27,7 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run_on_chunks
 from streamsvd.runtime.scratch import Scratch
+from streamsvd.runtime.shipping import guard_of
 
 Place = tuple[slice, slice]
 
@@ -40,7 +41,8 @@ def from_dask(x: Any) -> Operator:
         return from_stored_values(original)
     # Dask assumes dense chunks wherever it was not told otherwise, so the first is looked at.
     if isinstance(x._meta, np.ndarray) and _starts_dense(x):
-        return Operator(Deferred(x.shape, float_dtype(x.dtype), partial(_dense_cells, x)))
+        make = partial(_dense_cells, x, guard_of(x))
+        return Operator(Deferred(x.shape, float_dtype(x.dtype), make))
     with job("read"), Scratch("entries") as folder:
         written = run_on_chunks("read", partial(_write_entries, folder, _cuts(x)), x)
         parts = [part for some in written for part in some]
@@ -58,7 +60,7 @@ def _cuts(x: Any) -> list[Array]:
     return [np.cumsum([0, *sizes]) for sizes in x.chunks]
 
 
-def _dense_cells(x: Any) -> Source:
+def _dense_cells(x: Any, _guard: object) -> Source:
     dtype, order = float_dtype(x.dtype), "C" if x.shape[0] >= x.shape[1] else "F"
     chunk_bytes = math.prod(x.chunksize) * dtype.itemsize
     with job("read") as running:

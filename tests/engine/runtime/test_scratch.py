@@ -40,6 +40,7 @@ MAKERS = {
     "pandas": lambda: ss.as_operator(FRAME),
     "dask frame": lambda: ss.as_operator(dd.from_pandas(FRAME, 2)),
     "dask array": lambda: ss.as_operator(da.from_array(M, 100)),
+    "our dask array": lambda: ss.as_operator(csv().to_dask()),
     "scipy": lambda: ss.as_operator(sp.csr_array(M)),
     "edges": edges,
     "transposed": lambda: edges().T.T,
@@ -84,7 +85,7 @@ def test_a_pickle_works_in_another_process_or_is_refused(client, name):
     A = MAKERS[name]()
     with client.as_current():  # which leaves copies for the workers in scratch
         assert_allclose(A.T @ np.ones(300), M.sum(axis=0))
-    if name not in ("pandas", "scipy", "store"):
+    if name not in ("pandas", "dask array", "scipy", "store"):
         for dumps in pickle.dumps, cloudpickle.dumps:
             with pytest.raises(ss.InputError, match="Save it with to_zarr"):
                 dumps(A)
