@@ -38,6 +38,7 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--duplicates": ("What an edge that is listed twice means.", _choice("duplicates")),
     "--symmetrize": ("How an edge's two directions combine.", _choice("symmetrize")),
     "--dtype": ("Precision of the matrix.", {"type": click.Choice(["float32", "float64"])}),
+    "--mixed-ids": ("A few words among integer ids are ids too.", {"is_flag": True}),
     "--sep": ("One character, 'tab' or 'whitespace'. [default: detected]", {}),
     "--header/--no-header": ("Whether files name their columns. [default: detected]", {}),
     "--skip-lines": ("Lines to pass over at the top of each file.", {"type": click.IntRange(0)}),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from streamsvd.readers.edges.names import are_twins, known_ends, positions_named
+from streamsvd.readers.edges.names import known_ends, positions_named, twin_ends
 from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.edges.questions import Questions, likely_ends
 from streamsvd.readers.edges.samples import EdgeColumns, FirstRows
@@ -66,14 +66,14 @@ def _plain_ends(
         if sample.index:
             way_out = "An index is no end of an edge unless source= and target= name it."
         raise sample.question("An edge list needs two columns of ids.", way_out)
-    first_two, likely = (free[0], free[1]), likely_ends(sample, free)
+    twins, likely = twin_ends(names), likely_ends(sample, free)
+    first_two = (free[twins[0]], free[twins[1]]) if twins else (free[0], free[1])
+    likely = first_two if set(likely) == set(first_two) else likely
     if any(map(sample.holds_fractions, first_two)):
         raise questions.about_ends("These numbers look like measurements, not like ids.", likely)
     # Ends and then a weight is the order of every format, so to state the weight settles them.
     only_numbers = weight is None and all(map(sample.holds_numbers, free[2:]))
-    settled = are_twins(names) or (
-        options.states_weight and (weight == free[1] + 1 or only_numbers)
-    )
+    settled = twins or (options.states_weight and (weight == free[1] + 1 or only_numbers))
     if len(free) == 2 or sample.has_dictionaries or (settled and likely == first_two):
         return first_two
     problem = f"Nothing says which two of the {sample.width} columns are the ends of an edge."

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -79,13 +80,25 @@ def inspect_parquet(files: Sequence[InputFile], options: EdgeOptions) -> list[Ed
 
 def inspect_frame(frame: Any, options: EdgeOptions) -> EdgeSource:
     """For pandas and Dask. Of a Dask frame, this may compute the first partition."""
-    top = frame.head(_SAMPLED_ROWS) if is_pandas(frame) else _first_rows(frame)
+    if is_pandas(frame):
+        return replace(_inspect_top(frame, frame.head(_SAMPLED_ROWS), options), records=len(frame))
+    names = list(map(str, frame.columns))
+    has_ends = len(names) == 2 or options.source is not None or known_ends(names)
+    if has_ends and all(dtype.kind in "iuf" for dtype in frame.dtypes):
+        # A partition may cost a whole shuffle, and only a question needs its rows.
+        with suppress(InputError):
+            return _inspect_top(frame, frame._meta, options)
+    top = run_on_chunks("parse", lambda rows, _: rows.head(_SAMPLED_ROWS), frame, first_only=True)
+    return _inspect_top(frame, top[0], options)
+
+
+def _inspect_top(frame: Any, top: Any, options: EdgeOptions) -> EdgeSource:
+    """Where `top` has no rows, the types of its columns must do."""
     names, columns = list(map(str, top.columns)), arrow_columns(top)
     index = [at for at, name in enumerate(names) if name == "Unnamed: 0"]
     sample = _sample("The frame", names, columns, index)
     _refuse_ends_in_index([str(name) for name in top.index.names], sample, options)
-    source = _inspect(sample, frame, [column.type for column in columns], options)
-    return replace(source, records=len(frame) if is_pandas(frame) else 0)
+    return _inspect(sample, frame, [column.type for column in columns], options)
 
 
 def inspect_stream(frame: Any, options: EdgeOptions) -> EdgeSource:
@@ -154,14 +167,6 @@ def _of_frame(results: Iterable[Parsed]) -> Parsed:
     parsed = combined(results)
     require_few_skipped("The frame", parsed["counts"])
     return parsed
-
-
-def _first_rows(frame: Any) -> Any:
-    """Of a Dask frame. Where a filter has emptied the first partition, the types must do."""
-    if len(frame.columns) == 2 and all(dtype.kind in "iu" for dtype in frame.dtypes):
-        return frame._meta  # nothing is in doubt, and a partition may cost a whole shuffle
-    top = run_on_chunks("parse", lambda rows, _: rows.head(_SAMPLED_ROWS), frame, first_only=True)
-    return top[0]
 
 
 def _arrow_sample(

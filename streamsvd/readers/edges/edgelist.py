@@ -19,7 +19,12 @@ from streamsvd.readers.edges.ids import SPREADSHEET_ERRORS
 from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.edges.records import parse_text
 from streamsvd.readers.edges.samples import EdgeSource, FirstRows
-from streamsvd.readers.edges.sniffing import HASHTAG_ADVICE, require_no_partitions, sniff_edges
+from streamsvd.readers.edges.sniffing import (
+    HASHTAG_ADVICE,
+    require_no_labels,
+    require_no_partitions,
+    sniff_edges,
+)
 from streamsvd.readers.edges.strays import refuse_strays, refuse_words_among_numbers
 from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pandas
 from streamsvd.readers.text.files import find_files, identity_of, is_parquet
@@ -46,6 +51,7 @@ def read_edgelist(
     duplicates: str = "auto",
     symmetrize: str = "auto",
     dtype: DTypeLike | None = None,
+    mixed_ids: bool | None = None,
     sep: str | None = None,
     header: bool | str = "auto",
     skip_lines: int = 0,
@@ -90,6 +96,9 @@ def read_edgelist(
         A list that is mostly its own mirror image is an error.
     dtype : {"float32", "float64"}, optional
         By default, float32 with no weights or with float32 ones, and otherwise float64.
+    mixed_ids
+        Whether a text file's column of whole numbers may hold a few other ids, which makes all ids
+        text. By default those are an error.
     sep
         One character, ``"::"``, ``"tab"`` or ``"whitespace"``. By default the first lines decide.
     header : {"auto", True, False}
@@ -195,6 +204,7 @@ def _inspect(edges: Any, options: EdgeOptions) -> tuple[str, list[EdgeSource], P
             if found := sniff_edges(file, options, sources[0] if sources else None):
                 sources.append(found)
         if sources:
+            require_no_labels(sources, options)
             require_no_partitions(edges, sources[0], options)
     name = str(edges[0]) if len(edges) == 1 else f"the {len(edges)} files from {edges[0]}"
     return name, sources, partial(parse, [source.layout for source in sources])
@@ -225,6 +235,8 @@ def _prepare(
         _refuse_edgelike_comment(has_text, *examples["edgelike comment"])
     if not parts:
         raise InputError(f"There are no edges in {name}.")
+    if "files" in parsed and not options.mixed_ids:
+        refuse_words_among_numbers(sources, parsed)
 
     if structure == "bipartite":
         rows = number_ids(stages, "rows", parts, [0])
@@ -252,8 +264,6 @@ def _prepare(
     if "files" in parsed and "relabel" not in stages.resumed:
         with stages.timed("ids"):
             refuse_strays(prepared, sources, parsed["files"], options)
-        if "text id" in examples and options.header == "auto":
-            refuse_words_among_numbers(sources[0], parsed["counts"], examples["text id"])
     return prepared
 
 

@@ -4,6 +4,7 @@ import re
 
 from streamsvd.errors import InputError
 from streamsvd.readers.text.dialect import WHITESPACE, filled_width
+from streamsvd.readers.text.lines import head_lines
 from streamsvd.readers.text.sniffing import Head, Row
 
 # A format's name, what its first lines match, and an expression that reads the file at PATH.
@@ -11,12 +12,7 @@ _SIGNED = [
     ("GML", r"^\s*graph\s*\[", "networkx.read_gml(PATH, label='id')"),
     ("GraphML", r"<graphml\b", "networkx.read_graphml(PATH)"),
     ("GEXF", r"<gexf\b", "networkx.read_gexf(PATH)"),
-    (
-        "Pajek",
-        r"^\*(?i:vertices)\s+\d",
-        # NetworkX would merge nodes that have the same label, so their numbers stand in.
-        r"""networkx.parse_pajek(re.sub(r'(?m)^ *(\d+)\s+".*', r'\1 \1', open(PATH).read()))""",
-    ),
+    ("DOT", r"\A(strict )?(di)?graph\b[^{\n]*\s*\{", "networkx.nx_pydot.read_dot(PATH)"),
     (
         "DIMACS",
         r"^p\s+(edges?|col)\s+\d+\s+\d+",
@@ -46,6 +42,18 @@ _SIGNED = [
         r"networkx.Graph(re.findall(r'\(.*?\)', line) for line in open(PATH))",
     ),
 ]
+# NetworkX would merge nodes that have the same label, so their numbers stand in.
+_PAJEK_MATRIX = (
+    r"""networkx.parse_pajek(re.sub(r'(?m)^ *(\d+)\s+".*', r'\1 \1', open(PATH).read()))"""
+)
+_PAJEK_PAIRS = (
+    "networkx.parse_edgelist((' '.join(line.split()[:3]) for line in {lines}), comments='%', "
+    "nodetype=int, data=[('weight', float)], create_using=networkx.{graph})"
+)
+_PAJEK_LISTS = (
+    "networkx.parse_adjlist(filter(str.strip, {lines}), nodetype=int, "
+    "create_using=networkx.{graph})"
+)
 _ADJACENCY = "an adjacency list"
 _LISTED_NAME = r"[^][,;|' ][^][,;|']*"
 _METIS = (
@@ -66,7 +74,12 @@ def refuse_other_formats(head: Head) -> None:
             )
     text = "\n".join(line.text[:2000] for line in head.lines)
     signed = ((name, way) for name, sign, way in _SIGNED if re.search(sign, text, re.MULTILINE))
-    if found := next(signed, None) or _ragged_lists(head) or _lists_in_one_field(head):
+    if (
+        found := next(signed, None)
+        or _pajek(head)
+        or _ragged_lists(head)
+        or _lists_in_one_field(head)
+    ):
         name, way_in = found
         matrix = f"streamsvd.as_operator({way_in.replace('PATH', repr(str(head.file)))})"
         raise InputError(
@@ -74,6 +87,50 @@ def refuse_other_formats(head: Head) -> None:
             f"    A = {matrix}\n"
             "For the commands, A.to_zarr('matrix.zarr') saves it as a store."
         )
+
+
+def refuse_nodes_above_edges(head: Head) -> None:
+    """Below a marked line, these formats are edge lists."""
+    if head.skipped.number or not head.lines:
+        return
+    has_divider = [line.text.strip() for line in head.comments] == ["#"] and (
+        head.lines[0].number < head.comments[0].number < head.lines[-1].number
+    )
+    if head.lines[0].text.startswith("nodedef>"):
+        name, mark = "GDF", "edgedef>"
+    elif has_divider or re.search(r"\.tgf\b", str(head.file), re.IGNORECASE):
+        name, mark = "TGF", "#"
+    else:
+        return
+    for line in head_lines(head.file):
+        if line.text.startswith(mark) and line.number > head.lines[0].number:
+            raise InputError(
+                f"{head.file} has the format {name}, which lists nodes down to line "
+                f"{line.number}. To read the edges below, pass skip_lines={line.number - 1}. If "
+                "all of its lines are edges, pass comments='#%'."
+            )
+
+
+def _pajek(head: Head) -> tuple[str, str] | None:
+    """NetworkX's own reader would take lists for weighted pairs, and edges below arcs for arcs."""
+    text = "\n".join(line.text for line in head.lines)
+    if not (vertices := re.search(r"(?im)^\*vertices\s+(\d+)", text)):
+        return None
+    marks = [line for line in head_lines(head.file) if line.text.startswith("*")]
+    sections = []
+    for mark, stop in zip(marks, [*(line.number - 1 for line in marks[1:]), None], strict=True):
+        if kind := re.match(r"\*(arcs|edges)(list)?", mark.text.lower()):
+            graph = (_PAJEK_LISTS if kind[2] else _PAJEK_PAIRS).format(
+                lines=f"open(PATH, errors='replace').readlines()[{mark.number}:{stop or ''}]",
+                graph="MultiDiGraph" if kind[1] == "arcs" else "MultiGraph",
+            )
+            sections.append(f"*{graph}.to_directed().edges(data=True)")
+        elif sections:  # a project file goes on to other things
+            break
+    if not sections:
+        return "Pajek", _PAJEK_MATRIX
+    nodes = f"networkx.empty_graph(range(1, {int(vertices[1]) + 1}), networkx.MultiDiGraph)"
+    return "Pajek", f"networkx.compose({nodes}, networkx.MultiDiGraph([{', '.join(sections)}]))"
 
 
 def _ragged_lists(head: Head) -> tuple[str, str] | None:
@@ -92,12 +149,15 @@ def _ragged_lists(head: Head) -> tuple[str, str] | None:
     nodes = {row[0] for row in rows if row}
     if len(nodes) < len(rows) or widths.count(2) > len(rows) / 2:
         return None
+    # The rows of a triangular matrix repeat their values, and a node's neighbours do not.
+    if 4 * sum(len(set(row[1:])) < len(row[1:]) for row in rows) > len(rows):
+        return None
     if numbered:
         return _ADJACENCY, _NUMBERED_NEIGHBOURS
-    # The second field of a Cytoscape file is a relation, and never a node.
-    if all(
-        any(nodes.intersection(row[part]) for row in rows) for part in (slice(1, 2), slice(2, None))
-    ):
+    # The second field of a Cytoscape file is a relation, and never a node. In a table, only the
+    # header names nodes.
+    parts = (rows[1:], slice(1, 2)), (rows, slice(2, None))
+    if all(any(nodes.intersection(row[part]) for row in some) for some, part in parts):
         delimiter = None if head.separator == WHITESPACE else head.separator
         return _ADJACENCY, f"networkx.read_adjlist(PATH, delimiter={delimiter!r})"
     return None

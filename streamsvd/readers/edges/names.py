@@ -1,4 +1,4 @@
-"""What the names of columns say about the ends of edges."""
+"""What the names of columns and files say about edges."""
 
 import re
 from collections.abc import Sequence
@@ -22,20 +22,29 @@ def known_ends(names: Sequence[str]) -> tuple[int, int] | None:
     return found[0] if len(found) == 1 else None
 
 
-def are_twins(names: Sequence[str]) -> bool:
-    """Whether the first two names, and no third, are like ``node1 node2`` or ``src_ip dst_ip``."""
+def twin_ends(names: Sequence[str]) -> tuple[int, int] | None:
+    """The first two positions, source first, if named like ``node1 node2`` or ``dst_ip src_ip``."""
     first, second, third, *_ = [*map(_letters, names), "", "", ""]
     if twins := _NUMBERED.fullmatch(f"{first} {second}"):
-        return third[:-1] != twins[1]
-    return any(first.replace(a, b, 1) == second != first for a in _ENDS for b in _ENDS[a])
+        return (0, 1) if third[:-1] != twins[1] else None
+    for ends, source, target in ((0, 1), first, second), ((1, 0), second, first):
+        if any(source.replace(a, b, 1) == target != source for a in _ENDS for b in _ENDS[a]):
+            return ends
+    return None
 
 
 def are_two_kinds(first: str, second: str) -> bool:
     """Whether the ends are named like ``user`` and ``film``, or ``author_id`` and ``paper_id``."""
-    if known_ends([first, second]) or are_twins([first, second]) or are_twins([second, first]):
+    if known_ends([first, second]) or twin_ends([first, second]) or twin_ends([second, first]):
         return False
     people = any(re.match("user|customer", name, re.IGNORECASE) for name in (first, second))
     return people or all(re.search(r"[\W_](?i:id)$|[a-z]I[dD]$", name) for name in (first, second))
+
+
+def are_parts(file: object, other: object) -> bool:
+    """Whether two names differ only in numbers and two letters, as split and Spark write them."""
+    first, second = (re.sub(r"\d+", "0", str(name)) for name in (file, other))
+    return len(first) == len(second) and sum(map(str.__ne__, first, second)) <= 2
 
 
 def looks(name: str) -> tuple[bool, ...]:

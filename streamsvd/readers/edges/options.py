@@ -19,6 +19,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "bipartite": (None, True, False),
     "duplicates": ("auto", "sum", "count", "mean", "max", "last", "error"),
     "symmetrize": ("auto", "sum", "mean", "max"),
+    "mixed_ids": (None, True, False),
     "header": ("auto", True, False),
     "decimal": (None, ".", ","),
     "on_bad_lines": ("error", "skip"),
@@ -37,6 +38,7 @@ class EdgeOptions:
     duplicates: str = "auto"
     symmetrize: str = "auto"
     dtype: Any = None
+    mixed_ids: bool | None = None
     sep: str | None = None
     header: bool | str = "auto"
     skip_lines: int = 0

@@ -25,7 +25,8 @@ class Questions:
 
     def about_ends(self, problem: str, ends: Ends) -> InputError:
         sample = self.sample
-        is_wide = len(self.spare) > _MOST_ATTRIBUTES and all(map(sample.holds_numbers, self.spare))
+        values = self.spare[1:]  # the first column of a table may name its rows
+        is_wide = len(values) >= _MOST_ATTRIBUTES and all(map(sample.holds_numbers, values))
         # Only in text can an id be a fraction.
         if is_wide or (sample.labelled and any(map(sample.holds_fractions, ends))):
             return sample.question(problem, _AS_TABLE, "For edges, pass source= and target=.")

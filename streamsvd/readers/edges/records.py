@@ -282,7 +282,9 @@ class _BlockParser:
                 has_commas = "," in self.layout.decimal and self.layout.numeric_ids[side]
                 ids[side], is_text = one_spelling(column, has_commas)
                 self.counts[f"text ids {side}"] += int(np.count_nonzero(is_text))
-                firsts += [starts[is_text.argmax()]] if is_text.any() else []
+                if is_text.any():
+                    firsts.append(starts[is_text.argmax()])
+                    self._note(f"text ids {side}", firsts[-1])
         self._note("text id", min(firsts, default=-1))
         return ids
 

@@ -9,9 +9,9 @@ from statistics import fmean
 
 from streamsvd.errors import InputError
 from streamsvd.readers.edges.choosing import choose_columns, require_same_columns
-from streamsvd.readers.edges.foreign import refuse_other_formats
+from streamsvd.readers.edges.foreign import refuse_nodes_above_edges, refuse_other_formats
 from streamsvd.readers.edges.ids import numeric_ends
-from streamsvd.readers.edges.names import are_twins, known_ends, looks, positions_named
+from streamsvd.readers.edges.names import are_parts, known_ends, looks, positions_named, twin_ends
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.records import RecordLayout
 from streamsvd.readers.edges.samples import EdgeSource, FirstRows
@@ -39,8 +39,6 @@ HASHTAG_ADVICE = "If ids can start with # or %, pass comments=None."
 _MOST_COMMENTS = 100_000
 _KONECT = re.compile(r"%\s*(sym|asym|bip)\s+([a-z]+)\s*")
 _STRUCTURES = {"sym": "undirected", "asym": "directed", "bip": "bipartite"}
-# What split, Spark and Dask put at the end of the names of a file's parts.
-_PART_SUFFIX = re.compile(r"(\d+|[a-z]{1,2})(\.\w+)*$")
 
 
 def sniff_edges(
@@ -68,8 +66,13 @@ def sniff_edges(
             require_same_columns(first.sample, sample, head.separator == first.layout.written_with)
         chosen = choose_columns(sample, options)
     if sample.settings.get("skip_lines"):
-        problem = f"It does not have {sample.width} fields. If it is a title, pass skip_lines="
-        raise head.error(0, f"{problem}{sample.settings['skip_lines']}.")
+        separator = head.separator.replace(WHITESPACE, "whitespace")
+        raise head.error(
+            0,
+            f"The lines below have {sample.width} fields with sep={separator!r}, and it does not. "
+            f"If it is a title, pass skip_lines={sample.settings['skip_lines']}. If it is the "
+            "header, they do not have its columns.",
+        )
     if sample.settings:
         raise sample.question("The first row may be names.", "Pass header=True or header=False.")
 
@@ -102,6 +105,22 @@ def sniff_edges(
     return EdgeSource(layout, sample, chosen, records, text_bytes, False, structure, counts)
 
 
+def require_no_labels(sources: Sequence[EdgeSource], options: EdgeOptions) -> None:
+    """Without headers, only names and repeats tell files of edges from a file about the nodes."""
+    first = sources[0].sample
+    if first.names or options.header is False:
+        return
+    if all(are_parts(first.place, source.sample.place) for source in sources):
+        return
+    for sample in (source.sample for source in sources):
+        if len({row[0] for row in sample.rows}) == len(sample.rows) > 2:
+            raise sample.question(
+                "Each row starts with a new id, so this file may describe nodes, and not edges.",
+                "If it does, name only the files of edges, in a list or a glob.",
+                "If every file holds edges, pass header=False.",
+            )
+
+
 def require_no_partitions(
     files: Sequence[InputFile], first: EdgeSource, options: EdgeOptions
 ) -> None:
@@ -129,6 +148,8 @@ def _read_head(file: InputFile, options: EdgeOptions) -> Head:
             head.sep = DOUBLE_COLON
         head.split(terminators=";,")
     refuse_other_formats(head)
+    if options.comments == "auto":
+        refuse_nodes_above_edges(head)
     if head.lines:
         return head
     if len(head.comments + head.blanks) == _MOST_COMMENTS:
@@ -148,9 +169,9 @@ def _continues(head: Head, first: EdgeSource) -> bool:
     """Whether this is a later part of the `first` file, cut from it without a header."""
     names = first.sample.names or []
     has_header = any(known_ends(row) or row[-2:] == names[-2:] for row in head.rows[:MOST_TITLES])
-    stems = {_PART_SUFFIX.sub("", str(file)) for file in (head.file, first.layout.file)}
     spelling = head.separator, _data_width(head.rows)
-    alike = len(stems) == 1 and spelling == (first.layout.written_with, first.sample.width)
+    alike = spelling == (first.layout.written_with, first.sample.width)
+    alike = alike and are_parts(head.file, first.layout.file)
     is_named = header_signs(head.rows[0], head.rows[1:], MISSING_NUMBERS) == HeaderSigns.SURE
     return bool(names or first.structure) and alike and not (has_header or is_named)
 
@@ -221,7 +242,7 @@ def _is_header(rows: Sequence[Row], at: int, width: int, options: EdgeOptions) -
         return True
     if seen & set(filter(None, top)) or not width - 1 <= filled_width(top) <= width:
         return False
-    if are_twins(top) and below and not any(value.startswith(top[0][:-1]) for value in seen):
+    if twin_ends(top) and below and not any(value.startswith(top[0][:-1]) for value in seen):
         return not {looks(top[0])} & {looks(row[0]) for row in below}
     if len(top) < width:  # R numbers the rows, and gives that column no name
         return all(row[0] == str(number) for number, row in enumerate(below, 1))
@@ -253,7 +274,7 @@ def _commented_names(head: Head, width: int, options: EdgeOptions) -> Row | None
         names = split_fields(comment.text.lstrip(" \t" + options.comment_marks), head.separator)
         asked = [positions_named(name, names) for name in options.column_names]
         if len(names) == width and (
-            known_ends(names) or are_twins(names) or (asked and all(asked))
+            known_ends(names) or twin_ends(names) or (asked and all(asked))
         ):
             return names
     return None

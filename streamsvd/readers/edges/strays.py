@@ -1,13 +1,12 @@
-"""A first or last line that reads as an edge, but may be a header, a count or a footer."""
+"""Lines that read as edges, but may be a header, a count, a footer or a slip."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
+from streamsvd.ingest.parts import Parsed
 from streamsvd.ingest.pipeline import Prepared
 from streamsvd.kernels.spans import Array
 from streamsvd.readers.edges.names import looks
@@ -24,12 +23,32 @@ _RARE_FOR_NAMES, _RARE_FOR_NUMBERS = 0.25, 0.002
 
 @dataclass(frozen=True)
 class _File:
-    """One file's place among the loaders, its edges, and how many ids of each end are text."""
+    """One file's place among the loaders, and its number of edges."""
 
     source: EdgeSource
     loaders: range
     records: int
-    text_ids: Sequence[int]
+
+
+def refuse_words_among_numbers(sources: Sequence[EdgeSource], parsed: Parsed) -> None:
+    """A few words in a column of integers would turn every id into text."""
+    records = parsed["counts"]["records"]
+    for kind in ("text ids 0", "text ids 1"):
+        words = parsed["counts"].get(kind, 0)
+        if not (0 < words <= 2 * len(sources) + records // 1000 and 2 * words < records):
+            continue
+        file, number, text = parsed["examples"][kind]
+        at = [str(source.layout.file) for source in sources].index(file)
+        line = number - sources[at].layout.lines_before
+        drop, keep = "Correct or remove it.", ""
+        if line == 1 and not sources[at].sample.names:
+            drop, keep = "If it is a header, pass header=True.", ", header=False"
+        elif line >= parsed["files"][at]["lines"] - parsed["files"][at]["blank_lines"]:
+            drop, keep = "If it is a footer or a total, pass skip_footer=1.", ", skip_footer=0"
+        problem = f"All but {words:,} of a column's {records:,} ids are whole numbers. {drop}"
+        raise line_error(
+            file, number, text, f"{problem} If it is an edge, pass mixed_ids=True{keep}."
+        )
 
 
 def refuse_strays(
@@ -42,13 +61,12 @@ def refuse_strays(
     graph, files, start = _Nodes(prepared), [], 0
     for source, count in zip(sources, counts, strict=True):
         loaders = range(start, start := start + count["parts"])
-        text_ids = [count.get(f"text ids {side}", 0) for side in (0, 1)]
-        files += [_File(source, loaders, count["records"], text_ids)] if loaders else []
+        files += [_File(source, loaders, count["records"])] if loaders else []
     # Of many files, some line would stand alone by chance, and they were written alike.
     files = files if len(files) <= _MOST_FILES else [*files[: _MOST_FILES - 1], files[-1]]
     suspects = [(file, 0) for file in files if _may_have_header(file.source, options)]
     tops = [file.source.sample.rows[:1] for file, _ in suspects]
-    if len(tops) > 1 and tops.count(tops[0]) == len(tops) and any(suspects[0][0].text_ids):
+    if len(tops) > 1 and tops.count(tops[0]) == len(tops) and sources[0].text_bytes:
         raise _question(suspects[0][0], 0, "Every file starts with the same row")
     if options.skip_footer is None:
         suspects += [(file, -1) for file in files if not file.source.structure]
@@ -56,41 +74,24 @@ def refuse_strays(
     edges, alone = run("check", partial(graph.alone, lines), [None])[0]
     for (file, end), edge, is_alone in zip(suspects, edges, alone, strict=True):
         ids = graph.names(edge)
-        words = [not is_number(name) for name in ids]
         row = f"the {'last' if end else 'first'} row, {ids[0]!r} and {ids[1]!r},"
         # Only at the top, since the last edge of a path has ids like its counts.
-        if not end and _is_count(chain(*file.source.sample.rows[:1]), file, prepared):
+        if not end and _starts_with_counts(file, prepared.shape[0]):
             raise _question(file, end, f"The numbers in {row} may count the nodes and the edges")
-        only = [word and count == 1 for word, count in zip(words, file.text_ids, strict=True)]
-        if any(only) and file.records > 2:
-            raise _question(file, end, f"Of all ids in a column, only one in {row} is no number")
         if is_alone and _is_odd(graph, file, ids, end):
             raise _question(file, end, f"The ids in {row} occur nowhere else")
-
-
-def refuse_words_among_numbers(
-    source: EdgeSource, counts: Mapping[str, int], example: tuple[str, int, str]
-) -> None:
-    """The first line with a text id may be a header that sorting or joining files has moved."""
-    rare = all(0 < counts.get(f"text ids {side}", 0) <= 2 for side in (0, 1))
-    if rare and counts["records"] > 4 and not re.search(r"\b\d", example[2]):
-        raise line_error(
-            *example,
-            "It has words where other lines have numbers. If it is a header, remove it. If it is "
-            f"an edge, pass header={bool(source.sample.names)}.",
-        )
 
 
 def _may_have_header(source: EdgeSource, options: EdgeOptions) -> bool:
     return options.header == "auto" and not (source.sample.names or source.structure)
 
 
-def _is_count(row: Iterable[str], file: _File, prepared: Prepared) -> bool:
-    top, edges = list(row), file.records - 1
-    if edges < 3 or not (top and all(value.isdecimal() for value in top)):
+def _starts_with_counts(file: _File, n_nodes: int) -> bool:
+    rows, edges = file.source.sample.rows, file.records - 1
+    if edges < 3 or not (rows and all(value.isdecimal() for value in rows[0])):
         return False
-    counts_edges = any(edges in (int(value), 2 * int(value)) for value in top[1:])
-    return counts_edges and int(top[0]) >= max(prepared.shape[0] - 2, 3)
+    nodes, *counts = map(int, rows[0])
+    return nodes >= max(n_nodes - 2, 3) and any(edges in (count, 2 * count) for count in counts)
 
 
 def _is_odd(graph: "_Nodes", file: _File, ids: Sequence[str], end: int) -> bool:
@@ -104,12 +105,10 @@ def _is_odd(graph: "_Nodes", file: _File, ids: Sequence[str], end: int) -> bool:
     # A small file may well end with a pair of its own, as may one whose nodes are numbered in turn.
     if file.records <= (20 if end else 3 - named) or (end and graph.has_no_gaps):
         return False
-    if (
-        end
-        and not named
-        and 2 * max(abs(float(name.replace(",", "."))) for name in ids) < min(graph.prepared.shape)
-    ):
-        return False  # too small to be a count or a total
+    if end and not named:
+        largest = max(abs(float(name.replace(",", "."))) for name in ids)
+        if 2 * largest < min(graph.prepared.shape):
+            return False  # too small to be a count or a total
     share = run("check", graph.share_alone, [None])[0]
     return share <= (_RARE_FOR_NAMES if named and not end else _RARE_FOR_NUMBERS)
 

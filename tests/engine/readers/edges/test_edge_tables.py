@@ -188,3 +188,29 @@ def test_a_stream_within_little_memory_and_under_a_client(cramped, client):
     with cramped(), client.as_current():
         A = ss.read_edgelist(pa.table(list(ends), ["a", "b"]).to_reader(700), directed=True)
     assert triples(A) == sorted({(*pair, 1) for pair in ends.T.tolist()})
+
+
+def test_a_dask_frame_of_numbers_with_named_ends_is_computed_once():
+    frame, computed = pd.DataFrame({"to": [2.0, 3], "from": [1, 2], "weight": [0.5, 2]}), []
+
+    def load(row):
+        computed.append(row)
+        return frame.iloc[[row]]
+
+    lazy = dd.from_map(load, [0, 1], meta=frame[:0])
+    assert triples(ss.read_edgelist(lazy, directed=True)) == [(1, 2, 0.5), (2, 3, 2)]
+    assert sorted(computed) == [0, 1]
+    with pytest.raises(InputError, match=r"(?s)0\.5.*weight='n'"):
+        ss.read_edgelist(lazy.rename(columns={"weight": "n"}))
+
+
+def test_advice_about_types_and_the_index(tmp_path):
+    frame = pd.DataFrame({"a": [True], "b": [5]})
+    with pytest.raises(InputError, match="Convert it to integers or text"):
+        ss.read_edgelist(frame)
+    assert triples(ss.read_edgelist(frame.astype(int), directed=True)) == [(1, 5, 1)]
+    path = _parquet(pd.DataFrame({"a": [7, 4, 9], "b": [5, 5, 5]}).set_index("a"), tmp_path)
+    with pytest.raises(InputError, match="unless source= and target= name it"):
+        ss.read_edgelist(path)
+    A = ss.read_edgelist(path, source="a", target="b", directed=True)
+    assert triples(A) == [(4, 5, 1), (7, 5, 1), (9, 5, 1)]

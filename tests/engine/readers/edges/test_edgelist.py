@@ -155,7 +155,7 @@ def test_undirected_weights(read, content, options, expected):
         (b"1 2 4.\xff\n", {"weight": 2}, "line 1.*finite"),
         ("1;2;1,5\n1;3;1.234\n", {"weight": 2}, "thousands"),
         ("1 2 1e300\n", {"weight": 2, "dtype": "float32"}, "too large for float32"),
-        ("a 1\n2 3\n4 5\n", {}, "(?s)'a' and '1'.*header="),
+        ("a 1\n2 3\n4 5\n", {}, "line 1: 'a 1'.*header="),
         ("NA 1\n2 3\n4 5\n", {}, "line 1.*source is missing"),
         ("Name,Knows\nann,bob\n", {}, "header="),
         ("boss,aide\n" + "".join(f"u{i},u{i + 1}\n" for i in range(9)), {}, "header="),
@@ -187,7 +187,7 @@ def test_errors_name_the_place_and_the_way_out(read, tmp_path, content, options,
 def test_the_ways_out_work(read):
     assert entries(read("#a #b\n", comments=None, directed=True)) == {("#a", "#b"): 1}
     assert read("a b\n#c d\n", comments="#").shape == (2, 2)
-    assert read("a 1\n2 3\n4 5\n", header=False).shape == (6, 6)
+    assert read("a 1\n2 3\n4 5\n", header=False, mixed_ids=True).shape == (6, 6)
     assert read("a 1\n2 3\n4 5\n", header=True).shape == (4, 4)
     assert entries(read(",0,1\n0,5,6\n", header=True, directed=True)) == {(5, 6): 1}
     assert read("1 2 9\n", weight=None).report["ignored_columns"] == [2]

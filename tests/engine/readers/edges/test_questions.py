@@ -9,6 +9,7 @@ from pathlib import Path
 
 import networkx
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn.datasets
 from click.testing import CliRunner
@@ -20,6 +21,7 @@ from streamsvd.errors import InputError
 CASES = Path(__file__).parents[3] / "fixtures" / "edges"
 RING = "".join(f"{i} {(i + 1) % 40}\n" for i in range(40))
 RING_EDGES = {(i, (i + 1) % 40): 1 for i in range(40)}
+RING_WORDS = {(str(a), str(b)): 1 for a, b in RING_EDGES}
 TREES = ["ash", "beech", "cedar", "elm", "fir", "oak"]
 WOOD_EDGES = dict.fromkeys(zip(TREES, TREES[1:] + TREES[:1], strict=True), 1)
 WOOD = "".join(f"{a},{b}\n" for a, b in WOOD_EDGES)
@@ -82,6 +84,7 @@ def advice(message, cue):
         ),
         ("2e10 12e4\n12e4 1e+30\n", both_ways([("2e10", "12e4"), ("12e4", "1e+30")])),
         ("Protein1 Protein2 Kind\nP1 P2 x\nP2 P3 y\n", both_ways([("P1", "P2"), ("P2", "P3")])),
+        ("row_1,col_1\nrow_1,col_2\n", both_ways([("row_1", "col_1"), ("row_1", "col_2")])),
         (RING + "77 78\n" + RING, both_ways(RING_EDGES | {(77, 78): 1})),
     ],
 )
@@ -134,6 +137,16 @@ QUESTIONS = [
     ("CITES\nNONE\n7\ta\t|\tb\n9\tb\t|\tc\n5\tc\t|\ta\n", "without weights", cycle("a", "b", "c")),
     ("1,2\nu,v\n" + "1,2\n" * 4, "an edge", both_ways(["12", "uv"])),
     ("from,to\n1,2\nu,v\n" + "1,2\n" * 4, "an edge", both_ways(["12", "uv"])),
+    (RING + "3 x\n" + RING, "an edge", both_ways(RING_WORDS | {("3", "x"): 1})),
+    (RING + "Total 39\n", "an edge", both_ways(RING_WORDS | {("Total", "39"): 1})),
+    ("x 3\n" + RING, "an edge", both_ways(RING_WORDS | {("x", "3"): 1})),
+    ("x 3\n" + RING, "a header", both_ways(RING_EDGES)),
+    ("1 ann\n2 bob\n3 eve\n#\n1 2\n2 3\n3 1\n", "the edges below", cycle(1, 2, 3)),
+    ("1 2\n#\n2 3\n3 1\n", "all of", cycle(1, 2, 3)),
+    ("nodedef>name,label\n1,a\nedgedef>node1,node2\n1,2\n2,3\n3,1\n", "GDF", cycle(1, 2, 3)),
+    ("#a #b\n#b #c\n#c #a\n", "All lines", cycle("#a", "#b", "#c")),
+    (WOOD + "#oak,ash\n" + WOOD, "a comment", both_ways(WOOD_EDGES)),
+    ("a,b,n\n1,2,3\n2,3,4\n", "without weights", both_ways([(1, 2), (2, 3)])),
     (RING + "-1 -1\n", "a footer", both_ways(RING_EDGES)),
     ("1 -> 2\n2 -> 3\n1 -> 3\n", "For edges", cycle(1, 2, 3)),
     ("0,1\n" + "5,6\n0,5\n1,6\n" * 9, "", both_ways([(5, 6), (0, 5), (1, 6)])),
@@ -193,7 +206,15 @@ def test_stated_options():
         ("[\n[1, 2],\n[2, 3]\n]\n", "bracketed", both_ways([(1, 2), (2, 3)])),
         ("('a', 'b')\n('b', 'c')\n", "bracketed", both_ways(["ab", "bc"])),
         ("tiny.gml", "GML", both_ways([(0, 1)])),
-        ("pajek.net", "Pajek", both_ways(["12", "34"])),
+        ("pajek.net", "Pajek", both_ways([(1, 2), (3, 4)])),
+        ('*Vertices 3 1\n1 "a"\n*Edgeslist\n1 2 3\n\n', "Pajek", both_ways([(1, 2), (1, 3)])),
+        (
+            "*Vertices 3\n*Arcs\n1 2 5 c Red\n*Edges\n1 2\n2 3 4\n*Partition p\n*Vertices 3\n1\n",
+            "Pajek",
+            {(1, 2): 6, (2, 1): 1, (2, 3): 4, (3, 2): 4},
+        ),
+        ('*Vertices 2\n1 "a"\n2 "a"\n*Matrix\n0 3\n0 0\n', "Pajek", {("1", "2"): 3}),
+        ("digraph G {\n a -> b [weight=2];\n b -> c;\n}\n", "DOT", {("a", "b"): 2, ("b", "c"): 1}),
         (
             "rows.libsvm",
             "libsvm",
@@ -307,3 +328,103 @@ def test_a_header_of_unknown_words_in_every_file_is_asked_about(tmp_path):
         (tmp_path / name).write_text("taller,shorter\n" + WOOD)
     assert "header=True" in refusal(tmp_path)
     assert entries(ss.read_edgelist(tmp_path, header=True)) == both_ways(WOOD_EDGES)
+
+
+@pytest.mark.parametrize("name", ["graph.labels", "categories.txt"])
+def test_a_file_about_nodes_without_a_header_is_asked_about(tmp_path, name):
+    (tmp_path / "graph.edges").write_text("1 2\n1 3\n2 3\n")
+    (tmp_path / name).write_text("1 7\n2 7\n3 8\n")
+    message = refusal(tmp_path)
+    assert f"{name}: Each row" in message and advice(message, "every file") == "header=False"
+    assert entries(ss.read_edgelist(tmp_path / "*.edges")) == cycle(1, 2, 3)
+    everything = cycle(1, 2, 3) | both_ways([(1, 7), (2, 7), (3, 8)])
+    assert entries(ss.read_edgelist(tmp_path, header=False)) == everything
+    (tmp_path / "graph.edges").write_text("from to\n1 2\n")
+    assert "must agree" in refusal(tmp_path)
+
+
+def test_a_long_list_of_nodes_above_the_edges(tmp_path):
+    (path := tmp_path / "g.tgf").write_text("".join(f"{i} n\n" for i in range(300)) + "#\n" + RING)
+    assert advice(refusal(path), "TGF") == "skip_lines=300"
+    assert entries(ss.read_edgelist(path, skip_lines=300)) == both_ways(RING_EDGES)
+
+
+@pytest.mark.parametrize("header", ["dstAccount,srcAccount", "to_ip,from_ip"])
+def test_a_target_may_come_first(file, header):
+    assert entries(ss.read_edgelist(file(f"{header}\n1,2\n"), directed=True)) == {(2, 1): 1}
+
+
+@pytest.mark.parametrize(
+    "rows", ["x,a,b,c\na,9,,\nb,2,7,\nc,1,3,4\n", "0\n1 0\n2 2 0\n3 3 3 0\n4 1 1 1 0\n"]
+)
+def test_a_triangular_matrix_is_no_adjacency_list(file, rows):
+    assert "networkx" not in refusal(file(rows))
+
+
+@pytest.mark.parametrize(
+    ("content", "hint", "options", "expected"),
+    [
+        (b"1:2\n2:3\n", "pass sep=", {"sep": ":"}, both_ways([(1, 2), (2, 3)])),
+        (b"a,b\nb,\xeb\n", "encoding='cp1252'", {"encoding": "cp1252"}, both_ways(["ab", "bë"])),
+        ("a,b\n".encode("utf-16"), "encoding='utf-16'", {"encoding": "utf-16"}, both_ways(["ab"])),
+        (b"1 2 5\n", "Add bipartite=True", {"weight": 2, "bipartite": True}, {(1, 2): 5}),
+        (
+            b"user,friend,n\n1,2,5\n",
+            "put directed=False for bipartite=True",
+            {"source": "user", "target": "friend", "weight": "n", "directed": False},
+            both_ways({(1, 2): 5}),
+        ),
+        (
+            b"9,8,7,6,5,1,2\n",
+            "For edges, pass source= and target=",
+            {"source": 5, "target": 6, "weight": None},
+            both_ways([(1, 2)]),
+        ),
+        (b"0,1\n" + b"5,6\n" * 30, "header=False", {"header": False}, both_ways([(0, 1), (5, 6)])),
+        pytest.param(
+            b"#\n" * 100_000 + b"1 2\n",
+            "skip_lines=",
+            {"skip_lines": 100_000},
+            both_ways([(1, 2)]),
+            id="many comments",
+        ),
+    ],
+)
+def test_advice_in_prose_gives_the_right_matrix(tmp_path, content, hint, options, expected):
+    (path := tmp_path / "edges.txt").write_bytes(content)
+    assert hint in refusal(path)
+    assert entries(ss.read_edgelist(path, **options)) == expected
+
+
+def test_advice_that_takes_more_than_an_option(file, tmp_path):
+    assert "pandas and pass the frame" in refusal(path := file('from,to\n"a\nb",c\n'))
+    assert entries(ss.read_edgelist(pd.read_csv(path))) == both_ways([("a\nb", "c")])
+
+    assert "Remove that one" in refusal(file("1;2;1,5\n1;3;1.234\n"), weight=2)
+    A = ss.read_edgelist(file("1;2;1,5\n1;3;1234\n"), weight=2, decimal=",", directed=True)
+    assert entries(A) == {(1, 2): 1.5, (1, 3): 1234}
+
+    assert "Correct or remove it" in refusal(file(RING + "u v\n" + RING), header=False)
+    assert entries(ss.read_edgelist(file(RING + RING))) == both_ways(RING_EDGES)
+
+    path = file("u 7 1\nu 7 5\n")
+    assert "duplicates=" in refusal(path, bipartite=True, weight=2)
+    A = ss.read_edgelist(path, bipartite=True, weight=2, duplicates="last")
+    assert entries(A) == {("u", 7): 5}
+
+    path = file("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 2 5\n")
+    assert "Use read_mtx, or name it *.mtx" in refusal(path)
+    for A in (ss.read_mtx(path), ss.open(path.rename(tmp_path / "a.mtx"))):
+        assert entries(A) == {(0, 1): 5}
+
+    assert "A.to_zarr('matrix.zarr')" in refusal(CASES / "tiny.gml")
+    ss.as_operator(networkx.read_gml(CASES / "tiny.gml", label="id")).to_zarr(tmp_path / "m.zarr")
+    assert CliRunner().invoke(main, ["info", str(tmp_path / "m.zarr")]).exit_code == 0
+    assert entries(ss.open(tmp_path / "m.zarr")) == both_ways([(0, 1)])
+
+
+def test_files_of_which_only_some_have_weights(tmp_path):
+    (tmp_path / "out.first").write_text("% sym posweighted\n1 2 5\n")
+    (tmp_path / "out.second").write_text("% sym unweighted\n2 3 1\n")
+    assert "Pass weight=None" in refusal(tmp_path)
+    assert entries(ss.read_edgelist(tmp_path, weight=None)) == both_ways([(1, 2), (2, 3)])
