@@ -37,7 +37,7 @@ def edge_lists():
     ss.read_edgelist("both", directed=False, duplicates="count")
     ss.read_edgelist("text", bipartite=True, weight=None)
     Path("floats").write_text("1.0 1e+05\n2.5e1 -3.\n7 9e\n9e 1e+\n1e+ 1.0\n")
-    ss.read_edgelist("floats", source=0, target=1, header=False, skip_footer=0)
+    ss.read_edgelist("floats", source=0, target=1, header=False, skip_footer=0, mixed_ids=True)
 
 
 def operators():
