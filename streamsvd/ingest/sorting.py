@@ -179,7 +179,9 @@ class Sorter:
         }
 
     def _without_repeats(self, keys: Array, values: Array) -> tuple[Array, Array]:
-        if self.merging.repeats == "error" and (repeats := keys[1:] == keys[:-1]).any():
+        if self.merging.repeats == "error":
+            if not (repeats := keys[1:] == keys[:-1]).any():
+                return keys, values
             key = int(keys[repeats.argmax()])
             sided = self.merging.directions is not None
             row, column = kernels.key_position(key >> sided, self.bits)

@@ -18,6 +18,7 @@ from streamsvd.readers.arrays import fields
 from streamsvd.readers.arrays.anndata import from_h5py, open_hdf5
 from streamsvd.readers.arrays.dask_arrays import from_dask
 from streamsvd.readers.arrays.files import from_array, from_dense_store, load_npz, open_npy
+from streamsvd.readers.arrays.netcdf import open_netcdf_field
 from streamsvd.readers.arrays.sparse import from_networkx, from_sparse
 from streamsvd.readers.arrays.tenx import open_10x_folder, tenx_files
 from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
@@ -110,7 +111,7 @@ def _is_10x(location: Location) -> bool:
 
 def _read_netcdf(location: Location, key: str | None = None) -> Operator:
     _require_file(location)
-    field = fields.open_netcdf_field(location, key)
+    field = open_netcdf_field(location, key)
     return fields.from_field(field, read_any, f"{field.name} in {location}")
 
 
@@ -196,11 +197,9 @@ _OBJECTS = (
     Format("operator", lambda x: isinstance(x, Operator), lambda x: x),
     Format("array", lambda x: isinstance(x, np.ndarray | list | tuple), from_array),
     Format("xarray", _of_library("xarray"), _read_xarray),
-    Format("arrow", is_batched, tables.from_arrow),
+    Format("frame", is_batched, tables.from_frame),
     Format("sparse", _is_sparse, from_sparse),
-    Format("pandas", is_pandas, tables.from_pandas),
-    Format("dask frame", is_dask_frame, tables.from_dask_frame),
-    Format("arrow", is_arrow, tables.from_arrow),
+    Format("frame", lambda x: is_pandas(x) or is_dask_frame(x) or is_arrow(x), tables.from_frame),
     Format("linear operator", _having("matmat", "rmatmat"), _read_linear_operator),
     Format("networkx", _of_library("networkx"), from_networkx),
     Format("dask array", _having("dask", "chunks"), from_dask),

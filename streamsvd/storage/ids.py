@@ -1,6 +1,6 @@
 """Row and column ids: positions, 64-bit integers or text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel
 from streamsvd.storage.group import Store, StoreWriter
 
 _BLOCK = 1 << 16
+_DATES = "date", "datetime", "datetime64"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class Ids(MemoryArray):
 
     def __init__(self, names: Any) -> None:
         ids = np.asarray(names)
+        if ids.dtype.kind in "mM":  # as objects, NumPy's nanoseconds would be integers
+            import pandas as pd
+
+            names = pd.Index(ids)
         # NumPy would turn the 7 in [7, "a"] into text, and pad every name to the longest.
         super().__init__(ids if ids.dtype.kind in "iuO" else np.asarray(names, object))
 
@@ -143,23 +148,42 @@ def encode_text(names: Any) -> TextIds:
 def find_ids(ids: Panel, wanted: Any) -> Array:
     """The position of each of `wanted` among `ids`, or -1. One read of `ids` at most.
 
-    Numbers match text ids by their spelling, so ``7`` finds ``"7"`` but not ``"007"``.
+    Numbers match text ids by their spelling, so ``7`` finds ``"7"`` but not ``"007"``. Dates
+    match dates, and text that spells them in the ISO way.
     """
     import pandas as pd
 
-    keys = pd.Index(np.atleast_1d(wanted) if np.ndim(wanted) == 0 else wanted)
+    keys = pd.Index(np.atleast_1d(wanted) if np.ndim(wanted) == 0 else wanted, tupleize_cols=False)
+    comparable: Callable[[Any], Any] = np.asarray
     if ids.dtype.kind not in "iu":
-        keys = keys.astype(str)
+        comparable = _as_instants if keys.inferred_type in _DATES else _as_text
+        keys = pd.Index(comparable(np.asarray(keys, object)))
     elif keys.dtype.kind not in "iuf":
         keys = pd.Index([_as_spelled(key) for key in keys])
     codes, distinct = keys.factorize()
     found = np.full(len(distinct) + 1, -1, np.int64)  # the last is for missing keys
     step = _BLOCK if ids.dtype.hasobject else 4 * _BLOCK
     for start in range(0, ids.shape[0], step):
-        matches = distinct.get_indexer(ids.read(start, min(start + step, ids.shape[0])))
+        matches = distinct.get_indexer(comparable(ids.read(start, min(start + step, ids.shape[0]))))
         found[matches[matches >= 0]] = start + np.flatnonzero(matches >= 0)
     positions: Array = found[codes]
     return positions
+
+
+def _as_text(names: Array) -> Any:
+    """Ids as a store spells them. A missing one stays missing."""
+    import pandas as pd
+
+    if pd.api.types.infer_dtype(names) == "string":
+        return names
+    spelled = np.fromiter(map(str, names), object, len(names))
+    return np.where(pd.isna(names), None, spelled)
+
+
+def _as_instants(names: Array) -> Any:
+    import pandas as pd
+
+    return pd.to_datetime(names, errors="coerce", utc=True, format="ISO8601")
 
 
 def _as_spelled(key: Any) -> Any:

@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 
 from streamsvd.checks import require_matrix
-from streamsvd.errors import InputError, StoreError
+from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.operators.dense.chunks import DecodedChunks
-from streamsvd.runtime.cluster import require_visible
-from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import current_plan
 
 # The attributes by which the CF conventions turn stored numbers into values, and those values
 # of them that change nothing.
@@ -28,9 +25,7 @@ _PACKING = {
     "missing_value": math.nan,
     "_Unsigned": None,
 }
-# What NetCDF puts in a float that was never written, and xarray leaves there.
-_NEVER_WRITTEN = 9.969209968386869e36
-_NUMBERS_ONLY = {"decode_times": False, "decode_timedelta": False}
+NUMBERS_ONLY = {"decode_times": False, "decode_timedelta": False}
 
 
 def import_xarray(what: object) -> Any:
@@ -67,31 +62,38 @@ def from_windows(
     what: object,
 ) -> Operator:
     """A field with the shape and dtype of `array`, of which ``window(*slices)`` reads a part."""
-    shape, dtype = matrix_shape(array.shape, array.dtype, what), array.dtype
-    inner = math.prod(array.shape[2:])
-    if packing:
-        import_xarray(f"{what}, which has {' and '.join(packing)},")
-        try:
-            dtype = _unpacked(np.zeros((1, 1), dtype), packing).dtype
-        except (ValueError, TypeError):
-            raise InputError(f"{what} cannot be unpacked with {packing}.") from None
+    shape, inner = matrix_shape(array.shape, array.dtype, what), math.prod(array.shape[2:])
+    dtype = unpacked_dtype(array.dtype, packing, what) if packing else array.dtype
 
     def read(rows: slice, columns: slice) -> Array:
         first, last = columns.start // inner, math.ceil(columns.stop / inner)
         lines = window(rows, slice(first, last)).reshape(rows.stop - rows.start, -1)
         cells = lines[:, columns.start - first * inner : columns.stop - first * inner]
-        return _unpacked(cells, packing) if packing else cells
+        return unpacked(cells, packing) if packing else cells
 
     # Unchunked data is read by whole rows, unless that would put a wide field in one band.
     height, width = chunks[:2] if chunks else (1, 1 if inner > 1 else shape[1])
     return Operator(DecodedChunks(shape, (height, width * inner), dtype, read))
 
 
-def _unpacked(cells: Array, packing: Mapping[str, Any]) -> Array:
+def unpacked_dtype(stored: np.dtype[Any], packing: Mapping[str, Any], what: object) -> Any:
+    """Refuses a `packing` that cannot be applied."""
+    import_xarray(f"{what}, which has {' and '.join(packing)},")
+    try:
+        return unpacked(np.zeros(1, stored), packing).dtype
+    except (ValueError, TypeError):
+        raise InputError(f"{what} cannot be unpacked with {packing}.") from None
+
+
+def unpacked(cells: Array, packing: Mapping[str, Any]) -> Array:
     import xarray
 
-    packed = xarray.Dataset({"cells": (("row", "column"), cells, dict(packing))})
-    return np.asarray(xarray.decode_cf(packed)["cells"].values)
+    notes = dict(packing)
+    # xarray warns of two marks for a gap, so it is given only one.
+    fill = notes.pop("_FillValue", None) if "missing_value" in notes else None
+    packed = xarray.Dataset({"cells": (("row", "column")[: cells.ndim], cells, notes)})
+    values = np.asarray(xarray.decode_cf(packed)["cells"].values)
+    return values if fill is None else np.where(cells == fill, np.nan, values)
 
 
 def from_field(field: Any, read_array: Callable[[Any], Operator], what: object) -> Operator:
@@ -105,9 +107,9 @@ def from_field(field: Any, read_array: Callable[[Any], Operator], what: object) 
     else:
         data = variable.data.reshape(shape)
         if packing and variable.chunks:
-            data = data.map_blocks(_unpacked, packing)
+            data = data.map_blocks(unpacked, packing)
         elif packing:
-            data = _unpacked(data, packing)
+            data = unpacked(data, packing)
         A = read_array(data)
     return with_coordinates(A, field)
 
@@ -115,18 +117,19 @@ def from_field(field: Any, read_array: Callable[[Any], Operator], what: object) 
 def with_coordinates(A: Operator, field: Any) -> Operator:
     """Several dimensions have no one coordinate, so their columns keep their positions as ids."""
     named = field.dims if field.ndim == 2 else field.dims[:1]
-    return A.with_ids(*(_coordinate(field, name) for name in named))
+    return A.with_ids(*(coordinate_ids(field, name) for name in named))
 
 
-def _coordinate(field: Any, name: str) -> Any:
+def coordinate_ids(field: Any, name: str) -> Any:
     import xarray
 
     if name not in field.indexes:
         return None
-    if " since " in str(field[name].attrs.get("units")):
+    notes = field[name].attrs
+    if " since " in str(notes.get("units")) or {"scale_factor", "add_offset"} & set(notes):
         with suppress(ValueError, OverflowError):  # "months since" has no dates, only its numbers
             alone = xarray.Dataset(coords={name: field[name].variable})
-            return xarray.decode_cf(alone).indexes[name]
+            return xarray.decode_cf(alone, decode_timedelta=False).indexes[name]
     return field.indexes[name]
 
 
@@ -148,47 +151,14 @@ def choose_field(dataset: Any, key: str | None, what: object, choice: str = "key
     if not fields:
         raise InputError(
             f"{what} has no variable of two or more dimensions. If one is in a group, pass "
-            "key='group/name'. If they are columns, pass xarray's to_dataframe() of them."
+            "key='group/name'. If they are columns, give xarray's Dataset to read_table."
         )
     listed = ", ".join(f"{name} ({' x '.join(map(str, dataset[name].dims))})" for name in fields)
     problem = "holds several fields" if key is None else f"has no {key!r}"
     raise InputError(f"{what} {problem}. Pass one, as in {choice.format(fields[0])}: {listed}.")
 
 
-def open_zarr_field(group: Any, key: str | None, what: object) -> Any:
-    """A field of a Zarr group whose arrays name their dimensions."""
+def open_zarr_dataset(group: Any, what: object) -> Any:
+    """A Zarr group whose arrays name their dimensions."""
     place = {"group": group.path or None, "consolidated": False, "chunks": None}
-    dataset = import_xarray(what).open_zarr(group.store, **place, **_NUMBERS_ONLY)
-    return choose_field(dataset, key, what)
-
-
-def open_netcdf_field(location: Location, key: str | None) -> Any:
-    xarray = import_xarray(location)
-    group, _, name = (key or "").rpartition("/")
-    is_classic = location.read(0, 3)[:3] == b"CDF"
-    require_visible(location, "the NetCDF file")
-    source: Any = location.path
-    engine = None
-    if not location.is_local:  # the NetCDF library takes no streams
-        source, engine = location.open(), "scipy" if is_classic else "h5netcdf"
-        if is_classic:
-            current_plan().require_locally(location.size(), f"Loading {location}")
-    try:
-        dataset = xarray.open_dataset(
-            source, engine=engine, group=group or None, cache=False, **_NUMBERS_ONLY
-        )
-    except (OSError, ValueError, KeyError, IndexError) as error:
-        cause = str(error).replace(location.url, str(location)).partition("\n")[0]
-        raise StoreError(f"{location} cannot be read as NetCDF: {cause}") from None
-    # The NetCDF library reads what a classic file lacks as zeros.
-    needed = is_classic and sum(
-        variable.size * np.dtype(variable.encoding["dtype"]).itemsize
-        for variable in dataset.variables.values()
-    )
-    if needed and (size := location.size()) < needed:
-        raise InputError(f"{location} is cut short: it has {size:,} bytes of over {needed:,}.")
-    field = choose_field(dataset, name or None, location)
-    stored = np.dtype(field.encoding.get("dtype", field.dtype))
-    if stored.kind == "f" and "_FillValue" not in field.encoding:
-        return field.assign_attrs(_FillValue=stored.type(_NEVER_WRITTEN))
-    return field
+    return import_xarray(what).open_zarr(group.store, **place, **NUMBERS_ONLY)

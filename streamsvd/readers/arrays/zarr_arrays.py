@@ -10,11 +10,13 @@ from streamsvd.errors import InputError, StoreError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
 from streamsvd.operators.dense.chunks import ChunkFiles, PlainChunks, regular_cuts
+from streamsvd.panels.sweeps import lazy
 from streamsvd.readers.arrays import fields
 from streamsvd.readers.arrays.anndata import from_group
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.protocols import SFTP, protocols_of
+from streamsvd.storage.arrays import Panel
 
 
 def open_zarr(location: Location) -> Any:
@@ -55,7 +57,8 @@ def from_zarr(node: Any, location: Location | None = None, key: str | None = Non
     if not has_fields(node, key):
         return from_group(node, key, what, vector, dense)
     group, slash, name = (key or "").rpartition("/")
-    field = fields.open_zarr_field(node[group] if group else node, name or None, what)
+    dataset = fields.open_zarr_dataset(node[group] if group else node, what)
+    field = fields.choose_field(dataset, name or None, what)
     return fields.with_coordinates(dense(f"{group}{slash}{field.name}"), field)
 
 
@@ -114,6 +117,15 @@ class ZarrVector:
     def read(self, start: int, stop: int) -> Array:
         rows = _decoded(self.array, self.what, slice(start, stop))
         return (rows.astype(str) if rows.dtype.kind == "S" else rows).astype(self.dtype, copy=False)
+
+
+def zarr_column(array: Any, what: object) -> Panel:
+    """A column of a table, unpacked."""
+    stored = ZarrVector(array, what)
+    if stored.dtype.kind not in "iuf" or not (packing := _packing(array)):
+        return stored
+    fields.unpacked_dtype(stored.dtype, packing, what)
+    return lazy(partial(fields.unpacked, packing=packing), stored)
 
 
 def _dense(array: Any, location: Location | None, packing: dict[str, Any]) -> Operator:

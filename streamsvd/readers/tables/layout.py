@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from streamsvd.errors import InputError
 from streamsvd.readers.text.dialect import WHITESPACE, filled_width, is_blank, usual_width
@@ -22,6 +22,8 @@ from streamsvd.readers.text.sniffing import (
 
 NOT_UTF8 = "This is not UTF-8. Pass the encoding, such as encoding='cp1252'."
 LONGEST_ROW = 1 << 23
+# An index has no heading, or the one that pandas gave it on reading it as a column.
+_INDEX_HEADING = re.compile(r"(Unnamed: \d+(\.\d+)*)?")
 _HEAD_LINES, _HEAD_BYTES = 60, 1 << 20
 _OPEN_QUOTE = re.compile(r'(^|[,;|\t ])"([^"]|"")*+$')
 
@@ -43,6 +45,7 @@ class TextOptions:
 class TableLayout:
     """`names` has an entry for each field, which is empty for padding. Rows begin at `first`.
 
+    `row_names` are the leading columns that hold an index.
     `quotes_text` says that the writer quotes all text, as R does, so a bare NA is missing.
     """
 
@@ -51,7 +54,7 @@ class TableLayout:
     decimal: str
     thousands: str | None
     names: tuple[str, ...]
-    row_names: bool
+    row_names: tuple[str, ...]
     quotes_text: bool
     first: Line
 
@@ -86,8 +89,8 @@ def find_layout(file: InputFile, options: TextOptions) -> TableLayout:
     implied = {".": ",", ",": "."}.get(options.thousands or "")
     decimal = options.decimal or implied or _decimal_mark(rows[header:], separator)
     quotes_text = header and head.lines[top].text.count('"') >= 2 * len(list(filter(None, rows[0])))
-    # pandas writes "Unnamed: 0" for an index that it read as a column.
-    row_names = header and rows[0][0] in ("", "Unnamed: 0") and bool(names[0])
+    n_levels = len(list(takewhile(_INDEX_HEADING.fullmatch, rows[0]))) if header else 0
+    row_names = tuple(filter(None, names[:n_levels]))
     marks = separator, decimal, options.thousands
     return TableLayout(file, *marks, names, row_names, quotes_text, head.lines[top + header])
 
@@ -133,9 +136,21 @@ def _has_header(head: Head, top: int, rows: Sequence[Row]) -> bool:
     """Most tables have one, so words are enough."""
     below = [row for row in rows[1:] if len(row) == len(rows[0])]
     signs = header_signs(rows[0], below, MISSING_NUMBERS)
-    if signs == HeaderSigns.FAINT:
+    if signs > HeaderSigns.FAINT:
+        return True
+    if signs == HeaderSigns.FAINT and not _shares_a_word(rows[0], below):
         raise ask_for_header(head, top)
-    return signs > HeaderSigns.FAINT
+    # Under an empty corner may be row names, and beside it years or wavelengths.
+    if below and not rows[0][0] and any(rows[0]) and all(row[0] for row in below):
+        raise ask_for_header(head, top)
+    return False
+
+
+def _shares_a_word(first: Row, below: Sequence[Row]) -> bool:
+    """Whether a word recurs in its column, as a category does and a name does not."""
+    words = [at for at, field in enumerate(first) if not is_number(field)]
+    words = [at for at in words if first[at] not in MISSING_NUMBERS]
+    return any(row[at] == first[at] for row in below if row != first for at in words)
 
 
 def _names(head: Head, top: int, row: Row) -> tuple[str, ...]:

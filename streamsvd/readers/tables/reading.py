@@ -8,14 +8,11 @@ import numpy as np
 from streamsvd.checks import require_choice
 from streamsvd.errors import InputError
 from streamsvd.operators.table.table import Table
-from streamsvd.operators.table.views import RoundedPart
 from streamsvd.readers.arrays.zarr_arrays import from_zarr, has_fields, open_zarr
 from streamsvd.readers.formats import PATH_TYPES, format_of, read_any
-from streamsvd.readers.frames import kind_of
 from streamsvd.readers.tables import sources
-from streamsvd.readers.tables.indexes import index_columns
 from streamsvd.readers.tables.layout import TextOptions
-from streamsvd.readers.tables.totals import refuse_totals, without_totals
+from streamsvd.readers.tables.totals import without_totals
 from streamsvd.readers.text.files import InputFile, find_files, is_parquet
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
@@ -102,8 +99,7 @@ def read_table(
                 return read_text_table(files, options, chosen, forced)
             table = _from_parquet(files, chosen, named, totals)
         else:
-            table = _from_matrix_or_frame(source, named)
-            table = table[:-1] if totals else table
+            table = _from_matrix_or_frame(source, named, totals)
     if missing:
         raise InputError("missing= is for text files. Elsewhere, a null or NaN is missing.")
     table = table.with_rounding(amounts) if amounts else table
@@ -124,31 +120,38 @@ def _is_nested(source: Sequence[Any]) -> bool:
     return bool(source) and isinstance(source[0], list | tuple | np.ndarray)
 
 
+def _is_records(x: Any) -> bool:
+    return bool(getattr(getattr(x, "dtype", None), "names", None))
+
+
 def _from_parquet(
     files: Sequence[InputFile], columns: list[str] | None, named: list[str], totals: bool | None
 ) -> Table:
     described = sources.parquet_parts(files)
-    table = sources.from_parts(described, columns, named, None)
     (part, schema), *others = described
     # Totals come from a spreadsheet or a pivot table, which is one small file.
-    if totals is None and not others and part.n_rows * len(schema) <= _MOST_SHEET_CELLS:
-        labels = [name for name in index_columns(schema) if kind_of(schema.field(name).type)]
-        kinds = dict.fromkeys(labels, "text") | table.kinds
-        refuse_totals([RoundedPart(part, frozenset(table.col_ids))], kinds, [], part.file)
+    is_sheet = not others and part.n_rows * len(schema) <= _MOST_SHEET_CELLS
+    totals_in = part.file if totals is None and is_sheet else None
+    table = sources.from_parts(described, columns, named, None, totals_in=totals_in)
     return without_totals(table, [[part] for part, _ in described]) if totals else table
 
 
-def _from_matrix_or_frame(x: Any, named: list[str]) -> Table:
-    if isinstance(x, Mapping) or getattr(getattr(x, "dtype", None), "names", None):
+def _from_matrix_or_frame(x: Any, named: list[str], totals: bool | None) -> Table:
+    if hasattr(x, "data_vars") and len(x.sizes) == 1:  # xarray's columns, with their index
+        x = x.to_dataframe()
+    elif (isinstance(x, Mapping) and not hasattr(x, "data_vars")) or _is_records(x):
         import pandas as pd
 
         x = pd.DataFrame(x, copy=False)
-    if (name := format_of(x).name) == "arrow":
-        return sources.from_arrow(x, named)
-    if name != "zarr":
-        return sources.from_matrix(read_any(x))
+    if (name := format_of(x).name) == "frame":
+        return sources.from_frame(x, named, totals)
+    table = _from_zarr(x) if name == "zarr" else sources.from_matrix(read_any(x))
+    return table[:-1] if totals else table
+
+
+def _from_zarr(x: Any) -> Table:
     node, location = (open_zarr(x), x) if isinstance(x, Location) else (x, None)
-    is_field = has_fields(node) and len({array.shape[:1] for _, array in node.arrays()}) > 1
+    is_field = has_fields(node) and any(array.ndim > 1 for _, array in node.arrays())
     if is_field or hasattr(node, "shape") or "encoding-type" in node.attrs:
         return sources.from_matrix(from_zarr(node, location))
     return sources.from_zarr_columns(node, location or "The Zarr group")

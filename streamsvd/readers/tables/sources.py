@@ -26,18 +26,22 @@ from streamsvd.operators.table.parts import (
 )
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
-from streamsvd.operators.table.views import RenamedPart
+from streamsvd.operators.table.views import RenamedPart, RoundedPart
 from streamsvd.panels.sweeps import lazy
-from streamsvd.readers.arrays.zarr_arrays import ZarrVector
+from streamsvd.readers.arrays.fields import coordinate_ids, open_zarr_dataset
+from streamsvd.readers.arrays.zarr_arrays import has_fields, zarr_column
 from streamsvd.readers.frames import (
     arrow_batches,
     arrow_columns,
     is_batched,
     is_counted,
+    is_dask_frame,
+    is_pandas,
     kind_of,
     read_footer,
 )
 from streamsvd.readers.tables.indexes import index_columns, index_ids
+from streamsvd.readers.tables.totals import refuse_totals, without_totals
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.numbers import is_number
 from streamsvd.runtime.location import Location
@@ -54,12 +58,21 @@ def from_column_store(store: Store) -> Table:
 
 
 def from_zarr_columns(group: Any, what: object) -> Table:
-    arrays = sorted(group.arrays(), key=lambda pair: pair[0])
-    panels = {name: ZarrVector(array, f"{what}/{name}") for name, array in arrays}
-    return _from_panels(panels, max((array.chunks[0] for _, array in arrays), default=1), what)
+    """In a group that xarray wrote, the coordinate of the rows gives their ids."""
+    arrays, ids = dict(sorted(group.arrays(), key=itemgetter(0))), None
+    if has_fields(group):
+        dataset = open_zarr_dataset(group, what)
+        if len(dataset.sizes) == 1 and (index := next(iter(dataset.indexes), None)):
+            ids = Ids(coordinate_ids(dataset, index))
+            del arrays[index]
+    panels = {name: zarr_column(array, f"{what}/{name}") for name, array in arrays.items()}
+    grain = max((array.chunks[0] for array in arrays.values() if array.ndim), default=1)
+    return _from_panels(panels, grain, what, ids)
 
 
-def _from_panels(panels: Mapping[str, Panel], grain: int, what: object) -> Table:
+def _from_panels(
+    panels: Mapping[str, Panel], grain: int, what: object, ids: Panel | None = None
+) -> Table:
     """A panel ``name`` of two dimensions becomes the columns ``name_0``, ``name_1``, ..."""
     columns: dict[str, Panel] = {}
     for name, panel in panels.items():
@@ -72,7 +85,7 @@ def _from_panels(panels: Mapping[str, Panel], grain: int, what: object) -> Table
     if len(shapes) != 1 or len(shapes.pop()) != 1:
         raise InputError(f"{what} is not a table: it must hold arrays that are all of one length.")
     kinds = {name: "number" if columns[name].dtype.kind in "biuf" else "text" for name in columns}
-    return Table([PanelsPart(columns, grain)], kinds)
+    return Table([PanelsPart(columns, grain)], kinds, row_labels=ids)
 
 
 def from_matrix(A: Operator) -> Table:
@@ -86,22 +99,28 @@ def from_matrix(A: Operator) -> Table:
     return Table([MatrixPart(A.source, positions)], kinds, A.dtype, A.row_labels)
 
 
-def from_pandas(frame: Any) -> Table:
-    ids = None if is_counted(frame.index) else Ids(frame.index)
-    return from_arrow(_pandas_to_arrow(frame), row_labels=ids)
-
-
-def from_arrow(frame: Any, named: Sequence[str] = (), row_labels: Panel | None = None) -> Table:
-    """A frame in memory is used in place, and a reader is copied to scratch."""
+def from_frame(frame: Any, named: Sequence[str] = (), totals: bool | None = None) -> Table:
+    """A frame in memory is used in place. A lazy one or a reader is copied to scratch."""
     import pyarrow as pa
 
-    if is_batched(frame) or not hasattr(frame, "schema") or not hasattr(frame, "shape"):
-        return _from_batches(frame, named)
-    table = _usable(frame if isinstance(frame, pa.Table) else pa.table(frame))
-    return from_parts([(ArrowPart(table), table.schema)], None, named, "The frame", row_labels)
+    ids = None
+    if is_pandas(frame):
+        ids = None if is_counted(frame.index) else Ids(frame.index)
+        frame = _pandas_to_arrow(frame)
+    described: Sequence[tuple[Part, Any]]
+    if is_dask_frame(frame):
+        described = _written_partitions(frame)
+    elif is_batched(frame) or not hasattr(frame, "schema") or not hasattr(frame, "shape"):
+        described = [_written_batches(frame)]
+    else:
+        table = _usable(frame if isinstance(frame, pa.Table) else pa.table(frame))
+        described = [(ArrowPart(table), table.schema)]
+    what = "A partition of the frame" if len(described) > 1 else "The frame"
+    table = from_parts(described, None, named, what, ids, "the frame" if totals is None else None)
+    return without_totals(table, [[part for part, _ in described]]) if totals else table
 
 
-def _from_batches(source: Any, named: Sequence[str] = ()) -> Table:
+def _written_batches(source: Any) -> tuple[ParquetPart, Any]:
     tables, scratch = map(_usable, filter(len, arrow_batches(source))), Scratch("table")
     if (first := next(tables, None)) is None:
         raise InputError("The table has no rows. A reader gives its rows only once.")
@@ -110,8 +129,7 @@ def _from_batches(source: Any, named: Sequence[str] = ()) -> Table:
         for table in chain([first], tables):
             writer.write_table(table, row_group_size=len(table))
             sizes.append(len(table))
-    part = ParquetPart(file, sizes, scratch=scratch)
-    return from_parts([(part, first.schema)], None, named, "The frame")
+    return ParquetPart(file, sizes, scratch=scratch), first.schema
 
 
 def _usable(table: Any) -> Any:
@@ -136,11 +154,10 @@ def _pandas_to_arrow(frame: Any) -> Any:
     return pa.Table.from_arrays(arrow_columns(frame), _distinct(frame.columns))
 
 
-def from_dask_frame(frame: Any) -> Table:
+def _written_partitions(frame: Any) -> list[tuple[ParquetPart, Any]]:
     scratch = Scratch("table")
     written = run_on_chunks("table", partial(_write_partition, scratch.location), frame)
-    kept = [(replace(part, scratch=scratch), schema) for part, schema in written]
-    return from_parts(kept, None, (), "A partition of the frame")
+    return [(replace(part, scratch=scratch), schema) for part, schema in written]
 
 
 def _write_partition(folder: Location, frame: Any, number: int) -> tuple[ParquetPart, Any]:
@@ -190,10 +207,12 @@ def from_parts(
     named: Sequence[str],
     what: str | None,
     row_labels: Panel | None = None,
+    totals_in: object = None,
 ) -> Table:
     """Parts whose Arrow schemas must agree on the `columns`, by default on all.
 
-    A pandas index gives the row ids. It is a column too only if it is `named`.
+    A pandas index gives the row ids. It is a column too only if it is `named`. With a name
+    for the whole in `totals_in`, a last row of totals is refused.
     """
     import pyarrow as pa
 
@@ -228,7 +247,11 @@ def from_parts(
             types |= {arrow_type} if kind == "number" else set()
     ordered = {name: kinds.get(name, "number") for name in names}
     dtype = np.float32 if types == {pa.float32()} else np.float64
-    return Table(parts, ordered, dtype, row_labels or index_ids(described))
+    table = Table(parts, ordered, dtype, row_labels or index_ids(described))
+    if totals_in is not None:
+        rounded = [RoundedPart(part, frozenset(table.col_ids)) for part in parts]
+        refuse_totals(rounded, ordered, [], totals_in, table.row_labels)
+    return table
 
 
 def _distinct(names: Iterable[Any]) -> list[str]:

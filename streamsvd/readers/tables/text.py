@@ -58,13 +58,14 @@ def read_text_table(
     layouts = [find_layout(file, options) for file in files]
     names = [name for name in layouts[0].names if name]
     chosen = require_columns(columns or names, names, files[0])
-    ids = names[0] if all(layout.row_names for layout in layouts) else None
-    parsed = list(dict.fromkeys([*chosen, *filter(None, [ids])]))
+    levels = layouts[0].row_names if all(layout.row_names for layout in layouts) else ()
+    ids = levels[0] if levels else None
+    parsed = list(dict.fromkeys([*chosen, *levels]))
     layouts[1:] = [_respelled(layout, parsed) for layout in layouts[1:]]
     for layout in [] if columns else layouts[1:]:
         require_columns(filter(None, layout.names), names, files[0])
     require_space(2 * sum(file.size or 0 for file in files), "Parsing the table")
-    declared = {*require_columns(text, names, files[0]), *names[: layouts[0].row_names]}
+    declared = {*require_columns(text, names, files[0]), *layouts[0].row_names}
     amounts = set(require_columns(options.numbers, names, files[0]))
     plan, scratch = current_plan(), Scratch("table")
     block_bytes = min(max(plan.task_bytes // 64, 1 << 10), 1 << 21)
@@ -97,9 +98,9 @@ def read_text_table(
     kinds = {name: "text" if name in parser.text else "number" for name in parser.columns}
     doubts, row_labels = doubts_about(words), None
     if ids is not None:
-        whole = all(result.integer_ids for result in results)
+        whole = len(levels) == 1 and all(result.integer_ids for result in results)
         dtype = np.dtype(np.int64 if whole else object)
-        row_labels = stack(*(ColumnIds(part, [ids], dtype) for part in parts))
+        row_labels = stack(*(ColumnIds(part, levels, dtype) for part in parts))
     table = Table(parts, {name: kinds[name] for name in chosen}, np.float64, row_labels, doubts)
     by_file: dict[int, list[ParquetPart]] = {id(layout): [] for layout in layouts}
     for (layout, _), part in zip(pieces, parts, strict=True):

@@ -10,6 +10,7 @@ from streamsvd.kernels.spans import Array
 from streamsvd.operators.table.parts import Part
 from streamsvd.operators.table.rows import Columns, batches
 from streamsvd.operators.table.table import Table
+from streamsvd.storage.arrays import Panel
 
 _LABEL = re.compile(
     r"\W*((grand |overall )?(totals?|sums?|summe|gesamt|totale?|totaal)|all)\b.{0,30}", re.I
@@ -30,9 +31,13 @@ def without_totals(table: Table, files: Sequence[Sequence[Part]]) -> Table:
 
 
 def refuse_totals(
-    parts: Sequence[Part], kinds: Mapping[str, str], doubtful: Sequence[str], file: object
+    parts: Sequence[Part],
+    kinds: Mapping[str, str],
+    doubtful: Sequence[str],
+    file: object,
+    ids: Panel | None = None,
 ) -> None:
-    """Ask about a file's last row. Only one that stands out from its neighbours costs a pass."""
+    """Ask about the last row of `parts`. Only one that stands out costs a pass."""
     parts = [part for part in parts if part.n_rows]
     numbers = [name for name in kinds if kinds[name] == "number"][:_MOST_NUMBERS]
     texts = [name for name in kinds if kinds[name] == "text"][:_MOST_LABELS]
@@ -41,6 +46,9 @@ def refuse_totals(
         return
     tail = _tail(parts, {name: kinds[name] for name in numbers + texts})
     words = {name: [word for batch in tail for word in batch[name].to_pylist()] for name in texts}
+    if ids is not None and ids.dtype.hasobject:
+        last_ids = ids.read(max(n_rows - _TAIL_ROWS, 0), n_rows)
+        words[""] = [str(name[0] if isinstance(name, tuple) else name) for name in last_ids]
     # A word that other rows have too is a category.
     labels = {
         name: column[-1]
@@ -51,13 +59,14 @@ def refuse_totals(
     last, above = values[-1], np.nan_to_num(values[:-1], posinf=0, neginf=0)
     filled = np.isfinite(last) & (last != 0)
     telling = filled & (np.count_nonzero(above, axis=0) >= (2 if labels else 3))
-    # In a few rows of small numbers, one column may add up by chance.
+    if not labels:  # small numbers of both signs often add up by chance
+        telling &= np.abs(last) > np.abs(above).max(axis=0)
+    # In a few rows, so may any one column.
     needed = 1 if labels else max(filled.sum() / 2, 1 if n_rows > 8 else 2)
     if not any(map(_SURE_LABEL.fullmatch, labels.values())):
         sums = above.sum(axis=0)
         if len(values) < n_rows:
-            stands_out = np.abs(last) > np.maximum(np.abs(sums), np.abs(above).max(axis=0)) * 0.99
-            if not labels and (telling & stands_out).sum() < needed:
+            if not labels and (telling & (np.abs(last) > 0.99 * np.abs(sums))).sum() < needed:
                 return
             sums = Table(parts, kinds).fold_rows("totals", _sums, numbers) - last
         tolerance = _LABELLED_ROUNDING if labels else _ROUNDING
@@ -66,9 +75,9 @@ def refuse_totals(
     shown = [*map(repr, labels.values()), *(f"{value:g}" for value in last[:6])]
     stray = [word for name, word in labels.items() if name in doubtful]
     raise InputError(
-        f"The last row of {file} ({', '.join(shown)}) looks like totals of the rows above it. Pass "
-        f"totals=True{f' and missing={stray}' if stray else ''} to leave it out, or totals=False "
-        "if it is a row like any other."
+        f"The last row of {file} ({', '.join(shown)}) looks like totals of the rows above it. Read "
+        f"the table with totals=True{f' and missing={stray}' if stray else ''} to leave it out, or "
+        "with totals=False if it is a row like any other."
     )
 
 

@@ -7,18 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from streamsvd.operators.table.rows import altered_digits
 from streamsvd.readers.tables.codes import first_code
-from streamsvd.readers.tables.layout import (
-    TableLayout,
-)
+from streamsvd.readers.tables.layout import TableLayout
 from streamsvd.readers.text.numbers import LIKE_A_NUMBER, MISSING_NUMBERS, number_pattern
 
 _TRUE, _FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 # A column with this share of numbers, and no more distinct words, was meant as numbers.
 _MOSTLY, _FEW_WORDS = 0.75, 8
+_LONGEST_SHOWN = 40
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,9 @@ def doubts_about(words: dict[str, Words]) -> dict[str, str]:
     """The error for each column that was kept as text, but may have been meant as numbers."""
     codes = {name: tally.code for name, tally in words.items() if tally.code and not tally.example}
     return {name: altered_digits(name, code) for name, code in codes.items()} | {
-        name: f"Column {name!r} is mostly numbers, but {tally.example!r} in {tally.file} is not "
-        f"one. {_advice(tally.example)} If the column is text, read the table with text={[name]}."
+        name: f"Column {name!r} is mostly numbers, but {tally.example[:_LONGEST_SHOWN]!r} in "
+        f"{tally.file} is not one. {_advice(tally.example)} If the column is text, read the table "
+        f"with text={[name]}."
         for name, tally in words.items()
         if tally.example and tally.is_doubtful
     }
@@ -63,6 +62,8 @@ def _advice(example: str) -> str:
         advice = f"If {mark!r} sets off thousands, read the table with thousands={mark!r}."
         is_decimal = re.fullmatch(r"[+-]?\d+[,.]\d+", example)
         return advice + f" If it is the decimal mark, pass decimal={mark!r}." * bool(is_decimal)
+    if len(example) > _LONGEST_SHOWN:
+        return "If it is in the wrong column, mend its row."
     if re.search("[1-9]", example):
         return "If it is a number, remove its unit or sign, or give the decimal= mark."
     return f"If that means a missing value, read the table with missing={[example]}."
@@ -81,18 +82,26 @@ def as_numbers(
     distinct, repeats = counts.field("values"), counts.field("counts")
     pattern = f"^(?i)({number_pattern(layout.decimal)}|[+-]?inf(inity)?)$"
     flags = pc.is_in(distinct, pa.array(_TRUE + _FALSE))
-    wrong = distinct.filter(pc.invert(pc.or_(pc.match_substring_regex(distinct, pattern), flags)))
+    numeric = pc.match_substring_regex(distinct, pattern)
+    # Among amounts, FALSE may mean "none" as well as 0.
+    is_boolean = pc.any(flags).as_py() and _are_bits(distinct.filter(numeric))
+    understood = pc.or_(numeric, flags) if is_boolean else numeric
+    wrong = distinct.filter(pc.invert(understood))
     code = None if is_amount or len(wrong) else first_code(distinct)
     if len(wrong) or is_text or code:
         alike = pc.match_substring_regex(distinct, LIKE_A_NUMBER)
         counted = len(values) - values.null_count, pc.sum(repeats.filter(alike)).as_py() or 0
         words = frozenset(distinct.filter(pc.invert(alike))[: _FEW_WORDS + 1].to_pylist())
-        example = wrong[0].as_py()[:40] if len(wrong) else ""
+        example = wrong[0].as_py() if len(wrong) else ""
         return None, Words(*counted, words, example, str(layout.file), code or "")
-    if pc.any(flags).as_py():
+    if is_boolean:
         for spellings, number in ((_TRUE, "1"), (_FALSE, "0")):
             values = pc.if_else(pc.is_in(values, pa.array(spellings)), number, values)
     return pc.replace_substring(values, layout.decimal, ".").cast(pa.float64()), Words()
+
+
+def _are_bits(numbers: Any) -> bool:
+    return bool(pc.all(pc.match_substring_regex(numbers, r"^[01]([.,]0*)?$"), min_count=0).as_py())
 
 
 def nulled(strings: Any, markers: Sequence[str]) -> Any:

@@ -118,19 +118,56 @@ def test_several_fields_are_a_question(tmp_path):
         assert pd.read_csv(f"{path}.csv").id[0].startswith("2001-01-01")
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_cells_that_were_never_written_are_missing(dtype, tmp_path):
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "i4", "i8"])
+@pytest.mark.parametrize("notes", [{}, {"scale_factor": 0.5}, {"missing_value": 2}])
+def test_cells_that_were_never_written_are_missing(dtype, notes, tmp_path):
     with netCDF4.Dataset(tmp_path / "f.nc", "w") as file:
         dimensions = [file.createDimension(name, 2) for name in "xy"]
         file.createVariable("t", dtype, dimensions)[0] = [1, 2]
-    assert_array_equal(ss.open(tmp_path / "f.nc").to_numpy(), [[1, 2], [np.nan, np.nan]])
+        file["t"].setncatts(notes)
+        expected = file["t"][:].astype(float).filled(np.nan)
+    assert np.isnan(expected[1]).all()
+    assert_array_equal(ss.open(tmp_path / "f.nc").to_numpy(), expected)
 
 
-def test_a_truncated_classic_file_is_refused(tmp_path):
-    path = netcdf(field(), tmp_path, "scipy")
-    path.write_bytes(path.read_bytes()[:-3000])
+@pytest.mark.parametrize(
+    ("form", "lost"), [("CLASSIC", 4), ("64BIT_OFFSET", 4), ("64BIT_DATA", 3000)]
+)
+@pytest.mark.parametrize("unlimited", [[], ["time"]])
+def test_a_truncated_classic_file_is_refused(form, lost, unlimited, tmp_path):
+    x, path = field(), tmp_path / "f.nc"
+    with netCDF4.Dataset(path, "w", format=f"NETCDF3_{form}") as file:
+        for name, size in x.sizes.items():
+            file.createDimension(name, None if name in unlimited else size)
+        file.createVariable("t", "f8", x.dims)[:] = x.values
+    assert ss.open(path).shape == (40, 54)
+    (tmp_path / "cut.nc").write_bytes(path.read_bytes()[:-lost])
     with pytest.raises(ss.InputError, match="cut short"):
-        ss.open(path)
+        ss.open(tmp_path / "cut.nc")
+
+
+def test_a_field_in_a_group(tmp_path):
+    x = field((8, 5))
+    x.to_netcdf(tmp_path / "f.nc", group="ocean")
+    with pytest.raises(ss.InputError, match="key='group/name'"):
+        ss.open(tmp_path / "f.nc")
+    assert_array_equal(ss.open(tmp_path / "f.nc", key="ocean/t").to_numpy(), x)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_columns_from_xarray_are_unpacked_and_their_coordinate_gives_ids(version, tmp_path):
+    x = field((8, 5))
+    columns = xr.Dataset({"t": x[:, 0], "u": x[:, 3].shift(time=1)})
+    columns.to_zarr(tmp_path / "c.zarr", zarr_format=version, encoding=dict.fromkeys("tu", PACKED))
+    columns.to_netcdf(tmp_path / "c.nc")
+    with pytest.raises(ss.InputError, match="Dataset to read_table"):
+        ss.open(tmp_path / "c.nc")
+    for source in xr.load_dataset(tmp_path / "c.nc"), tmp_path / "c.zarr":
+        table = ss.read_table(source)
+        assert_allclose(table.to_numpy(), columns.to_dataframe())
+        assert list(table.row_ids) == list(x.indexes["time"])
+    for source in x.to_dataset(), in_zarr(x, tmp_path, version, **PACKED):
+        assert_allclose(ss.read_table(source).to_numpy(), x)
 
 
 def test_sea_temperatures(data_dir):

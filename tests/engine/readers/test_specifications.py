@@ -109,10 +109,10 @@ def test_xarray_opens_our_stores(tmp_path):
 
 def test_stores_of_both_versions_verify():
     fixtures = Path(__file__).parents[2] / "fixtures"
-    for name, version in ("svd-v1.zarr", 1), ("dense-v2.zarr", 2):
-        store = Store(Location.of(fixtures / name))
+    stores = [Store(Location.of(path)) for path in fixtures.rglob("*.zarr")]
+    for store in stores:
         store.verify()
-        assert store.version == version
+    assert {store.version for store in stores} == {1, 2}
     A = ss.open(fixtures / "dense-v2.zarr")
     assert_array_equal(A.to_numpy(), np.arange(6).reshape(3, 2))
     assert (list(A.row_ids), list(A.col_ids)) == ([10, 20, 30], ["a", "é"])

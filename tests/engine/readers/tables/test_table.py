@@ -168,7 +168,7 @@ def test_a_late_word_is_not_dropped_or_misread(tmp_path, cramped):
         ("a,a\n1,2\n", {}, "Two columns are named 'a'"),
         ("a,b\n", {}, "No rows"),
         ("", {}, "no rows"),
-        ("5.1,3.5,setosa\n4.9,3,setosa\n", {}, "header=True or header=False"),
+        ("5.1,3.5,setosa\n4.9,3,virginica\n", {}, "header=True or header=False"),
         ("2019,2020\n4.9,3\n", {}, "header=True or header=False"),
         ("age,b\n1,2\n", {"columns": ["agee"]}, "Did you mean 'age'"),
         ("a\tb\n1,234\t1\n2,345\t2\n", {}, "'1,234'.*thousands="),

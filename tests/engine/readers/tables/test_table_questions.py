@@ -6,11 +6,11 @@ from itertools import product
 from pathlib import Path
 
 import dask.dataframe as dd
+import deltalake
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
-import pyarrow.dataset
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
@@ -203,7 +203,10 @@ def test_names_match_in_any_case_unless_that_is_ambiguous(tmp_path):
 
 @pytest.mark.parametrize("label", ["Total", "All regions", "", "World"])
 @pytest.mark.parametrize("n_rows", [5, 1200])
-@pytest.mark.parametrize("saved", [parquet, lambda frame, at: csv(frame.to_csv(), at)])
+@pytest.mark.parametrize(
+    "saved",
+    [parquet, lambda frame, at: csv(frame.to_csv(), at), CARRIERS["pandas"], CARRIERS["dask"]],
+)
 def test_a_last_row_of_totals_is_a_question(label, n_rows, saved, tmp_path, cramped):
     M = np.random.default_rng(0).integers(1, 100, (n_rows, 3))
     whole = np.vstack([M, M.sum(axis=0)])
@@ -222,6 +225,60 @@ def test_totals_in_each_file_under_a_column_of_numbers(tmp_path):
     without, missing, _ = hinted(tmp_path, "totals")
     rows = [[2001, 1], [2002, 2], [2003, 4]]
     assert ss.read_table(tmp_path, **without, **missing).to_numpy().tolist() == 2 * rows
+
+
+@pytest.mark.parametrize("rows", ["group", ["group", "sex"]])
+def test_the_margin_of_a_pivot_table_is_a_question(rows):
+    frame = pd.DataFrame({"group": list("aabbcc"), "sex": list("fm") * 3, "n": range(1, 7)})
+    pivot = frame.pivot_table("n", rows, aggfunc="sum", margins=True)
+    with pytest.raises(ss.InputError, match="'All'"):
+        PCA(1).fit(pivot)
+    assert_array_equal(ss.read_table(pivot, totals=True).to_numpy(), pivot[:-1])
+
+
+def test_votes_that_add_up_by_chance_are_no_question():
+    votes = pl.DataFrame({"a": [1, -1] * 10 + [1, 1], "b": [1] * 22})
+    assert ss.read_table(votes).shape == (22, 2)
+
+
+@pytest.mark.parametrize("index", [list("abc"), [7, 8, 9]])
+@pytest.mark.parametrize("columns", [[2019, 2020], [400.5, 380.5]])
+def test_numbers_beside_an_empty_corner_may_be_names(index, columns, tmp_path):
+    path = csv(pd.DataFrame(VALUES[:3], index, columns).to_csv(), tmp_path)
+    as_names, as_row = hinted(path, "names or data")
+    assert_array_equal(ss.read_table(path, **as_names).to_numpy(), VALUES[:3])
+    assert ss.read_table(path, **as_row).shape[0] == 4
+
+
+def test_a_first_line_that_shares_a_category_is_a_row(tmp_path):
+    table = ss.read_table(csv("5.1,3.5,setosa\n4.9,3,virginica\n4,2,setosa\n", tmp_path))
+    assert table.to_numpy().tolist() == [[5.1, 3.5], [4.9, 3], [4, 2]]
+    assert hinted(csv("name,2019\na,1\nname,2019\nb,2\n", tmp_path), "names or data")
+
+
+@pytest.mark.parametrize("heading", [",", ",Unnamed: 0", "Unnamed: 0.1,Unnamed: 0"])
+def test_every_level_of_an_index_in_text_gives_ids(heading, tmp_path):
+    table = ss.read_table(csv(f"{heading},x\n0,10,1.5\n1,20,2.5\n", tmp_path))
+    assert table.to_numpy().tolist() == [[1.5], [2.5]]
+    assert list(table.row_ids) == [("0", "10"), ("1", "20")]
+
+
+def test_false_among_amounts_is_not_zero(tmp_path):
+    path = csv("height,seen\n" + "10,1\n" * 5 + "FALSE,FALSE\n", tmp_path)
+    as_gap, _ = hinted(path, "mostly numbers")
+    assert np.isnan(ss.read_table(path, **as_gap)[-1, 0])
+    assert ss.read_table(path, columns=["seen"])[-1, 0] == 0
+
+
+@pytest.mark.parametrize("index", ["dates", "levels", "intervals"])
+def test_rows_are_found_by_any_kind_of_id(index, tmp_path):
+    frame = pd.DataFrame(VALUES, INDEXES[index], ["x", "y"])
+    table, wanted = ss.read_table(frame), frame.index[[7, 3]]
+    table.to_zarr(tmp_path / "t.zarr")
+    same = ss.as_operator(VALUES).with_ids(frame.index.to_numpy())
+    for A in table, same, ss.open(tmp_path / "t.zarr"):
+        for ids in wanted, wanted.to_numpy(), list(wanted):
+            assert_array_equal(A.select(row_ids=ids).to_numpy(), VALUES[[7, 3]])
 
 
 def test_a_category_named_total_is_no_question(tmp_path):
@@ -243,7 +300,25 @@ def test_a_delta_table_is_refused_by_name(tmp_path):
     for source in tmp_path, tmp_path / "t", tmp_path / "t" / "*.parquet":
         with pytest.raises(ss.InputError, match=r"Delta table.*to_pyarrow_dataset"):
             ss.read_table(source)
-    assert_array_equal(ss.read_table(pyarrow.dataset.dataset(tmp_path / "t")).to_numpy(), VALUES)
+
+
+def test_the_way_into_a_delta_table_gives_its_current_rows(tmp_path):
+    for rows in VALUES[:20], VALUES[20:]:
+        frame = pa.table({"x": rows[:, 0], "y": rows[:, 1]})
+        deltalake.write_deltalake(tmp_path, frame, mode="overwrite")
+    with pytest.raises(ss.InputError, match="Delta table") as asked:
+        ss.read_table(tmp_path)
+    advice = re.search(r"Pass (.*):", str(asked.value))[1]
+    current = eval(advice, {"deltalake": deltalake, "path": tmp_path})
+    assert_array_equal(ss.read_table(current).to_numpy(), VALUES[20:])
+
+
+@pytest.mark.filterwarnings("ignore:serializing objects")
+def test_the_way_into_a_frame_in_hdf5(tmp_path):
+    pd.DataFrame(VALUES, INDEXES["named"], ["x", "y"]).to_hdf(tmp_path / "t.h5", key="rows")
+    with pytest.raises(ss.InputError, match=r"pandas\.read_hdf"):
+        ss.open(tmp_path / "t.h5")
+    assert_array_equal(ss.as_operator(pd.read_hdf(tmp_path / "t.h5")).to_numpy(), VALUES)
 
 
 @pytest.mark.parametrize("kind", [pl.String, pl.Categorical, pl.Enum(["y", "n"])])
