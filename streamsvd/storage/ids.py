@@ -177,7 +177,8 @@ def _as_text(names: Array) -> Any:
     if pd.api.types.infer_dtype(names) == "string":
         return names
     spelled = np.fromiter(map(str, names), object, len(names))
-    return np.where(pd.isna(names), None, spelled)
+    spelled[pd.isna(names)] = None
+    return spelled
 
 
 def _as_instants(names: Array) -> Any:
