@@ -8,6 +8,7 @@ from bench.harness import PUBLIC_DATA
 from streamsvd.causal import RLearner
 
 CATEGORIES = ["sex", "race", "education", "exercise", "active"]
+OPTIONS = {"missing": "drop", "nuisance_features": False, "average": "weighted", "n_folds": 5}
 ROLES = {
     "outcome": "wt82_71",
     "treatment": "smkintensity82_71",
@@ -32,9 +33,9 @@ if __name__ == "__main__":
     parser.add_argument("--figure", help="where to save the picture")
     arguments = parser.parse_args()
 
-    curve = RLearner(reference=0, missing="drop").fit(arguments.file, **ROLES)
+    curve = RLearner(reference=0, **OPTIONS).fit(arguments.file, **ROLES)
     print(curve.summary(), curve.effect(grid=[-20, -10, 10, 20]).round(2), sep="\n\n", end="\n\n")
-    by_age = RLearner(reference=0, missing="drop").fit(arguments.file, modifiers="age", **ROLES)
+    by_age = RLearner(reference=0, **OPTIONS).fit(arguments.file, modifiers="age", **ROLES)
     print(by_age.summary(), end="\n\n")
     people = pd.read_csv(arguments.file).query("smokeintensity >= 20")
     print("Twenty fewer a day, among those who smoked at least twenty:")
