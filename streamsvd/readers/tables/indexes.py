@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from streamsvd.storage.ids import Positions
 
 # What pandas and Dask call an index without a name, when they write Parquet.
 _UNNAMED = re.compile(r"__index_level_\d+__|__null_dask_index__")
+# In text it has no heading, or the one that pandas gave it on reading it as a column.
+_NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)*)?")
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,17 @@ class ColumnIds:
         return np.fromiter(zip(*levels, strict=True), object, len(levels[0]))
 
 
+def nameless_columns(names: Sequence[str]) -> list[str]:
+    """The leading columns that an index became on its way through a text file."""
+    return list(takewhile(_NAMELESS.fullmatch, names))
+
+
 def index_columns(schema: Any) -> list[str]:
-    """The columns of an Arrow schema that hold a pandas index."""
+    """The columns of an Arrow schema that hold a pandas index, of now or of earlier."""
+    return _saved_index(schema) + nameless_columns(schema.names)
+
+
+def _saved_index(schema: Any) -> list[str]:
     stated = (schema.pandas_metadata or {}).get("index_columns", [])
     names = [name for name in stated if name in schema.names]
     return names or [name for name in schema.names if _UNNAMED.fullmatch(name)]
@@ -60,7 +72,7 @@ def index_ids(described: Sequence[tuple[Part, Any]]) -> Panel | None:
     panels: list[Panel] = []
     top, is_counted = 0, True
     for part, schema in described:
-        if names := index_columns(schema):
+        if names := _saved_index(schema) or nameless_columns(schema.names):
             panels.append(ColumnIds(part, names, _id_dtype(schema, names)))
             is_counted = False
         else:

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 
 from streamsvd.errors import InputError
+from streamsvd.readers.tables.indexes import nameless_columns
 from streamsvd.readers.text.dialect import WHITESPACE, filled_width, is_blank, usual_width
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.lines import Line, head_lines
@@ -22,8 +23,6 @@ from streamsvd.readers.text.sniffing import (
 
 NOT_UTF8 = "This is not UTF-8. Pass the encoding, such as encoding='cp1252'."
 LONGEST_ROW = 1 << 23
-# An index has no heading, or the one that pandas gave it on reading it as a column.
-_INDEX_HEADING = re.compile(r"(Unnamed: \d+(\.\d+)*)?")
 _HEAD_LINES, _HEAD_BYTES = 60, 1 << 20
 _OPEN_QUOTE = re.compile(r'(^|[,;|\t ])"([^"]|"")*+$')
 
@@ -89,7 +88,7 @@ def find_layout(file: InputFile, options: TextOptions) -> TableLayout:
     implied = {".": ",", ",": "."}.get(options.thousands or "")
     decimal = options.decimal or implied or _decimal_mark(rows[header:], separator)
     quotes_text = header and head.lines[top].text.count('"') >= 2 * len(list(filter(None, rows[0])))
-    n_levels = len(list(takewhile(_INDEX_HEADING.fullmatch, rows[0]))) if header else 0
+    n_levels = len(nameless_columns(rows[0])) if header else 0
     row_names = tuple(filter(None, names[:n_levels]))
     marks = separator, decimal, options.thousands
     return TableLayout(file, *marks, names, row_names, quotes_text, head.lines[top + header])

@@ -263,6 +263,16 @@ def test_every_level_of_an_index_in_text_gives_ids(heading, tmp_path):
     assert list(table.row_ids) == [("0", "10"), ("1", "20")]
 
 
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+def test_an_index_that_was_read_as_a_column_gives_ids(read, tmp_path):
+    frame = pd.DataFrame(VALUES, INDEXES["unnamed"], ["x", "y"])
+    again = read(csv(frame.to_csv(), tmp_path))
+    A = ss.as_operator(again)
+    assert_allclose(A.to_numpy(), VALUES)
+    assert list(A.row_ids) == list(frame.index)
+    assert ss.read_table(again, columns=list(again.columns)).shape == (60, 3)
+
+
 def test_false_among_amounts_is_not_zero(tmp_path):
     path = csv("height,seen\n" + "10,1\n" * 5 + "FALSE,FALSE\n", tmp_path)
     as_gap, _ = hinted(path, "mostly numbers")
