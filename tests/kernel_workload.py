@@ -10,6 +10,7 @@ import pkgutil
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import dask
 import numpy as np
@@ -20,6 +21,8 @@ from numba.extending import is_jitted
 import streamsvd as ss
 from streamsvd import causal, inference
 from streamsvd.datasets import BlockModel
+from streamsvd.inference.graphs.clustering import unaided
+from streamsvd.inference.graphs.multilevel import moves
 from streamsvd.kernels import blocks, dense
 
 CRAMPED = {"workspace": 1_500_000, "tile_side": 128, "chunk_entries": 1000}
@@ -78,6 +81,12 @@ def graphs():
     A = ss.read_edgelist("graph.txt")
     inference.connected_components(A)
     inference.SpectralClustering(3, random_state=0).fit(A)
+    lonely = sp.block_diag([A.to_scipy(), sp.csr_array((3, 3))])
+    thresholds = {"_LEAST_NODES_TO_SHARE": 0, "_LEAST_ENTRIES_TO_SHARE": 0}  # as for a large graph
+    with mock.patch.multiple(moves, **thresholds), mock.patch.object(unaided, "_LARGE", 0):
+        for resolution in None, 2.0:
+            found = inference.SpectralClustering(resolution=resolution, random_state=0)
+            found.fit(2 * ss.as_operator(lonely)).to_frame(details=True), found.describe()
     for plugin in "general", "graph":
         inference.SpectralEmbedding(3, plugin=plugin, random_state=0).fit(A).covariance()
 
@@ -102,7 +111,8 @@ def causal_effects():
     curve.fit(frame, outcome="y", treatment="t", confounders=["x"]).effect(t=1.0)
     roles = {"outcome": "y", "treatment": "z", "intermediate": "t", "covariates": ["x"]}
     for copula in causal.GaussianCopula(0.5), causal.FrankCopula(2.0):
-        causal.LocalPCE(copula).fit(frame, strata=[(1, 0)], **roles)
+        for rows in frame, frame.assign(t=np.exp(frame.t / 2)):  # a normal intermediate, and not
+            causal.LocalPCE(copula).fit(rows, strata=[(1.5, 1)], **roles)
 
 
 def kernels_not_compiled():
