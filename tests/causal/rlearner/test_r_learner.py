@@ -383,8 +383,8 @@ def test_blocks_files_and_workers_change_nothing(tmp_path, cramped, client):
         assert_allclose(results(str(tmp_path / "*.parquet")), expected, rtol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:The fit .* is unsure")  # its sample and bases are kept small
 def test_memory_does_not_grow_with_the_rows(cramped):
+    warnings.filterwarnings("ignore", "The fit .* is unsure")  # its sample and bases are kept small
     model, peaks = RLearner(0.0, n_intervals=3, nuisance_intervals=4, sample_size=5000), []
     for rows in (draw(UNIFORM, 1000), draw(UNIFORM, 135_000), draw(UNIFORM, 540_000)):
         with cramped(16_000_000), ss.config(threads=1):
