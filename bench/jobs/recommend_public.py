@@ -2,11 +2,13 @@
 
 Recall is a mean over three splits. implicit's settings are the best of a search on the held-out
 entries of the first (`python -m bench.jobs.recommend_public` repeats it). It is given log(1 +
-value) for confidence. Our defaults were chosen on the first four data sets, and not on the others.
+value) for confidence. All six data sets were in view while our defaults were chosen;
+`recommend_set_aside` has others.
 """
 
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -41,9 +43,9 @@ def prepare():
         raise SystemExit("Set STREAMSVD_DATA to the folder of public data")
 
 
-def split(name, seed):
+def split(name, file, seed):
     """Training values, and the held-out pairs; of filmtrust, those that are rated 3 or more."""
-    path, options = FILES[name]
+    path, options = file
     frame = pd.read_csv(PUBLIC_DATA / path, **options)
     frame = frame.drop_duplicates(list(frame.columns[:2]))
     users, items = (pd.factorize(frame.iloc[:, at])[0].astype(np.int32) for at in (0, 1))
@@ -98,19 +100,19 @@ def timed(fit, train, test):
     return time.perf_counter() - start, recall(*factors, train, test)
 
 
-def on_each(fit):
+def on_each(files, fit):
     def cases():
-        for name in FILES:
-            runs = [timed(lambda X, name=name: fit(X, name), *split(name, at)) for at in SPLITS]
+        for name, file in files.items():
+            runs = [timed(partial(fit, name), *split(name, file, seed)) for seed in SPLITS]
             seconds, recalls = np.transpose(runs)
             yield {"case": name, "seconds": seconds.min(), "recall": recalls.mean()}
 
     return lambda: list(cases())
 
 
-def tune(name):
+def tune(name, file):
     """Change one of implicit's settings at a time, until no change raises the recall."""
-    train, test = split(name, 0)
+    train, test = split(name, file, 0)
     strides, best, found = np.diag([2, 1.6, 1.6]).clip(1), (64, 40.0, 8.0), {}
     while True:
         around = [np.multiply(best, step**way) for step in strides for way in (0, 1, -1)]
@@ -122,12 +124,16 @@ def tune(name):
         best = top
 
 
-CONTENDERS = {
-    "streamsvd": on_each(lambda train, _: fit_ours(train)),
-    "implicit, tuned": on_each(lambda train, name: fit_implicit(train, *TUNED[name])),
-    "popularity": on_each(lambda train, _: fit_popularity(train)),
-}
+def contenders(files, tuned):
+    return {
+        "streamsvd": on_each(files, lambda _, train: fit_ours(train)),
+        "implicit, tuned": on_each(files, lambda name, train: fit_implicit(train, *tuned[name])),
+        "popularity": on_each(files, lambda _, train: fit_popularity(train)),
+    }
+
+
+CONTENDERS = contenders(FILES, TUNED)
 
 if __name__ == "__main__":
-    for data_set in FILES:
-        print(data_set, tune(data_set), flush=True)
+    for data_set, file in FILES.items():
+        print(data_set, tune(data_set, file), flush=True)

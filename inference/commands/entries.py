@@ -2,13 +2,30 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.inputs import CommandInput
 from streamsvd.cli.reading import TABLE_ONLY, TABLE_OPTIONS
-from streamsvd.engine import Array, FirstRows, Ids, InputError, Location, Operator, Store, Table
+from streamsvd.engine import (
+    Array,
+    FirstRows,
+    Ids,
+    InputError,
+    Location,
+    Operator,
+    Panel,
+    Store,
+    Table,
+)
+
+if TYPE_CHECKING:
+    from ..completion import MatrixCompletion
+    from ..ranking import Recommender
 
 RATINGS = r"(.*[\W_])?(ratings?|stars)"
 AMOUNTS = rf"{RATINGS}|(.*[\W_])?(play_?)?(counts?|plays|clicks|views|quantity)"
@@ -48,26 +65,48 @@ def open_entries(
     return common.load_input(inputs, **reading)
 
 
-def read_pairs(path: str, expected: Sequence[str]) -> tuple[Array, Array]:
+def read_pairs(path: str, expected: Sequence[str], known: Sequence[Panel]) -> tuple[Array, Array]:
     """Row and column ids: under the `expected` names, under names that say so, or the first two."""
-    names = engine.read_table(path).columns
+    header = False if _starts_with_ids(path, known) else None
+    names = engine.read_table(path, header=header).columns
     if len(names) < 2:
         raise InputError(f"{path} needs a column of row ids and a column of column ids.")
     found = [_only(re.escape(name), names) for name in expected]
     if not found or None in found:
         ends = engine.known_ends(names)
         found = list(_people_and_things(names) or [names[at] for at in ends or (0, 1)])
-    rows, columns = _ids(path, list(map(str, found)))
+    rows, columns = _ids(path, list(map(str, found)), header)
     return rows, columns
 
 
-def read_ids(path: str) -> Array:
+def read_ids(path: str, known: Panel) -> Array:
     """The first column of a table."""
-    return _ids(path, list(engine.read_table(path).columns[:1]))[0]
+    header = False if _starts_with_ids(path, [known]) else None
+    name = engine.read_table(path, header=header).columns[0]
+    if re.search(r"\d", name) and not name.isdecimal():
+        engine.warn(f"{path}: {name!r} is taken for a column's name. If it is an id, add a header.")
+    return _ids(path, [name], header)[0]
 
 
-def _ids(path: str, names: list[str]) -> list[Array]:
-    frame = engine.read_table(path, columns=names, text=names).to_frame()
+def id_panels(found: "Operator | MatrixCompletion | Recommender") -> list[Panel]:
+    """The row ids and the column ids of a matrix or a model."""
+    if isinstance(found, Operator):
+        return [found.row_labels, found.col_labels]
+    return [Ids.plain(np.asarray(ids)) for ids in (found.row_ids_, found.col_ids_)]
+
+
+def _starts_with_ids(path: str, known: Sequence[Panel]) -> bool:
+    """Whether the first line is of `known` ids. Ids that are words would pass for column names."""
+    if any(ids.dtype.kind not in "iu" for ids in known):
+        with suppress(InputError):  # the line cannot be names, which the next read will see too
+            line = engine.read_table(path, header=True).columns
+            cells = zip(known, line, strict=False)
+            return all(engine.find_ids(ids, [cell])[0] >= 0 for ids, cell in cells)
+    return False
+
+
+def _ids(path: str, names: list[str], header: bool | None) -> list[Array]:
+    frame = engine.read_table(path, columns=names, text=names, header=header).to_frame()
     return [Ids.plain(frame[name]).array for name in names]
 
 

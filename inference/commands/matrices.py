@@ -10,7 +10,7 @@ from streamsvd.cli import common
 from streamsvd.cli.reading import reading_options
 from streamsvd.engine import Array, InputError, MemoryArray, Operator, Solver
 
-from .entries import RATINGS, open_entries, read_pairs, saved_kind
+from .entries import RATINGS, id_panels, open_entries, read_pairs, saved_kind
 from .outputs import check_outputs, save_plot, written
 
 
@@ -85,7 +85,9 @@ def complete(
             names = A.report.get("id_columns", ())
         if "source" in reading and not names:
             names = str(reading["source"]), str(reading.get("target"))
-        wanted = read_pairs(pairs, names) if pairs else _gaps(A) if predictions else None
+        wanted = _gaps(A) if predictions and not pairs else None
+        if pairs:
+            wanted = read_pairs(pairs, names, id_panels(model if A is None else A))
         if A is not None:
             model = MatrixCompletion(rank, method=method, solver=solver, random_state=seed).fit(A)
         if recommendations:

@@ -9,7 +9,7 @@ from streamsvd.cli import common
 from streamsvd.cli.reading import reading_options
 from streamsvd.engine import MemoryArray
 
-from .entries import AMOUNTS, open_entries, read_ids, saved_kind
+from .entries import AMOUNTS, id_panels, open_entries, read_ids, saved_kind
 from .outputs import check_outputs, written
 
 
@@ -54,13 +54,21 @@ def recommend(
     outputs = {"lists": output, "model": model_path}
     check_outputs(outputs, None, overwrite, *inputs, *filter(None, [rows, among]))
     with engine.job("recommend"):
-        asked, candidates = (read_ids(path) if path else None for path in (rows, among))
         model: Recommender | MatrixCompletion
         if (kind := saved_kind(inputs)) in ("recommender", "completion"):
+            if rank != "auto":
+                raise click.UsageError("INPUT is a fitted model, so --rank cannot change it.")
             common.end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
             model = (Recommender if kind == "recommender" else MatrixCompletion).load(inputs[0])
+            A = None
         else:
-            model = Recommender(rank, random_state=seed).fit(open_entries(inputs, reading, AMOUNTS))
+            model, A = Recommender(rank, random_state=seed), open_entries(inputs, reading, AMOUNTS)
+        asked, candidates = (
+            read_ids(path, id_panels(model if A is None else A)[side]) if path else None
+            for side, path in enumerate([rows, among])
+        )
+        if A is not None:
+            model.fit(A)
         if model_path:
             model.save(model_path, overwrite=overwrite)
         if output and asked is not None:

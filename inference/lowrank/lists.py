@@ -33,8 +33,8 @@ class Lists:
     Attributes
     ----------
     seen, skips_own
-        A row passes over the columns that it has seen, and with `skips_own` over the one in its
-        own position. Columns without any entry are always passed over.
+        A row passes over the columns that it has seen, and with `skips_own` over the one with its
+        own id. Columns without any entry are always passed over.
     among
         The ascending positions of the only columns that may be listed.
     estimates
@@ -89,10 +89,11 @@ class Lists:
         `rows` are distinct and ascending. Where a row runs out of columns, the position is -1.
         """
         best, scores = np.full((len(rows), n), -1, np.int64), np.full((len(rows), n), -np.inf)
+        own = self._own_columns(rows)
 
         def rank(bounds: tuple[int, int]) -> None:
             part = slice(*bounds)
-            self._rank(rows[part], best[part], scores[part])
+            self._rank(rows[part], own[part], best[part], scores[part])
 
         sizes = (
             _BYTES_A_SEEN_ENTRY * self.rows.take("counts", rows)
@@ -112,11 +113,18 @@ class Lists:
             return lines | {"score": scores[asked, places]}
         return lines | {"estimate": self.estimates(rows[asked], lines["column"])}
 
-    def _rank(self, rows: Array, best: Array, scores: Array) -> None:
+    def _own_columns(self, rows: Array) -> Array:
+        """The column that stands for the same thing as each row, or -1."""
+        own = rows.copy() if self.skips_own else np.full(len(rows), -1)
+        if (folded_in := own >= len(self.columns)).any():
+            ids = engine.take_rows(self.rows.ids, rows[folded_in])
+            own[folded_in] = engine.find_ids(self.columns.ids, ids)
+        return own
+
+    def _rank(self, rows: Array, own: Array, best: Array, scores: Array) -> None:
         factors, counts = (self.columns.panels[name] for name in ("factors", "counts"))
         offsets, skipped = self.seen(rows)
         left = self.rows.take("factors", rows)
-        own = rows if self.skips_own else np.full(len(rows), -1)
         for first in range(0, len(self.columns), _COLUMNS):
             window = first, min(first + _COLUMNS, len(self.columns))
             barred = counts.read(*window) == 0

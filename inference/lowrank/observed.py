@@ -23,7 +23,7 @@ class Observed(Operator):
     """``(A - shift) / unit`` where `A` is observed and within `split`, and zero elsewhere.
 
     Folds see float64 values. If `symmetric`, an entry and its mirror image fall on the same side
-    of every split.
+    of every split. Entries above `ceiling` are left out.
     """
 
     def __init__(
@@ -33,13 +33,15 @@ class Observed(Operator):
         unit: float = 1.0,
         split: Split | None = None,
         symmetric: bool | None = None,
+        ceiling: float = np.inf,
     ) -> None:
         split, self.shift, self.unit = split or Split(), shift, unit
         rule = _Rule(
             int(split.seed), float(split.low), float(split.high), float(shift), 1 / float(unit)
         )
         source = _ObservedEntries(
-            engine.as_entries(A.source), rule._replace(mirrored=bool(symmetric))
+            engine.as_entries(A.source),
+            rule._replace(mirrored=bool(symmetric), ceiling=float(ceiling)),
         )
         super().__init__(source, A.row_labels, A.col_labels, symmetric)
 
@@ -52,6 +54,7 @@ class _Rule(NamedTuple):
     factor: float
     mirrored: bool = False
     transposed: bool = False
+    ceiling: float = np.inf
 
 
 class _ObservedEntries(Source):
@@ -106,8 +109,8 @@ def _keep_observed(
     first_column: int,
     rule: _Rule,
 ) -> int:
-    seed, low, high, shift, factor, mirrored, transposed = rule
-    if low <= 0 and high >= 1:
+    seed, low, high, shift, factor, mirrored, transposed, ceiling = rule
+    if low <= 0 and high >= 1 and ceiling == np.inf:
         for entry in range(len(rows)):
             kept_values[entry] = (np.float64(values[entry]) - shift) * factor
         return len(rows)
@@ -120,5 +123,5 @@ def _keep_observed(
         # Written whether kept or not, as a branch on random draws would be mispredicted.
         rows[count], columns[count] = rows[entry], columns[entry]
         kept_values[count] = (np.float64(values[entry]) - shift) * factor
-        count += np.uint64((low <= draw) & (draw < high))
+        count += np.uint64((low <= draw) & (draw < high) & (values[entry] <= ceiling))
     return np.int64(count)  # type: ignore[return-value]

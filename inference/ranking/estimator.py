@@ -18,6 +18,7 @@ from ..lowrank.questions import as_ids, as_matrix, candidates, locate, new_entri
 from ..lowrank.sides import plain_parameters
 from . import saving
 from .fitting import Auto, RankingSettings, fit
+from .history import History
 from .model import Interest
 from .picks import as_sparse
 
@@ -97,7 +98,8 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
             A = as_sparse(as_matrix(X))
             model = fit(A, settings)
             report = {"n_observed": A.nnz, "n_passes": running.passes - first_pass}
-            self._adopt(model, Pattern.of(A, A.nnz), report)
+            n_liked = engine.reduce_rows("count", np.sum, model.columns.panels["counts"])
+            self._adopt(model, History.of(A, int(n_liked)), report)
             _warn_of_limits(model)
         return self
 
@@ -131,7 +133,8 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         with engine.job("recommend"):
             rows = locate(model.rows, ids, "row", "They get the popular columns.", allow_unseen)
             chosen = candidates(model.columns, among, allow_unseen)
-            return model.lists(self._seen if skip_seen else Pattern(), chosen).frame(ids, rows, n)
+            seen = self._history.seen if skip_seen else Pattern()
+            return model.lists(seen, chosen).frame(ids, rows, n)
 
     def write_recommendations(
         self,
@@ -147,7 +150,7 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         engine.require_output(path, overwrite)
         model = self._model
         with engine.job("recommend"):
-            lists = model.lists(self._seen, candidates(model.columns, among, allow_unseen))
+            lists = model.lists(self._history.seen, candidates(model.columns, among, allow_unseen))
             lists.write(path, n, overwrite, without=model.superseded)
 
     def similar(
@@ -186,8 +189,8 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         """Add new rows, or entries to known ones, without a refit. Nothing else in the model moves.
 
         The three arguments broadcast, and values given twice add up. The model keeps no values,
-        so an entry without one, and a known row's earlier entries, count as typical picks. With
-        `replace`, a known row's earlier entries are forgotten.
+        so an entry without one, and a known row's earlier picks, count as typical picks. Its
+        dislikes stay dislikes. With `replace`, a known row's earlier entries are forgotten.
         """
         model = self._model
         if values is None:
@@ -195,12 +198,12 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         with engine.job("recommend"):
             names, given = new_entries(model.columns, row_ids, col_ids, values)
             rows = engine.find_ids(model.rows.ids, names)
-            strengths = model.merged(Pattern() if replace else self._seen, rows, given)
+            strengths = model.merged(History() if replace else self._history, rows, given)
             matrix = engine.as_operator(strengths)
             grown = model.with_rows(Ids.plain(names), matrix)
-            seen = self._seen.above(Pattern.of(matrix, strengths.nnz))
+            history = self._history.above(History.of(matrix, strengths.count_nonzero()))
         grown = changed(grown, superseded=np.union1d(model.superseded, rows[rows >= 0]))
-        return self._adopt(grown, seen, self._report)
+        return self._adopt(grown, history, self._report)
 
     def save(
         self,
@@ -211,19 +214,19 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
     ) -> None:
         """Write the model as a Zarr store, whole or not at all.
 
-        It holds which entries were observed, for `recommend`, but not their values.
+        It holds which entries were observed and which were positive, but not their values.
         """
         model, location = self._model, Location.of(path, storage_options)
         facts = {"report": self._report, "parameters": plain_parameters(self.get_params())}
-        saving.write(location, model, self._seen, facts, overwrite)
+        saving.write(location, model, self._history, facts, overwrite)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
     ) -> Self:
         """Read what `save` wrote. Arrays too large for memory stay in the store."""
-        model, seen, facts = saving.read(Location.of(path, storage_options))
-        return cls(**facts["parameters"])._adopt(model, seen, facts["report"])
+        model, history, facts = saving.read(Location.of(path, storage_options))
+        return cls(**facts["parameters"])._adopt(model, history, facts["report"])
 
     @property
     def row_ids_(self) -> Array:
@@ -267,8 +270,8 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         )
         return engine.take(panel, kept)
 
-    def _adopt(self, model: Interest, seen: Pattern, report: dict[str, int]) -> Self:
-        self._interest, self._seen, self._report = model, seen, report
+    def _adopt(self, model: Interest, history: History, report: dict[str, int]) -> Self:
+        self._interest, self._history, self._report = model, history, report
         self.rank_, self.validation_, self.personal_ = model.rank, model.validation, model.personal
         self.penalty_, self.confidence_ = model.penalties.penalty, model.penalties.confidence
         self.n_observed_, self.n_passes_ = report["n_observed"], report["n_passes"]

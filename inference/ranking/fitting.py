@@ -29,6 +29,8 @@ _FEWEST_SCORED_ROWS, _MOST_SCORED_ROWS = 20, 4000
 _MOST_SCORED_ENTRIES = 400_000
 # Beyond twice this many entries, penalties are chosen on a sample of the rows that has this many.
 _SAMPLED_ENTRIES = 1_000_000
+# For each entry, with room for the factors to stay in memory beside the copy.
+_BYTES_TO_COPY = 24
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,11 @@ def _trials(
     holdout = Holdout.of(training, held_out, _some_rows(picks.row_counts, rate, seed), skips_own)
     if len(holdout.rows) < _FEWEST_SCORED_ROWS:
         return None
-    small = picks.n_entries <= 2 * _SAMPLED_ENTRIES
-    return Trials(Picks.of(engine.tiled(training) if small else training), holdout, seed)
+    # A copy halves the time of a sweep, which otherwise draws the split again in each pass.
+    copied = picks.n_entries <= 2 * _SAMPLED_ENTRIES or engine.current_plan().holds_panel(
+        _BYTES_TO_COPY * picks.n_entries
+    )
+    return Trials(Picks.of(engine.tiled(training) if copied else training), holdout, seed)
 
 
 def _best_trial(
@@ -122,7 +127,7 @@ def _best_trial(
     if large and free:
         sample = _on_a_sample(trials)
         first = sample.trial(min(rank, *sample.picks.matrix.shape), penalties)
-        penalties = sample.climbed(first, free).penalties
+        penalties = sample.climbed(first, free, revisits=False).penalties
         del sample, first
     free = [] if large else free
     best = trials.climbed(trials.trial(rank, penalties), free)

@@ -12,6 +12,7 @@ from streamsvd.engine import Array, MemoryArray, Operator, Panel, Pattern
 from ..lowrank.lists import Lists
 from ..lowrank.sides import Side
 from .als import Axes, Objective, Penalties, Weighting, padded
+from .history import History
 from .holdout import Recall
 from .picks import Picks
 
@@ -80,20 +81,19 @@ class Interest:
         added = row_side(ids, X, liked(matrix), self.rank, self.personal)
         return replace(self, rows=self.rows.above(added))
 
-    def merged(self, seen: Pattern, rows: Array, given: sp.coo_array) -> sp.csr_array:
-        """The strengths of the values `given` for `rows`, and 1 for what else those had `seen`."""
+    def merged(self, history: History, rows: Array, given: sp.coo_array) -> sp.csr_array:
+        """The strengths of the values `given` for `rows`, and 1 or 0 for their other entries."""
         latest = given.tocsr()
         latest.data = self.penalties.strength(latest.data)
         order = np.argsort(rows)[np.count_nonzero(rows < 0) :]
-        offsets, columns = seen.lookup(rows[order])
-        stated = latest.tocoo()
-        keys = np.append(
-            stated.row.astype(np.int64) * given.shape[1] + stated.col,
-            np.repeat(order, np.diff(offsets)) * given.shape[1] + columns,
-        )
-        keys, first = np.unique(keys, return_index=True)
-        values = np.append(stated.data, np.ones(len(columns), np.float32))[first]
-        return sp.csr_array((values, np.divmod(keys, given.shape[1])), given.shape)
+        stated, width = latest.tocoo(), given.shape[1]
+        keys, values = [stated.row.astype(np.int64) * width + stated.col], [stated.data]
+        for pattern, strength in (history.disliked, 0), (history.seen, 1):
+            offsets, columns = pattern.lookup(rows[order])
+            keys.append(np.repeat(order, np.diff(offsets)) * width + columns)
+            values.append(np.full(len(columns), strength, np.float32))
+        cells, first = np.unique(np.concatenate(keys), return_index=True)
+        return sp.csr_array((np.concatenate(values)[first], np.divmod(cells, width)), given.shape)
 
 
 def liked(A: Operator) -> Panel:

@@ -8,11 +8,13 @@ from streamsvd.engine import Form, Location, Panel, Pattern, Record, RecordForma
 
 from ..lowrank.sides import Side, loaded
 from .als import Axes, Penalties, Weighting
+from .history import History
 from .holdout import Recall
 from .model import Interest
 from .picks import Strength
 
-FORMAT = RecordFormat("recommender")
+# Version 2 says which entries were dislikes.
+FORMAT = RecordFormat("recommender", version=2)
 _INTEREST = Form("Interest", Interest, ("rank", "personal", "skips_own"))
 _STRENGTH = Form("Strength", Strength, ("least", "mean"))
 _PENALTIES = Form("Penalties", Penalties, ("penalty", "confidence"))
@@ -61,15 +63,21 @@ def from_record(record: Record, prefix: str = "") -> Interest:
 
 
 def write(
-    location: Location, model: Interest, seen: Pattern, more: dict[str, Any], overwrite: bool
+    location: Location, model: Interest, history: History, more: dict[str, Any], overwrite: bool
 ) -> None:
     """`more` is JSON, which `read` returns among the facts."""
     facts, panels = as_record(model)
-    layouts, parts = seen.as_panels("seen")
-    FORMAT.write(location, Record(facts | more | {"seen": layouts}, panels | parts), overwrite)
+    for name, pattern in ("seen", history.seen), ("disliked", history.disliked):
+        facts[name], parts = pattern.as_panels(name)
+        panels |= parts
+    FORMAT.write(location, Record(facts | more, panels), overwrite)
 
 
-def read(location: Location) -> tuple[Interest, Pattern, dict[str, Any]]:
+def read(location: Location) -> tuple[Interest, History, dict[str, Any]]:
     record = loaded(FORMAT.read(location))
-    seen = Pattern.from_panels("seen", record.facts["seen"], record.panels)
-    return from_record(record), seen, dict(record.facts)
+    model, facts = from_record(record), dict(record.facts)
+    seen = Pattern.from_panels("seen", facts["seen"], record.panels)
+    if "disliked" not in facts:
+        return model, History.without_dislikes(seen, (len(model.rows), len(model.columns))), facts
+    disliked = Pattern.from_panels("disliked", facts["disliked"], record.panels)
+    return model, History(seen, disliked), facts

@@ -47,16 +47,19 @@ class Trials:
         factors = Objective.of(self.picks, penalties).swept(self._starts[rank], TRIAL_SWEEPS)
         return Attempt(rank, penalties, factors, self._marks(factors))
 
-    def climbed(self, best: Attempt, free: list[str]) -> Attempt:
-        """The best that is reached by changing one of the `free` settings at a time."""
+    def climbed(self, best: Attempt, free: list[str], revisits: bool = True) -> Attempt:
+        """The best that is reached by changing one of the `free` settings at a time.
+
+        Unless it `revisits` them, the earlier settings stay as they are once a later one has moved.
+        """
         tried = {_key(best.penalties)}
         while free:
-            for penalties in _neighbours(best.penalties, free):
+            for penalties, unsettled in _neighbours(best.penalties, free):
                 if _key(penalties) not in tried:
                     tried.add(_key(penalties))
                     found = self.trial(best.rank, penalties)
                     if found.marks.beats(best.marks, _ERRORS, _SHARE):
-                        best = found
+                        best, free = found, free if revisits else unsettled
                         break
             else:
                 break
@@ -110,13 +113,14 @@ class Trials:
         return self.holdout.marks(factors, self.picks.col_counts)
 
 
-def _neighbours(penalties: Penalties, free: list[str]) -> Iterator[Penalties]:
-    for name in free:
+def _neighbours(penalties: Penalties, free: list[str]) -> Iterator[tuple[Penalties, list[str]]]:
+    """Each comes with the part of `free` that starts at the setting that it changes."""
+    for place, name in enumerate(free):
         (low, high), value = _RANGES[name], getattr(penalties, name)
         for changed in value / _STRIDES[name], value * _STRIDES[name]:
             if low <= changed <= high:
-                yield penalties._replace(**{name: changed})
-    yield penalties._replace(strength=Strength())
+                yield penalties._replace(**{name: changed}), free[place:]
+    yield penalties._replace(strength=Strength()), free
 
 
 def _key(penalties: Penalties) -> tuple[float, float, Strength]:

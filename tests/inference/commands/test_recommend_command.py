@@ -53,3 +53,22 @@ def test_outputs_are_checked_first(clicks):
     clicks.to_csv("clicks.csv", index=False)
     assert "is an input" in run("recommend clicks.csv -o clicks.csv --overwrite", code=1)
     assert ".zarr" in run("recommend clicks.csv --model model.csv", code=2)
+
+
+@pytest.mark.parametrize("header", [False, True])
+def test_files_of_ids_that_are_words_need_no_header(clicks, header):
+    clicks.assign(user="u" + clicks.user.astype(str), item="i" + clicks.item.astype(str)).to_csv(
+        "plays.csv", index=False
+    )
+    pairs = pd.DataFrame({"user": ["u7", "u3"], "item": ["i1", "i2"]})
+    pairs.to_parquet("pairs.parquet")
+    for name, table in {"pairs": pairs, "rows": pairs.user, "stock": pairs.item}.items():
+        table.to_csv(f"{name}.csv", index=False, header=header)
+    for source in "plays.csv -k 2 --model lists.zarr", "lists.zarr":
+        run(f"recommend {source} --rows rows.csv --among stock.csv -o some.csv --overwrite")
+        listed = pd.read_csv("some.csv")
+        assert (set(listed.row), set(listed.column)) == ({"u7", "u3"}, {"i1", "i2"})
+    for source in "plays.csv -k 2 -o fit.zarr --pairs pairs.csv", "fit.zarr --pairs pairs.parquet":
+        run(f"complete {source} --predictions estimates.csv --overwrite")
+        assert pd.read_csv("estimates.csv").iloc[:, :2].values.tolist() == pairs.values.tolist()
+    assert "fitted model" in run("recommend lists.zarr -k 3", code=2)

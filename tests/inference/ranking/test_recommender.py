@@ -138,7 +138,9 @@ def test_the_choice_of_settings_does_not_depend_on_memory(cramped):
     assert model.validation_.recall == pytest.approx(expected.validation_.recall, abs=0.005)
 
 
-def test_large_data_is_tuned_on_a_sample_of_rows(tuned, monkeypatch):
+@pytest.mark.parametrize("bytes_to_copy", [1, 1 << 40], ids=["copied", "in place"])
+def test_large_data_is_tuned_on_a_sample_of_rows(tuned, monkeypatch, bytes_to_copy):
+    monkeypatch.setattr(fitting, "_BYTES_TO_COPY", bytes_to_copy)
     monkeypatch.setattr(fitting, "_SAMPLED_ENTRIES", 3000)
     monkeypatch.setattr(fitting, "_MOST_SCORED_ROWS", 100)
     X, later, whole = tuned
@@ -154,6 +156,31 @@ def test_dislikes_are_seen_and_draw_nothing_like_them():
     table = fit(sp.csr_array(X), **FIXED).recommend(0, 999)
     assert (table.column[:20] % 6 == 0).all()
     assert set(table.column) == set(np.flatnonzero(X[0] == 0))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_dislikes_stay_dislikes_when_a_row_is_updated(saved, cramped, tmp_path):
+    X = planted()[0]
+    X[0], X[0, 0:30:6], X[0, 1:90:6] = 0, 1, -1
+    had = np.flatnonzero(X[0])
+    with cramped():
+        model = fit(sp.csr_array(X), **FIXED).fold_in(400, had, X[0, had])
+        if saved:
+            model.save(tmp_path / "model.zarr")
+            model = Recommender.load(tmp_path / "model.zarr")
+        model.fold_in([0, 400], 36).fold_in(401, [*had, 36], [*X[0, had], 1])
+        *updated, at_once = np.asarray(scores(model))[-3:]
+    assert_allclose(updated, [at_once, at_once], atol=1e-5)
+    assert (np.argsort(-at_once)[:20] % 6 == 0).all()
+
+
+@pytest.mark.parametrize("names", [np.arange(60), np.array([f"n{at}" for at in range(60)])])
+def test_a_node_that_is_updated_is_not_listed_to_itself(names):
+    edges = names[np.argwhere(np.triu(np.random.default_rng(0).random((60, 60)) < 0.2, 1))]
+    model = fit(ss.read_edgelist(pd.DataFrame(edges, columns=["source", "target"])), **FIXED)
+    model.fold_in("visitor", names[:2]).fold_in(names[3], names[8], replace=True)
+    assert set(model.recommend(names[3], 99).column) == set(np.delete(names, [3, 8]))
+    assert set(model.recommend("visitor", 99).column) == set(names[2:])
 
 
 def test_a_graph_hides_both_directions_and_never_lists_a_node_to_itself():
@@ -254,9 +281,11 @@ def test_saved_and_pickled_models_outlive_their_data(cramped, tmp_path):
         MatrixCompletion.load(tmp_path / "model.zarr")
 
 
-def test_a_model_of_version_1_still_loads():
-    model = Recommender.load(FIXTURES / "recommender-v1.zarr").fold_in("new", [0, 30], [9, 1])
-    expected = pd.read_csv(FIXTURES / "recommender-v1.csv")
+@pytest.mark.parametrize(("version", "row"), [(1, "new"), (2, "u0")])
+def test_a_model_of_each_version_still_loads(version, row):
+    model = Recommender.load(FIXTURES / f"recommender-v{version}.zarr")
+    model.fold_in(row, [0, 30], [9, 1])
+    expected = pd.read_csv(FIXTURES / f"recommender-v{version}.csv")
     table = model.recommend(expected.row.unique(), 3)
     pd.testing.assert_frame_equal(table, expected, rtol=1e-4, check_dtype=False)
 
