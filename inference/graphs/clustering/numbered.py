@@ -38,8 +38,14 @@ def find_numbered(
     network = read_network(graph)
     labels, resolution = _label_pieces(graph, options, network, k, fit)
     # The pieces that are left over join the smallest cluster, where they spoil least.
-    placed = labels >= 0
-    labels[~placed] = np.argmin(_sizes(labels, k))
+    placed, sizes = labels >= 0, _sizes(labels, k)
+    labels[~placed] = np.argmin(sizes)
+    if (n_left := n_linked - int(sizes.sum())) > sizes.min():
+        engine.warn(
+            f"One cluster is no community: {n_left:,} of its {n_left + int(sizes.min()):,} nodes "
+            "are in separate pieces that got no cluster of their own. They have a confidence of 0. "
+            "To avoid this, give no number of clusters, or cluster the largest component."
+        )
     found = results.from_labels(graph, network, labels, fit, resolution)
     if found.confidence is None:
         return found

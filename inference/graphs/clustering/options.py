@@ -69,3 +69,8 @@ class ClusteringOptions:
             )
         if self.as_published:
             raise InputError("method='adjacency' has no resolution. Give a number of clusters.")
+        if self.steers_the_solver:
+            raise InputError(
+                "A resolution uses no eigenvectors, so it cannot go with n_components, solver or "
+                "which. Leave those out, or give a number of clusters."
+            )

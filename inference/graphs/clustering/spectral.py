@@ -109,8 +109,9 @@ def has_gap(solve: Solve, ratio: float = _GAP) -> bool:
     return bool(abs(solve.values[-1]) > ratio * abs(solve.next_value or 0))
 
 
-def warn_of_no_structure(advice: str) -> None:
-    engine.warn(f"No communities stand above the noise, so there is one cluster. {advice}")
+def warn_of_no_structure(advice: str, n_pieces: int = 1) -> None:
+    each = f" for each of {n_pieces:,} separate pieces" if n_pieces > 1 else ""
+    engine.warn(f"No communities stand above the noise, so there is one cluster{each}. {advice}")
 
 
 def _can_reuse(spectrum: RoughSolve, options: ClusteringOptions) -> bool:

@@ -64,7 +64,7 @@ class ClusterTables:
             _keep_highest(start, labels.read(*rows), self.degrees.read(*rows), nodes, highest)
         names = np.full(shape, "", object)
         names[nodes >= 0] = engine.take_rows(engine.stack(*self.ids), nodes[nodes >= 0])
-        return np.array([", ".join(filter(None, map(str, row))) for row in names], object)
+        return np.array(["; ".join(filter(None, map(str, row))) for row in names], object)
 
 
 @engine.kernel

@@ -13,7 +13,7 @@ from ..graph import Graph
 from ..multilevel import chance, merging, search
 from ..multilevel.hierarchy import flat_hierarchy
 from ..multilevel.moves import Climber, connected_pieces
-from ..multilevel.network import Network, filled_labels, read_network
+from ..multilevel.network import Network, read_network
 from . import blocks, results, spectral
 from .cluster_graph import ClusterGraph
 from .options import ClusteringOptions
@@ -91,8 +91,10 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
             return _completed(graph, rival, network)
 
     if not is_real:
-        spectral.warn_of_no_structure("To divide it all the same, give a number or a resolution.")
-        found = flat_hierarchy(network, filled_labels(network.n_nodes, 0), None)
+        pieces = merging.whole_pieces(network)
+        advice = "To divide it all the same, give a number or a resolution."
+        spectral.warn_of_no_structure(advice, pieces.n_groups)
+        found = flat_hierarchy(network, pieces.labels, None)
     solve = spectrum and replace(spectrum.solve.leading(max(spectrum.k, 1)), panels=(), labels=())
     return replace(results.from_hierarchy(graph, network, found), solve=solve)
 

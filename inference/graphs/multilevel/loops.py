@@ -15,6 +15,9 @@ from streamsvd.engine import Array
 _AHEAD = 48
 # Gains and volumes below this share of a node's degree are rounding error.
 _ROUNDING = 1e-9
+# Lighter weights are drawn together by this power, so that in float32 they keep their order and
+# none rounds to zero, which would leave its nodes without a label.
+_LIGHT, _LIGHT_POWER = 1e-20, 1 / 20
 
 _at, _prefetch, _index = engine.simd.element, engine.simd.prefetch, np.uint32
 
@@ -89,7 +92,10 @@ def place_entries(
         free[row] += 1
         indices[place] = columns[entry] + shift
         if len(weights):
-            weights[place] = values[entry] * scale
+            weight = values[entry] * scale
+            if weight < _LIGHT:
+                weight = _LIGHT * (weight / _LIGHT) ** _LIGHT_POWER
+            weights[place] = weight
 
 
 @engine.kernel

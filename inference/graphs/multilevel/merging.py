@@ -4,16 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvd.engine import Array, InputError
+from streamsvd.engine import Array
 
 from .contraction import contract
 from .moves import Climber, Grouping, connected_pieces
 from .network import Network, filled_labels, singletons
 from .scales import polish
 
-# A piece is a crumb below this share of the mean cluster. If every piece could have a cluster of
-# its own, it must also be below this many nodes.
+# A piece is a crumb below this share of the mean cluster. If pieces are few, it must also be below
+# this many nodes.
 _CRUMB_SHARE, _CRUMB_NODES = 0.1, 10
+# Pieces are few up to this many for each cluster, so that one stray pair changes nothing.
+_FEW_PIECES = 2
 
 
 class Pieces(NamedTuple):
@@ -27,10 +29,8 @@ class Pieces(NamedTuple):
     def of(cls, network: Network, k: int) -> "Pieces":
         found = components(network)
         sizes = found.totals() * (network.volumes(*found) > 0)
-        if sizes.sum() < k:
-            raise InputError(f"n_clusters={k} is too many: the other weights round to zero.")
         least = _CRUMB_SHARE * sizes.sum() / k
-        if np.count_nonzero(sizes) <= k:
+        if np.count_nonzero(sizes) <= _FEW_PIECES * k:
             least = min(least, _CRUMB_NODES)
         sizeable = sizes >= least
         return cls(found, sizes, sizeable if sizes[sizeable].sum() >= k else sizes > 0)
@@ -54,6 +54,15 @@ class Pieces(NamedTuple):
 
 def components(network: Network) -> Grouping:
     return connected_pieces(network, filled_labels(network.n_nodes, 0))
+
+
+def whole_pieces(network: Network) -> Grouping:
+    """A group for each piece, but for the crumbs, which join the largest."""
+    pieces = components(network)
+    sizes = pieces.totals()
+    largest = np.argmax(sizes * (network.volumes(*pieces) > 0))
+    names = np.where(sizes >= _CRUMB_NODES, np.arange(len(sizes)), largest)
+    return pieces.then(Grouping.of(names.astype(np.int32)))
 
 
 def exactly(network: Network, pieces: Pieces, k: int, climber: Climber) -> tuple[Array, float]:

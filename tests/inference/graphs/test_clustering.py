@@ -107,6 +107,25 @@ def test_separate_pieces_are_not_merged_while_others_are_split(sizes, spare):
     assert len(set(zip(found.labels_, truth, strict=True))) == found.n_clusters_
 
 
+def test_a_stray_pair_does_not_cost_a_small_piece_its_cluster():
+    truth = np.repeat([0, 1, 2], [600, 100, 20])
+    points = np.random.default_rng(0).normal(size=(720, 2)) + 100 * truth[:, None]
+    matrix = sp.block_diag([kneighbors_graph(points, 10), 1 - np.eye(2)], format="csr")
+    assert_array_equal(fit(matrix, 3).labels_, np.r_[truth, 2, 2])
+
+
+def test_a_cluster_that_is_mostly_crumbs_is_reported(three):
+    matrix = sp.block_diag([three[0], *[1 - np.eye(2)] * 100], format="csr")
+    with pytest.warns(UserWarning, match="200 of its 350 nodes are in separate pieces"):
+        assert_array_equal(fit(matrix, 3).cluster_sizes_, [350, 250, 200])
+
+
+@pytest.mark.parametrize("option", [{"n_components": 2}, {"which": "magnitude"}])
+def test_a_resolution_is_refused_with_options_that_it_would_ignore(three, option):
+    with pytest.raises(ss.InputError, match="uses no eigenvectors"):
+        fit(three[0], "auto", resolution=1, **option)
+
+
 def test_a_long_tail_takes_the_label_of_its_root(three):
     matrix = sp.lil_array(sp.block_diag([three[0], np.zeros((8, 8))]))
     for node in range(599, 607):

@@ -136,6 +136,25 @@ def test_a_graph_with_no_structure_has_one_cluster(graph):
         assert fit(adjacency(graph)).n_clusters_ == 1
 
 
+def test_pieces_with_no_structure_stay_apart():
+    parts = networkx.gnm_random_graph(600, 3000, seed=0), networkx.path_graph(12)
+    matrix = sp.block_diag([*map(adjacency, parts), 1 - np.eye(2), np.zeros((1, 1))], format="csr")
+    with pytest.warns(UserWarning, match="one cluster for each of 2 separate pieces"):
+        assert_array_equal(fit(matrix).labels_, np.repeat([0, 1, 0, -1], [600, 12, 2, 1]))
+
+
+@pytest.mark.parametrize("options", [{}, {"k": 3}, {"k": 120}, {"resolution": 1}])
+def test_a_node_whose_edges_are_very_light_has_a_label(options):
+    """A Gaussian kernel gives an outlier weights below the range of float32."""
+    rng, truth = np.random.default_rng(0), np.arange(150) // 50
+    points = np.r_[rng.normal(size=150) / 3 + 4 * truth, 22]
+    weights = np.exp(-((points[:, None] - points) ** 2)) - np.eye(151)
+    assert 0 < weights[-1].max() < 1e-60
+    labels = fit(sp.csr_array(weights), **options).labels_
+    assert labels.min() == 0
+    assert options.get("k") == 120 or adjusted_rand_score(np.r_[truth, 2], labels) == 1
+
+
 @pytest.mark.parametrize(
     ("graph", "least"),
     [
@@ -200,7 +219,7 @@ def test_levels_nest_and_the_table_of_clusters_matches_networkx(geometric, k):
         assert (row["size"], row["volume"]) == (len(nodes), networkx.volume(geometric, nodes))
         assert_allclose(row["conductance"], networkx.conductance(geometric, nodes), atol=1e-12)
         best = sorted(nodes, key=lambda node: (-geometric.degree[node], node))[:3]
-        assert row["members"] == ", ".join(map(str, best))
+        assert row["members"] == "; ".join(map(str, best))
     areas = np.array([disc.radius for disc in found.plot_clusters().patches[:5]]) ** 2
     assert_allclose(areas / areas[0], found.cluster_sizes_[:5] / found.cluster_sizes_[0])
 
@@ -229,10 +248,14 @@ def test_any_small_graph_gets_a_label_for_each_node_with_an_edge(seed):
         assert found.to_frame(details=True)["confidence"].between(0, 1).all()
 
 
-def test_spilled_results_outlive_their_scratch(many, cramped):
-    with cramped(400_000):
-        found = fit(many[0], resolution=30)
-        assert adjusted_rand_score(many[1], found.labels_) > 0.98
+def test_spilled_results_outlive_their_scratch(cramped):
+    matrix, truth = block_model(1200, 10_000, 60, tail=None)
+    with cramped(80_000):
+        with engine.job("test"):
+            bands = read_network(Graph(ss.as_operator(matrix))).bands
+            assert len(bands) > 1 and not isinstance(bands[0].packed, engine.MemoryArray)
+        found = fit(matrix, resolution=6)
+        assert adjusted_rand_score(truth, found.labels_) > 0.98
     frame, table, pickled = found.to_frame(details=True), found.describe(), pickle.dumps(found)
     del found
     assert_frame_equal(pickle.loads(pickled).to_frame(details=True), frame)
