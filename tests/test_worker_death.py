@@ -6,6 +6,7 @@ import signal
 import sys
 
 import cloudpickle
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,7 +87,9 @@ def fragile(tmp_path_factory):
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     sizes = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "2GB"}
-    with LocalCluster(**sizes, **loopback, silence_logs=logging.CRITICAL) as cluster:
+    # Dask gives up a worker that is absent 15 seconds after it died, even if it died again.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    with patient, LocalCluster(**sizes, **loopback, silence_logs=logging.CRITICAL) as cluster:
         client = Client(cluster, set_as_default=False)
         client.register_plugin(DieWhenArmed(trigger))
         yield client, trigger
