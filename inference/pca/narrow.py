@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import scipy.sparse as sp
 
 from streamsvd import engine
 from streamsvd.engine import Array, Operator, Positions
@@ -19,6 +20,7 @@ from .features import Features, sweep_gappy_rows
 
 #: Up to this many features, gaps are filled from the whole covariance matrix.
 NARROW = 100
+_MOST_FEATURES = 256
 _SAMPLED_CELLS, _SAMPLED_ROWS = 300_000, 20_000
 _PENALTIES = 10.0 ** np.arange(-4, 4.1, 0.5)
 _FIRST_PENALTY = 9
@@ -38,7 +40,7 @@ def estimate_by_em(A: Operator, features: Features, tol: float) -> Estimate:
     scaling, used = features.scaling(standardize=True), np.flatnonzero(features.varying)
     size, n_samples = len(used), features.n_samples
     model = FullCovariance(Normal(np.zeros(size), np.eye(size)), used, scaling)
-    covariance, means, converged = np.zeros((A.shape[1],) * 2), scaling.means.copy(), True
+    covariance, means, converged = np.zeros((0, 0)), scaling.means.copy(), True
     if size:
         wanted, counts = min(_SAMPLED_CELLS // size, _SAMPLED_ROWS), features.moments.counts[used]
         rows = _sample(A, model, counts, wanted)
@@ -56,10 +58,14 @@ def estimate_by_em(A: Operator, features: Features, tol: float) -> Estimate:
             tol *= max(150 / np.sqrt(counts.min()), 1)
             normal, found, converged = _maximise(expect, lighter, penalty, tol, _MOST_PASSES)
         model = replace(model, normal=normal)
-        covariance[np.ix_(used, used)] = found.covariance * n_samples / (n_samples - 1)
+        covariance = found.covariance * n_samples / (n_samples - 1)
         means[used] += normal.mean * scaling.scales[used]
     units = scaling._replace(means=means)
-    return Estimate(covariance, np.diag(covariance).copy(), units, model, converged)
+    # Any number of features may be constant, so the matrix of them all is dense only if small.
+    places = np.repeat(used, size), np.tile(used, size)
+    whole = sp.csr_array((covariance.ravel(), places), (A.shape[1],) * 2)
+    Q = whole.toarray() if A.shape[1] <= _MOST_FEATURES else engine.as_operator(whole)
+    return Estimate(Q, whole.diagonal(), units, model, converged)
 
 
 def from_complete_rows(covariance: Array, features: Features) -> FullCovariance:
@@ -87,7 +93,8 @@ def _sample(A: Operator, model: FullCovariance, counts: Array, wanted: int) -> A
         return keys[kept], rows[kept]
 
     def draw(block: Array, positions: Array) -> tuple[Array, Array]:
-        rarest = np.where(np.isnan(block[:, model.used]), np.inf, counts).min(axis=1)
+        block = model.standardised(block)
+        rarest = np.where(np.isnan(block), np.inf, counts).min(axis=1)
         keys, some = rarest * engine.uniforms(0, positions[0], len(block)), np.isfinite(rarest)
         return lowest(keys[some], block[some])
 
@@ -95,7 +102,7 @@ def _sample(A: Operator, model: FullCovariance, counts: Array, wanted: int) -> A
         return lowest(*map(np.concatenate, zip(*parts, strict=True)))
 
     _, rows = sweep_gappy_rows(A, "sample", draw, [Positions(A.shape[0])], combine=merge).total
-    return model.standardised(rows)
+    return np.asarray(rows)
 
 
 def _streamed_moments(

@@ -72,11 +72,14 @@ class _Alternation:
         self.layout, self.groups = TermLayout(rank + 1, np.float64), MemoryArray(groups)
         self.layout.require_room("PCA with gaps")
         # Dividing by the root of each count keeps well-observed features from taking every factor.
-        roots = np.sqrt(features.moments.counts.clip(1))
+        counts = features.moments.counts
+        roots = np.sqrt(counts.clip(1))
         with warnings.catch_warnings(action="ignore"):
             start = engine.svd(scaling.filled(A) / roots, rank, tol=0.01, max_passes=40, rng=0)
         peaks = engine.reduce_rows("owners", _peaks, start.right, self.groups, combine=_higher)
-        self.owners, strengths = peaks[1], start.s.astype(np.float64)
+        # Gaps weaken every factor by this much, and one that starts too weak is silenced for good.
+        rate = counts[counts > 0].mean() / features.n_samples
+        self.owners, strengths = peaks[1], start.s.astype(np.float64) / np.sqrt(rate)
         self.allowed = np.eye(rank + 1, dtype=bool)
         self.allowed[:rank, :rank] = self.owners == self.owners[:, None]
         means = engine.lazy(lambda rows: np.pad(rows * strengths, [(0, 0), (0, 1)]), start.right)

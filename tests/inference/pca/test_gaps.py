@@ -1,5 +1,7 @@
 """PCA when features go missing together, against plain EM, dense formulas and the full data."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +18,7 @@ from bench.gaps import (
     plain_em,
     public_table,
 )
+from bench.thesis.pca_sweeps import BASE, draw
 from streamsvd.inference import PCA
 from streamsvd.inference.pca import fitting, narrow
 
@@ -134,6 +137,23 @@ def test_units_constants_and_lone_entries_do_not_matter(shape):
     assert_allclose(mixed.components_, plain.components_, atol=1e-4)
     assert_allclose(mixed.impute(gappy * units) / units, plain.impute(gappy), atol=1e-3)
     assert np.abs(plain.components_[:, 9:11]).max() < 1e-4
+
+
+@pytest.mark.parametrize("change", [{"noise": 3}, {"rate": 0.01}])
+def test_a_weak_signal_in_wide_sparse_data_keeps_every_direction(change):
+    A, truth = draw(np.random.default_rng(0), **BASE | change)
+    with warnings.catch_warnings(action="ignore"):  # many pairs are never observed together
+        fitted = PCA(4, absent="missing").fit(A)
+    assert ss.d2(fitted.components_.T, truth) < 0.9  # 1.41 if one is missed
+
+
+@pytest.mark.parametrize("n_varying", [0, 12])
+def test_many_constant_features_need_nothing_of_their_number_squared(n_varying):
+    X = np.ones((60, 40_000))  # the covariance matrix would take 13 GB
+    X[:, :n_varying], X[::2, -1] = with_blocks((60, 12))[1][:, :n_varying], np.nan
+    fitted = PCA(2, random_state=0).fit(X)
+    expected = PCA(2).fit(X[:, :12]).explained_variance_ if n_varying else 0
+    assert_allclose(fitted.explained_variance_, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("trained_on", ["gaps", "complete rows"])

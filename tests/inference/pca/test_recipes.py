@@ -50,7 +50,8 @@ def test_cells_get_scanpys_scores_back_in_anndata(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells = sc.AnnData(sp.csr_matrix(run()["counts"].to_scipy(), dtype=float))
     cells.obs_names = [f"AC-{600 - at}" for at in range(600)]
-    cells.write_h5ad("cells.h5ad")
+    with pytest.importorskip("anndata").settings.override(allow_write_nullable_strings=True):
+        cells.write_h5ad("cells.h5ad")
     ours = run(CELLS, BACK, counts=ss.open("cells.h5ad"))["cells"]
     sc.pp.normalize_total(cells, target_sum=1e4)
     sc.pp.log1p(cells)
