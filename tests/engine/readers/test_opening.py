@@ -207,6 +207,20 @@ def test_ids_are_read_and_saved(tmp_path):
             source.to_zarr(first)
 
 
+def test_a_sorted_file_is_saved_with_its_ids_without_a_second_sort(tmp_path, cramped, monkeypatch):
+    M = example((400, 300))
+    with cramped():
+        A = ss.open(anndata(sp.csr_array(M), tmp_path / "cells.h5ad"))
+        monkeypatch.delattr("streamsvd.operators.conversion.sort_entries")
+        A.to_zarr(first := tmp_path / "cells.zarr")
+        ss.open(first).with_ids(np.arange(400) + 7).to_zarr(second := tmp_path / "numbered.zarr")
+    for path, row in (first, "obs5"), (second, 12):
+        again = ss.open(path)
+        again.store.verify()
+        assert (again.row_ids[5], again.col_ids[299]) == (row, "var299")
+        assert_is_matrix(again, M)
+
+
 def test_ids_of_one_side_are_not_given_to_the_other(tmp_path):
     A = ss.open(saved(ss.as_operator(sp.eye_array(4)).select(rows=[3, 2, 1, 0]), tmp_path))
     assert A.row_ids.tolist() == [3, 2, 1, 0] and A.col_ids.tolist() == [0, 1, 2, 3]
