@@ -24,7 +24,7 @@ from .clipping import Bounds
 from .components import Decomposition, Spectrum, loading_signs
 from .estimates import Estimate, GapModel, estimate_by_rates
 from .features import Features, describe
-from .narrow import NARROW, estimate_by_em, from_complete_rows
+from .narrow import NARROW, estimate_by_em, from_complete_rows, is_affordable
 from .overlap import Overlap, find_overlap
 from .scores import Latent
 from .wide import estimate_by_factors
@@ -164,12 +164,15 @@ def _estimate(
     n, varying, tol = features.n_samples, features.varying, settings.tol or 0
     entries = features.moments.counts.sum()
     ample = entries > _MANY_ENTRIES and overlap.together.min() > _MANY_TOGETHER
-    if varying.sum() <= NARROW:
-        found = estimate_by_em(A, features, max(tol, _EM_TOLERANCE))
-    elif ample and overlap.looks_independent(n):
+    wide, found = varying.sum() > NARROW, None
+    if wide and ample and overlap.looks_independent(n):
         found = estimate_by_rates(A, features)
-    else:
-        found = estimate_by_factors(A, features, overlap.groups, max(tol, _FACTOR_TOLERANCE))
+    elif wide:
+        # A few factors beat a full covariance matrix, but many fill gaps worse than it does.
+        only_few, factor_tol = is_affordable(features), max(tol, _FACTOR_TOLERANCE)
+        found = estimate_by_factors(A, features, overlap.groups, factor_tol, only_few)
+    if found is None:
+        found = estimate_by_em(A, features, max(tol, _EM_TOLERANCE))
     if not found.converged:
         engine.warn(
             "The estimate of the covariance was still changing when its steps ran out. Raise tol, "

@@ -20,7 +20,8 @@ from .features import Features, sweep_gappy_rows
 
 #: Up to this many features, gaps are filled from the whole covariance matrix.
 NARROW = 100
-_MOST_FEATURES = 256
+# Beyond that, it needs rows enough to estimate it, and gaps few enough to invert for each row.
+_MOST_FEATURES, _ROWS_A_FEATURE, _GAPS_A_ROW = 256, 1.5, 64
 _SAMPLED_CELLS, _SAMPLED_ROWS = 300_000, 20_000
 _PENALTIES = 10.0 ** np.arange(-4, 4.1, 0.5)
 _FIRST_PENALTY = 9
@@ -33,6 +34,21 @@ _MOST_STEPS, _MOST_PASSES, _REMEMBERED_STEPS = 1000, 100, 10
 
 #: The expected count, sums and squares of all rows about a model's mean.
 Expectation = Callable[[Normal], tuple[int, Array, Array]]
+
+
+def is_affordable(features: Features) -> bool:
+    """Whether data with gaps, in more than `NARROW` features, can still have a full covariance."""
+    size, n_samples = int(features.varying.sum()), features.n_samples
+    if size > _MOST_FEATURES or n_samples < _ROWS_A_FEATURE * size:
+        return False
+    observed = np.count_nonzero(features.moments.counts)
+
+    def work(counts: Array) -> float:
+        return float(np.sum((observed - counts[counts > 0].astype(float)) ** 3))
+
+    assert features.row_counts is not None
+    total = engine.reduce_rows("gaps", work, features.row_counts)
+    return bool(total <= n_samples * _GAPS_A_ROW**3)
 
 
 def estimate_by_em(A: Operator, features: Features, tol: float) -> Estimate:

@@ -45,8 +45,13 @@ class _Regressions(NamedTuple):
     pooled_noise: float
 
 
-def estimate_by_factors(A: Operator, features: Features, groups: Array, tol: float) -> Estimate:
-    """Two passes for each sweep. The result does not depend on a seed or on the memory limit."""
+def estimate_by_factors(
+    A: Operator, features: Features, groups: Array, tol: float, only_few: bool
+) -> Estimate | None:
+    """Two passes for each sweep. The result does not depend on a seed or on the memory limit.
+
+    With `only_few`, it is None if the fewest factors that are tried do not suffice.
+    """
     scaling, varying = features.scaling(standardize=True), features.varying
     (n, d), entries = (features.n_samples, int(varying.sum())), features.moments.counts.sum()
     most = max(min(n - 1, d // 2), 1)
@@ -59,6 +64,8 @@ def estimate_by_factors(A: Operator, features: Features, groups: Array, tol: flo
         edge = fit.pooled_noise * (np.sqrt(n) + np.sqrt(d)) ** 2 / entries
         if rank >= most or dear or fit.explained.min() < edge / 3:
             break
+        if only_few:
+            return None
     converged = any(fit.sweep() <= tol for _ in range(_MOST_SWEEPS))
     return _expected_covariance(A, features, fit.latent(scaling))._replace(converged=converged)
 

@@ -147,6 +147,15 @@ def test_a_weak_signal_in_wide_sparse_data_keeps_every_direction(change):
     assert ss.d2(fitted.components_.T, truth) < 0.9  # 1.41 if one is missed
 
 
+def test_over_a_hundred_features_that_no_few_factors_explain_are_imputed_well():
+    rng, places = np.random.default_rng(0), np.arange(110)
+    covariance = 0.9 ** np.abs(places - places[:, None])
+    X = rng.multivariate_normal(0 * places, covariance, 1200, method="cholesky")
+    gappy = np.where((rng.random(X.shape) < 0.2) & (places % 2 == 1), np.nan, X)
+    best = np.sqrt((1 - 0.9**2) / (1 + 0.9**2))  # given both neighbours, in such a chain
+    assert hidden_error(PCA(2).fit(gappy).impute(gappy), X, gappy) < 1.07 * best
+
+
 @pytest.mark.parametrize("n_varying", [0, 12])
 def test_many_constant_features_need_nothing_of_their_number_squared(n_varying):
     X = np.ones((60, 40_000))  # the covariance matrix would take 13 GB
