@@ -123,7 +123,9 @@ def pca(
         A = A.T if transpose else A
         if row_sum:
             A = A.scale(rows=_row_factors(A, row_sum))
-        A = A[:, _most_variable(A, variable)] if variable else A
+        if variable:
+            A = A[:, _most_variable(A, variable)]
+            facts["features"] = common.abridged(A.col_ids, _LISTED)
         A = A.map(np.log1p) if log1p else A
         if output:
             ids = MemoryArray(labels[id_column]) if id_column else A.row_labels

@@ -60,6 +60,7 @@ def test_variable_features_are_the_overdispersed_ones_and_are_clipped(run):
     summary = run(f"{line} -o pc.csv --loadings loadings.csv")
     chosen = pd.read_csv("loadings.csv").feature
     assert len(chosen) == 10 and (chosen < 10).sum() >= 9
+    assert "  ".join(map(str, chosen[:6])) in summary
     logs = np.log1p(counts[:, chosen])
     clipped = ((logs - logs.mean(axis=0)) / logs.std(axis=0)).clip(-2, 2)
     expected = ReferencePCA(2).fit_transform(clipped)
