@@ -22,6 +22,8 @@ Solve = SVDResult | EighResult
 FEW_VALUES, MANY_VALUES = 15, 100
 # The ratio of a value to the next at which K-means has one answer, and at which k is plain.
 _GAP, CLEAR_GAP = 1.1, 1.25
+# Values below this share of the first are rounding error, and so is any gap between them.
+_ROUNDING = 1e-6
 _BRIEF_PASSES = 10
 # Further directions that K-means is offered, and the modularity that they must add.
 _MOST_EXTRA, _CLEAR_GAIN = 16, 0.005
@@ -106,7 +108,8 @@ def cluster(
 
 
 def has_gap(solve: Solve, ratio: float = _GAP) -> bool:
-    return bool(abs(solve.values[-1]) > ratio * abs(solve.next_value or 0))
+    first, last = np.abs(solve.values[[0, -1]])
+    return bool(last > max(ratio * abs(solve.next_value or 0), _ROUNDING * first))
 
 
 def warn_of_no_structure(advice: str, n_pieces: int = 1) -> None:

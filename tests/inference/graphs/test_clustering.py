@@ -114,6 +114,14 @@ def test_a_stray_pair_does_not_cost_a_small_piece_its_cluster():
     assert_array_equal(fit(matrix, 3).labels_, np.r_[truth, 2, 2])
 
 
+@pytest.mark.parametrize("k", range(4, 9))
+def test_a_gap_between_rounding_errors_does_not_mix_pieces(k):
+    heavy, light = np.full((12, 12), 1e30), [draw([30], [[0.3]], seed)[0] for seed in (0, 1)]
+    with warnings.catch_warnings(action="ignore", category=ss.errors.TieWarning):
+        labels = fit(sp.block_diag([heavy, *light], format="csr"), k).labels_
+    assert len(set(zip(labels, np.repeat([0, 1, 2], [12, 30, 30]), strict=True))) == k
+
+
 def test_a_cluster_that_is_mostly_crumbs_is_reported(three):
     matrix = sp.block_diag([three[0], *[1 - np.eye(2)] * 100], format="csr")
     with pytest.warns(UserWarning, match="200 of its 350 nodes are in separate pieces"):
