@@ -1,7 +1,8 @@
 """As `recommend_public`, on data that was first tried after the defaults had been chosen.
 
 These are ratings of Amazon products (McAuley and others), in the subsets that the Cornac library
-publishes. Every held-out rating counts as a pick.
+publishes in its repository PreferredAI/static-data. Copy the three folders of `FILES` from there
+into the folder of public data. Every held-out rating counts as a pick.
 """
 
 from bench.jobs.recommend_public import TEXT, contenders, tune
