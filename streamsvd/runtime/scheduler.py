@@ -22,6 +22,7 @@ from threadpoolctl import ThreadpoolController
 
 from streamsvd.runtime import cluster
 from streamsvd.runtime.credentials import concealing
+from streamsvd.runtime.interrupts import remembering_interrupts
 from streamsvd.runtime.machine import enclosing_worker
 from streamsvd.runtime.memory import pool, return_freed_memory
 from streamsvd.runtime.plan import Plan, local_plan
@@ -49,6 +50,7 @@ class Job:
     spare_files: list[tuple[int, Scratch]] = field(default_factory=list)
     #: Working copies of operators, which last as long as the job.
     copies: dict[object, Any] = field(default_factory=dict)
+    interrupts: list[BaseException] = field(default_factory=list)
     finished: bool = False
 
     def finish(self) -> None:
@@ -97,6 +99,7 @@ def job(name: str) -> Iterator[Job]:
         stack.callback(_job.reset, _job.set(started))
         stack.callback(started.finish)
         if task is None:
+            started.interrupts = stack.enter_context(remembering_interrupts())
             stack.enter_context(_one_blas_thread())
             pool.capacity = plan.result_bytes if plan.on_cluster else plan.buffer_bytes
             pool.job = started.token
@@ -135,6 +138,8 @@ def run(
     tasks run in this process even under a client.
     """
     with job(name) as running:
+        if running.interrupts:
+            raise running.interrupts.pop()
         if (outer := _task.get()) is not None:
             return _run_nested(replace(outer, stage=uuid.uuid4().hex), function, items)
         remote = running.client is not None and not local

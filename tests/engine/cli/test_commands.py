@@ -124,7 +124,11 @@ def test_ctrl_c_on_a_local_cluster_is_quiet_and_leaves_no_scratch():
             time.sleep(0.05)
         time.sleep(1)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-        printed = process.communicate()[1].decode()
+        try:
+            printed = process.communicate(timeout=60)[1].decode()
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
     assert "Aborted" in printed
     assert "KeyboardInterrupt" not in printed
     assert not os.listdir("scratch")

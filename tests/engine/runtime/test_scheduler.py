@@ -1,7 +1,10 @@
+import signal
 import threading
+import weakref
 
 import dask.array as da
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info
@@ -54,3 +57,14 @@ def test_a_run_on_chunks_keeps_their_order_and_is_one_pass():
         assert run_on_chunks("look", corner, x, first_only=True) == [(0, 0)]
         assert run_on_chunks("read", corner, x) == [(0, 0), (1, 3), (2, 12), (3, 15)]
     assert running.passes == 1
+
+
+@pytest.mark.parametrize("later_stages", [0, 1])
+def test_ctrl_c_within_a_finalizer_still_stops_the_job(later_stages):
+    ran = []
+    with pytest.raises(KeyboardInterrupt), job("test"):
+        weakref.finalize(np.zeros(1), signal.default_int_handler, signal.SIGINT, None)
+        for _ in range(later_stages):
+            run("next", ran.append, [1, 2])
+    assert not ran
+    assert run("later", abs, [-1]) == [1]
