@@ -1,15 +1,14 @@
 """Sparse matrices in memory as sources."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streamsvd.checks import float_dtype, require_matrix
-from streamsvd.errors import InputError, NotFiniteError
-from streamsvd.ingest.entry_blocks import require_pointers, sort_compressed, sort_coordinates
-from streamsvd.kernels.entries import first_unsorted_row
-from streamsvd.kernels.spans import Array, cut
+from streamsvd.errors import InputError
+from streamsvd.ingest.entry_blocks import require_pointers, sort_coordinates
+from streamsvd.kernels.spans import cut
+from streamsvd.operators.compressed import Compressed
 from streamsvd.operators.dense.cells import cells_in_memory
 from streamsvd.operators.source import Source
 from streamsvd.operators.sparse import Tiled
@@ -50,11 +49,14 @@ def tiles_of(x: Any, what: object = _WHAT) -> Tiled:
         require_pointers(matrix.indptr, n_entries, what)
         step = max(len(matrix.indptr) * _ENTRIES_A_TASK // max(n_entries, 1), 1)
         parts = cut(slice(0, matrix.shape[axis]), step)
-        canonical = all(run("check", partial(_check_rows, matrix, axis, what), parts, local=True))
+        used = slice(0, matrix.indptr[-1])
+        indptr, indices, data = matrix.indptr, matrix.indices[used], matrix.data[used]
+        arrays = Compressed(
+            matrix.shape, axis, MemoryArray(indptr), MemoryArray(indices), MemoryArray(data), what
+        )
+        canonical = all(run("check", lambda lines: arrays.read(lines)[3], parts, local=True))
         if not fits_in_memory(n_entries, dtype, copies=1 if canonical else 2):
-            used = slice(0, matrix.indptr[-1])
-            panels = map(MemoryArray, (matrix.indptr, matrix.indices[used], matrix.data[used]))
-            return Tiled.from_store(sort_compressed(matrix.shape, axis, *panels, what=what))
+            return arrays.cut_into_tiles() or Tiled.from_store(arrays.sorted())
         rows = _widened(matrix.T if axis else matrix, dtype, copy=not canonical)
         if not canonical:
             rows.has_sorted_indices = rows.has_canonical_format = False
@@ -94,23 +96,3 @@ def _check_coordinates(matrix: Any, what: object) -> None:
             raise InputError(f"{what} is damaged: its coordinates and data differ in length.")
         if len(indices) and not 0 <= indices.min() <= indices.max() < limit:
             raise InputError(f"{what} has an entry outside its shape, {matrix.shape}.")
-
-
-def _check_rows(matrix: Any, axis: int, what: object, rows: slice) -> bool:
-    """Refuse bad indices and values. Return whether the indices are sorted and distinct."""
-    indptr, limit = matrix.indptr[rows.start : rows.stop + 1], matrix.shape[1 - axis]
-    indices, data = (part[indptr[0] : indptr[-1]] for part in (matrix.indices, matrix.data))
-
-    def place(wrong: Array) -> str:
-        at = int(np.argmax(wrong))
-        pair = rows.start + np.searchsorted(indptr, indptr[0] + at, "right") - 1, indices[at]
-        return f"at row {pair[axis]}, column {pair[1 - axis]}, counting from 0"
-
-    canonical = first_unsorted_row(indptr, matrix.indices, limit) < 0
-    if not canonical and (outside := (indices < 0) | (indices >= limit)).any():
-        raise InputError(f"{what} of shape {matrix.shape} has an entry {place(outside)}.")
-    if data.dtype.kind == "f" and not (finite := np.isfinite(data)).all():
-        raise NotFiniteError(
-            f"{what} holds NaN or infinity {place(~finite)}. Leave missing entries out."
-        )
-    return canonical

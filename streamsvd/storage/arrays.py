@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import google_crc32c
 import numpy as np
@@ -37,6 +37,11 @@ class Panel(Protocol):
 
     def read(self, start: int, stop: int) -> Array:
         """Rows ``start:stop``, both within range. The caller must not change them."""
+
+
+def is_panel(value: Any) -> TypeGuard[Panel]:
+    # The class is asked, because a pandas Series has an attribute for each word in its index.
+    return hasattr(type(value), "read") and hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 def row_bytes(panel: Panel) -> int:
@@ -234,10 +239,12 @@ def in_scratch(
     shape: tuple[int, ...], dtype: DTypeLike, edges: Array | None = None
 ) -> MappedArray | ScratchArray:
     """`new_array`, for a caller that knows that many more are to come."""
-    # Mappings of one file agree within a machine, but not across a network filesystem.
-    if current_plan().one_machine and scratch_place().is_local and os.name == "posix":
-        return MappedArray(shape, dtype)
-    return ScratchArray(shape, dtype, edges)
+    return MappedArray(shape, dtype) if maps_scratch() else ScratchArray(shape, dtype, edges)
+
+
+def maps_scratch() -> bool:
+    """Mappings of one file agree within a machine, but not across a network filesystem."""
+    return current_plan().one_machine and scratch_place().is_local and os.name == "posix"
 
 
 def _bytes_of(rows: Array) -> Array:

@@ -12,9 +12,10 @@ import numpy as np
 
 from streamsvd.checks import float_dtype, require_matrix
 from streamsvd.errors import InputError, StoreError
-from streamsvd.ingest.entry_blocks import require_lengths, require_pointers, sort_compressed
+from streamsvd.ingest.entry_blocks import require_lengths, require_pointers
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
+from streamsvd.operators.compressed import Compressed
 from streamsvd.operators.dense.chunks import ChunkFiles, PlainChunks, regular_cuts
 from streamsvd.operators.scipy_sparse import fits_in_memory, tiles_of
 from streamsvd.operators.stored import SparseMatrix
@@ -158,7 +159,9 @@ def _from_compressed(shape: Any, axis: int, panels: list[Panel], what: object) -
     require_matrix(shape, data.dtype, what)
     with job("read"):
         if not fits_in_memory(data.shape[0] + shape[axis], float_dtype(data.dtype), copies=3):
-            return SparseMatrix(sort_compressed(shape, axis, *panels, what=what))
+            arrays = Compressed(shape, axis, panels[0], panels[1], data, what)
+            tiled = arrays.cut_into_tiles()
+            return Operator(tiled) if tiled else SparseMatrix(arrays.sorted())
         require_lengths(shape[axis], *panels, what=what)
         indptr, indices, values = (panel.read(0, panel.shape[0]) for panel in panels)
         require_pointers(indptr, len(values), what)

@@ -210,6 +210,7 @@ def test_ids_are_read_and_saved(tmp_path):
 def test_a_sorted_file_is_saved_with_its_ids_without_a_second_sort(tmp_path, cramped, monkeypatch):
     M = example((400, 300))
     with cramped():
+        monkeypatch.setattr("streamsvd.operators.compressed.maps_scratch", lambda: False)
         A = ss.open(anndata(sp.csr_array(M), tmp_path / "cells.h5ad"))
         monkeypatch.delattr("streamsvd.operators.conversion.sort_entries")
         A.to_zarr(first := tmp_path / "cells.zarr")
