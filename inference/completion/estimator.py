@@ -10,13 +10,20 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError, Location, Pattern, SelfContained, Solver
+from streamsvd.engine import (
+    Array,
+    InputError,
+    Location,
+    Pattern,
+    SelfContained,
+    Solver,
+    plain_parameters,
+)
 
 from ..lowrank import plots as matrix_plots
 from ..lowrank.lists import Lists
 from ..lowrank.observed import unobserved_ids
 from ..lowrank.questions import as_ids, as_matrix, candidates, in_pairs, locate, new_entries
-from ..lowrank.sides import plain_parameters
 from . import saving
 from .fitting import CompletionSettings, fit
 from .interest import interest_in, is_informative

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.engine import Form, Location, Pattern, Record, RecordFormat
+from streamsvd.engine import Form, Location, Pattern, Record, RecordFormat, loaded
 
-from ..lowrank.sides import Side, loaded
+from ..lowrank.sides import Side
 from ..ranking import saving as ranking
 from ..ranking.model import Interest
 from .model import Model

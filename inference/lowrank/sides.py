@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, MemoryArray, Panel, Record
+from streamsvd.engine import Array, Panel, Record
 
 
 class Counts(NamedTuple):
@@ -68,22 +68,3 @@ class Side:
         unseen = {key: np.array(row) for key, row in record.facts[f"unseen_{name}"].items()}
         panels = {key: record.panels[f"{name}/{key}"] for key in unseen}
         return cls(record.panels[f"{name}_ids"], panels, unseen)
-
-
-def loaded(record: Record) -> Record:
-    """`record` with its arrays read now if there is room, the smallest first."""
-    panels = dict(record.panels)
-    with engine.job("load") as running:
-        for name in sorted(panels, key=lambda name: engine.total_bytes(panels[name])):
-            if running.plan.holds_panel(engine.total_bytes(panels[name])):
-                panels[name] = MemoryArray(engine.load(panels[name]))
-    return Record(record.facts, panels, record.state)
-
-
-def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of an estimator's parameters that are numbers or text, which can be saved."""
-    return {
-        name: value.item() if isinstance(value, np.generic) else value
-        for name, value in parameters.items()
-        if isinstance(value, str | int | float | np.number)
-    }

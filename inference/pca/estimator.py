@@ -20,6 +20,7 @@ from .estimates import GapModel
 from .fitting import Fit, Settings, fit
 from .likelihood import log_likelihood
 from .reducer import Reducer, is_frame
+from .saving import PCA_ATTRIBUTES, PCA_FORMAT
 from .scores import Latent
 
 
@@ -78,6 +79,8 @@ class PCA(Reducer):
     n_passes_, converged_
         What the fit took.
     """
+
+    _FORMAT, _SAVED = PCA_FORMAT, PCA_ATTRIBUTES
 
     def __init__(
         self,
@@ -158,23 +161,26 @@ class PCA(Reducer):
         latent, dtype, counts = found.latent, A.dtype, found.features.moments.counts
         means = latent.scaling.means + (found.bounds.shifts if found.bounds else 0)
         self._keep(A, latent.vectors, means, latent.scaling.scales)
-        self._scaling, self._variances, self._noise = latent.scaling, latent.variances, latent.noise
+        self._scaling, self._variances = latent.scaling, latent.variances
         self._own_gap_model, self._bounds = found.gap_model, found.bounds
         self.eigenvalues_ = found.eigenvalues.astype(dtype)
         self.explained_variance_ = latent.variances.astype(dtype)
         self.explained_variance_ratio_ = found.ratios.astype(dtype)
         self.n_samples_ = A.shape[0]
         self.singular_values_ = np.sqrt(latent.variances * (A.shape[0] - 1)).astype(dtype)
-        self.mean_, self.scale_ = self._means, self._scales
         self.noise_variance_, self.n_observed_ = latent.noise, counts.astype(np.int64)
         self.unobserved_samples_, self.unobserved_features_ = found.unobserved[:2]
         self.unobserved_pairs_ = found.unobserved[2]
         self.n_passes_, self.converged_ = found.n_passes, found.converged
         return found
 
+    def _show_components(self) -> None:
+        super()._show_components()
+        self.mean_, self.scale_ = self._means, self._scales
+
     @property
     def _latent(self) -> Latent:
-        return Latent(self._panels["vectors"], self._variances, self._noise, self._scaling)
+        return Latent(self._panels["vectors"], self._variances, self.noise_variance_, self._scaling)
 
     @property
     def _score_scales(self) -> Array:
@@ -202,7 +208,7 @@ class PCA(Reducer):
 
     def _log_likelihood(self, A: Operator) -> Panel:
         # As in scikit-learn, a component's variance includes the noise.
-        signal = np.maximum(self._variances - self._noise, 0)
+        signal = np.maximum(self._variances - self.noise_variance_, 0)
         model, A = replace(self._latent, variances=signal), self._clipped(A)
         return log_likelihood(model, A, self.absent == "missing")
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,22 +14,27 @@ from streamsvd import engine
 from streamsvd.engine import (
     Array,
     InputError,
+    MemoryArray,
     Operator,
     Output,
     Panel,
     Positions,
+    Record,
+    Saveable,
     Table,
 )
 
 from ..estimators import PanelEstimator
 from ..lowrank import plots as matrix_plots
+from .saving import SavedAttributes
 
 _MOST_POINTS = 20_000
 
 
-class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator):  # type: ignore[misc]
+class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Saveable, PanelEstimator):  # type: ignore[misc]
     """A transformer that projects samples on the panel ``"vectors"``."""
 
+    _SAVED: ClassVar[SavedAttributes]
     n_components_: int
     n_features_in_: int
     explained_variance_ratio_: Array
@@ -116,8 +121,34 @@ class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PanelEstimator)
         if not isinstance(A.col_labels, Positions):
             self._panels["ids"] = A.col_labels
         self._means, self._scales = means.astype(A.dtype), scales.astype(A.dtype)
-        self.components_ = engine.to_array(engine.cast(vectors, A.dtype)).T
-        self.n_components_ = vectors.shape[1]
+        self._show_components()
+
+    def _show_components(self) -> None:
+        vectors = self._panels["vectors"]
+        self.components_ = engine.to_array(engine.cast(vectors, self._means.dtype)).T
+        self.n_features_in_, self.n_components_ = vectors.shape
+
+    def _as_record(self) -> Record:
+        check_is_fitted(self)
+        state = {key: getattr(self, name) for key, name in self._SAVED.state.items()}
+        ids = {key: vars(self)[name] for key, name in self._SAVED.ids.items() if name in vars(self)}
+        facts = {
+            "parameters": engine.plain_parameters(self.get_params(deep=False)),
+            "shapes": {key: array.shape for key, array in ids.items()},
+        }
+        panels = {key: MemoryArray(array.ravel()) for key, array in ids.items()}
+        return Record(facts, self._panels | panels, state)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Self:
+        self, panels = cls(**record.facts["parameters"]), dict(record.panels)
+        for key, name in cls._SAVED.state.items():
+            setattr(self, name, record.state[key])
+        for key, shape in record.facts["shapes"].items():
+            setattr(self, cls._SAVED.ids[key], engine.load(panels.pop(key)).reshape(shape))
+        self._panels = panels
+        self._show_components()
+        return self
 
     def _scores(self, A: Operator) -> Panel:
         return A.apply(engine.cast(self._panels["vectors"], A.dtype))

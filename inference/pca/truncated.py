@@ -10,10 +10,11 @@ from streamsvd.engine import Moments, Operator, Panel, Solver
 from .components import loading_signs
 from .fitting import require_components
 from .reducer import Reducer
+from .saving import SVD_ATTRIBUTES, SVD_FORMAT
 
 
 class TruncatedSVD(Reducer):
-    """Reducer on the leading right singular vectors, with no centring, as in LSA.
+    """Projection on the leading right singular vectors, with no centring, as in LSA.
 
     It stands in for scikit-learn's class of this name, and takes anything that `as_operator`
     takes. It costs the passes of `svd` and two more. NaN is an error: `PCA` takes gaps.
@@ -35,6 +36,8 @@ class TruncatedSVD(Reducer):
     n_passes_, converged_
         What the fit took.
     """
+
+    _FORMAT, _SAVED = SVD_FORMAT, SVD_ATTRIBUTES
 
     def __init__(
         self,

@@ -11,11 +11,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from streamsvd import engine
-from streamsvd.engine import Array, Ids, Location, Panel, Pattern, SelfContained
+from streamsvd.engine import Array, Ids, Location, Panel, Pattern, SelfContained, plain_parameters
 
 from ..lowrank.observed import unobserved_ids
 from ..lowrank.questions import as_ids, as_matrix, candidates, locate, new_entries
-from ..lowrank.sides import plain_parameters
 from . import saving
 from .fitting import Auto, RankingSettings, fit
 from .history import History

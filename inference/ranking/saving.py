@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.engine import Form, Location, Panel, Pattern, Record, RecordFormat
+from streamsvd.engine import Form, Location, Panel, Pattern, Record, RecordFormat, loaded
 
-from ..lowrank.sides import Side, loaded
+from ..lowrank.sides import Side
 from .als import Axes, Penalties, Weighting
 from .history import History
 from .holdout import Recall

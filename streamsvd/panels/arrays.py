@@ -2,7 +2,7 @@
 
 import uuid
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from dask.base import is_dask_collection
@@ -12,7 +12,7 @@ from streamsvd.panels.sweeps import block_height, reduce_rows
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.shipping import Lent, guard_of
-from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes, total_bytes
+from streamsvd.storage.arrays import MemoryArray, Panel, is_panel, row_bytes, total_bytes
 from streamsvd.storage.ids import Positions
 
 
@@ -23,11 +23,6 @@ def as_panel(array: Any) -> Panel:
     if is_dask_collection(array):
         return _Computed(array, guard_of(array))
     return MemoryArray(np.asarray(array))
-
-
-def is_panel(value: Any) -> TypeGuard[Panel]:
-    # The class is asked, because a pandas Series has an attribute for each word in its index.
-    return hasattr(type(value), "read") and hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 def load(panel: Panel) -> Array:

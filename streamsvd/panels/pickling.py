@@ -6,8 +6,8 @@ from typing import Any
 
 from dask.base import is_dask_collection
 
-from streamsvd.panels.arrays import as_panel, is_panel, load
-from streamsvd.storage.arrays import MemoryArray
+from streamsvd.panels.arrays import as_panel, load
+from streamsvd.storage.arrays import MemoryArray, is_panel
 
 
 class SelfContained:

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamsvd.errors import StoreError
 from streamsvd.runtime.location import Location
-from streamsvd.storage.arrays import Panel
+from streamsvd.storage.arrays import MemoryArray, Panel, is_panel
 from streamsvd.storage.group import Store, StoreWriter, write_store
 from streamsvd.storage.ids import read_ids, write_ids
 
@@ -25,8 +25,9 @@ class Record:
     facts, panels
         JSON and tall arrays (of numbers or text) that any Zarr reader finds under their keys.
     state
-        Anything made of numbers, text, NumPy arrays, lists, tuples, dicts and the dataclasses
-        that the format has a `Form` for. It comes back with the same types.
+        Anything made of numbers, text, NumPy arrays, panels of numbers, lists, tuples, dicts, and
+        the dataclasses and named tuples that the format has a `Form` for. It comes back with the
+        same types, and in memory.
     """
 
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -69,7 +70,8 @@ class RecordFormat:
 
     def __post_init__(self) -> None:
         for form in self.forms:
-            if set(form.field_names.values()) != {item.name for item in fields(form.cls)}:
+            names = getattr(form.cls, "_fields", None) or [item.name for item in fields(form.cls)]
+            if set(form.field_names.values()) != set(names):
                 raise TypeError(f"The keys of {form.tag} do not match the fields of {form.cls}.")
 
     def write(self, location: Location, record: Record, overwrite: bool) -> None:
@@ -104,10 +106,13 @@ class RecordFormat:
 
     def _encoded(self, value: Any, writer: StoreWriter) -> Any:
         """JSON in which every object has one key, which says what its value stands for."""
+        name = f"array{len(writer.arrays)}"
         if isinstance(value, np.ndarray):
-            name = f"array{len(writer.arrays)}"
             writer.add(name, np.ascontiguousarray(value))
             return {"array": name}
+        if is_panel(value):
+            writer.add(name, value)
+            return {"panel": name}
         for form in self.forms:
             if type(value) is form.cls:
                 parts = form.split(value)
@@ -127,9 +132,10 @@ class RecordFormat:
         if not isinstance(value, dict):
             return value
         ((tag, content),) = value.items()
-        if tag == "array":
-            array = panels.pop(content)
-            return array.read(0, array.shape[0])
+        if tag in ("array", "panel"):
+            stored = panels.pop(content)
+            array = stored.read(0, stored.shape[0])
+            return array if tag == "array" else MemoryArray(array)
         if tag == "nan":
             return float("nan")
         if tag in ("dict", "tuple"):
