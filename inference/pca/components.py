@@ -145,10 +145,15 @@ def _gram_matrix(Y: Operator, dtype: np.dtype[Any]) -> Array:
 
     def square(window: Array) -> Array:
         block = window.astype(dtype, copy=False)
-        return np.asarray(block.T @ block, np.float64)
+        return np.asarray(np.matmul(block.T, block, out=engine.pool.empty((size, size), dtype)))
 
-    least_rows = max(4 * Y.shape[1], 1024)
-    return np.asarray(Y.sweep_rows("covariance", square, least_rows=least_rows).total)
+    def add_to(total: Array, part: Array) -> Array:
+        total = total.astype(np.float64, copy=False)
+        return np.asarray(np.add(total, part, out=total))
+
+    size = Y.shape[1]
+    swept = Y.sweep_rows("covariance", square, combine=add_to, least_rows=max(4 * size, 1024))
+    return np.array(swept.total, np.float64)
 
 
 def _leading(matrix: Array, k: int) -> Spectrum:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
+from streamsvd.kernels.dense import add_product
 from streamsvd.kernels.moments import standardise_cells
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.copying import sparse_copy
@@ -28,6 +29,7 @@ from streamsvd.operators.source import (
 )
 from streamsvd.panels.algebra import as_column, cross, filled, scale_rows, summed
 from streamsvd.panels.sweeps import Memo, Output, cast, lazy
+from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import Panel
 
 
@@ -153,8 +155,13 @@ class _LowRank(Source):
 
     def product(self, X: Panel) -> Panel:
         weights = cross([cast(self.right, np.float64)], cast(X, np.float64)).astype(X.dtype)
-        out = Output(X.shape[1], X.dtype)
-        return lazy(lambda rows: np.dot(rows, weights), cast(self.left, X.dtype), out=out)
+
+        def times_weights(rows: Array) -> Array:
+            out = pool.empty((len(rows), weights.shape[1]), weights.dtype)
+            add_product(out, rows, weights, fresh=True)
+            return out
+
+        return lazy(times_weights, cast(self.left, X.dtype), out=Output(X.shape[1], X.dtype))
 
 
 class Diagonal(Source):
