@@ -111,6 +111,8 @@ def causal_effects():
     frame = pd.DataFrame({"x": x, "z": z, "t": x + z + noise[0], "y": x + noise.sum(axis=0)})
     curve = causal.RLearner(0.0, random_state=0)
     curve.fit(frame, outcome="y", treatment="t", confounders=["x"]).effect(t=1.0)
+    panel = frame.assign(unit=(frame.index % 600).astype(str), week=frame.index % 40)
+    curve.fit(panel, outcome="y", treatment="t", confounders=["x"], cluster="unit")
     roles = {"outcome": "y", "treatment": "z", "intermediate": "t", "covariates": ["x"]}
     for copula in causal.GaussianCopula(0.5), causal.FrankCopula(2.0):
         for rows in frame, frame.assign(t=np.exp(frame.t / 2)):  # a normal intermediate, and not

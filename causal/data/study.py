@@ -1,16 +1,17 @@
 """A table as one fit reads it: the columns in use, their complete rows, and passes over them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import InputError, Table
+from streamsvd.engine import Array, InputError, Table
 
-from .rows import Batch, Block, Folds, Names, as_names
+from .clusters import Clusters, lowest_keys
+from .rows import Batch, Block, Folds, Names, as_names, show
 
 Total = TypeVar("Total")
 
@@ -38,14 +39,45 @@ class StudySettings:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """How the rows were drawn: the columns of their clusters and of their weights, if any."""
+
+    cluster: str | None = None
+    weights: str | None = None
+    mean_weight: float = 1.0
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.cluster, self.weights) if name is not None]
+
+    def __call__(self, rows: Batch) -> Batch:
+        """The rows that have any weight, with their weights and clusters."""
+        if self.weights is not None:
+            weights = rows[self.weights]
+            for at in np.flatnonzero(weights < 0)[:1]:
+                raise InputError(
+                    f"Column {self.weights!r} is {show(weights[at])} in row {rows.index[at]} "
+                    "(counted from 0), but a sampling weight cannot be negative."
+                )
+            rows = replace(rows, weights=weights / self.mean_weight).where(weights > 0)
+        return rows if self.cluster is None else replace(rows, clusters=rows.keys(self.cluster))
+
+
+@dataclass(frozen=True)
 class Study:
-    """The columns that a fit reads, which of them are categories, and its random folds."""
+    """The columns that a fit reads, which of them are categories, and its random folds.
+
+    `continuous` are the columns of integers that are known not to be ids.
+    """
 
     table: Table
     names: tuple[str, ...]
     categories: frozenset[str]
     settings: StudySettings
     folds: Folds
+    continuous: frozenset[str] = frozenset()
+    sampling: Sampling = Sampling()
+    clusters: Clusters | None = None
 
     @classmethod
     def of(
@@ -56,27 +88,53 @@ class Study:
         *,
         numeric: Iterable[str],
         categorical: Names,
+        continuous: Names = (),
+        cluster: str | None = None,
+        weights: str | None = None,
     ) -> "Study":
-        """Check the columns given for each role. The roles in `numeric` take no categories."""
+        """Check the columns given for each role. The roles in `numeric` take no categories.
+
+        A `cluster` or `weights` takes one pass over those columns. They may have a role too.
+        """
         role_of: dict[str, str] = {}
         for role, names in roles.items():
             for name in names:
                 if name in role_of:
                     raise InputError(f"Column {name!r} is given as {role_of[name]} and as {role}.")
                 role_of[name] = role
-        coded = as_names(categorical)
-        engine.require_columns([*role_of, *coded], table.columns)
+        coded, amounts = as_names(categorical), frozenset(as_names(continuous))
+        sampling = Sampling(_one_name("cluster", cluster), _one_name("weights", weights))
+        engine.require_columns([*role_of, *coded, *amounts, *sampling.columns], table.columns)
+        for name in amounts.intersection(coded):
+            raise InputError(f"Column {name!r} is given as categorical and as continuous.")
+        if sampling.weights is not None and table.kinds[sampling.weights] == "text":
+            raise InputError(f"Column {sampling.weights!r} is text, but weights must be numeric.")
         categories = {name for name in role_of if name in coded or table.kinds[name] == "text"}
         for role in numeric:
             for name in categories.intersection(roles[role]):
                 raise InputError(f"Column {name!r} is categorical, but {role} must be numeric.")
         folds = Folds(settings.n_folds or _USUAL_FOLDS, engine.draw_seed(settings.random_state))
-        return cls(table, tuple(role_of), frozenset(categories), settings, folds)
+        study = cls(
+            table, tuple(role_of), frozenset(categories), settings, folds, amounts, sampling
+        )
+        return study._with_sampling_found() if sampling.columns else study
+
+    def _with_sampling_found(self) -> "Study":
+        sampling = self.sampling
+        count, weight, keys = replace(self, names=()).total("sampling", _sampled, _both_sampled)
+        if not count:
+            lacking = "a positive weight" if sampling.weights else "a cluster"
+            raise InputError(f"No row has {lacking} ({', '.join(map(repr, sampling.columns))}).")
+        if not np.isfinite(weight):
+            raise InputError(f"The weights in {sampling.weights!r} overflow. Rescale them.")
+        clusters = None if sampling.cluster is None else Clusters.of(sampling.cluster, keys)
+        sampling = replace(sampling, mean_weight=weight / count)
+        return replace(self, sampling=sampling, clusters=clusters)
 
     @property
     def row_bytes(self) -> int:
         """Working memory for a few copies of a row."""
-        return 32 * (len(self.names) + 2)
+        return 32 * (len(self.names) + len(self.sampling.columns) + 2)
 
     def total(
         self,
@@ -85,8 +143,11 @@ class Study:
         combine: Callable[[Total, Total], Total] = engine.add_up,
     ) -> Total:
         """`visit` of the complete rows of every block, combined in row order. One pass."""
-        on_block = partial(_visit_complete_rows, visit, self.settings.missing == "drop")
-        found: Total = self.table.fold_rows(name, on_block, self.names, combine, self.row_bytes)
+        on_block = partial(
+            _visit_complete_rows, visit, self.names, self.sampling, self.settings.missing == "drop"
+        )
+        names = dict.fromkeys([*self.names, *self.sampling.columns])
+        found: Total = self.table.fold_rows(name, on_block, names, combine, self.row_bytes)
         return found
 
     def require_room(self, purpose: str, *, summed: int = 0, held: int = 0) -> None:
@@ -97,8 +158,30 @@ class Study:
         plan.require(max((tasks + 2 * min(plan.threads, tasks)) * summed, held), purpose)
 
 
+def _one_name(role: str, given: object) -> str | None:
+    if given is not None and not isinstance(given, str | int):
+        raise InputError(f"{role} must be the name of one column, not a {type(given).__name__}.")
+    return None if given is None else str(given)
+
+
+def _sampled(rows: Batch) -> tuple[int, float, Array]:
+    keys = np.empty(0) if rows.clusters is None else lowest_keys(rows.clusters)
+    return len(rows), float(rows.weights_or_ones.sum()), keys
+
+
+def _both_sampled(
+    first: tuple[int, float, Array], second: tuple[int, float, Array]
+) -> tuple[int, float, Array]:
+    return first[0] + second[0], first[1] + second[1], lowest_keys(first[2], second[2])
+
+
 def _visit_complete_rows(
-    visit: Callable[[Batch], Total], drop_missing: bool, block: Block, start: int
+    visit: Callable[[Batch], Total],
+    names: Iterable[str],
+    sampling: Sampling,
+    drop_missing: bool,
+    block: Block,
+    start: int,
 ) -> Total:
     rows = Batch.of(block, start)
     complete = np.ones(len(rows), bool)
@@ -118,4 +201,5 @@ def _visit_complete_rows(
                 "from 0). Fill the gaps, or pass missing='drop' to use the complete rows."
             )
         complete &= present
-    return visit(rows.where(complete))
+    rows = sampling(rows.where(complete))
+    return visit(replace(rows, columns={name: rows[name] for name in names}))

@@ -122,6 +122,9 @@ class LocalPCE(CausalEstimator):
         strata: ArrayLike | None = None,
         categorical: Names = (),
         treated: Level | None = None,
+        continuous: Names = (),
+        cluster: str | None = None,
+        weights: str | None = None,
     ) -> Self:
         """Estimate the effect in each stratum.
 
@@ -138,6 +141,12 @@ class LocalPCE(CausalEstimator):
             Numeric covariates that are codes of categories.
         treated
             The treated arm's value, if the treatment is not coded 0 and 1.
+        continuous
+            Columns of integers that are amounts, although they look like ids.
+        cluster
+            A column whose values name groups of rows that may depend on each other.
+        weights
+            A column of sampling weights, such as a survey's.
         """
         outcome, treatment, intermediate = as_names([outcome, treatment, intermediate])
         settings, pairs = PCESettings.of(self), _checked_strata(strata)
@@ -148,7 +157,16 @@ class LocalPCE(CausalEstimator):
             raise InputError("A learner for the propensity needs covariates.")
         with self._reading(table) as table:
             numeric = ("outcome", "intermediate", "propensity_model")
-            study = Study.of(table, roles, settings, numeric=numeric, categorical=categorical)
+            study = Study.of(
+                table,
+                roles,
+                settings,
+                numeric=numeric,
+                categorical=categorical,
+                continuous=continuous,
+                cluster=cluster,
+                weights=weights,
+            )
             arms = Arms.of(study, settings, roles, treated)
             fit = fit_effects(study, arms, arms.default_strata() if pairs is None else pairs)
         self._fit, self.models_, self.nuisance_shift_ = fit, fit.models, fit.nuisance_shift

@@ -42,6 +42,8 @@ class PrincipalEffects:
     bandwidth: float
     nuisance_shift: float | None
     concerns: list[Warning]
+    #: For critical values; infinite without clusters.
+    degrees_of_freedom: float = np.inf
 
     @property
     def estimand(self) -> str:

@@ -141,6 +141,9 @@ class RLearner(CausalEstimator):
         confounders: Names = (),
         categorical: Names = (),
         fold: str | None = None,
+        continuous: Names = (),
+        cluster: str | None = None,
+        weights: str | None = None,
     ) -> Self:
         """Estimate the effect surface.
 
@@ -158,6 +161,12 @@ class RLearner(CausalEstimator):
             Numeric columns that are codes of categories. Text columns always are categories.
         fold
             A column that assigns the cross-fitting folds, in place of random ones.
+        continuous
+            Columns of integers that are amounts, although they look like ids.
+        cluster
+            A column whose values name groups of rows that may depend on each other.
+        weights
+            A column of sampling weights, such as a survey's.
         """
         settings = RLearnerSettings.of(self)
         outcome, treatment = as_names([outcome, treatment])
@@ -166,7 +175,16 @@ class RLearner(CausalEstimator):
         given |= {"fold": as_names(fold)} | settings.precomputed
         numeric, coded = ("outcome", *settings.precomputed), as_names(categorical) + given["fold"]
         with self._reading(table) as table:
-            study = Study.of(table, given, settings, numeric=numeric, categorical=coded)
+            study = Study.of(
+                table,
+                given,
+                settings,
+                numeric=numeric,
+                categorical=coded,
+                continuous=continuous,
+                cluster=cluster,
+                weights=weights,
+            )
             roles = Roles.of(given, study, settings)
             advice = "Pass stratify=False to fit them together."
             groups = survey(study, roles.strata, _MOST_STRATA, advice)

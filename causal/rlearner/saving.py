@@ -14,6 +14,8 @@ _SURFACE_KEYS = (
     "covariance",
     "chosen_basis",
     "chosen_coefficients",
+    "degrees_of_freedom",
+    "influences",
 )
 FORMAT = RecordFormat(
     "r-learner",

@@ -29,7 +29,12 @@ def as_column(values: Any) -> Any:
 
 @dataclass(frozen=True)
 class Surface:
-    """One stratum's fit for intervals, with its covariance, and its fit for prediction."""
+    """One stratum's fit for intervals, with its covariance, and its fit for prediction.
+
+    Critical values are Student's on `degrees_of_freedom`, which is None without clusters. Where
+    clusters may span strata, `influences` has each group of clusters' part in the coefficients'
+    error, shaped (groups, coefficients): see `Effects.covariance_between`.
+    """
 
     reference: Level
     support: Support
@@ -38,6 +43,8 @@ class Surface:
     covariance: Array
     chosen_basis: EffectBasis
     chosen_coefficients: Array
+    degrees_of_freedom: int | None = None
+    influences: Array | None = None
 
     def doses(self, values: Sequence[Level] | Array) -> Batch:
         return Batch(np.arange(len(values)), {self.basis.dose.name: as_column(values)})
@@ -95,6 +102,20 @@ class Effects:
     @property
     def columns(self) -> list[str]:
         return self.strata + self.modifiers
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        """For critical values: the least of any stratum, and infinite without clusters."""
+        return min(surface.degrees_of_freedom or np.inf for surface in self.surfaces.values())
+
+    def covariance_between(self, first: Key, second: Key) -> Array:
+        """Of two strata's coefficients. Different strata are independent but for their clusters."""
+        one, other = self.surfaces[first], self.surfaces[second]
+        if first == second:
+            return one.covariance
+        if one.influences is None or other.influences is None:
+            return np.zeros((one.basis.size, other.basis.size))
+        return np.asarray(one.influences.T @ other.influences)
 
     @property
     def dose_grid(self) -> list[Level]:

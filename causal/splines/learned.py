@@ -56,5 +56,5 @@ class LearnedColumns:
     def __call__(self, rows: Batch) -> Batch:
         """The rows with these columns added."""
         for name, column in self.columns:
-            rows = Batch(rows.index, rows.columns | {name: column(rows)})
+            rows = rows.with_columns({name: column(rows)})
         return rows
