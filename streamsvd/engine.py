@@ -34,6 +34,7 @@ from streamsvd.panels.algebra import (
     widen,
 )
 from streamsvd.panels.arrays import as_panel, first_difference, load, to_array
+from streamsvd.panels.matching import match_ids, match_rows
 from streamsvd.panels.moments import Moments
 from streamsvd.panels.orthogonal import orthonormalise
 from streamsvd.panels.pickling import SelfContained
@@ -70,7 +71,8 @@ from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey
 from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.solvers.resume import Recorder
 from streamsvd.solvers.rsrsvd import RsRSVD
-from streamsvd.solvers.signs import leading_signs
+from streamsvd.solvers.signs import leading_signs, matching_signs
+from streamsvd.solvers.starts import Start
 
 # Kernels
 from streamsvd.kernels import vectors as simd

@@ -23,7 +23,7 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.settings import format_size
 from streamsvd.solvers import api
 from streamsvd.solvers.problem import Solver
-from streamsvd.solvers.results import SVDResult
+from streamsvd.solvers.results import SVDResult, read_result
 from streamsvd.storage.group import Store, is_store, require_writable
 from streamsvd.storage.tiles import KIND
 
@@ -82,6 +82,9 @@ def info(path: str, verify: bool, **reading: Any) -> None:
 @click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
 @click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
 @click.option("--max-passes", type=click.IntRange(1), help="[1000]")
+@click.option(
+    "--start", metavar="NAME", help="An earlier output, to start from and take signs from."
+)
 @reading_options
 @solving_options
 def svd(
@@ -91,6 +94,7 @@ def svd(
     overwrite: bool,
     tol: float | None,
     max_passes: int | None,
+    start: str | None,
     solver: Solver | None,
     seed: int,
     **reading: Any,
@@ -101,8 +105,9 @@ def svd(
     or with --table, CSV or Parquet files whose numeric columns are the matrix.
     """
     check_outputs([output], overwrite, inputs, _require_result_output)
+    earlier = None if start is None else read_result(start)
     A = load_input(inputs, **reading)
-    result = api.svd(A, k, tol=tol, solver=solver, max_passes=max_passes, rng=seed)
+    result = api.svd(A, k, tol=tol, solver=solver, max_passes=max_passes, rng=seed, start=earlier)
     if output is not None:
         as_zarr = Location.of(output).url.lower().endswith(".zarr")
         (result.to_zarr if as_zarr else result.to_parquet)(output, overwrite=overwrite)

@@ -54,7 +54,8 @@ def extend(basis: Sequence[Panel], Y: Panel, seed: int, near: int = 0) -> Extens
         norms = np.sqrt(np.diag(gram))
         # A column that no longer contributes to Y may be stuck in the span of the others.
         share = norms * np.max(np.abs(triangle) / np.where(sizes > 0, sizes, 1), axis=1)
-        spent = (norms < 1e4 * limits.tiny) | ((share < limits.eps**1.5) & triangle.any(axis=1))
+        negligible = limits.eps ** (1.5 if attempt < _MOST_ROUNDS // 4 else 1)
+        spent = (norms < 1e4 * limits.tiny) | ((share < negligible) & triangle.any(axis=1))
         if spent.any():
             triangle[spent] = 0
             Y = _with_random_columns(Y, spent, seed + attempt + 1)

@@ -18,7 +18,8 @@ from streamsvd.solvers.problem import Problem, Solver, require_symmetric
 from streamsvd.solvers.rank import solve_for_rank
 from streamsvd.solvers.results import EighResult, Result, SVDResult
 from streamsvd.solvers.resume import Recorder
-from streamsvd.solvers.signs import leading_signs
+from streamsvd.solvers.signs import leading_signs, matching_signs
+from streamsvd.solvers.starts import Earlier, Start, earlier_vectors
 
 MAX_PASSES = 1000
 
@@ -31,6 +32,7 @@ def svd(
     solver: Solver | None = None,
     max_passes: int | None = None,
     rng: Any = None,
+    start: Start | None = None,
 ) -> SVDResult:
     """The `k` largest singular values of `A`, with their vectors.
 
@@ -50,6 +52,10 @@ def svd(
         By default 1,000. Running out gives a `ConvergenceWarning` and ``converged=False``.
     rng
         A seed or a NumPy generator.
+    start
+        An earlier result, whose rows are matched by id; or the array ``U``, or the pair
+        ``(U, V)``, matched by position. A good start saves passes, and a poor one costs a few.
+        The vectors take their signs from it.
 
     Returns
     -------
@@ -57,7 +63,8 @@ def svd(
         Unpacks as ``U, s, Vt``. The largest entry of each column of `U` is positive.
     """
     with job("svd"):
-        return _solve(SVDResult, as_operator(A), k, "magnitude", tol, solver, max_passes, rng)
+        operator = as_operator(A)
+        return _solve(SVDResult, operator, k, "magnitude", tol, solver, max_passes, rng, start)
 
 
 def eigh(
@@ -69,6 +76,7 @@ def eigh(
     solver: Solver | None = None,
     max_passes: int | None = None,
     rng: Any = None,
+    start: Start | None = None,
 ) -> EighResult:
     """`k` eigenvalues of the symmetric matrix `A`, with their vectors.
 
@@ -84,7 +92,7 @@ def eigh(
     with job("eigh"):
         operator = as_operator(A)
         require_symmetric(operator)
-        return _solve(EighResult, operator, k, which, tol, solver, max_passes, rng)
+        return _solve(EighResult, operator, k, which, tol, solver, max_passes, rng, start)
 
 
 def default_tolerance(dtype: np.dtype[Any]) -> float:
@@ -100,11 +108,13 @@ def _solve(
     solver: Solver | None,
     max_passes: int | None,
     rng: Any,
+    start: Start | Earlier | None,
 ) -> Result:
+    earlier = None if start is None else earlier_vectors(start, A, len(kind.vector_names))
     if isinstance(k, str) and k in ("auto", "elbow"):
 
         def leading(count: int, accuracy: float | None) -> Result:
-            return _solve(kind, A, count, which, accuracy or tol, solver, max_passes, rng)
+            return _solve(kind, A, count, which, accuracy or tol, solver, max_passes, rng, earlier)
 
         return solve_for_rank(A, k, leading)
     tol = default_tolerance(A.dtype) if tol is None else tol
@@ -118,10 +128,13 @@ def _solve(
         first_pass = running.passes
         recorder = Recorder(saved, A, draw_seed(rng))
         problem = Problem(
-            A, int(k), which, tol, max_passes, recorder.seed, running, recorder, first_pass
+            A, int(k), which, tol, max_passes, recorder.seed, running, recorder, first_pass, earlier
         )
         found = solver.svd(problem) if kind is SVDResult else solver.eigh(problem)
-        flips = np.diag(leading_signs(found.left))
+        if earlier is not None and earlier.left.shape[1]:
+            flips = np.diag(matching_signs(found.left, earlier.left))
+        else:
+            flips = np.diag(leading_signs(found.left))
         vectors = [
             combine_columns([side], flips)[0] if (flips < 0).any() else side
             for side in (found.left, found.right)

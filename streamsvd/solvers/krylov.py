@@ -20,6 +20,7 @@ from streamsvd.solvers.lanczos import (
     iterate,
 )
 from streamsvd.solvers.problem import Problem, Solution
+from streamsvd.solvers.warm import Warm, solve_from, warm_blocks
 from streamsvd.storage.arrays import MemoryArray, Panel
 
 
@@ -52,7 +53,8 @@ class BlockKrylov:
         return blocks.width, blocks.width * (blocks.most + blocks.kept + 1)
 
     def eigh(self, problem: Problem) -> Solution:
-        return self._solve(Symmetric(problem, problem.A))
+        form = Symmetric(problem, problem.A)
+        return _from_earlier(form) or self._solve(form)
 
     def svd(self, problem: Problem) -> Solution:
         A = problem.A
@@ -94,7 +96,8 @@ class BlockKrylov:
     def _through_gram(self, problem: Problem, A: Operator) -> Solution | None:
         if (problem.recorder.stage or "").startswith(TwoSided.name):
             return None
-        squared = self._solve(Squared(problem, A))
+        form = Squared(problem, A)
+        squared = _from_earlier(form) or self._solve(form)
         basis, triangle = orthonormalise(A.apply(squared.left), problem.seed)
         # A V has orthogonal columns already, up to rounding: the triangle is all but diagonal.
         values = np.sqrt(np.maximum(squared.values, 0))
@@ -105,6 +108,25 @@ class BlockKrylov:
             return None
         residuals = np.maximum(squared.residuals, drift)
         return Solution(values, basis, squared.left, residuals, squared.converged, following)
+
+
+def _from_earlier(form: Symmetric) -> Solution | None:
+    """The solution, if the problem has a start that leads to it sooner."""
+    problem, earlier = form.problem, form.problem.earlier
+    if earlier is None or earlier.left.shape[1] < problem.k:
+        return None
+    if _is_small(form.A.shape[1], warm_blocks(problem.k)):
+        return None
+    if not (problem.recorder.stage or Warm.name).startswith(Warm.name):
+        return None
+    vectors = earlier.left
+    if isinstance(form, Squared) and form.A is problem.A:
+        vectors = earlier.right or form.A.T.apply(vectors)
+    try:
+        return solve_from(form, vectors)
+    except TooSteepError as error:
+        error.start = None  # these vectors have not been shown to be the leading ones
+        raise
 
 
 def _above(k: int) -> int:

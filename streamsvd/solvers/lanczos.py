@@ -38,9 +38,12 @@ class Symmetric:
     name, sides = "symmetric", 1
     # A random start can have small residuals by luck, as when the matrix is nearly the identity.
     fewest_steps = 3
+    judges_every_step = False
 
     def __init__(self, problem: Problem, A: Operator) -> None:
         self.problem, self.A = problem, A
+        #: What the form has learned on the way, which a checkpoint keeps.
+        self.notes: dict[str, float] = {}
 
     def multiply(self, side: int, X: Panel) -> Panel:
         return self.problem.symmetric_product(X)
@@ -54,6 +57,10 @@ class Symmetric:
         problem, norm = self.problem, np.abs(values).max()
         residuals = misfit + problem.rounding * norm
         return residuals, problem.is_met(values[: problem.k], residuals, norm)
+
+    def may_stop(self, values: Array, step: int) -> bool:
+        """Whether small residuals now mean that these are the leading values."""
+        return step >= self.fewest_steps
 
 
 class Squared(Symmetric):
@@ -103,6 +110,7 @@ def iterate(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
     if saved := problem.recorder.restore(stage):
         step, near, split = (saved.facts[name] for name in ("step", "near", "split"))
         bases, projected = [saved.panels[:split], saved.panels[split:]], saved.matrix
+        form.notes = saved.facts.get("notes", {})
         del saved
     else:
         step, near, projected = 0, 0, np.zeros((width if form.sides == 1 else 0, width))
@@ -119,7 +127,8 @@ def iterate(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
         sizes = early if step < 3 * early.most * form.sides else blocks
         near, full = len(source) - 1, len(target) >= sizes.most
         # Decomposing a large projected matrix can cost more than the step that it might save.
-        due = 20 * len(projected) ** 2 < max(start.shape[0] * width, 1e5) or step % 4 == 0
+        due = 20 * len(projected) ** 2 < max(start.shape[0] * width, 1e5)
+        due = due or step % 4 == 0 or form.judges_every_step
         if min(projected.shape) >= k and (due or full or problem.out_of_passes):
             values, on_target, on_source = form.decompose(projected)
             misfit = np.linalg.norm(coupling @ on_source[:, :k], axis=0)
@@ -128,7 +137,7 @@ def iterate(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
             except TooSteepError as error:
                 (error.start,) = combine_columns(target, on_target[:, :width])
                 raise
-            converged = converged and step >= form.fewest_steps
+            converged = form.may_stop(values, step) and converged
             if converged or problem.out_of_passes:
                 break
         if full:
@@ -142,7 +151,7 @@ def iterate(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
             projected = np.hstack([projected, np.zeros((len(projected), width))])
         else:
             projected = projected.T.copy()
-        facts = {"step": step, "near": near, "split": len(bases[0])}
+        facts = {"step": step, "near": near, "split": len(bases[0]), "notes": form.notes}
         problem.recorder.save(stage, bases[0] + bases[1], projected, **facts)
     del block
     vectors = combine_columns(target, on_target[:, :k])

@@ -11,6 +11,7 @@ from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import gaussian
 from streamsvd.runtime.scheduler import Job
 from streamsvd.solvers.resume import Recorder
+from streamsvd.solvers.starts import Earlier
 from streamsvd.storage.arrays import Panel
 
 
@@ -27,6 +28,7 @@ class Problem:
     job: Job
     recorder: Recorder
     first_pass: int
+    earlier: Earlier | None = None
     history: list[tuple[int, float]] = field(default_factory=list)
 
     @property
