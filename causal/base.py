@@ -1,16 +1,13 @@
 """What a fit of either estimator records and reports."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-import pandas as pd
 from sklearn.base import BaseEstimator
 
 from streamsvd import engine
 from streamsvd.engine import Table
-
-from .reporting import Summary
 
 
 class CausalEstimator(BaseEstimator):  # type: ignore[misc]
@@ -37,10 +34,5 @@ class CausalEstimator(BaseEstimator):  # type: ignore[misc]
     def _rows_used(self) -> str:
         left_out, total = self._rows_left_out(), self.n_rows_ + self.n_rows_dropped_
         reasons = ", ".join(f"{count:,} {why}" for why, count in left_out.items() if count)
-        used = f"Rows used: {total - sum(left_out.values()):,}"
+        used = f"{total - sum(left_out.values()):,}"
         return f"{used} of {total:,} ({reasons})" if reasons else used
-
-    def _summary(self, parts: Iterable[str | pd.DataFrame], most_rows: int) -> Summary:
-        shown = {"index": False, "float_format": "{:.4g}".format, "max_rows": most_rows}
-        lines = [part if isinstance(part, str) else part.to_string(**shown) for part in parts]
-        return Summary("\n".join([*lines, *(f"Warning: {text}" for text in self._warnings)]))

@@ -24,7 +24,7 @@ LAYERS = [
     "solvers metrics datasets",
     "opening engine",
     "cli",
-    "__main__ inference.estimators causal.reporting",
+    "__main__ inference.estimators causal.reporting causal.simultaneous causal.summaries",
     "inference.lowrank causal.base causal.data",
     "inference.pca inference.ranking",
     "inference.graphs inference.completion causal.splines",

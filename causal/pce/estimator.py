@@ -14,7 +14,7 @@ from ..base import CausalEstimator
 from ..data.learners import is_learner
 from ..data.rows import Level, Names, as_names
 from ..data.study import Study
-from ..reporting import Summary
+from ..summaries import Summary
 from . import plots
 from .copulas import Copula
 from .fit import PrincipalEffects, fit_effects
@@ -176,7 +176,10 @@ class LocalPCE(CausalEstimator):
         return self._conclude(table, arms.count, fit.concerns)
 
     def summary(self) -> Summary:
-        """The estimates, what they estimate, and every warning of the fit, as text."""
+        """The estimates, what they estimate, and every warning of the fit.
+
+        It prints as text, is a table in a notebook, and has ``to_frame()``.
+        """
         settings = self._fitted().settings
         target = {
             "localized": "the average effect over a window around each stratum, not at the point",
@@ -190,20 +193,18 @@ class LocalPCE(CausalEstimator):
             shown = shown.join(self.diagnostics_.reason)
         if (self.diagnostics_.failed != "").any():
             shown = shown.join(self.diagnostics_.failed)
-        parts = [
+        title = (
             f"{self.estimand_.capitalize()} principal causal effects of {self.treatment_} on "
-            f"{self.outcome_}, by {self.intermediate_} if treated (m1) and if not (m0)",
-            f"Estimand: {target}",
-            f"Bandwidth: {self.bandwidth_:.4g}",
-            f"Copula (assumed): {', '.join(map(str, settings.copulas))}",
-            f"{self._rows_used()}, of which {self.overlap_.treated.sum():,} treated",
-            f"Intervals: {100 * settings.level:g}%, {errors}",
-            "",
-            self.models_,
-            "",
-            shown,
-        ]
-        return self._summary(parts, most_rows=100)
+            f"{self.outcome_}, by {self.intermediate_} if treated (m1) and if not (m0)"
+        )
+        facts = {
+            "Estimand": target,
+            "Bandwidth": f"{self.bandwidth_:.4g}",
+            "Copula (assumed)": ", ".join(map(str, settings.copulas)),
+            "Rows used": f"{self._rows_used()}, of which {self.overlap_.treated.sum():,} treated",
+            "Intervals": f"{100 * settings.level:g}%, {errors}",
+        }
+        return Summary.of(title, facts, {"Models": self.models_, "Effects": shown}, self._warnings)
 
     def plot_surface(self, copula: Copula | None = None, ax: Any = None) -> Any:
         """Map the estimates over (m0, m1), for one copula (the first by default)."""

@@ -12,7 +12,7 @@ from streamsvd.engine import InputError
 
 from ..data.learners import is_learner
 from ..data.study import StudySettings
-from ..reporting import normal_quantile
+from ..reporting import check_level
 from .copulas import Copula
 
 
@@ -46,7 +46,7 @@ class PCESettings(StudySettings):
             )
         engine.require_choice("nuisances", self.nuisances, ("flexible", "by_arm", "pooled"))
         engine.require_count("n_bootstrap", self.n_bootstrap, 2 if self.n_bootstrap else 0)
-        normal_quantile(self.level)
+        check_level(self.level)
         given = self.propensity_model
         known = isinstance(given, str) or (isinstance(given, float) and 0 < given < 1)
         if not (given is None or known or is_learner(given)):

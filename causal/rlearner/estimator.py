@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +16,11 @@ from ..base import CausalEstimator
 from ..data.rows import Level, Names, as_names, describe_group, show
 from ..data.study import Study
 from ..data.survey import survey
-from ..reporting import Summary, normal_quantile
-from . import plots, queries, saving
+from ..reporting import check_level, once_for_each_cause
+from ..summaries import Summary
+from . import hypotheses, joint, plots, queries, saving, segments, sensitivity, typical
 from .fit import fit_strata
+from .queries import Question
 from .settings import RLearnerSettings, Roles
 from .surface import Effects
 
@@ -28,7 +31,7 @@ class RLearner(CausalEstimator):
     """The effect of dose t against a reference dose, as a function of covariates x.
 
     It assumes that the modifiers and confounders hold every common cause of the treatment and the
-    outcome, and that each dose asked about can occur at each x. Intervals are pointwise.
+    outcome, and that each dose asked about can occur at each x.
 
     `fit` takes four passes, or three if no nuisance is the built-in regression. It holds the
     sample, and sums whose size depends on the bases and not on the number of rows.
@@ -197,14 +200,22 @@ class RLearner(CausalEstimator):
         self.tuning_ = pd.DataFrame(
             [n | f.facts for n, f in zip(names, fits.values(), strict=True)]
         )
-        concerns = [concern for fit in fits.values() for concern in fit.concerns]
-        return self._conclude(table, n_rows, concerns)
+        concerns = {describe_group(roles.strata, key): fit.concerns for key, fit in fits.items()}
+        return self._conclude(table, n_rows, once_for_each_cause(concerns))
 
     def _rows_left_out(self) -> dict[str, int]:
         extreme = int(self.tuning_.extreme_rows.sum())
         return super()._rows_left_out() | {"left out as isolated extremes": extreme}
 
-    def effect(self, x: Any = None, t: Any = None, *, grid: Any = None, level: float = 0.95) -> Any:
+    def effect(
+        self,
+        x: Any = None,
+        t: Any = None,
+        *,
+        grid: Any = None,
+        level: float = 0.95,
+        uniform: bool = False,
+    ) -> Any:
         """Effects with intervals, from the undersmoothed fit, in one pass over `x`.
 
         Parameters
@@ -215,9 +226,13 @@ class RLearner(CausalEstimator):
             One dose for all rows, an array with one for each, or a column's name. By default, the
             treatment's own column.
         grid
-            Doses to evaluate at every row. The result then has the columns ``row`` and ``t`` too.
+            Doses to evaluate at every row. The result then starts with ``row``, the row's
+            modifiers, and ``t``.
         level
             Coverage of the intervals.
+        uniform
+            Whether all the intervals returned cover together at `level`, and not each alone. This
+            takes one more pass.
 
         Returns
         -------
@@ -226,22 +241,119 @@ class RLearner(CausalEstimator):
             ``outside`` marks values beyond the fitted data, which have no estimate, and doses
             that hardly any similar row received.
         """
-        return queries.row_effects(self._fitted(level), x, t, grid, level)
+        return self._estimates(Question(x, t, grid), level, uniform)
+
+    def slope(
+        self,
+        x: Any = None,
+        t: Any = None,
+        *,
+        grid: Any = None,
+        log_dose: bool = False,
+        level: float = 0.95,
+        uniform: bool = False,
+    ) -> Any:
+        """As `effect`, for its derivative in the dose, or with `log_dose` in the dose's logarithm.
+
+        If the outcome is a logarithm, the slope is an elasticity where the dose is one too, and
+        otherwise with `log_dose`.
+        """
+        question = Question(x, t, grid, "log slope" if log_dose else "slope")
+        return self._estimates(question, level, uniform)
+
+    def covariance(self, x: Any = None, t: Any = None, *, grid: Any = None) -> pd.DataFrame:
+        """The covariance of the estimates that `effect` gives, indexed both ways as they are."""
+        return joint.covariance_of_rows(self._fitted(), Question(x, t, grid))
 
     def predict(self, x: Any = None, t: Any = None, *, grid: Any = None) -> Any:
         """As `effect`, but only ``estimate, outside``, from the smoother fit that predicts best."""
-        return queries.row_effects(self._fitted(), x, t, grid, None)
+        return queries.row_predictions(self._fitted(), Question(x, t, grid))
 
     def average_effect(
-        self, x: Any = None, t: Any = None, *, grid: Any = None, by: Names = (), level: float = 0.95
+        self,
+        x: Any = None,
+        t: Any = None,
+        *,
+        grid: Any = None,
+        by: Names = (),
+        sampled: bool = False,
+        level: float = 0.95,
+        uniform: bool = False,
     ) -> pd.DataFrame:
         """The mean of `effect` over the rows of `x`, or over each segment of the columns `by`.
 
-        Standard errors are exact for these rows: they count the fit's error, with its
-        correlations, and treat the rows as fixed. ``rows`` is the number averaged, and
-        ``rows_outside`` the number that `effect` would flag. One pass.
+        Standard errors count the fit's error, with its correlations. They are for these very
+        rows, or with `sampled` for a population that the rows were drawn from. ``rows`` is the
+        number averaged, and ``rows_outside`` the number that `effect` would flag. One pass.
         """
-        return queries.average_effects(self._fitted(level), x, t, grid, as_names(by), level)
+        effects, question = self._fitted(level), Question(x, t, grid)
+        return segments.average_effects(effects, question, as_names(by), level, sampled, uniform)
+
+    def average_slope(
+        self,
+        x: Any = None,
+        t: Any = None,
+        *,
+        grid: Any = None,
+        log_dose: bool = False,
+        by: Names = (),
+        sampled: bool = False,
+        level: float = 0.95,
+        uniform: bool = False,
+    ) -> pd.DataFrame:
+        """As `average_effect`, for `slope`. By default, each row is at its own dose."""
+        effects = self._fitted(level)
+        question = Question(x, t, grid, "log slope" if log_dose else "slope")
+        return segments.average_effects(effects, question, as_names(by), level, sampled, uniform)
+
+    def tests(self) -> pd.DataFrame:
+        """Test that there is no effect, that it is linear in the dose, and that it is one for all.
+
+        Returns
+        -------
+        DataFrame
+            The rows ``"no effect"``, ``"linear"`` and ``"no heterogeneity"``, less any that the
+            fit cannot depart from. ``statistic`` is the largest t among a number of smooth
+            ``contrasts``, and ``p_value`` allows for that number.
+        """
+        return hypotheses.hypothesis_tests(self._fitted())
+
+    def sensitivity(
+        self,
+        x: Any = None,
+        t: Any = None,
+        *,
+        grid: Any = None,
+        strength: float | tuple[float, float] = 0.02,
+        average: bool = False,
+        level: float = 0.95,
+    ) -> Any:
+        """Bounds on effects, if a confounder of a stated strength was left out.
+
+        Parameters
+        ----------
+        x, t, grid, level
+            As for `effect`. With none of the first three, the effects are those of the summary.
+        strength
+            The share of the outcome's remaining variance that the confounder explains, and the
+            same of the treatment's: one number for both, or a pair.
+        average
+            Whether to bound `average_effect`, and not each row's effect.
+
+        Returns
+        -------
+        DataFrame
+            As from `effect`, with ``bias``, the most that such a confounder could move the
+            estimate. ``lower`` and ``upper`` are widened by it. ``robustness`` is the least
+            strength that could explain the whole estimate.
+        """
+        effects, confounder = self._fitted(level), sensitivity.Confounder.of(strength)
+        if average:
+            return sensitivity.average_bounds(effects, Question(x, t, grid), confounder, level)
+        if x is None and t is None and grid is None:
+            bounds = partial(sensitivity.row_bounds, effects, confounder=confounder, level=level)
+            return typical.at_typical_values(effects, bounds)
+        return sensitivity.row_bounds(effects, Question(x, t, grid), confounder, level)
 
     def best_dose(
         self, x: Any = None, *, grid: Any = None, maximize: bool = True, level: float = 0.95
@@ -254,30 +366,38 @@ class RLearner(CausalEstimator):
         return queries.best_doses(self._fitted(level), x, grid, 1 if maximize else -1, level)
 
     def summary(self, level: float = 0.95) -> Summary:
-        """The data, the bases, effects at typical values and the fit's warnings, as text."""
-        effects = self._fitted(level)
-        parts = [
-            f"Effect of {effects.treatment} on {effects.outcome}, against "
-            f"{effects.treatment} = {show(self.reference)} (R-learner, method {self.method!r})",
-            f"Modifiers: {', '.join(effects.columns) or 'none'}",
-            self._rows_used(),
-            "",
-            self.tuning_,
-            "",
-            f"Effects at typical values, with pointwise {100 * level:g}% intervals:",
-            plots.typical_effects(effects, self.reference, level),
-        ]
-        return self._summary(parts, most_rows=60)
+        """The data, the bases, effects at typical values and the fit's warnings.
 
-    def plot_curves(self, x: Any = None, *, level: float = 0.95, ax: Any = None) -> Any:
-        """Plot a dose curve with its band for each row of `x`; by default, for typical rows."""
-        return plots.curves(self._fitted(level), self.reference, x, level, ax)
+        It prints as text, is a table in a notebook, and has ``to_frame()``.
+        """
+        effects = self._fitted(level)
+        title = (
+            f"Effect of {effects.treatment} on {effects.outcome}, against "
+            f"{effects.treatment} = {show(self.reference)} (R-learner, method {self.method!r})"
+        )
+        facts = {"Modifiers": ", ".join(effects.columns) or "none", "Rows used": self._rows_used()}
+        caption = f"Effects at typical values, with pointwise {100 * level:g}% intervals"
+        estimates = partial(queries.row_effects, effects, level=level)
+        tables = {
+            "Tuning": self.tuning_.loc[:, self.tuning_.any()],
+            caption: typical.at_typical_values(effects, estimates),
+        }
+        return Summary.of(title, facts, tables, self._warnings)
+
+    def plot_curves(
+        self, x: Any = None, *, level: float = 0.95, uniform: bool = False, ax: Any = None
+    ) -> Any:
+        """Plot a dose curve with its band for each row of `x`; by default, for typical rows.
+
+        With `uniform`, the bands of all the curves cover together.
+        """
+        return plots.curves(self._fitted(level), x, level, uniform, ax)
 
     def plot_surface(
         self, modifier: str | None = None, at: Mapping[str, Level] | None = None, ax: Any = None
     ) -> Any:
         """Map the predicted effect over the dose and one modifier, holding the others `at`."""
-        return plots.surface(self._fitted(), self.reference, modifier, at or {}, ax)
+        return plots.surface(self._fitted(), modifier, at or {}, ax)
 
     def plot_overlap(
         self, modifier: str | None = None, at: Mapping[str, Level] | None = None, ax: Any = None
@@ -313,8 +433,14 @@ class RLearner(CausalEstimator):
         )
         return parameters
 
+    def _estimates(self, question: Question, level: float, uniform: bool) -> Any:
+        effects = self._fitted(level)
+        if uniform:
+            level = joint.level_of_band(effects, question, level)
+        return queries.row_effects(effects, question, level)
+
     def _fitted(self, level: float = 0.95) -> Effects:
         """The fit, once it is known to exist and `level` to be valid."""
         check_is_fitted(self)
-        normal_quantile(level)
+        check_level(level)
         return self._effects

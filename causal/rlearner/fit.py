@@ -1,6 +1,6 @@
 """The R-learner after its survey: three passes, from strata to fitted surfaces."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,11 +32,11 @@ _PROBE_ROWS, _ROWS_FOR_LINE = 1000, 20_000
 
 @dataclass(frozen=True)
 class StratumFit:
-    """A surface, its row of `RLearner.tuning_`, and what to warn about."""
+    """A surface, its row of `RLearner.tuning_`, and what to warn about, by its cause."""
 
     surface: Surface
     facts: dict[str, Any]
-    concerns: list[Warning]
+    concerns: dict[str, Warning]
 
 
 def fit_strata(
@@ -170,6 +170,7 @@ def _finish(settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: 
         covariance=covariance,
         chosen_basis=chosen.basis,
         chosen_coefficients=chosen.coefficients,
+        exposure=fit.exposure,
     )
     shift = _shift(surface, stratum.probe, fit, sums["shift"]) if adjustment.check else np.nan
     used = int(stratum.support.counts[-1].sum())
@@ -185,12 +186,13 @@ def _finish(settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: 
         "hidden_terms": len(hidden.terms) if hidden else 0,
         "nuisance_shift": shift,
     }
-    return StratumFit(surface, facts, list(_concerns(stratum, tuning, surface, shift)))
+    return StratumFit(surface, facts, _concerns(stratum, tuning, surface, shift))
 
 
 def _concerns(
     stratum: Stratum, tuning: Tuning, surface: Surface, shift: float
-) -> Iterator[Warning]:
+) -> dict[str, Warning]:
+    found: dict[str, Warning] = {}
     label, choice, nuisances = (
         stratum.label,
         stratum.adjustment.choice,
@@ -198,41 +200,42 @@ def _concerns(
     )
     if extreme := stratum.count - int(stratum.support.counts[-1].sum()):
         names = " or ".join(repr(column.name) for column in stratum.trimmed)
-        yield OverlapWarning(
+        found["extremes"] = OverlapWarning(
             f"{extreme:,} of {stratum.count:,} rows{label} are left out, as their {names} lies "
             "far from that of all the others. To keep them, cap such values or take logarithms."
         )
     if tuning.short:
-        yield BiasWarning(
+        found["basis"] = BiasWarning(
             f"The effect{label} needs about the finest basis that fits, so it could not be fully "
             "undersmoothed. Use fewer modifiers, or set n_intervals."
         )
     if shift > 1:
-        yield BiasWarning(
+        found["shift"] = BiasWarning(
             f"Estimates{label} move by {shift:.1f} standard errors under poorer nuisance models, "
             "so the present ones may bias them too. Raise nuisance_intervals, or for learners "
             "sample_size, and see whether the estimates settle."
         )
     supplied = nuisances.outcome_model or nuisances.treatment_model
     if choice and choice.missed and not supplied:
-        yield BiasWarning(
+        found["missed"] = BiasWarning(
             f"The built-in regression{label} misses a pattern in {choice.missed} that the "
             "outcome and the treatment share, which may bias the effect. Let it grow "
             "(nuisance_intervals, nuisance_interactions), add a column for it, or use learners."
         )
     if choice and choice.doubt > _MOST_DOUBT and not supplied:
-        yield BiasWarning(
+        found["unsure"] = BiasWarning(
             f"The fit{label} is unsure: the outcome and the treatment share a pattern in the "
             "covariates that is too sharp or too intricate to learn fully from these rows, so "
             "intervals may be off centre. If you know the rule behind it, add a column for it."
         )
     at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
     if max(at_reference, anywhere) > _THIN_SHARE:
-        yield OverlapWarning(
+        found["overlap"] = OverlapWarning(
             f"Overlap is poor{label}: {at_reference:.0%} of rows have hardly any similar row near "
             f"the reference dose, and {anywhere:.0%} near a random dose. Effects there are "
             "extrapolated, and flagged as outside; see plot_overlap()."
         )
+    return found
 
 
 def _intervals(solution: SieveFit) -> str:

@@ -1,6 +1,5 @@
-"""Plots of a fitted `RLearner`, and the typical rows that they and its summary show."""
+"""Plots of a fitted `RLearner`."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,83 +7,83 @@ import numpy as np
 import pandas as pd
 
 from streamsvd import engine
-from streamsvd.engine import InputError
+from streamsvd.engine import Array, InputError
 
 from ..data.rows import Level, describe_group
-from ..reporting import OverlapWarning, draw_surface
-from .queries import as_frame, row_effects
+from ..reporting import draw_surface, fit_view
+from .joint import level_of_band
+from .queries import Question, as_frame, row_effects, row_predictions, without_overlap_warnings
 from .support import Extent
 from .surface import Effects, Surface
+from .typical import MOST_CURVES, typical_rows
 
-_MOST_CURVES = 10
-
-
-def typical_rows(effects: Effects) -> pd.DataFrame:
-    """Each stratum at its medians; with one stratum, the first modifier low, middling and high."""
-    rows = []
-    for key, fitted in effects.surfaces.items():
-        extents = fitted.support.modifiers
-        row = dict(zip(effects.strata, key, strict=True)) | {x.name: x.typical[0] for x in extents}
-        varied = extents[0].typical[:3] if extents and len(effects.surfaces) == 1 else ()
-        rows += [row | {extents[0].name: value} for value in sorted(varied)] or [row]
-    return pd.DataFrame(rows, index=range(len(rows)))
+_LEGEND_INSIDE = 4
 
 
-def typical_effects(effects: Effects, reference: Level, level: float) -> pd.DataFrame:
-    doses = [dose for dose in effects.dose_grid if dose != reference]
-    if len(doses) > 12:
-        doses = sorted(_largest(effects, {})[1].support.dose.typical[:3])
-        doses = [dose for dose in doses if dose != reference] or effects.dose_grid[50:51]
-    rows = typical_rows(effects)
-    found = _quietly(effects, rows, doses, level).rename(columns={"t": effects.treatment})
-    shown = rows.iloc[np.repeat(rows.index, len(doses))].reset_index(drop=True)
-    return pd.concat([shown, found.drop(columns="row")], axis=1)
-
-
-def curves(effects: Effects, reference: Level, x: Any, level: float, ax: Any) -> Any:
-    rows = typical_rows(effects).head(_MOST_CURVES) if x is None else as_frame(x)
-    if not isinstance(rows, pd.DataFrame) or len(rows) > _MOST_CURVES:
-        raise InputError(f"Give a DataFrame or dict of at most {_MOST_CURVES} rows, one a curve.")
+def curves(effects: Effects, x: Any, level: float, uniform: bool, ax: Any) -> Any:
+    """What is extrapolated, or far less sure than the rest, is dotted and sets no limit."""
+    rows = as_frame(x)
+    if x is None:
+        rows = pd.concat(typical_rows(effects).values(), ignore_index=True)
+    elif not isinstance(rows, pd.DataFrame) or len(rows) > MOST_CURVES:
+        raise InputError(f"Give a DataFrame or dict of at most {MOST_CURVES} rows, one a curve.")
     grid, extent = effects.dose_grid, _largest(effects, {})[1].support.dose
-    found, ax = _quietly(effects, rows, grid, level), engine.axes_or_new(ax)
+    if extent.bins.degree == 2:  # a band closes at the reference
+        grid = sorted({*grid, effects.reference})
+    question = Question(rows if rows.shape[1] else rows.assign(row=0.0), None, grid)
+    with without_overlap_warnings():
+        each = level_of_band(effects, question, level) if uniform else level
+        found = row_effects(effects, question, each)
     atoms = {atom for fit in effects.surfaces.values() for atom in fit.support.dose.bins.atoms}
     apart = np.array([extent.bins.degree < 2 or dose in atoms for dose in grid])
+    ax = engine.axes_or_new(ax, figsize=(6.4 + 2 * (len(rows) > _LEGEND_INSIDE), 4.8))
     along = _positions(extent, grid, ax.xaxis)
     ax.axhline(0, color="0.3", linewidth=0.8)
-    for row, curve in found.groupby("row"):
-        label = _listed({name: rows[name].iloc[row] for name in effects.columns})
-        style: dict[str, Any] = {"color": f"C{row}", "label": label}
+    found["sure"] = _is_sure(found)
+    varying = [name for name in effects.columns if len(rows) == 1 or rows[name].nunique() > 1]
+    for (row, curve), color in zip(found.groupby("row"), _colors(len(rows)), strict=True):
+        label = _listed({name: rows[name].iloc[row] for name in varying})
+        style: dict[str, Any] = {"color": color, "label": label}
         if not apart.all():
             smooth, t = curve[~apart], along[~apart]
-            solid = smooth.mask(smooth.outside, axis=0)
+            solid = smooth[["estimate", "lower", "upper"]].where(smooth.sure, axis=0)
             ax.plot(t, solid.estimate, **style)
-            ax.plot(t, smooth.estimate, color=style["color"], linestyle=":")
-            ax.fill_between(t, solid.lower, solid.upper, color=style["color"], alpha=0.2, lw=0)
+            ax.plot(t, smooth.estimate.where(_near(smooth.sure)), color=color, linestyle=":")
+            ax.fill_between(t, solid.lower, solid.upper, color=color, alpha=0.2, lw=0)
             del style["label"]
         if apart.any():
             points, nudge = curve[apart], 0.01 * np.ptp(along) * (row - (len(rows) - 1) / 2)
             reach = points.upper - points.estimate
             ax.errorbar(along[apart] + nudge, points.estimate, reach, fmt="o", capsize=2, **style)
-    ax.set_ylabel(engine.literal(f"{_label(effects, reference)}, {100 * level:g}% interval"))
-    if effects.columns:
+    fit_view(ax, found[found.sure])
+    kind = "uniform band" if uniform else "interval"
+    ax.set_ylabel(engine.literal(f"{_label(effects)}, {100 * level:g}% {kind}"))
+    ax.set_title(
+        _listed({name: rows[name].iloc[0] for name in effects.columns if name not in varying}),
+        wrap=True,
+    )
+    if len(rows) > _LEGEND_INSIDE and varying:
+        columns = 1 + (len(rows) - 1) // MOST_CURVES
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", ncols=columns)
+    elif varying:
         ax.legend()
     return ax
 
 
-def surface(
-    effects: Effects, reference: Level, modifier: str | None, at: Mapping[str, Level], ax: Any
-) -> Any:
+def surface(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax: Any) -> Any:
     stratum, fitted = _largest(effects, at)
     if not fitted.support.modifiers:
         raise InputError("A surface needs a modifier that is not a stratum. Use plot_curves().")
     across, along = _extent(fitted, modifier), fitted.support.dose
     held = {x.name: x.typical[0] for x in fitted.support.modifiers} | stratum
     held = {name: value for name, value in (held | dict(at)).items() if name != across.name}
-    found = _quietly(effects, pd.DataFrame(held | {across.name: across.grid}), along.grid, None)
+    rows = pd.DataFrame(held | {across.name: across.grid})
+    with without_overlap_warnings():
+        found = row_predictions(effects, Question(rows, None, along.grid))
     values = found.estimate.mask(found.outside).to_numpy().reshape(len(across.grid), -1)
     ax = engine.axes_or_new(ax)
     x, y = _positions(along, along.grid, ax.xaxis), _positions(across, across.grid, ax.yaxis)
-    draw_surface(ax, x, y, values, _label(effects, reference))
+    draw_surface(ax, x, y, values, _label(effects))
     ax.set_title(_listed(held))
     return ax
 
@@ -112,12 +111,25 @@ def overlap(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax:
     return ax
 
 
-def _quietly(effects: Effects, rows: pd.DataFrame, grid: Any, level: float | None) -> Any:
-    with warnings.catch_warnings():  # the flags are shown instead
-        warnings.simplefilter("ignore", OverlapWarning)
-        return row_effects(
-            effects, rows if rows.shape[1] else rows.assign(row=0.0), None, grid, level
-        )
+def _is_sure(found: pd.DataFrame) -> pd.Series:
+    """Inside the data, with an error that would not dwarf the estimates and the usual error."""
+    inside = found[~found.outside & (found.se > 0)]
+    usual = inside.se.median()
+    extent = inside.estimate[inside.se <= usual].abs().max()
+    return ~found.outside & ~(found.se > max(5 * usual, extent / 3))
+
+
+def _near(sure: pd.Series) -> Array:
+    """Within a few steps of a sure dose, or anywhere on a curve that has none."""
+    near = sure.rolling(11, center=True, min_periods=1).max() > 0
+    return np.asarray(near | (not sure.any()))
+
+
+def _colors(count: int) -> list[Any]:
+    """The usual ten, and then their pale companions."""
+    from matplotlib import colormaps
+
+    return [f"C{n}" if n < 10 else colormaps["tab20"]((2 * n + n // 10) % 20) for n in range(count)]
 
 
 def _largest(effects: Effects, at: Mapping[str, Level]) -> tuple[dict[str, Level], Surface]:
@@ -144,6 +156,8 @@ def _positions(extent: Extent, values: Any, axis: Any) -> Any:
     """Where `values` go on a Matplotlib axis, which gets its label and any category names."""
     axis.set_label_text(engine.literal(extent.name))
     if extent.bins.degree:
+        if extent.bins.size == 2:
+            axis.set_ticks(extent.bins.knots)
         return np.array(values)
     axis.set_ticks(range(len(values)), [engine.literal(_short(value)) for value in values])
     return np.arange(len(values))
@@ -171,5 +185,5 @@ def _listed(values: Mapping[str, Any]) -> str:
     return engine.literal(", ".join(f"{name} = {_short(value)}" for name, value in values.items()))
 
 
-def _label(effects: Effects, reference: Level) -> str:
-    return f"effect on {effects.outcome} against {_short(reference)}"
+def _label(effects: Effects) -> str:
+    return f"effect on {effects.outcome} against {_short(effects.reference)}"

@@ -1,30 +1,52 @@
 """Questions put to fitted effects, answered in one pass over a table of modifiers."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import dask
 import numpy as np
 import pandas as pd
 
 from streamsvd import engine
 from streamsvd.engine import Array, InputError, Table
 
-from ..data.rows import Batch, Block, Key
-from ..reporting import OverlapWarning, intervals, standard_errors
-from ..splines.sparse_rows import SparseRows
-from .surface import NO_ESTIMATE, Effects, Surface, as_column
+from ..data.rows import Batch, Block
+from ..reporting import OverlapWarning, intervals
+from .surface import NO_ESTIMATE, Effects, Measure, Surface, as_column
 
-_MOST_SEGMENTS = 10_000
+Columns = dict[str, Any]
+
+# Rows whose dense weights on the coefficients are held at once.
+DENSE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Question:
+    """Rows and doses as the user gave them to `RLearner.effect`, and what is asked about them."""
+
+    x: Any
+    t: Any
+    grid: Any
+    measure: Measure = "effect"
+
+    @property
+    def listed_doses(self) -> Any:
+        """The grid. Where there are no rows, several doses given as `t` are one too."""
+        is_grid = self.x is None and self.grid is None and np.ndim(self.t) == 1
+        return self.t if is_grid else self.grid
 
 
 @dataclass(frozen=True)
 class Query:
-    """A table, and the doses to ask about: `grid` for every row, or one from `column` or `each`."""
+    """Checked doses to ask about: `grid` for every row, or one from `column` or `each`."""
 
     effects: Effects
     columns: list[str]
+    measure: Measure
     grid: Any = None
     column: str | None = None
     each: Any = None
@@ -33,7 +55,7 @@ class Query:
     def n_doses(self) -> int:
         return 1 if self.grid is None else len(self.grid)
 
-    def doses(self, rows: Batch, position: int) -> Batch:
+    def doses(self, rows: Batch, position: int | Array) -> Batch:
         if self.column is not None:
             values = rows[self.column]
         elif self.each is not None:
@@ -43,10 +65,17 @@ class Query:
         return Batch(rows.index, {self.effects.treatment: values})
 
 
-def _open_query(
-    effects: Effects, x: Any, t: Any, grid: Any, extra: Sequence[str] = ()
+def open_query(
+    effects: Effects, question: Question, extra: Sequence[str] = ()
 ) -> tuple[Table, Query]:
-    """Check a table of modifiers, and doses given as for `RLearner.effect`."""
+    """Check the question. The query reads the `extra` columns too."""
+    x, t, grid, measure = question.x, question.t, question.listed_doses, question.measure
+    if grid is not question.grid:
+        t = None
+    if measure != "effect" and any(fit.basis.dose.degree == 0 for fit in effects.surfaces.values()):
+        raise InputError(
+            f"The treatment {effects.treatment!r} is categorical, so it has no slope. Use effect()."
+        )
     if x is None:
         if effects.columns:
             raise InputError(f"The effect depends on {', '.join(effects.columns)}: pass a table.")
@@ -74,50 +103,42 @@ def _open_query(
             )
     columns = list(dict.fromkeys([*wanted, *extra])) or [table.columns[0]]
     if is_column:
-        return table, Query(effects, columns, column=t)
+        return table, Query(effects, columns, measure, column=t)
     given = np.atleast_1d(t if grid is None else grid)
     if given.ndim > 1 or not given.size or (given.dtype.kind in "OUT") != (kind == "text"):
         raise InputError(f"The doses must be a flat list of values of {treatment!r} ({kind}).")
     if grid is not None or np.ndim(t) == 0:
-        return table, Query(effects, columns, grid=as_column(given))
+        return table, Query(effects, columns, measure, grid=as_column(given))
     if len(given) != table.shape[0]:
         raise InputError(
             f"t has {len(given):,} doses for {table.shape[0]:,} rows. "
             "For every dose at every row, pass them as grid."
         )
-    return table, Query(effects, columns, each=as_column(given))
+    return table, Query(effects, columns, measure, each=as_column(given))
 
 
 @engine.job("effect")
-def row_effects(effects: Effects, x: Any, t: Any, grid: Any, level: float | None) -> Any:
-    """Intervals at `level`, or with None the predicting fit's estimates alone."""
-    if x is None and np.ndim(t) == 1 and grid is None:
-        t, grid = None, t
-    table, query = _open_query(effects, x, t, grid)
-    count, with_doses, with_rows = query.n_doses, grid is not None, x is not None
+def row_effects(effects: Effects, question: Question, level: float) -> Any:
+    """Each estimate with its interval at `level`."""
 
-    def answer(surface: Surface, rows: Batch) -> Array:
-        doses = (query.doses(rows, position) for position in range(count))
-        return np.hstack([surface.evaluate(rows, dose, level is None) for dose in doses])
+    def answer(surface: Surface, rows: Batch, doses: Batch) -> Array:
+        return surface.evaluate(rows, doses, question.measure)
 
-    def frame(values: Array, start: int) -> pd.DataFrame:
-        estimate, se, outside = values.reshape(-1, 3).T
-        columns: dict[str, Any] = {}
-        if with_doses and with_rows:
-            columns["row"] = np.repeat(np.arange(start, start + len(values)), count)
-        if with_doses:
-            columns["t"] = np.tile(np.asarray(query.grid), len(values))
-        columns |= {"estimate": estimate} if level is None else intervals(estimate, se, level)
-        index = pd.RangeIndex(start * count, (start + len(values)) * count)
-        return pd.DataFrame(columns | {"outside": outside > 0}, index=index)
+    return for_each_row(effects, question, answer, NO_ESTIMATE, partial(_with_intervals, level))
 
-    result = _tall_frame(table, query, answer, NO_ESTIMATE * count, frame)
-    return result if with_doses else _indexed_like(x, result)
+
+@engine.job("predict")
+def row_predictions(effects: Effects, question: Question) -> Any:
+    def columns(values: Array) -> Columns:
+        return {"estimate": values[:, 0], "outside": values[:, 2] > 0}
+
+    return for_each_row(effects, question, Surface.predict, NO_ESTIMATE, columns)
 
 
 @engine.job("best_dose")
 def best_doses(effects: Effects, x: Any, grid: Any, sign: float, level: float) -> Any:
-    table, query = _open_query(effects, x, None, effects.dose_grid if grid is None else grid)
+    question = Question(x, None, effects.dose_grid if grid is None else grid)
+    table, query = open_query(effects, question)
     candidates, no_dose = pd.Series(np.asarray(query.grid)), (*NO_ESTIMATE, -1.0)
 
     def answer(surface: Surface, rows: Batch) -> Array:
@@ -126,63 +147,66 @@ def best_doses(effects: Effects, x: Any, grid: Any, sign: float, level: float) -
         return np.where(best[:, None] >= 0, np.column_stack([found, best]), no_dose)
 
     def frame(values: Array, start: int) -> pd.DataFrame:
-        columns = {"t": candidates.reindex(values[:, 3].astype(int)).to_numpy()}
-        columns |= intervals(values[:, 0], values[:, 1], level) | {"outside": values[:, 2] > 0}
-        return pd.DataFrame(columns, index=pd.RangeIndex(start, start + len(values)))
+        columns = {"t": candidates.reindex(values[:, -1].astype(int)).to_numpy()}
+        index = pd.RangeIndex(start, start + len(values))
+        return pd.DataFrame(columns | _with_intervals(level, values), index=index)
 
-    return _indexed_like(x, _tall_frame(table, query, answer, no_dose, frame))
+    return _indexed_like(x, _tall_frame(table, query, answer, no_dose, frame, len(no_dose)))
 
 
-@engine.job("average")
-def average_effects(
-    effects: Effects, x: Any, t: Any, grid: Any, by: list[str], level: float
-) -> pd.DataFrame:
-    """The average is linear in the coefficients, so its variance is one quadratic form."""
-    table, query = _open_query(effects, x, t, grid, by)
-    visit = partial(_segment_sums, query, by)
-    segments = table.fold_rows(
-        "average",
-        visit,
-        query.columns,
-        lambda a, b: _check_segments(engine.add_up(a, b)),
-        row_bytes=200,
-    )
-    records = []
-    for segment in sorted(segments, key=lambda key: [(part is None, part) for part in key]):
-        sums = segments[segment]
-        total, variance, used, outside = np.zeros((4, query.n_doses))
-        n_rows = sums.pop("rows")
-        for key, part in sums.items():
-            surface = effects.surfaces[key]
-            covered: Any = True
-            if query.grid is None:
-                weights = part["basis"].reshape(1, -1)
-            else:
-                doses = surface.doses(query.grid)
-                covered = surface.support.dose.contains(doses)
-                contrasts = np.zeros((query.n_doses, surface.basis.shape[1]))
-                contrasts[covered] = surface.contrasts(doses.where(covered), surface.basis).dense()
-                weights = np.kron(part["basis"].T, contrasts)
-            total += weights @ surface.coefficients.ravel()
-            variance += np.einsum("ij,ij->i", weights @ surface.covariance, weights)
-            used += part["used"] * covered
-            outside += part["thin"] * covered
-        with np.errstate(invalid="ignore"):
-            found = intervals(total / used, standard_errors(variance) / used, level)
-        labels = dict(zip(by, segment, strict=True))
-        labels |= {} if query.grid is None else {"t": np.asarray(query.grid)}
-        counts = {"rows": used.astype(int), "rows_outside": (outside + n_rows - used).astype(int)}
-        if clash := set(by) & {*found, *counts, "t"}:
-            raise InputError(f"The result has its own column {clash.pop()!r}. Rename that one.")
-        records.append(pd.DataFrame(labels | found | counts))
-    result = pd.concat(records, ignore_index=True)
-    if outside_rows := int(result.rows_outside.sum()):
-        engine.warn(
-            f"{outside_rows:,} effects in these averages are outside the data (see rows_outside). "
-            "Those beyond its range are left out; those in poor overlap are extrapolated.",
-            OverlapWarning,
-        )
-    return result
+def for_each_row(
+    effects: Effects,
+    question: Question,
+    answer: Callable[[Surface, Batch, Batch], Array],
+    blank: Sequence[float],
+    columns: Callable[[Array], Columns],
+) -> Any:
+    """A frame of the `columns` that the `answer` gives, for each row at each of its doses.
+
+    With a grid, they follow the row's number, its modifiers and the dose.
+    """
+    table, query = open_query(effects, question)
+    count, with_doses = query.n_doses, question.listed_doses is not None
+    carried = effects.columns if with_doses else []
+
+    def answers(surface: Surface, rows: Batch) -> Array:
+        return np.hstack([answer(surface, rows, query.doses(rows, at)) for at in range(count)])
+
+    def frame(values: Array, start: int) -> pd.DataFrame:
+        stop, found = start + len(values), columns(values.reshape(-1, len(blank)))
+        labels: Columns = {}
+        if with_doses and question.x is not None:
+            labels["row"] = np.repeat(np.arange(start, stop), count)
+        if carried:
+            given = table[carried][start:stop].to_frame()
+            names = names_beside(carried, ["row", "t", *found])
+            labels |= {new: given[name].array.repeat(count) for name, new in names.items()}
+        if with_doses:
+            labels["t"] = np.tile(np.asarray(query.grid), len(values))
+        return pd.DataFrame(labels | found, index=pd.RangeIndex(start * count, stop * count))
+
+    cells = (len(blank) + len(carried)) * count
+    result = _tall_frame(table, query, answers, [*blank] * count, frame, cells)
+    return result if with_doses else _indexed_like(question.x, result)
+
+
+@contextmanager
+def without_overlap_warnings() -> Iterator[None]:
+    """For a summary or a plot, which shows the flags instead."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", OverlapWarning)
+        yield
+
+
+def names_beside(names: Sequence[str], taken: Iterable[str]) -> dict[str, str]:
+    """What to call the user's columns in a result: one whose name is `taken` gains ``_``."""
+    renamed, reserved = {}, set(taken)
+    for name in names:
+        new = name
+        while new in reserved or (new != name and new in names):
+            new += "_"
+        renamed[name] = new
+    return renamed
 
 
 def as_frame(x: Any) -> Any:
@@ -192,16 +216,23 @@ def as_frame(x: Any) -> Any:
     return pd.DataFrame([x] if all(np.ndim(values) == 0 for values in x.values()) else x)
 
 
+def _with_intervals(level: float, values: Array) -> Columns:
+    estimate, se, outside, degrees_of_freedom = values.T[:4]
+    return intervals(estimate, se, level, degrees_of_freedom) | {"outside": outside > 0}
+
+
 def _tall_frame(
     table: Table,
     query: Query,
     answer: Callable[[Surface, Batch], Array],
     blank: Sequence[float],
     frame: Callable[[Array, int], pd.DataFrame],
+    cells: int,
 ) -> Any:
     """The `answer` for each row, or `blank` outside the fitted strata.
 
-    A pandas frame if it fits the memory limit, and otherwise a Dask frame over scratch.
+    A pandas frame if it fits the memory limit, and otherwise a Dask frame over scratch. Each row of
+    the table takes about `cells` numbers in it.
     """
 
     def visit(block: Block, start: int) -> Array:
@@ -212,16 +243,19 @@ def _tall_frame(
         return out
 
     width = len(blank)
-    panel = table.map_rows("effect", visit, query.columns, width, 48 * query.n_doses + 200)
-    if 48 * width * table.shape[0] > engine.current_plan().result_bytes:
+    panel = table.map_rows(
+        "effect", visit, query.columns, width, 16 * max(width, query.n_doses) + 200
+    )
+    if 36 * cells * table.shape[0] > engine.current_plan().result_bytes:
         import dask.dataframe as dd
 
-        step = max(1_000_000 // width, 1)
-        return dd.from_map(
-            engine.Lent(lambda at: frame(panel.read(at, min(at + step, panel.shape[0])), at)),
-            range(0, panel.shape[0], step),
-            meta=frame(panel.read(0, 1), 0).iloc[:0],
-        )
+        step = max(1_000_000 // cells, 1)
+        with dask.config.set({"dataframe.convert-string": False}):  # the types stay pandas's
+            return dd.from_map(
+                engine.Lent(lambda at: frame(panel.read(at, min(at + step, panel.shape[0])), at)),
+                range(0, panel.shape[0], step),
+                meta=frame(panel.read(0, 1), 0).iloc[:0],
+            )
     result = frame(panel.read(0, panel.shape[0]), 0)
     if outside := int(result.outside.sum()):
         engine.warn(
@@ -236,34 +270,3 @@ def _tall_frame(
 def _indexed_like(x: Any, result: Any) -> Any:
     in_memory = isinstance(x, pd.DataFrame) and isinstance(result, pd.DataFrame)
     return result.set_axis(x.index) if in_memory else result
-
-
-def _segment_sums(query: Query, by: list[str], block: Block, start: int) -> dict[Any, Any]:
-    """For each segment and stratum: the sum of b(x), times the dose's contrast if that varies."""
-    segments: dict[Key, Any] = {}
-    for segment, members in Batch.of(block, start).grouped(by):
-        sums: dict[Any, Any] = {"rows": len(members)}
-        for key, surface, tile in query.effects.split(members):
-            tile = tile.where(surface.support.covers(tile))
-            dose, basis = surface.support.dose, surface.basis
-            if query.grid is None:
-                tile = tile.where(dose.contains(query.doses(tile, 0)))
-                doses = query.doses(tile, 0)
-                right = surface.contrasts(doses, basis)
-                thin = surface.thin(tile)[np.arange(len(tile)), dose.bin_of(doses)].sum()
-            else:
-                doses, right = surface.doses(query.grid), SparseRows.of(np.ones((1, len(tile))))
-                thin, covered = np.zeros(query.n_doses), dose.contains(doses)
-                thin[covered] = surface.thin(tile).sum(axis=0)[dose.bin_of(doses.where(covered))]
-            total = np.zeros((basis.shape[0], right.size))
-            basis.modifiers(tile).add_cross(right, total)
-            sums = engine.add_up(sums, {key: {"basis": total, "used": len(tile), "thin": thin}})
-        segments[segment] = sums
-        _check_segments(segments)
-    return segments
-
-
-def _check_segments(segments: dict[Any, Any]) -> dict[Any, Any]:
-    if len(segments) > _MOST_SEGMENTS:
-        raise InputError(f"`by` gives more than {_MOST_SEGMENTS:,} segments. Bin its columns.")
-    return segments

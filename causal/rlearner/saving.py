@@ -16,6 +16,7 @@ _SURFACE_KEYS = (
     "chosen_coefficients",
     "degrees_of_freedom",
     "influences",
+    "exposure",
 )
 FORMAT = RecordFormat(
     "r-learner",

@@ -23,12 +23,14 @@ class SieveFit:
     """Coefficients of shape `basis.shape`, and the bread of their sandwich.
 
     `unidentified` scales the bread into the variance that the numerical ridge would otherwise hide.
+    `Surface` describes `exposure`.
     """
 
     basis: EffectBasis
     coefficients: Array
     bread: Array
     unidentified: Array
+    exposure: Array
 
     def covariance(self, filling: Array) -> Array:
         return np.asarray(self.bread @ (filling + np.diag(self.unidentified)) @ self.bread)
@@ -109,7 +111,8 @@ class Loss:
         solved = cho_solve(factor, cross)
         noise = max(self.gram[-1, -1] - solved @ cross, 0) / self.count
         bread = cho_solve(factor, np.eye(len(gram), order="F"), overwrite_b=True)
-        return SieveFit(basis, solved.reshape(basis.shape), bread, noise * ridge)
+        exposure = noise * self.count * bread
+        return SieveFit(basis, solved.reshape(basis.shape), bread, noise * ridge, exposure)
 
     def _whole(self, rung: Rung) -> tuple[Array, Array, Array, Array]:
         """R, c and Q with psi's first function restored, and the matrix that restores it."""
@@ -143,7 +146,10 @@ class Loss:
         if as_published:
             inverses[: basis.shape[0]] = 0
         bread = (vectors * inverses) @ vectors.T
-        return SieveFit(basis, solved.reshape(basis.shape), bread, np.zeros(basis.size))
+        gram, cross = self._on(rung)
+        loss = max(self.gram[-1, -1] - solved @ (2 * cross - gram @ solved), 0)
+        exposure = loss * bread @ gram @ bread
+        return SieveFit(basis, solved.reshape(basis.shape), bread, np.zeros(basis.size), exposure)
 
 
 def _ridge(gram: Array) -> Array:

@@ -1,22 +1,28 @@
 """A fitted effect surface: all that predictions need, without the data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from streamsvd.engine import Array
+from streamsvd import engine
+from streamsvd.engine import Array, InputError
 
 from ..data.rows import Batch, Key, Level
 from ..reporting import standard_errors
-from ..splines.bases import EffectBasis
+from ..simultaneous import normal_draws
+from ..splines.bases import Axis, EffectBasis
 from ..splines.sparse_rows import SparseRows
 from .support import Support
 
-# The estimate, the standard error and the outside flag beyond the fitted data.
-NO_ESTIMATE = (np.nan, np.nan, 1.0)
+# What is asked at a dose: the effect against the reference, or its derivative in t or in log t.
+Measure = Literal["effect", "slope", "log slope"]
+# The estimate, the standard error, the outside flag and the degrees of freedom beyond the data.
+NO_ESTIMATE = (np.nan, np.nan, 1.0, np.inf)
+# A product of dense matrices takes about this many terms in the time that a gather takes one.
+_DENSE_GAIN = 10
 
 
 def as_column(values: Any) -> Any:
@@ -33,7 +39,10 @@ class Surface:
 
     Critical values are Student's on `degrees_of_freedom`, which is None without clusters. Where
     clusters may span strata, `influences` has each group of clusters' part in the coefficients'
-    error, shaped (groups, coefficients): see `Effects.covariance_between`.
+    error, shaped (groups, coefficients): see `Effects.covariance_of`.
+
+    `exposure` is the residual sum of squares times the inverse Gram matrix of the loss, which
+    bounds what an omitted variable can do to the coefficients. Release 0.1.0 did not save it.
     """
 
     reference: Level
@@ -45,6 +54,7 @@ class Surface:
     chosen_coefficients: Array
     degrees_of_freedom: int | None = None
     influences: Array | None = None
+    exposure: Array | None = None
 
     def doses(self, values: Sequence[Level] | Array) -> Batch:
         return Batch(np.arange(len(values)), {self.basis.dose.name: as_column(values)})
@@ -53,26 +63,76 @@ class Surface:
         """psi(t) - psi(t0), without the first function."""
         return basis.dose(doses).less(basis.dose(self.doses([self.reference]))).without_first()
 
-    def evaluate(self, rows: Batch, doses: Batch, chosen: bool = False) -> Array:
-        """Estimate, standard error and the outside flag of each row at its own dose."""
+    def along(self, doses: Batch, measure: Measure) -> SparseRows:
+        """What multiplies b(x) in the `measure`, at doses that it `answers`."""
+        if measure == "effect":
+            return self.contrasts(doses, self.basis)
+        values = doses[self.basis.dose.name]
+        slopes = _derivatives(self.basis.dose, values)
+        if measure == "log slope":
+            slopes.value[...] *= values
+        return slopes.without_first()
+
+    def answers(self, doses: Batch, measure: Measure) -> Array:
+        """Whether the data cover each dose. A value that stands apart has no slope."""
+        dose = self.support.dose
+        if measure == "effect":
+            return dose.contains(doses)
+        values = doses[dose.name]
+        inside = (values >= dose.limits[0]) & (values <= dose.limits[1])
+        return np.asarray(inside & (values > 0) if measure == "log slope" else inside)
+
+    def evaluate(self, rows: Batch, doses: Batch, measure: Measure = "effect") -> Array:
+        """The four columns of `NO_ESTIMATE`, for each row at its own dose."""
         out = np.tile(NO_ESTIMATE, (len(rows), 1))
-        inside = self.support.covers(rows) & self.support.dose.contains(doses)
-        rows, doses = rows.where(inside), doses.where(inside)
-        basis = self.chosen_basis if chosen else self.basis
-        design = basis.modifiers(rows).kronecker(self.contrasts(doses, basis))
-        coefficients = self.chosen_coefficients if chosen else self.coefficients
-        out[inside, 0] = design.times(coefficients.reshape(-1, 1))[:, 0]
-        if not chosen:
-            out[inside, 1] = standard_errors(design.quadratic_forms(self.covariance))
-        out[inside, 2] = self.thin(rows)[np.arange(len(rows)), self.support.dose.bin_of(doses)]
-        # At the reference the effect is zero by definition, not by cancellation.
-        out[np.flatnonzero(inside)[doses.codes(basis.dose.name, [self.reference]) == 0], :2] = 0
+        inside, rows, doses = self._inside(rows, doses, measure)
+        across, along = self.basis.modifiers(rows), self.along(doses, measure)
+        out[inside, 0] = _bilinear(across, self.coefficients, along)
+        out[inside, 1] = standard_errors(_quadratic_forms(across, along, self.covariance))
+        out[inside, 2] = self.thin_at(rows, doses, measure)
+        out[:, 3] = self.degrees_of_freedom or np.inf
+        if measure == "effect":  # zero by definition, not by cancellation
+            at_reference = doses.codes(self.basis.dose.name, [self.reference]) == 0
+            out[np.flatnonzero(inside)[at_reference], :2] = 0
         return out
 
-    def thin(self, rows: Batch) -> Array:
-        """Shape (rows, dose bins): whether the dose or the reference lacks similar rows."""
+    def predict(self, rows: Batch, doses: Batch) -> Array:
+        """As `evaluate`, from the chosen basis and without a standard error."""
+        out, basis = np.tile(NO_ESTIMATE, (len(rows), 1)), self.chosen_basis
+        inside, rows, doses = self._inside(rows, doses, "effect")
+        across, along = basis.modifiers(rows), self.contrasts(doses, basis)
+        out[inside, 0] = _bilinear(across, self.chosen_coefficients, along)
+        out[inside, 2] = self.thin_at(rows, doses, "effect")
+        return out
+
+    def weights(self, rows: Batch, doses: Batch, measure: Measure) -> tuple[Array, Array]:
+        """Which rows have an estimate, and for each of those its weights on the coefficients."""
+        inside, rows, doses = self._inside(rows, doses, measure)
+        return inside, _dense_kronecker(self.basis.modifiers(rows), self.along(doses, measure))
+
+    def bias_scales(self, weights: Array) -> Array:
+        """For each row of `weights`: the largest bias from a confounder of unit strength."""
+        if self.exposure is None:
+            raise InputError(
+                "This fit was saved by release 0.1.0, which did not keep the sums that bound a "
+                "hidden confounder's effect. Fit it again to use sensitivity()."
+            )
+        return standard_errors(_dense_forms(weights, self.exposure))
+
+    def thin(self, rows: Batch, measure: Measure) -> Array:
+        """Shape (rows, dose bins): whether the dose, or an effect's reference, lacks like rows."""
         thin = self.support.thin_doses(rows)
-        return np.asarray(thin | thin[:, self.support.dose.bin_of(self.doses([self.reference]))])
+        if measure == "effect":
+            thin = thin | thin[:, self.support.dose.bin_of(self.doses([self.reference]))]
+        return thin
+
+    def thin_at(self, rows: Batch, doses: Batch, measure: Measure) -> Array:
+        """`thin` for each row at its own dose."""
+        return self.thin(rows, measure)[np.arange(len(rows)), self.support.dose.bin_of(doses)]
+
+    def _inside(self, rows: Batch, doses: Batch, measure: Measure) -> tuple[Array, Batch, Batch]:
+        inside = self.support.covers(rows) & self.answers(doses, measure)
+        return inside, rows.where(inside), doses.where(inside)
 
     def best_doses(self, rows: Batch, candidates: Sequence[Level], sign: float) -> Array:
         """Each row's position in `candidates`, among those that the data support, or -1."""
@@ -104,18 +164,8 @@ class Effects:
         return self.strata + self.modifiers
 
     @property
-    def degrees_of_freedom(self) -> float:
-        """For critical values: the least of any stratum, and infinite without clusters."""
-        return min(surface.degrees_of_freedom or np.inf for surface in self.surfaces.values())
-
-    def covariance_between(self, first: Key, second: Key) -> Array:
-        """Of two strata's coefficients. Different strata are independent but for their clusters."""
-        one, other = self.surfaces[first], self.surfaces[second]
-        if first == second:
-            return one.covariance
-        if one.influences is None or other.influences is None:
-            return np.zeros((one.basis.size, other.basis.size))
-        return np.asarray(one.influences.T @ other.influences)
+    def reference(self) -> Level:
+        return next(iter(self.surfaces.values())).reference
 
     @property
     def dose_grid(self) -> list[Level]:
@@ -127,9 +177,86 @@ class Effects:
         atoms = {atom for dose in doses for atom in dose.bins.atoms}
         return sorted({*np.linspace(values[0], values[-1], 101).tolist(), *atoms})
 
+    @property
+    def degrees_of_freedom(self) -> float:
+        """For critical values: the least of any stratum, and infinite without clusters."""
+        return min(surface.degrees_of_freedom or np.inf for surface in self.surfaces.values())
+
+    def covariance_of(self, weights: Mapping[Key, Array]) -> Array:
+        """Of estimates that add up, over strata, `weights` (estimates, size) times coefficients.
+
+        Different strata are independent but for their clusters.
+        """
+        return self._second_moments(weights, lambda left, right: left @ right.T)
+
+    def variances_of(self, weights: Mapping[Key, Array]) -> Array:
+        """The diagonal of `covariance_of`."""
+        return self._second_moments(weights, np.vecdot)
+
+    def _second_moments(
+        self, weights: Mapping[Key, Array], product: Callable[[Array, Array], Array]
+    ) -> Array:
+        total, earlier = np.zeros(()), None
+        for key, part in weights.items():
+            surface = self.surfaces[key]
+            total = total + product(part @ surface.covariance, part)
+            if surface.influences is not None and len(weights) > 1:
+                by_group = part @ surface.influences.T
+                if earlier is not None:
+                    between = product(earlier, by_group)
+                    total = total + between + between.T
+                earlier = engine.add_up(earlier, by_group)
+        return total
+
+    def simulated_errors(self) -> dict[Key, Array]:
+        """Draws of the errors of every stratum's coefficients, each of shape (size, draws)."""
+        return {
+            key: normal_draws(surface.covariance, stream, surface.influences)
+            for stream, (key, surface) in enumerate(self.surfaces.items(), 1)
+        }
+
     def split(self, rows: Batch) -> Iterator[tuple[Key, Surface, Batch]]:
         """Short runs of rows, each within a stratum that was fitted."""
         for key, members in rows.grouped(self.strata):
             if (surface := self.surfaces.get(key)) is not None:
                 for tile in members.tiles(max(50_000 // surface.basis.modifiers.entries, 200) | 1):
                     yield key, surface, tile
+
+
+def _derivatives(axis: Axis, values: Array) -> SparseRows:
+    """Of the splines at `values`. At a knot of degree 1, it is that of the piece to the right."""
+    knots = np.array(axis.knots, float)
+    cell = np.searchsorted(knots[1:-1], values, side="right")
+    low, high = knots[cell], knots[cell + 1]
+    if axis.degree == 1:
+        rates = [-np.ones(len(values)), np.ones(len(values))]
+    else:
+        before = -2 * (high - values) / (high - knots[np.maximum(cell - 1, 0)])
+        after = 2 * (values - low) / (knots[np.minimum(cell + 2, len(knots) - 1)] - low)
+        rates = [before, -before - after, after]
+    index = cell + np.arange(axis.degree + 1)[:, None]
+    return SparseRows(index.astype(np.uint32), np.array(rates) / (high - low), axis.size)
+
+
+def _bilinear(across: SparseRows, coefficients: Array, along: SparseRows) -> Array:
+    return np.asarray(np.einsum("ij,ij->i", across.times(coefficients), along.dense()))
+
+
+def _quadratic_forms(across: SparseRows, along: SparseRows, matrix: Array) -> Array:
+    """Of the Kronecker product of each row of `across` with the same row of `along`."""
+    if _DENSE_GAIN * (len(across.index) * len(along.index)) ** 2 < matrix.size:
+        return across.kronecker(along).quadratic_forms(matrix)
+    doses = along.dense()
+    if len(doses) > 1 and (doses == doses[0]).all():
+        blocks = matrix.reshape(across.size, along.size, across.size, along.size)
+        return _dense_forms(across.dense(), np.einsum("iaj,a->ij", blocks @ doses[0], doses[0]))
+    return _dense_forms(_dense_kronecker(across, along), matrix)
+
+
+def _dense_kronecker(across: SparseRows, along: SparseRows) -> Array:
+    products = across.dense()[:, :, None] * along.dense()[:, None]
+    return products.reshape(across.n_rows, across.size * along.size)
+
+
+def _dense_forms(weights: Array, matrix: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->i", weights @ matrix, weights))

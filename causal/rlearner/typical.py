@@ -1,0 +1,63 @@
+"""The rows and doses at which a fit is shown when the user names none."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from ..data.rows import Key, Level
+from .queries import Question, names_beside, without_overlap_warnings
+from .support import Extent
+from .surface import Effects, Surface
+
+MOST_CURVES = 20
+_MOST_DOSES = 12
+_ENOUGH_ROWS = 6
+
+
+def typical_rows(effects: Effects) -> dict[Key, pd.DataFrame]:
+    """Each stratum at its medians. While the rows are few, some modifiers vary too: every value
+    of those that have two, and the first other one low, middling and high.
+    """
+    found = {}
+    for key, surface in effects.surfaces.items():
+        extents = surface.support.modifiers
+        held = dict(zip(effects.strata, key, strict=True)) | {x.name: x.typical[0] for x in extents}
+        rows = [held]
+        binary = [x for x in extents if x.bins.size == 2]
+        for extent in binary + [x for x in extents if x.bins.size > 2][:1]:
+            values = _shown_values(extent)
+            room = MOST_CURVES if binary[:1] == [extent] else _ENOUGH_ROWS
+            if len(effects.surfaces) * len(rows) * len(values) <= room:
+                rows = [row | {extent.name: value} for row in rows for value in values]
+        found[key] = pd.DataFrame(rows, index=range(len(rows)))
+    return found
+
+
+def at_typical_values(effects: Effects, ask: Callable[[Question], pd.DataFrame]) -> pd.DataFrame:
+    """The answers for each stratum's typical rows, at doses that are typical of that stratum."""
+    frames = []
+    with without_overlap_warnings():
+        for key, rows in typical_rows(effects).items():
+            doses = _typical_doses(effects.surfaces[key])
+            frames.append(ask(Question(rows if effects.columns else None, None, doses)))
+    found = pd.concat(frames, ignore_index=True).drop(columns="row", errors="ignore")
+    (name,) = names_beside([effects.treatment], found.columns.drop("t")).values()
+    return found.rename(columns={"t": name})
+
+
+def _shown_values(extent: Extent) -> list[Level]:
+    return sorted(
+        extent.bins.knots
+        if extent.bins.size <= 3 and extent.bins.degree < 2
+        else extent.typical[:3]
+    )
+
+
+def _typical_doses(surface: Surface) -> list[Level]:
+    dose, reference = surface.support.dose, surface.reference
+    doses = [value for value in dose.grid if value != reference]
+    if len(doses) <= _MOST_DOSES:
+        return doses
+    return sorted(value for value in dose.typical[:3] if value != reference) or [
+        doses[len(doses) // 2]
+    ]

@@ -1,0 +1,208 @@
+"""Slopes, covariances, bands, tests and bounds, against dense formulas and known truth."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+from scipy import stats
+
+import streamsvd as ss
+from streamsvd.causal import OverlapWarning, RLearner
+
+RELEASED = Path(__file__).parents[2] / "fixtures" / "v1"
+POINTS = pd.DataFrame({"site": ["a", "a", "b"], "x": [0.3, 0.7, 0.5]}, index=[7, 8, 9])
+
+
+def draw(response, n=3000, seed=0):
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame({"x": rng.random(n), "site": rng.choice(["a", "b"], n)})
+    rows["t"] = 1 + rng.beta(1.5 + rows.x, 2)
+    return rows.assign(y=rows.x + response(rows) + rng.normal(0, 0.3, n))
+
+
+def fit(rows, modifiers=("site", "x"), reference=1.5, **options):
+    model = RLearner(reference, nuisance_features=False, **options)
+    return model.fit(rows, outcome="y", treatment="t", modifiers=modifiers, confounders="x")
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return draw(lambda rows: (1 + rows.x) * rows.t**2)
+
+
+@pytest.fixture(scope="module")
+def model(rows):
+    return fit(rows)
+
+
+@pytest.mark.parametrize("t", [1.2, 1.5, 1.83])
+def test_a_slope_is_the_limit_of_differences(model, t):
+    step, slope = 1e-4, model.slope(POINTS, t)
+    ends = {"x": POINTS, "grid": [t - step, t + step]}
+    differences = np.kron(np.eye(3), [-1, 1]) / (2 * step)
+    assert_allclose(slope.estimate, differences @ model.effect(**ends).estimate, rtol=1e-4)
+    variances = np.diag(differences @ model.covariance(**ends).to_numpy() @ differences.T)
+    assert_allclose(slope.se**2, variances, rtol=1e-3)
+    assert (abs(slope.estimate - 2 * t * (1 + POINTS.x)) < 3.5 * slope.se).all()
+    logged = model.slope(POINTS, t, log_dose=True)
+    assert_allclose(logged[["estimate", "se"]], t * slope[["estimate", "se"]])
+    assert_allclose(model.average_slope(POINTS, t).estimate, slope.estimate.mean())
+
+
+def test_slopes_of_few_values_codes_and_categories(rows):
+    steps = fit(rows.assign(t=(2 * rows.t).round()), (), 2)
+    rises = np.diff(steps.effect(grid=[2, 3, 4]).estimate)
+    assert_allclose(steps.slope(grid=[2.5, 3, 4]).estimate, rises[[0, 1, 1]])
+    coded = fit(rows.assign(t=rows.t.mask(rows.index % 5 == 0, -9)), ())
+    with pytest.warns(OverlapWarning, match="1 of 2"):
+        assert coded.slope(grid=[-9, 1.5]).estimate.isna().tolist() == [True, False]
+    words = fit(rows.assign(t=np.where(rows.t > 1.5, "hi", "lo")), (), "lo")
+    with pytest.raises(ss.InputError, match="'t' is categorical, so it has no slope"):
+        words.slope(t="hi")
+    assert list(words.tests().index) == ["no effect"]
+
+
+def test_the_covariance_agrees_with_the_errors_of_effects_and_averages(model):
+    covariance = model.covariance(POINTS, 1.8)
+    assert list(covariance.index) == list(covariance.columns) == [7, 8, 9]
+    assert_allclose(np.diag(covariance), model.effect(POINTS, 1.8).se ** 2)
+    assert_allclose(covariance.to_numpy().mean(), model.average_effect(POINTS, 1.8).se ** 2)
+    assert covariance.loc[7, 9] == 0 != covariance.loc[7, 8]
+    beyond = model.covariance(POINTS[:1], grid=[1.8, 50])
+    assert beyond.isna().to_numpy().tolist() == [[False, True], [True, True]]
+    with pytest.raises(ss.ResourceError, match="covariance of 3,000,000 effects"):
+        model.covariance(POINTS, grid=np.linspace(1, 2, 10**6))
+
+
+def test_many_modifiers_have_the_errors_of_the_dense_formula(rows):
+    extra = np.random.default_rng(1).random((len(rows), 3))
+    table = rows.assign(**dict(zip("uvw", extra.T, strict=True)))
+    additive = fit(table, [*"xuvw"], n_intervals=2)
+    for t in ("t", 1.7):
+        expected = np.diag(additive.covariance(table[:50], t))
+        assert_allclose(additive.effect(table[:50], t).se ** 2, expected)
+
+
+def test_a_band_has_its_level_under_the_normal_law(model):
+    asked = {"x": POINTS, "grid": [1.2, 1.3, 1.5, 1.7, 1.8]}
+    band = model.effect(**asked, level=0.9, uniform=True)
+    covariance = model.covariance(**asked)
+    errors = np.random.default_rng(5).multivariate_normal(np.zeros(15), covariance, 50_000)
+    covered = (abs(errors) <= (band.upper - band.estimate).to_numpy() + 1e-7).all(axis=1)
+    assert abs(covered.mean() - 0.9) < 0.015  # three Monte Carlo errors of 4,000 draws
+    alone = model.effect(POINTS[:1], 1.8)
+    assert_frame_equal(model.effect(POINTS[:1], 1.8, uniform=True), alone)
+    same = model.average_effect(POINTS[:1], grid=asked["grid"], uniform=True)
+    assert_allclose(same.upper, model.effect(POINTS[:1], grid=asked["grid"], uniform=True).upper)
+
+
+def test_answers_do_not_depend_on_where_they_are_computed(model, rows, cramped, client):
+    def answers():
+        some = rows[:600]
+        return [
+            model.slope(some, grid=[1.3, 1.6], uniform=True),
+            model.average_effect(some, 1.7, by="site", sampled=True),
+            model.sensitivity(some, 1.7),
+            model.covariance(some[:40], 1.7),
+        ]
+
+    expected = answers()
+    for place in (cramped(), client.as_current()):
+        with place:
+            for found, wanted in zip(answers(), expected, strict=True):
+                assert_frame_equal(found.compute() if hasattr(found, "dask") else found, wanted)
+
+
+@pytest.mark.parametrize("doses", [{"t": "t"}, {"grid": [1.8]}])
+def test_the_sampling_of_the_rows_adds_the_variance_of_a_mean(model, rows, doses):
+    some = rows[:200]
+    fixed, sampled = (model.average_effect(some, **doses, sampled=s).se[0] for s in (False, True))
+    assert_allclose(sampled**2 - fixed**2, model.effect(some, **doses).estimate.sem() ** 2)
+
+
+@pytest.mark.parametrize(
+    ("response", "rejected"),
+    [
+        (lambda rows: 0, []),
+        (lambda rows: rows.t, ["no effect"]),
+        (lambda rows: np.sin(5 * rows.t), ["no effect", "linear"]),
+        (lambda rows: 2 * rows.x * rows.t, ["no effect", "no heterogeneity"]),
+        (lambda rows: (rows.site == "a") * rows.t, ["no effect", "no heterogeneity"]),
+    ],
+)
+def test_tests_reject_what_is_false_and_nothing_else(response, rejected):
+    found = fit(draw(response)).tests()
+    assert list(found.index) == ["no effect", "linear", "no heterogeneity"]
+    assert (found.p_value[rejected] < 1e-4).all()
+    assert (found.p_value.drop(rejected) > 0.01).all()
+
+
+@pytest.fixture(scope="module")
+def confounded():
+    """A binary treatment whose nuisances are the least-squares ones, and a hidden column."""
+    rng, n = np.random.default_rng(2), 2000
+    x, hidden = rng.normal(size=(2, n))
+    t = (x + hidden + 2 * rng.normal(size=n) > 0) * 1.0
+    rows = pd.DataFrame({"x": x, "hidden": hidden, "t": t, "one": 1.0})
+    rows["y"] = 0.5 * t + x + 0.4 * hidden + rng.normal(size=n)
+    rows["m"], rows["e"] = (rows[name] - regress(rows, name, [])[1] for name in "yt")
+    model = RLearner(0, outcome_model="m", treatment_model="e", average="weighted")
+    return rows, model.fit(rows, outcome="y", treatment="t")
+
+
+def regress(rows, target, columns):
+    design = rows[[*columns, "x", "one"]].to_numpy()
+    coefficients = np.linalg.lstsq(design, rows[target])[0]
+    return coefficients[0], rows[target] - design @ coefficients
+
+
+def test_the_bound_is_the_bias_from_a_confounder_of_that_strength(confounded):
+    rows, model = confounded
+
+    def share(target, columns):
+        short, long = (regress(rows, target, columns + more)[1] for more in ([], ["hidden"]))
+        return 1 - (long @ long) / (short @ short)
+
+    strength = share("y", ["t"]), share("t", [])
+    for average in (False, True):
+        bounds = model.sensitivity(t=1, strength=strength, average=average).iloc[0]
+        assert_allclose(bounds.estimate - bounds.bias, regress(rows, "y", ["t", "hidden"])[0])
+    assert_allclose(bounds.lower, model.effect(t=1).lower[0] - bounds.bias)
+    assert_allclose(model.sensitivity(t=1, strength=bounds.robustness).bias, bounds.estimate)
+
+
+def test_the_test_of_one_coefficient_is_its_t_test(confounded):
+    effect, test = confounded[1].effect(t=1).iloc[0], confounded[1].tests().loc["no effect"]
+    assert_allclose(test.statistic, effect.estimate / effect.se)
+    assert_allclose(test.p_value, 2 * stats.norm.sf(test.statistic))
+
+
+@pytest.mark.parametrize("strength", [1, -0.1, (0.1, 0.2, 0.3), "strong", np.nan, None])
+def test_a_strength_must_be_a_share(model, strength):
+    with pytest.raises(ss.InputError, match="strength is"):
+        model.sensitivity(strength=strength)
+
+
+def test_a_saved_fit_keeps_its_bounds_and_tests(model, tmp_path):
+    model.save(tmp_path / "fit.zarr")
+    loaded = RLearner.load(tmp_path / "fit.zarr")
+    assert_frame_equal(loaded.sensitivity(), model.sensitivity())
+    assert_frame_equal(loaded.tests(), model.tests())
+
+
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("rlearner-*")), ids=lambda path: path.stem)
+def test_fits_of_the_first_release_answer_all_but_sensitivity(path):
+    model = RLearner.load(path)
+    x = {"x": 0.5, "z": 0.4, "w": 0.5, "site": "north", "code": 1, "few": 1}
+    grid = ["high", "low"] if isinstance(model.reference, str) else [0.4, 1.0]
+    band = model.effect(x, grid=grid, uniform=True)
+    assert_allclose(np.diag(model.covariance(x, grid=grid)), band.se**2, atol=1e-12)
+    assert model.tests().p_value.between(0, 1).all()
+    if not isinstance(model.reference, str):
+        assert model.slope(x, 0.4).se[0] > 0
+    with pytest.raises(ss.InputError, match=r"release 0\.1\.0.*Fit it again"):
+        model.sensitivity()
