@@ -39,6 +39,8 @@ def edge_lists():
     pd.DataFrame(np.vstack([ends, ends[:, ::-1]]), columns=["a", "b"]).to_csv("both", index=False)
     ss.read_edgelist("both", directed=False, duplicates="count")
     ss.read_edgelist("text", bipartite=True, weight=None)
+    for part in (ends[:4001] * 2, ends[4001:]):
+        ss.read_edgelist(part, store="growing", append=True, duplicates="count", symmetrize="sum")
     Path("floats").write_text("1.0 1e+05\n2.5e1 -3.\n7 9e\n9e 1e+\n1e+ 1.0\n")
     ss.read_edgelist("floats", source=0, target=1, header=False, skip_footer=0, mixed_ids=True)
 

@@ -32,13 +32,18 @@ from streamsvd.storage.tiles import KIND
 @inputs_argument
 @click.argument("store")
 @overwrite_option
+@click.option("--append", is_flag=True, help="Add these edges to those that STORE has.")
 @reading_options
 @runtime_options
-def ingest(inputs: tuple[str, ...], store: str, **reading: Any) -> None:
+def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) -> None:
     """Sort edge lists or a Matrix Market file into a store, or with --table copy rows there.
 
-    A store that was made from the same files and options is reused.
+    A store that was made from the same files and options is reused. With --append, the store
+    becomes what one ingest of its edges and the new ones would give.
     """
+    if append and reading["overwrite"]:
+        raise InputError("--append keeps the store's edges, so it cannot go with --overwrite.")
+    reading |= {"append": True} if append else {}
     if reading.get("table"):
         check_outputs([store], overwrite := reading.pop("overwrite"), inputs, require_writable)
         load_input(inputs, **reading).to_zarr(store, overwrite=overwrite)

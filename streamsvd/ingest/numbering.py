@@ -1,17 +1,19 @@
 """Numbering ids in ascending order: through a bitmap if they are dense, or else a dictionary."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamsvd.ingest.parts import Lookup, ParsedPart, read_blocks
+from streamsvd.errors import InputError
+from streamsvd.ingest.parts import Edges, Lookup, ParsedPart, read_blocks, write_parts
 from streamsvd.ingest.pipeline import require_supported
 from streamsvd.ingest.stages import Stages, batches
 from streamsvd.kernels.sorting_bits import list_marked, mark
-from streamsvd.kernels.spans import Array
+from streamsvd.kernels.spans import Array, cut
+from streamsvd.panels.sweeps import materialise
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.storage.arrays import Panel
@@ -45,6 +47,39 @@ def number_ids(
     if "lowest" not in found:
         return Numbering(ids, Lookup(folder))
     return Numbering(ids, Lookup(parsed, folder / "bitmap", found["lowest"]))
+
+
+def number_with_stored(
+    stages: Stages, side: str, parts: Sequence[ParsedPart], columns: Sequence[int], stored: Panel
+) -> tuple[Numbering, Panel]:
+    """`number_ids` for those ids and the `stored` ones, and the new positions of the latter."""
+    plan = current_plan()
+    read = stored.read_arrow if isinstance(stored, TextIds) else stored.read
+
+    def as_loops(span: slice) -> Iterator[Edges]:
+        for block in cut(span, min(max(plan.part_bytes // 128, 64), 1 << 16)):
+            yield Edges([read(block.start, block.stop)] * (max(columns) + 1), None)
+
+    def save(span: slice) -> list[ParsedPart]:
+        return write_parts(as_loops(span), parsed, f"{side}-{span.start}", plan.part_bytes)
+
+    def save_positions(shard: int) -> None:
+        blocks = numbering.lookup.positions(own[shard], columns[0])
+        (folder / f"positions-{shard}").write(*(block.astype(np.int32) for block in blocks))
+
+    parsed, folder, count = stages.folder / "parse", stages.folder / f"ids-{side}", stored.shape[0]
+    with stages.timed("ids"):
+        spans = cut(slice(0, count), plan.share(count, 1 << 18))
+        own = [part for some in run("relabel", save, list(spans)) for part in some]
+    numbering = number_ids(stages, side, [*own, *parts], columns)
+    with stages.timed("ids"):
+        run("relabel", save_positions, range(len(own)))
+        shards = _Shards(folder, "positions", [part.size for part in own], np.dtype(np.int32))
+        positions = materialise("relabel", shards)
+        for span in cut(slice(0, count), 1 << 18):
+            if (np.diff(positions.read(max(span.start - 1, 0), span.stop)) <= 0).any():
+                raise InputError("The store's ids are not in ascending order, so none can join.")
+    return numbering, positions
 
 
 def _number(

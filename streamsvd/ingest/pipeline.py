@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,6 +34,7 @@ class Prepared:
 
     `counts` has the entries of each loader, or a guess. `ids` holds ``row_ids`` and, unless they
     serve the columns too, ``col_ids``. The parse stage's files go once the loaders have run.
+    In an append, `stored` has the positions among `ids` of those that the store had.
     """
 
     shape: tuple[int, int]
@@ -41,6 +42,23 @@ class Prepared:
     counts: Sequence[float]
     report: dict[str, Any] = field(default_factory=dict)
     ids: dict[str, Panel] = field(default_factory=dict)
+    history: dict[str, Any] = field(default_factory=dict)
+    stored: dict[str, Panel] = field(default_factory=dict)
+
+
+class Sorted(NamedTuple):
+    """The runs of each orientation that a store keeps, and counts of what they were made from.
+
+    `distinct` entries remain of the `records`. Of those, some are on the `diagonal`, and some are
+    `mirrored`: listed both ways with one weight.
+    """
+
+    sorter: Sorter
+    orientations: dict[str, Runs]
+    records: int
+    distinct: int
+    diagonal: int
+    mirrored: int
 
 
 @dataclass(frozen=True)
@@ -64,7 +82,8 @@ class Recipe:
 
     @property
     def store_bytes(self) -> int:
-        entries = 2 * self.records * (4 + self.merging.weighted * self.dtype.itemsize)
+        values = self.merging.weighted * self.dtype.itemsize + 4 * self.merging.keeps_counts
+        entries = 2 * self.records * (4 + values)
         return entries + 16 * max(self.shape) + 8 * (self.shape[0] >> 16) * (self.shape[1] >> 16)
 
 
@@ -152,7 +171,9 @@ def require_supported(n_nodes: int) -> None:
 def _reusable(place: Location, identity: dict[str, Any] | None) -> Store:
     store = Store(place)
     saved = store.attributes.get("source")
-    if identity is None or saved is None:
+    if "appends" in store.attributes.get("report", {}):
+        reason = "edges have been appended to it"
+    elif identity is None or saved is None:
         reason = "whether it was made from this input cannot be told"
     elif differences := [name for name in identity if saved.get(name) != identity[name]]:
         reason = f"it differs in {', '.join(differences)}"
@@ -173,10 +194,13 @@ def _require_room(recipe: Recipe, store: Location | None, work: Location | None)
         require_space(recipe.store_bytes if work else together, "This ingest")
 
 
-def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stages) -> None:
-    shape, merging, n_entries = prepared.shape, recipe.merging, int(sum(prepared.counts))
+def sort_prepared(
+    prepared: Prepared, merging: Merging, stages: Stages, n_stored: int = 0
+) -> Sorted:
+    """The stages relabel and sort. The tiles suit a matrix with `n_stored` further entries."""
+    shape, n_entries = prepared.shape, int(sum(prepared.counts))
     require_supported(max(shape))
-    tile = tile_shape(*shape, n_entries * (1 + merging.symmetric))
+    tile = tile_shape(*shape, n_entries * (1 + merging.symmetric) + n_stored)
     sorter = Sorter(shape, tile, merging, *sort_sizes(n_entries, merging))
     groups = [prepared.loaders[group] for group in batches(prepared.counts, sorter.capacity)]
     try:
@@ -187,45 +211,58 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
     except RepeatedEntry as repeat:
         if not prepared.ids:
             raise
-        row_ids = prepared.ids["row_ids"]
-        sides = zip([row_ids, prepared.ids.get("col_ids", row_ids)], repeat.args, strict=True)
-        pair = tuple(ids.read(position, position + 1).tolist()[0] for ids, position in sides)
         raise InputError(
-            f"The pair {pair} is listed more than once. Say what repeats mean with duplicates="
-            "'last', 'mean', 'max', 'sum' or 'count'."
+            f"The pair {ids_at(prepared, repeat.args)} is listed more than once. Say what repeats "
+            "mean with duplicates='last', 'mean', 'max', 'sum' or 'count'."
         ) from None
 
     def orientation(*names: str) -> Runs:
         runs = [run for name in names for run in merged[name]]
-        return Runs(stages.folder / "sort", runs, merged["stride"], int(merging.weighted))
+        columns = merging.weighted + merging.keeps_counts
+        return Runs(stages.folder / "sort", runs, merged["stride"], columns)
 
-    distinct = orientation("matrix").total
-    mirrored = merging.directions == "auto" and _is_mirrored(
-        merged["mirrored"], distinct - merged["diagonal"], prepared.report.get("input")
+    orientations = {name: orientation(name) for name in ("matrix", "transpose")}
+    distinct = orientations["matrix"].total
+    if merging.symmetric:
+        orientations = {"matrix": orientation("matrix", "transpose")}
+    counts = made["records"], distinct, merged["diagonal"], merged["mirrored"]
+    return Sorted(sorter, orientations, *counts)
+
+
+def ids_at(prepared: Prepared, positions: Sequence[int]) -> tuple[object, ...]:
+    """The ids of a row and a column."""
+    row_ids = prepared.ids["row_ids"]
+    sides = zip([row_ids, prepared.ids.get("col_ids", row_ids)], positions, strict=True)
+    return tuple(ids.read(position, position + 1).tolist()[0] for ids, position in sides)
+
+
+def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stages) -> None:
+    shape, merging = prepared.shape, recipe.merging
+    found = sort_prepared(prepared, merging, stages)
+    mirrored = merging.directions == "auto" and is_mirrored(
+        found.mirrored, found.distinct - found.diagonal, prepared.report.get("input")
     )
     with stages.timed("write"):
-        write = partial(write_tiles, writer, sorter, dtype=recipe.dtype)
-        if merging.symmetric:
-            both = orientation("matrix", "transpose")
-            write(both, folder=stages.fresh_folder("write"), halve=mirrored)
-        else:
-            write(orientation("matrix"), folder=stages.fresh_folder("write"))
-            write(orientation("transpose"), folder=stages.fresh_folder("write"), transpose=True)
+        write = partial(write_tiles, writer, found.sorter, halve=mirrored and merging.weighted)
+        for name, runs in found.orientations.items():
+            write(runs, recipe.dtype, stages.fresh_folder("write"), transpose=name == "transpose")
         for name, ids in prepared.ids.items():
             write_ids(writer, name, ids)
 
-    loops = merged["diagonal"] if len(prepared.ids) < 2 and shape[0] == shape[1] else 0
-    report = prepared.report | {"edges": distinct - loops, "loops": loops}
-    report["merged_repeats"] = made["records"] - distinct
+    loops = found.diagonal if len(prepared.ids) < 2 and shape[0] == shape[1] else 0
+    report = prepared.report | {"edges": found.distinct - loops, "loops": loops}
+    report["merged_repeats"] = found.records - found.distinct
     if merging.directions == "auto":
         report["directions"] = "mirrored" if mirrored else "added"
     if stages.resumed:
         report["resumed_after"] = stages.resumed[-1]
     report["seconds"] = stages.seconds
     describe_matrix(writer, shape, recipe.dtype, report=report, shared_ids=len(prepared.ids) == 1)
+    if prepared.history:
+        writer.attributes["history"] = prepared.history | {"both_ways": found.mirrored}
 
 
-def _is_mirrored(both_ways: int, edges: int, name: object) -> bool:
+def is_mirrored(both_ways: int, edges: int, name: object) -> bool:
     """Whether every edge is listed in both directions with one weight. Most of them is a doubt."""
     if edges / 2 <= both_ways < edges:
         raise InputError(

@@ -77,6 +77,9 @@ class Runs:
         highs = np.searchsorted(most_below, [places.stop + slack for places in ranges])
         return self._windows(indexes, samples[lows], samples[highs])
 
+    def windows(self, lows: Array, highs: Array) -> list[Window]:
+        return self._windows(self._indexes(), lows, highs)
+
     def read(self, window: Window) -> tuple[Array, Array, int]:
         """The sorted keys and values in `window`, and how many keys lie below it.
 

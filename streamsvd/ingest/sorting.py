@@ -5,7 +5,7 @@ A symmetric matrix is sorted as its upper triangle, and the lower one is made fr
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,6 @@ from streamsvd.runtime.scheduler import current_plan, run
 Block = tuple[Array, Array, Array | None]
 Loader = Callable[[], Iterable[Block]]
 
-_RULES = {"max": kernels.LARGEST, "last": kernels.LAST}
 # Sums of the same repeats, taken in another order, may differ by rounding.
 _MIRROR_TOLERANCE = 1e-13
 
@@ -61,9 +60,18 @@ class Merging:
         return self.weighted * (2 if self.repeats == "mean" else 1)
 
     @property
+    def keeps_counts(self) -> bool:
+        """Whether the values are means, whose counts are stored so that more can join them."""
+        return self.value_columns == 2 and self.directions is None
+
+    @property
     def entry_bytes(self) -> int:
         """The most memory that a task of any stage needs for each of its entries."""
         return 96 if self.weighted else 48
+
+
+def merge_rule(name: str) -> int:
+    return {"max": kernels.LARGEST, "last": kernels.LAST}.get(name, kernels.ADD)
 
 
 def sort_sizes(n_entries: int, merging: Merging) -> tuple[int, int]:
@@ -99,6 +107,10 @@ class Sorter:
         height, width = (side.bit_length() - 1 for side in self.tile)
         n_rows, n_cols = (max(length - 1, 0) for length in self.shape)
         return (n_rows >> height).bit_length(), (n_cols >> width).bit_length(), height, width
+
+    @property
+    def T(self) -> "Sorter":
+        return replace(self, shape=self.shape[::-1], tile=self.tile[::-1])
 
     @property
     def task_bytes(self) -> int:
@@ -163,7 +175,9 @@ class Sorter:
     def _merge(self, runs: Runs, folder: Location, item: tuple[int, Window]) -> dict[str, Any]:
         number, window = item
         keys, values = self._without_repeats(*runs.read(window)[:2])
-        if values.shape[1] == 2:
+        if self.merging.keeps_counts:
+            values[:, 0] /= values[:, 1]
+        elif values.shape[1] == 2:
             values = values[:, :1] / values[:, 1:]
         mirrored = 0
         if self.merging.directions is not None:
@@ -186,7 +200,7 @@ class Sorter:
             sided = self.merging.directions is not None
             row, column = kernels.key_position(key >> sided, self.bits)
             raise RepeatedEntry(*((column, row) if sided and key & 1 else (row, column)))
-        count = kernels.merge_repeats(keys, values, _RULES.get(self.merging.repeats, kernels.ADD))
+        count = kernels.merge_repeats(keys, values, merge_rule(self.merging.repeats))
         return keys[:count], values[:count]
 
     def _joined_directions(self, keys: Array, values: Array) -> tuple[Array, Array, int]:
@@ -198,8 +212,7 @@ class Sorter:
             equal = np.abs(one - other) <= _MIRROR_TOLERANCE * np.abs(one)
         if self.merging.directions == "mean":
             values[pairs], values[pairs + 1] = one / 2, other / 2
-        rule = _RULES.get(self.merging.directions or "", kernels.ADD)
-        count = kernels.merge_repeats(keys, values, rule)
+        count = kernels.merge_repeats(keys, values, merge_rule(self.merging.directions or ""))
         return keys[:count], values[:count], int(equal.all(axis=1).sum())
 
     def _write(

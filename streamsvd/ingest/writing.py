@@ -4,12 +4,11 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from streamsvd.errors import InputError
-from streamsvd.ingest.runs import Runs, Window
 from streamsvd.ingest.sorting import Sorter
 from streamsvd.kernels.sorting import Bits, halve_off_diagonal, split_keys
 from streamsvd.kernels.spans import Array, cut
@@ -18,6 +17,17 @@ from streamsvd.runtime.scheduler import run
 from streamsvd.storage.arrays import ChunkedArray
 from streamsvd.storage.group import StoreWriter
 from streamsvd.storage.tiles import TileArrays, create_tiles
+
+
+class OrderedEntries(Protocol):
+    """Entries in the order of the tile format, to be read as those of `Runs` are."""
+
+    @property
+    def total(self) -> int: ...
+
+    def covering_windows(self, ranges: Sequence[range]) -> Sequence[object]: ...
+
+    def read(self, window: Any) -> tuple[Array, Array, int]: ...
 
 
 class _Written(NamedTuple):
@@ -39,7 +49,7 @@ class _Written(NamedTuple):
 def write_tiles(
     writer: StoreWriter,
     sorter: Sorter,
-    runs: Runs,
+    runs: OrderedEntries,
     dtype: np.dtype[Any],
     folder: Location,
     *,
@@ -50,11 +60,12 @@ def write_tiles(
 
     With `halve`, values off the diagonal are halved.
     """
-    shape, tile, bits = sorter.shape, sorter.tile, sorter.bits
-    if transpose:
-        shape, tile, bits = shape[::-1], tile[::-1], (bits[1], bits[0], bits[3], bits[2])
+    sorter = sorter.T if transpose else sorter
+    shape, bits, counted = sorter.shape, sorter.bits, sorter.merging.keeps_counts
     stored = dtype if sorter.merging.weighted else None
-    arrays = create_tiles(writer, shape, tile, runs.total, stored, transpose=transpose)
+    arrays = create_tiles(
+        writer, shape, sorter.tile, runs.total, stored, transpose=transpose, repeats=counted
+    )
     orientation = _Orientation(arrays, runs, bits, halve, sorter.merging.gaps, folder)
     ranges = _whole_chunks(arrays.entries, sorter.capacity)
     items = list(zip(ranges, runs.covering_windows(ranges), strict=True))
@@ -74,13 +85,13 @@ def write_tiles(
 @dataclass(frozen=True)
 class _Orientation:
     arrays: TileArrays
-    runs: Runs
+    runs: OrderedEntries
     bits: Bits
     halve: bool
     gaps: bool
     folder: Location
 
-    def write_entries(self, item: tuple[range, Window]) -> _Written:
+    def write_entries(self, item: tuple[range, object]) -> _Written:
         places, window = item
         keys, values, below = self.runs.read(window)
         part = slice(places.start - below, places.stop - below)
@@ -97,6 +108,9 @@ class _Orientation:
                 )
             self.arrays.values.write(places.start, stored)
             values[:, 0] = stored  # so that degrees are the sums of what is stored
+        if self.arrays.repeats is not None:
+            # 0 stands for a count that is not known.
+            self.arrays.repeats.write(places.start, values[:, 1] * (values[:, 1] < 2**32))
 
         entries, sums = np.empty(len(keys), np.uint32), np.empty(len(keys))
         tiles, rows = np.empty((len(keys), 2), np.int64), np.empty((len(keys), 2), np.int32)

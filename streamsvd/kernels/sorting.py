@@ -138,3 +138,67 @@ def sort_entries(keys: Array, values: Array) -> None:
         order &= np.uint64((1 << number_bits) - 1)
         keys[:] = keys.take(order.view(np.int64))
         values[:] = values.take(order.view(np.int64), axis=0)
+
+
+@kernel
+def shift_keys(
+    tiles: tuple[Array, Array, Array, Array],
+    first_columns: Array,
+    positions: tuple[Array, Array],
+    rows: tuple[int, int],
+    span: tuple[np.uint64, np.uint64],
+    bits: Bits,
+    keys: Array,
+    kept: Array,
+) -> int:
+    """The keys in `span`, and values, of the `rows` of some tiles that move to new `positions`.
+
+    `tiles` has their entries, values, starts and stops. Returns the number of keys.
+    """
+    (entries, values, starts, stops), (new_rows, new_columns) = tiles, positions
+    count = np.uint64(0)
+    for tile in range(len(starts)):
+        columns, own = new_columns[first_columns[tile] :], entries[starts[tile] : stops[tile], 0]
+        start = starts[tile] + np.searchsorted(own, rows[0])
+        stop = starts[tile] + np.searchsorted(own, rows[1])
+        for entry in range(np.uint64(start), np.uint64(stop)):
+            row, column = new_rows[entries[entry, 0]], columns[entries[entry, 1]]
+            keys[count] = key = np.uint64(_key(row, column, bits))
+            for part in range(values.shape[1]):
+                kept[count, part] = values[entry, part]
+            count += np.uint64(key - span[0] < span[1] - span[0])
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@kernel(forceinline=True)
+def _filter_bit(key: np.uint64, n_words: int) -> tuple[np.uint64, np.uint64]:
+    mixed = key * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(26)
+    word = (mixed >> np.uint64(6)) * np.uint64(n_words) >> np.uint64(32)
+    return word, np.uint64(1) << (mixed & np.uint64(63))
+
+
+@kernel
+def key_filter(keys: Array) -> Array:
+    """A bit for each of `keys`, which under 1% of other keys share."""
+    marks = np.zeros(2 * len(keys) + 1, np.uint64)
+    for key in keys:
+        word, bit = _filter_bit(key, len(marks))
+        marks[word] |= bit
+    return marks
+
+
+@kernel
+def tally_keys(
+    keys: Array, shift: int, first: int, sizes: Array, others: Array, marks: Array, found: Array
+) -> None:
+    """Count `keys` by their bits from `shift` up, and note which sorted `others` are `found`.
+
+    `marks` is the `key_filter` of the others.
+    """
+    for key in keys:
+        sizes[np.uint64((np.int64(key) >> shift) - first)] += 1
+        word, bit = _filter_bit(key, len(marks))
+        if marks[word] & bit:
+            at = np.searchsorted(others, key)
+            if at < len(others) and others[at] == key:
+                found[at] = True

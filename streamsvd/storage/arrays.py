@@ -148,20 +148,22 @@ class ChunkedArray:
             (int(self.edges[index + 1] - self.edges[index]), *self.shape[1:]), self.dtype
         )
         payload, tail = _bytes_of(rows), bytearray(5)
+        replaced = " If the store was replaced or appended to after it was opened, open it again."
+        hint = "" if self.checksums is None else replaced
         try:
             size = file.read_into(payload, tail)
         except FileNotFoundError:
-            raise StoreError(f"Chunk {file} is missing.") from None
+            raise StoreError(f"Chunk {file} is missing.{hint}") from None
         if size != len(payload) + 4:
-            raise StoreError(f"Chunk {file} is damaged: it is not {len(payload) + 4} bytes long.")
+            length_wanted = len(payload) + 4
+            raise StoreError(
+                f"Chunk {file} is damaged: it is not {length_wanted} bytes long.{hint}"
+            )
         found = google_crc32c.value(payload)
         if found != int.from_bytes(tail, "little"):
             raise StoreError(f"Chunk {file} is damaged: its checksum does not match.")
         if self.checksums is not None and found != self.checksums[index]:
-            raise StoreError(
-                f"Chunk {file} is not the one that was written there. If the store was replaced "
-                "after it was opened, open it again."
-            )
+            raise StoreError(f"Chunk {file} is not the one that was written there.{hint}")
         return rows
 
     def write(self, start: int, rows: Array) -> None:

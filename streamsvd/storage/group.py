@@ -6,6 +6,7 @@ import json
 import os
 import re
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -21,7 +22,7 @@ from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.scheduler import job, run
-from streamsvd.runtime.scratch import require_space
+from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
 from streamsvd.storage.outputs import note_input, require_not_input, require_overwrite
 
@@ -40,6 +41,9 @@ _DIMENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "svd": _IDS | {"U": ("row", "component"), "s": ("component",), "V": ("column", "component")},
     "eigh": _IDS | {"eigenvalues": ("component",), "eigenvectors": ("row", "component")},
 }
+
+# The arrays of stores that something in this process may still read, and who opened each.
+_in_use: weakref.WeakKeyDictionary[ChunkedArray, str] = weakref.WeakKeyDictionary()
 
 
 class Store:
@@ -60,6 +64,7 @@ class Store:
         self.attributes: dict[str, Any] = manifest["attributes"]
         self.version: int = manifest["version"]
         self._arrays: dict[str, dict[str, Any]] = manifest["arrays"]
+        self._token = uuid.uuid4().hex
         if kind not in (None, self.kind):
             raise InputError(f"{location} holds {self.kind!r}, not {kind!r}.")
         if self.kind in _MATRICES and keep_alive is None:
@@ -78,7 +83,25 @@ class Store:
         array.token = hashlib.sha256(
             repr((array.location, self._arrays[name])).encode()
         ).hexdigest()
+        _in_use[array] = self._token
         return array
+
+    def copy_out(self, names: str) -> None:
+        """Let the arrays that match `names`, and are in use in this process, outlive the store.
+
+        From now on they read from a copy in scratch. Those that this `Store` gave do not.
+        """
+        others = [array for array, opener in list(_in_use.items()) if opener != self._token]
+        for name in filter(re.compile(names).fullmatch, self):
+            source = self[name]
+            users = [array for array in others if _is_same(array, source)]
+            if users:
+                folder = Scratch("panel")
+                copy = ChunkedArray(folder.location, source.shape, source.dtype, source.chunk_rows)
+                copy.write_metadata()
+                run("write", partial(_copy_chunks, source, copy), _chunk_ranges(copy))
+                for array in users:
+                    array.location, array.keep_alive = copy.location, folder
 
     def load(self, name: str) -> Array:
         """A small array, whole."""
@@ -163,8 +186,7 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
     location = location.for_writing()
     with job("write"), exclusive(location):
         staging, replaced = location.with_suffix(_UNFINISHED), location.with_suffix(_REPLACED)
-        if is_store(replaced) and not is_store(location) and _is_vacant(location):
-            _move(replaced, location)  # a writer died between its two moves
+        _move_back(location)
         require_writable(location, overwrite, kind)
         staging.remove()
         with writing_to(str(location)):
@@ -180,6 +202,20 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
                 staging.remove()
                 raise
             _publish(staging, location, replaced)
+
+
+def recover_store(location: Location) -> None:
+    """Put back the store that a writer had moved aside when it died."""
+    location = location.for_writing()
+    if location.with_suffix(_REPLACED).exists():
+        with exclusive(location):
+            _move_back(location)
+
+
+def _move_back(location: Location) -> None:
+    replaced = location.with_suffix(_REPLACED)
+    if is_store(replaced) and not is_store(location) and _is_vacant(location):
+        _move(replaced, location)  # a writer died between its two moves
 
 
 def is_store(location: Location) -> bool:
@@ -264,6 +300,13 @@ def _dimensions(kind: str, name: str, array: ChunkedArray) -> list[str]:
     shared = ("row",) if is_column else _DIMENSIONS.get(kind, {}).get(name, ())
     own = [f"{name.replace('/', '_')}_axis_{axis}" for axis in range(len(array.shape))]
     return [*shared, *own[len(shared) :]]
+
+
+def _is_same(one: ChunkedArray, other: ChunkedArray) -> bool:
+    if one.checksums != other.checksums or one.location.is_local != other.location.is_local:
+        return False
+    resolved = os.path.realpath if one.location.is_local else str
+    return resolved(one.location.url) == resolved(other.location.url)
 
 
 def _require_json(file: Location, expected: dict[str, Any]) -> None:

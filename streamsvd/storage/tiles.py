@@ -127,6 +127,7 @@ class TileArrays(NamedTuple):
     offsets: ChunkedArray
     counts: ChunkedArray
     sums: ChunkedArray
+    repeats: ChunkedArray | None = None
 
 
 def create_tiles(
@@ -138,8 +139,12 @@ def create_tiles(
     *,
     transpose: bool = False,
     row_chunk: int | None = None,
+    repeats: bool = False,
 ) -> TileArrays:
-    """Create one orientation, of the given `shape`; `row_chunk` is for its counts and sums."""
+    """Create one orientation, of the given `shape`; `row_chunk` is for its counts and sums.
+
+    With `repeats` there is an array for the number of times that each entry was listed.
+    """
     name = "transpose" if transpose else "matrix"
     writer.attributes.setdefault("tile_shapes", {})[name] = list(tile)
     chunk = max(min(setting("chunk_entries", CHUNK_BYTES // 4), nnz), 1)
@@ -153,6 +158,7 @@ def create_tiles(
         writer.create(f"{name}/offsets", grid, np.int64),
         writer.create(f"{name}/counts", shape[:1], np.int64, row_chunk),
         writer.create(f"{name}/sums", shape[:1], np.float64, row_chunk),
+        writer.create(f"{name}/repeats", (nnz,), np.uint32, chunk) if repeats else None,
     )
 
 
@@ -166,15 +172,19 @@ def describe_matrix(
     writer.attributes |= {"shape": list(shape), "dtype": np.dtype(dtype).name} | attributes
 
 
-def read_tiles(store: Store, name: str) -> Tiles:
-    """The orientation `name`, ``"matrix"`` or ``"transpose"``, with its chunks cached as read."""
+def read_tiles(store: Store, name: str, cached: bool = True) -> Tiles:
+    """The orientation `name`, ``"matrix"`` or ``"transpose"``. Its chunks are `cached` as read."""
+
+    def per_entry(array: str) -> ChunkedArray:
+        return store[f"{name}/{array}"].cache_chunks() if cached else store[f"{name}/{array}"]
+
     n_rows, n_cols = store.attributes["shape"][:: 1 if name == "matrix" else -1]
     height, width = store.attributes["tile_shapes"][name]
     return Tiles(
         (n_rows, n_cols),
         (height, width),
-        store[f"{name}/entries"].cache_chunks(),
-        store[f"{name}/values"].cache_chunks() if f"{name}/values" in store else None,
+        per_entry("entries"),
+        per_entry("values") if f"{name}/values" in store else None,
         store[f"{name}/offsets"].cache_chunks(),
         counts=store[f"{name}/counts"].cache_chunks(),
         sums=store[f"{name}/sums"],

@@ -10,11 +10,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamsvd.errors import InputError
-from streamsvd.ingest.numbering import number_ids
+from streamsvd.ingest.appending import append_to
+from streamsvd.ingest.numbering import number_ids, number_with_stored
 from streamsvd.ingest.parts import Parsed, ParsedPart, read_entries
 from streamsvd.ingest.pipeline import Prepared, Recipe, StorePath, ingest
 from streamsvd.ingest.stages import Stages
 from streamsvd.operators.stored import SparseMatrix
+from streamsvd.readers.edges.history import (
+    IngestHistory,
+    require_appendable,
+    require_new_frame,
+    unseen_files,
+)
 from streamsvd.readers.edges.ids import SPREADSHEET_ERRORS
 from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.edges.records import parse_text
@@ -31,7 +38,11 @@ from streamsvd.readers.text.files import find_files, identity_of, is_parquet
 from streamsvd.readers.text.lines import line_error
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.scheduler import job
 from streamsvd.runtime.settings import setting
+from streamsvd.storage.arrays import Panel
+from streamsvd.storage.group import Store, is_store, recover_store
+from streamsvd.storage.ids import TextIds, read_ids
 
 Parser = Callable[[Location], Parsed]
 
@@ -43,6 +54,7 @@ def read_edgelist(
     *,
     store: StorePath = None,
     overwrite: bool = False,
+    append: bool = False,
     directed: bool | None = None,
     bipartite: bool | None = None,
     source: Column | None = None,
@@ -78,6 +90,9 @@ def read_edgelist(
         store, the matrix is in scratch for as long as anything uses it.
     overwrite
         Read the input again, and replace the store once the new one is complete.
+    append
+        Add these edges to the `store`, if there is one, as if one ingest had read everything. The
+        options must mean what the store's did. Files that it has read are left out, with a warning.
     directed, bipartite
         By default the graph is undirected, unless a KONECT first line says otherwise. In a
         bipartite graph, sources are rows and targets are columns, with ids of their own.
@@ -128,6 +143,8 @@ def read_edgelist(
     """
     given = {name: value for name, value in locals().items() if name in EdgeOptions.__annotations__}
     options, edges, identity = EdgeOptions(**given), _pairs_as_frame(edges), None
+    if append and (store is None or overwrite):
+        raise InputError("append=True needs store=, and cannot go with overwrite=True.")
     if not (is_pandas(edges) or is_dask_frame(edges) or _is_stream(edges)):
         edges = find_files(edges, storage_options, encoding)
         identity = identity_of(edges, asdict(options))
@@ -136,12 +153,37 @@ def read_edgelist(
         from streamsvd.readers.edges.columns import frame_fingerprint
 
         identity = {"inputs": frame_fingerprint(edges, options)} | asdict(options)
-    inspect = partial(edge_recipe, edges, options)
+    if append and store is not None:
+        recover_store(place := Location.of(store, storage_options))
+        if is_store(place):
+            return SparseMatrix(_append(Store(place), edges, options, identity))
+    inspect = partial(edge_recipe, edges, options, store is not None, identity)
     return SparseMatrix(ingest(inspect, identity, store, overwrite, storage_options))
 
 
-def edge_recipe(edges: Any, options: EdgeOptions) -> Recipe:
-    """How to read a frame or a list of `InputFile`, judged from their first rows."""
+def _append(
+    earlier: Store, edges: Any, options: EdgeOptions, identity: dict[str, Any] | None
+) -> Store:
+    require_appendable(earlier)
+    if not isinstance(edges, list):
+        require_new_frame(earlier, identity)
+    elif not (edges := unseen_files(earlier, edges)):
+        return earlier
+    with job("ingest"):
+        return append_to(earlier, edge_recipe(edges, options, True, identity, earlier))
+
+
+def edge_recipe(
+    edges: Any,
+    options: EdgeOptions,
+    lasting: bool = False,
+    identity: dict[str, Any] | None = None,
+    earlier: Store | None = None,
+) -> Recipe:
+    """How to read a frame or a list of `InputFile`, judged from their first rows.
+
+    A `lasting` store remembers its input. The edges may join those of an `earlier` one.
+    """
     name, sources, parse = _inspect(edges, options)
     weighted = {source.columns.weight is not None for source in sources}
     if len(weighted) > 1:
@@ -149,10 +191,16 @@ def edge_recipe(edges: Any, options: EdgeOptions) -> Recipe:
     structure = _structure(name, sources, options)
     merging = options.merging(structure, any(weighted))
     double = any(weighted) and not all(source.single_precision for source in sources)
+    double |= earlier is not None and earlier.attributes["dtype"] == "float64"
     dtype = np.dtype(options.dtype or (np.float64 if double else np.float32))
+    history = IngestHistory.of(structure, any(weighted), options)
+    if earlier is not None and sources:
+        history = history.continued(earlier, dtype)
+    if lasting:
+        history = history.with_input(edges if isinstance(edges, list) else [], identity)
     records = sum(source.records for source in sources)
     text_bytes = sum(source.text_bytes for source in sources)
-    prepare = partial(_prepare, name, sources, parse, structure, options)
+    prepare = partial(_prepare, name, sources, parse, history, options, earlier)
     return Recipe(prepare, merging, dtype, int(records), text_bytes)
 
 
@@ -224,47 +272,104 @@ def _prepare(
     name: str,
     sources: Sequence[EdgeSource],
     parse: Parser,
-    structure: str,
+    history: IngestHistory,
     options: EdgeOptions,
+    earlier: Store | None,
     stages: Stages,
 ) -> Prepared:
     parsed = stages.run("parse", parse)
     parts, examples = [ParsedPart(*part) for part in parsed["parts"]], parsed["examples"]
-    has_text = not parts or any(any(part.text_bytes) for part in parts)
+    sides = {"row_ids": ("nodes", [0, 1])}
+    if history.structure == "bipartite":
+        sides = {"row_ids": ("rows", [0]), "col_ids": ("columns", [1])}
+    known = {key: read_ids(earlier, key, 0) for key in sides} if earlier else {}
+    knows_text = any(isinstance(ids, TextIds) for ids in known.values())
+    has_text = not parts or knows_text or any(any(part.text_bytes) for part in parts)
     if options.comments == "auto" and "edgelike comment" in examples:
         _refuse_edgelike_comment(has_text, *examples["edgelike comment"])
     if not parts:
         raise InputError(f"There are no edges in {name}.")
-    if "files" in parsed and not options.mixed_ids:
+    for key, ids in known.items():
+        _refuse_text_among_integers(ids, sides[key][1], parts, name, examples)
+    if "files" in parsed and not (options.mixed_ids or known):
         refuse_words_among_numbers(sources, parsed)
 
-    if structure == "bipartite":
-        rows = number_ids(stages, "rows", parts, [0])
-        columns = number_ids(stages, "columns", parts, [1])
-        ids = {"row_ids": rows.ids, "col_ids": columns.ids}
-    else:
-        rows = columns = number_ids(stages, "nodes", parts, [0, 1])
-        ids = {"row_ids": rows.ids}
-    counts = sum((source.counts for source in sources), Counter(parsed["counts"]))
-    report: dict[str, Any] = {"input": name, "structure": structure}
-    report |= {kind: counts[kind] for kind in _COUNTS}
-    ignored = (column for source in sources for column in source.columns.ignored)
-    report["ignored_columns"] = list(dict.fromkeys(ignored))
-    if names := sources[0].sample.names:
-        report["id_columns"] = [names[at] for at in sources[0].columns.ids]
-    if "bad line" in examples:
-        report["first_bad_line"] = "{}, line {}".format(*examples["bad line"])
-    if has_text and "text id" in examples:
-        report["text_ids_from"] = "{}, line {}".format(*examples["text id"])
+    numbered, stored = {}, {}
+    for key, (side, columns) in sides.items():
+        if known:
+            found = number_with_stored(stages, side, parts, columns, known[key])
+            numbered[key], stored[key] = found
+        else:
+            numbered[key] = number_ids(stages, side, parts, columns)
+    rows, targets = numbered["row_ids"], numbered.get("col_ids", numbered["row_ids"])
+    report = {"input": name, "structure": history.structure} | _report(sources, parsed, has_text)
+    if earlier is not None:
+        report = _continued_report(earlier, report)
     weights = None if sources[0].columns.weight is None else stages.folder / "parse"
-    loaders = [partial(read_entries, rows.lookup, columns.lookup, weights, part) for part in parts]
-    shape = rows.ids.shape[0], columns.ids.shape[0]
-    prepared = Prepared(shape, loaders, [part.size for part in parts], report, ids)
+    prepared = Prepared(
+        shape=(rows.ids.shape[0], targets.ids.shape[0]),
+        loaders=[
+            partial(read_entries, rows.lookup, targets.lookup, weights, part) for part in parts
+        ],
+        counts=[part.size for part in parts],
+        report=report,
+        ids={key: numbering.ids for key, numbering in numbered.items()},
+        history=history.as_json(earlier),
+        stored=stored,
+    )
     # Once the edges have been relabelled, this was passed and the parsed ones are gone.
     if "files" in parsed and "relabel" not in stages.resumed:
         with stages.timed("ids"):
             refuse_strays(prepared, sources, parsed["files"], options)
     return prepared
+
+
+def _report(sources: Sequence[EdgeSource], parsed: Parsed, has_text: bool) -> dict[str, Any]:
+    counts = sum((source.counts for source in sources), Counter(parsed["counts"]))
+    report: dict[str, Any] = {kind: counts[kind] for kind in _COUNTS}
+    ignored = (column for source in sources for column in source.columns.ignored)
+    report["ignored_columns"] = list(dict.fromkeys(ignored))
+    if names := sources[0].sample.names:
+        report["id_columns"] = [names[at] for at in sources[0].columns.ids]
+    examples = parsed["examples"]
+    if "bad line" in examples:
+        report["first_bad_line"] = "{}, line {}".format(*examples["bad line"])
+    if has_text and "text id" in examples:
+        report["text_ids_from"] = "{}, line {}".format(*examples["text id"])
+    return report
+
+
+def _continued_report(earlier: Store, report: dict[str, Any]) -> dict[str, Any]:
+    before: dict[str, Any] = earlier.attributes["report"]
+    ends = before.get("id_columns", [])
+    if report["structure"] != "undirected" and report.get("id_columns") == ends[::-1] != ends:
+        raise InputError(
+            f"The edges of {earlier.location} go from {ends[0]!r} to {ends[1]!r}, and the new ones "
+            f"would go the other way. Pass source={ends[0]!r}, target={ends[1]!r}."
+        )
+    totals = {kind: before[kind] + report[kind] for kind in _COUNTS}
+    ignored = list(dict.fromkeys(before["ignored_columns"] + report["ignored_columns"]))
+    return report | before | totals | {"ignored_columns": ignored, "last_appended": report["input"]}
+
+
+def _refuse_text_among_integers(
+    stored: Panel,
+    columns: Sequence[int],
+    parts: Sequence[ParsedPart],
+    name: str,
+    examples: dict[str, Any],
+) -> None:
+    texts = [column for column in columns if any(part.text_bytes[column] for part in parts)]
+    if not texts or isinstance(stored, TextIds):
+        return
+    problem = (
+        "The store's ids are integers, and text ids would put its rows in another order. Correct "
+        "the new ids, or ingest everything again, with overwrite=True."
+    )
+    if found := [examples[kind] for at in texts if (kind := f"text ids {at}") in examples]:
+        file, number, text = min(found)
+        raise line_error(file, number, text, problem)
+    raise InputError(f"There are text ids in {name}. {problem}")
 
 
 def _refuse_edgelike_comment(among_text: bool, file: str, number: int, text: str) -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from streamsvd.ingest.parts import Parsed
 from streamsvd.ingest.pipeline import Prepared
-from streamsvd.kernels.spans import Array
+from streamsvd.kernels.spans import Array, cut
 from streamsvd.readers.edges.names import looks
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.samples import EdgeSource
@@ -168,12 +169,18 @@ class _Nodes:
             for rows, columns, _ in loader():
                 yield np.stack([rows, columns + self.shift])
 
+    def _stored(self) -> Iterator[Array]:
+        """Each node of the store that these edges join stands for one more edge."""
+        for side, positions in enumerate(self.prepared.stored.values()):
+            for span in cut(slice(0, positions.shape[0]), 1 << 16):
+                yield positions.read(span.start, span.stop).astype(np.int64) + side * self.shift
+
     def _untouched(self, edges: Array) -> Array:
         nodes, places = np.unique(edges, return_inverse=True)
         places, seen = places.reshape(edges.shape), np.zeros(len(nodes), np.int64)
         allowed = 1 + (edges[:, :1] == edges[:, 1:])
         alone = np.ones(len(edges), bool)
-        for block in self._blocks():
+        for block in chain(self._stored(), self._blocks()):
             if not alone.any():
                 break
             found = block[np.isin(block, np.unique(edges[alone]))]
