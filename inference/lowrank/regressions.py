@@ -85,8 +85,7 @@ class TermLayout:
 
     def require_room(self, purpose: str) -> None:
         """Refuse solves that cannot fit."""
-        plan = engine.current_plan()
-        plan.require(plan.threads * 64 * self.packed, purpose)
+        engine.current_plan().require_for_each_task(64 * self.packed, purpose)
 
 
 def solve(

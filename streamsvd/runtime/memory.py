@@ -3,13 +3,16 @@
 import ctypes
 import math
 import mmap
+import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
+import psutil
 from numpy.typing import DTypeLike
 
 from streamsvd.kernels.spans import Array
@@ -22,11 +25,13 @@ class Pool:
     """Hands out aligned buffers and takes them back when their last view is dropped.
 
     Touching fresh memory costs more than most sweeps over it, so returned buffers are kept as
-    spares. Spares and cached chunks give way whenever a new buffer would pass `capacity`.
+    spares. Spares and cached chunks give way whenever a new buffer would pass `capacity`,
+    which the blocks that tasks work on may pass by `slack`. `outside` is the rest of the process's
+    resident memory, as it was last measured.
     """
 
     def __init__(self) -> None:
-        self.capacity = 0
+        self.capacity = self.slack = self.outside = 0
         self.job: Hashable = None
         self._lock = threading.RLock()
         self._mapped = 0
@@ -45,6 +50,10 @@ class Pool:
     def pinned(self) -> int:
         """Bytes in use that cannot be given back."""
         return self._mapped - self._cached - sum(map(len, self._spares))
+
+    def measure_outside(self) -> int:
+        self.outside = _process(os.getpid()).memory_info().rss - self._mapped
+        return self.outside
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An uninitialised array that starts on a cache line."""
@@ -109,11 +118,12 @@ class Pool:
             for position in reversed(range(len(self._spares))):
                 if size <= len(self._spares[position]) <= largest:
                     return self._spares.pop(position)
-            # Block-sized buffers are part of the tasks' own allowance, and evict no chunks.
+            # A small buffer is likely a task's block, but many small panels add up too.
             if size > 1 << 24:
                 self.shrink_to(self.capacity - size)
             elif self._mapped + size > self.capacity:
                 self.keep_spares(1 << 24)
+                self.shrink_to(self.capacity + self.slack - size)
             self._mapped += size
         if sys.platform == "win32":
             return mmap.mmap(-1, size)
@@ -121,6 +131,11 @@ class Pool:
         with suppress(OSError, AttributeError):  # only Linux has huge pages
             buffer.madvise(mmap.MADV_HUGEPAGE)
         return buffer
+
+
+@cache
+def _process(number: int) -> psutil.Process:
+    return psutil.Process(number)
 
 
 def _pooled_size(array: Array) -> int:

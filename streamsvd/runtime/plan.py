@@ -12,11 +12,14 @@ from streamsvd.runtime.machine import enclosing_worker, granted_memory
 from streamsvd.runtime.memory import pool, return_freed_memory
 from streamsvd.runtime.settings import configured_memory_limit, format_size, setting
 
-# What the interpreter grows to once numba has compiled and the usual libraries are loaded.
+# What the interpreter usually grows to. What it takes beyond that is the plan's `overrun`.
 _LIBRARIES = 300_000_000
 _WORKER_LIBRARIES = 380_000_000
 _MARGIN = 60_000_000
 _LEAST_FOR_A_THREAD = 96 << 20
+# For a process that has grown, as by compiling kernels, since its first job.
+_LEAST_TO_GO_ON = 48 << 20
+_WORTH_RETURNING = 8 << 20
 _SAFE_SHARE = 0.7
 _WORKER_SHARE = 0.75  # Dask pauses a worker at 80% of its limit
 
@@ -57,14 +60,25 @@ class Plan:
         return min(1 << int(math.log2(max(self.workspace / 4 / self.threads, 1))), 1 << 28)
 
     @property
+    def overrun(self) -> int:
+        """What imports, compiled kernels and plain arrays have taken out of the workspace.
+
+        No plan can foresee these, so they are measured between stages.
+        """
+        excess = pool.outside + _MARGIN // 2 + self.workspace - self.memory_limit
+        return 0 if self.on_cluster else max(excess, 0)
+
+    @property
     def buffer_bytes(self) -> int:
         """What ordinary tasks leave for panels, a held operand and cached tiles."""
-        return self.workspace - self.threads * self.task_bytes
+        planned = self.workspace - self.threads * self.task_bytes
+        return max(planned - self.overrun, planned // 16)
 
     @property
     def free_bytes(self) -> int:
         """The workspace less the panels now in memory: the most that all threads may use."""
-        return max(self.workspace - (0 if self.on_cluster else pool.pinned), self.workspace // 4)
+        taken = 0 if self.on_cluster else pool.pinned + self.overrun
+        return max(self.workspace - taken, self.workspace // 4)
 
     @property
     def sort_bytes(self) -> int:
@@ -80,28 +94,53 @@ class Plan:
         """A task's part of `total` if each worker takes `rounds` tasks, from `least` to `most`."""
         return int(min(max(total // (rounds * self.workers) + 1, least), most))
 
+    def items_a_task(self, size: float, least: int = 1) -> int:
+        """How many things of `size` bytes one task may hold at once."""
+        return max(int(self.task_bytes // max(size, 1)), least)
+
     def holds_panel(self, size: int) -> bool:
         """Whether a new panel stays in memory. Room remains to hold one more like it."""
         pinned = pool.pinned + size
         return not self.on_cluster and pinned + max(size, pinned // 2) <= self.buffer_bytes
+
+    def has_room(self, size: float) -> bool:
+        """Whether `require_locally` would allow `size` bytes."""
+        return size + pool.pinned <= max(self.result_bytes, _LEAST_FOR_A_THREAD)
 
     def require(self, size: float, purpose: str) -> None:
         """Refuse work that needs `size` bytes at once, if they are not there."""
         if size > max(self.workspace, _LEAST_FOR_A_THREAD):
             _refuse(purpose, self.memory_limit - self.workspace + size, self.memory_limit)
 
+    def require_for_each_task(self, size: float, purpose: str) -> None:
+        """`require`, for work of which every running task needs `size` bytes."""
+        self.require(self.threads * size, purpose)
+
     def require_locally(self, size: float, purpose: str) -> None:
-        """`require`, for memory in the calling process, which on a cluster runs no tasks."""
-        (local_plan() if self.on_cluster else self).require(size + pool.pinned, purpose)
+        """`require`, for memory that the calling process is about to take. Caches give way."""
+        own = local_plan() if self.on_cluster else self
+        own.require(size + pool.pinned, purpose)
+        pool.shrink_to(own.buffer_bytes - size)
+
+    def measure(self) -> None:
+        """Bring `overrun` up to date. No task may be running."""
+        before = pool.outside
+        if (
+            pool.measure_outside() > before + _WORTH_RETURNING
+            and 16 * self.overrun > self.workspace
+        ):
+            return_freed_memory()
+            pool.measure_outside()
 
 
 def local_plan() -> Plan:
     limit, workspace = _own_workspace()
-    if workspace < _LEAST_FOR_A_THREAD:
-        _refuse("Any job", limit - workspace + _LEAST_FOR_A_THREAD, limit)
+    least = max(_LIBRARIES + _MARGIN + _LEAST_FOR_A_THREAD, limit - workspace + _LEAST_TO_GO_ON)
+    if limit < least:
+        _refuse("Any job", least, limit)
     worker = enclosing_worker()
     cores = max(CPU_COUNT // pool_size(), 1) if worker is None else worker.state.nthreads
-    threads = min(setting("threads", cores), workspace // _LEAST_FOR_A_THREAD)
+    threads = min(setting("threads", cores), max(workspace // _LEAST_FOR_A_THREAD, 1))
     workspace = setting("workspace", workspace)  # lets tests spill small data
     return Plan(limit, workspace, threads, threads, False, workspace)
 
@@ -128,11 +167,10 @@ def cluster_plan(workers: list[tuple[int, int]], one_machine: bool) -> Plan:
 
 def _own_workspace() -> tuple[int, int]:
     limit = configured_memory_limit()
-    resident = psutil.Process().memory_info().rss
-    if limit is not None and resident - pool.resident > max(_LIBRARIES, limit // 4):
+    if pool.measure_outside() > max(_LIBRARIES, (limit or math.inf) / 4):
         return_freed_memory()
-        resident = psutil.Process().memory_info().rss
-    spoken_for = max(resident - pool.resident, _LIBRARIES) + _MARGIN
+        pool.measure_outside()
+    resident, spoken_for = pool.outside + pool.resident, max(pool.outside, _LIBRARIES) + _MARGIN
     # A crowded machine gets the smallest plan; only a limit that was set refuses small jobs.
     least = spoken_for + _LEAST_FOR_A_THREAD
     if limit is None:

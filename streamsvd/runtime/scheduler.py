@@ -155,6 +155,7 @@ def run(
             return _run_on_threads(name, task, items, setting, progress.advance)
         finally:
             _shared.pop(setting.stage, None)
+            running.plan.measure()  # only now have the stage's new panels become resident
 
 
 def run_on_chunks(
@@ -211,7 +212,7 @@ def _stage_setting(running: Job, task_bytes: int | None, remote: bool) -> _TaskS
     plan = running.plan
     reserved = plan.threads * max(task_bytes or 0, plan.task_bytes)
     workspace = plan.workspace if remote else plan.result_bytes
-    return _TaskSetting(plan, running.token, uuid.uuid4().hex, workspace - reserved)
+    return _TaskSetting(plan, running.token, uuid.uuid4().hex, workspace - reserved - plan.overrun)
 
 
 def _run_task(setting: _TaskSetting, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -222,7 +223,7 @@ def _run_task(setting: _TaskSetting, function: Callable[..., Result], *arguments
     if pool.capacity != setting.buffer_bytes:
         pool.capacity = setting.buffer_bytes
         pool.shrink_to(pool.capacity)
-    pool.job = setting.job
+    pool.job, pool.slack = setting.job, setting.plan.threads * setting.plan.task_bytes // 2
     token = _task.set(setting)
     try:
         # Callers check their totals and raise; a warning from each block would only be noise.

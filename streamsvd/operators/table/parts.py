@@ -20,6 +20,9 @@ from streamsvd.storage.export import replacing
 
 # A Parquet column's dictionary, and its current page before and after decompression.
 _PAGES_BYTES = 3 << 20
+_BATCH_TEXT_BYTES = 1 << 22
+# Writers leave longer text out of a chunk's statistics.
+_LONGEST_STATED = 4096
 
 
 class Part(ABC):
@@ -32,6 +35,10 @@ class Part(ABC):
     @abstractmethod
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
         """The `columns` for `rows`, at most `step` rows at a time, as NumPy or Arrow arrays."""
+
+    def as_panel(self, columns: Sequence[str], dtype: np.dtype[Any]) -> Panel | None:
+        """The numbers in `columns`, if they lie in rows already and need no gathering."""
+        return None
 
     def prepared(self) -> "Part":
         """Made ready for one pass."""
@@ -76,9 +83,11 @@ class ParquetPart(Part):
         first, last = np.searchsorted(bounds, (rows.start, rows.stop - 1), "right") - 1
         stored, position = [name for name in columns if name not in self.constants], bounds[first]
         with open_parquet(self.file) as file:
+            text = _text_leaves(file.schema, set(stored))
             # One group at a time: given several, Arrow keeps the buffers of those it has left.
             for group in range(first, last + 1):
-                for batch in file.iter_batches(step, [group], stored, use_threads=False):
+                height = min(step, _rows_of_text(file.metadata.row_group(group), text))
+                for batch in file.iter_batches(height, [group], stored, use_threads=False):
                     low, position = max(rows.start - position, 0), position + len(batch)
                     count = len(batch) - low - max(position - rows.stop, 0)
                     if count > 0:
@@ -91,6 +100,23 @@ class ParquetPart(Part):
                     if position >= rows.stop:
                         return
         raise InputError(f"{self.file} has changed since it was opened. Read it again.")
+
+
+def _text_leaves(schema: Any, names: set[str]) -> list[int]:
+    leaves = [at for at, name in enumerate(schema.names) if name in names]
+    return [at for at in leaves if schema.column(at).physical_type == "BYTE_ARRAY"]
+
+
+def _rows_of_text(group: Any, leaves: Sequence[int]) -> int:
+    """How many of a row group's rows may be decoded at once, for the length of their text."""
+    size = 1.0
+    for chunk in map(group.column, leaves):
+        size += chunk.total_uncompressed_size / max(group.num_rows, 1)
+        if chunk.has_dictionary_page:  # which holds each value only once
+            stated = chunk.statistics
+            is_stated = stated is not None and stated.has_min_max
+            size += max(len(stated.min_raw), len(stated.max_raw)) if is_stated else _LONGEST_STATED
+    return max(int(_BATCH_TEXT_BYTES / size), 1)
 
 
 @contextmanager

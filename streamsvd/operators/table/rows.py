@@ -19,6 +19,7 @@ from streamsvd.operators.reads import sweep_blocks
 from streamsvd.operators.source import Source
 from streamsvd.operators.table.parts import Part
 from streamsvd.operators.traversal import Route, one_pass, rows_a_task
+from streamsvd.panels.rearranging import stack
 from streamsvd.panels.sweeps import Combine, Memo, Output, Swept, add_up, block_height
 from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scheduler import current_plan, job
@@ -84,7 +85,10 @@ class TableRows:
         def gather(batch: Columns, _: int, out: Array) -> None:
             out[...] = np.array(list(batch.values()), dtype).T
 
-        most = max(current_plan().task_bytes // max(self._column_bytes(), 1), 16)
+        ready = [part.as_panel(columns, np.dtype(dtype)) for part in self.parts]
+        if ready and None not in ready:
+            return PanelCells(stack(*filter(None, ready)))
+        most = current_plan().items_a_task(self._column_bytes(), least=16)
         groups = [columns[part] for part in cut(slice(0, len(columns)), most)]
         with one_pass("gather"):
             swept = [self.sweep("gather", gather, at, [Output(len(at), dtype)]) for at in groups]
@@ -92,7 +96,7 @@ class TableRows:
 
     def _route(self, kinds: Mapping[str, str], row_bytes: int, written: int) -> Route:
         plan, decoding = current_plan(), len(kinds) * self._column_bytes()
-        plan.require(plan.threads * decoding, f"Reading {len(kinds):,} columns at once")
+        plan.require_for_each_task(decoding, f"Reading {len(kinds):,} columns at once")
         size = row_bytes + written + sum(CELL_BYTES[kind] for kind in kinds.values())
         step = block_height(size, min(plan.task_bytes // 2, 1 << 26))
         parts = [part.prepared() for part in self.parts]

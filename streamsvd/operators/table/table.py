@@ -178,14 +178,17 @@ class Table(Operator):
 
         with job("load") as running:
             size = n_rows * sum(CELL_BYTES[kind] for kind in self.kinds.values())
-            running.plan.require_locally(size, "A DataFrame of this table")
+            running.plan.require_locally(size, purpose := "A DataFrame of this table")
             tables: list[Any] = []
-            left = n_rows
+            done = size = 0
             for part in self._rows.parts:
-                if (count := min(left, part.n_rows)) > 0:
-                    blocks = batches(part, self.kinds, slice(0, count), min(count, 1 << 16))
-                    tables += map(pa.table, blocks)
-                    left -= count
+                count = min(n_rows - done, part.n_rows)
+                for block in batches(part, self.kinds, slice(0, count), 1 << 16) if count else []:
+                    tables.append(pa.table(block))
+                    # The length of text is known only as it is read. pandas may copy it all.
+                    done, size = done + len(tables[-1]), size + 2 * tables[-1].nbytes
+                    needed = size if running.plan.has_room(size) else size * n_rows / done
+                    running.plan.require_locally(needed, purpose)
         frame = (
             pa.concat_tables(tables).to_pandas() if tables else pd.DataFrame(columns=self.columns)
         )

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from streamsvd.errors import InputError
@@ -56,6 +57,10 @@ class TableLayout:
     row_names: tuple[str, ...]
     quotes_text: bool
     first: Line
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.names)}
 
 
 def find_layout(file: InputFile, options: TextOptions) -> TableLayout:

@@ -1,12 +1,10 @@
 """Tables in text files, parsed once into typed columns in scratch."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from streamsvd.errors import InputError
-from streamsvd.operators.table.parts import ParquetPart, parquet_writer
+from streamsvd.operators.table.parts import Part
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
 from streamsvd.panels.rearranging import stack
@@ -24,16 +22,17 @@ from streamsvd.readers.tables.codes import first_code, maybe_codes
 from streamsvd.readers.tables.indexes import ColumnIds
 from streamsvd.readers.tables.layout import (
     LONGEST_ROW,
-    NOT_UTF8,
     TableLayout,
     TextOptions,
     find_layout,
 )
+from streamsvd.readers.tables.splitting import careful_rows
 from streamsvd.readers.tables.totals import refuse_totals, without_totals
-from streamsvd.readers.tables.values import Words, as_numbers, doubts_about, nulled
-from streamsvd.readers.text.dialect import WHITESPACE, filled_width
+from streamsvd.readers.tables.values import Words, as_numbers, doubts_about, nulled, plain_numbers
+from streamsvd.readers.tables.writers import BlockFormat, Typed, Written
+from streamsvd.readers.text.dialect import WHITESPACE
 from streamsvd.readers.text.files import InputFile
-from streamsvd.readers.text.lines import Piece, cut_into_pieces, line_blocks, line_error
+from streamsvd.readers.text.lines import Piece, cut_into_pieces, line_blocks
 from streamsvd.readers.text.numbers import MISSING_NUMBERS
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import return_freed_memory
@@ -42,11 +41,16 @@ from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.ids import integers_if_plain
 
 _IRREGULAR_SPACING = re.compile(rb"\t|  |^ | \r?$", re.MULTILINE)
+# Beyond this a block has so few rows that the work for each column outweighs that for each cell.
+_WIDE = 512
+_FEW_COLUMNS = 8
+
+_Tallies = dict[str, Words]
 
 
 class _ParsedPiece(NamedTuple):
-    sizes: list[int]
-    words: dict[str, Words]
+    files: list[Written]
+    words: _Tallies
     error: InputError | None = None
     integer_ids: bool = False
 
@@ -68,8 +72,10 @@ def read_text_table(
     declared = {*require_columns(text, names, files[0]), *layouts[0].row_names}
     amounts = set(require_columns(options.numbers, names, files[0]))
     plan, scratch = current_plan(), Scratch("table")
-    block_bytes = min(max(plan.task_bytes // 64, 1 << 10), 1 << 21)
-    parser = _Parser(tuple(parsed), options.missing, block_bytes, declared, amounts, ids, declared)
+    block_bytes = min(plan.items_a_task(64, least=1 << 10), 1 << 21)
+    is_wide = max(len(layout.names) for layout in layouts) > _WIDE
+    parser = _Parser(tuple(parsed), options.missing, block_bytes, is_wide, declared, amounts, ids)
+    parser = replace(parser, text=declared)
     size = plan.share(sum(file.size or 0 for file in files), 4 * block_bytes, rounds=4)
     pieces = [
         (layout, piece)
@@ -91,10 +97,11 @@ def read_text_table(
         else:
             parser = replace(parser, text=parser.text | set(words))
     return_freed_memory()
-    parts = [
-        ParquetPart(output, result.sizes, scratch=scratch)
-        for output, result in zip(outputs, results, strict=True)
-    ]
+    by_file: dict[int, list[Part]] = {id(layout): [] for layout in layouts}
+    for (layout, _), result in zip(pieces, results, strict=True):
+        by_file[id(layout)] += [parser.format.part(file, scratch) for file in result.files]
+    if not (parts := list(chain.from_iterable(by_file.values()))):
+        raise InputError(f"{files[0]} has no rows.")
     kinds = {name: "text" if name in parser.text else "number" for name in parser.columns}
     doubts, row_labels = doubts_about(words), None
     if ids is not None:
@@ -102,9 +109,6 @@ def read_text_table(
         dtype = np.dtype(np.int64 if whole else object)
         row_labels = stack(*(ColumnIds(part, levels, dtype) for part in parts))
     table = Table(parts, {name: kinds[name] for name in chosen}, np.float64, row_labels, doubts)
-    by_file: dict[int, list[ParquetPart]] = {id(layout): [] for layout in layouts}
-    for (layout, _), part in zip(pieces, parts, strict=True):
-        by_file[id(layout)].append(part)
     if options.totals is None:
         for file, own in zip(files, by_file.values(), strict=True):
             refuse_totals(own, kinds, list(doubts), file)
@@ -128,6 +132,7 @@ class _Parser:
     columns: tuple[str, ...]
     missing: tuple[str, ...]
     block_bytes: int
+    is_wide: bool
     declared: set[str]
     amounts: set[str]
     ids: str | None
@@ -139,33 +144,38 @@ class _Parser:
         content = next(_record_blocks(whole, 1 << 14))
         return set(self._typed(layout, content, layout.first.number)[1])
 
+    @cached_property
+    def format(self) -> BlockFormat:
+        return BlockFormat.of(self.columns, self.text, self.is_wide)
+
     def parse(self, task: tuple[tuple[TableLayout, Piece], Location]) -> _ParsedPiece:
         (layout, piece), output = task
-        types = [pa.string() if name in self.text else pa.float64() for name in self.columns]
-        schema = pa.schema(zip(self.columns, types, strict=True))
-        sizes: list[int] = []
         words: dict[str, Words] = {}
-        line, integer_ids = layout.first.number, self.ids is not None
+        integer_ids = self.ids is not None
+
+        def blocks() -> Iterator[Typed]:
+            nonlocal words, integer_ids
+            line = layout.first.number
+            for content in _record_blocks(piece, self.block_bytes):
+                block, found = self._typed(layout, content, line)
+                words = add_up(words, found)
+                line += _count(content, b"\n") or _count(content, b"\r")
+                if block.n_rows and set(words) <= self.text:
+                    yield block
+                    if integer_ids and self.ids is not None:
+                        row_names = integers_if_plain(block.columns[self.ids])
+                        integer_ids = isinstance(row_names, np.ndarray)
+
         try:
-            with parquet_writer(output, schema) as writer:
-                for content in _record_blocks(piece, self.block_bytes):
-                    arrays, found = self._typed(layout, content, line)
-                    words = add_up(words, found)
-                    line += _count(content, b"\n") or _count(content, b"\r")
-                    if len(arrays[0]) and set(words) <= self.text:
-                        writer.write_table(pa.Table.from_arrays(arrays, schema=schema), 1 << 26)
-                        sizes.append(len(arrays[0]))
-                        if integer_ids:
-                            row_names = arrays[self.columns.index(self.ids)]
-                            integer_ids = isinstance(integers_if_plain(row_names), np.ndarray)
+            files = self.format.write(output, blocks())
         except InputError as error:
             return _ParsedPiece([], {}, error)
-        return _ParsedPiece(sizes, words, None, integer_ids)
+        return _ParsedPiece(files, words, None, integer_ids)
 
-    def _typed(
-        self, layout: TableLayout, content: bytes, line: int
-    ) -> tuple[list[Any], dict[str, Words]]:
-        """A block's columns, and a tally for each that is not numbers."""
+    def _typed(self, layout: TableLayout, content: bytes, line: int) -> tuple[Typed, _Tallies]:
+        """A block, and a tally for each column that is not numbers."""
+        if self.is_wide:
+            return self._typed_together(layout, content, line)
         fields = self._quickly(layout, content, numbers=True)
         checked = list(set(self.columns) - self.text - self.amounts)
         if fields and (unsure := maybe_codes(fields, checked, content, layout.separator)):
@@ -174,24 +184,58 @@ class _Parser:
                 name: text[name] for name in unsure if first_code(text[name])
             }
         fields = fields or self._quickly(layout, content, numbers=False)
-        fields = fields or _carefully(layout, content, line)
-        arrays, words = [], {}
-        for name in self.columns:
-            array = fields[name]
-            if array.type == pa.string():
-                spelled, array = array, pc.utf8_trim_whitespace(array)
-                array = nulled(array, ("", *self.missing))
-                if name not in self.declared:
-                    numbers, tally = as_numbers(
-                        array, layout, name in self.text, name in self.amounts
-                    )
-                    if numbers is None:
-                        words[name] = tally
-                    array = array if numbers is None else numbers
-                if array.type == pa.string() and b'"' in content:
-                    array = _with_quoted_spaces(array, spelled, content, layout.separator)
-            arrays.append(array)
-        return arrays, words
+        fields = fields or _by_column(layout, careful_rows(layout, content, line))
+        words: _Tallies = {}
+        columns = {n: self._column(n, fields[n], layout, content, words) for n in self.columns}
+        return Typed(len(fields[self.columns[0]]), columns), words
+
+    def _typed_together(
+        self, layout: TableLayout, content: bytes, line: int
+    ) -> tuple[Typed, _Tallies]:
+        """`_typed`, with no work for each column of numbers, since there are few rows."""
+        rows, names = careful_rows(layout, content, line), list(self.format.numeric)
+        cells = pa.array(list(chain.from_iterable(rows)), pa.string())
+        firsts = np.arange(len(rows))[:, None] * len(layout.names)
+        numbers, words = np.empty((len(rows), len(names))), _Tallies()
+
+        def alone(name: str) -> Any:
+            own = cells.take(firsts[:, 0] + layout.positions[name])
+            return self._column(name, own, layout, content, words)
+
+        def convert(low: int, high: int) -> None:
+            places = firsts + np.array([layout.positions[name] for name in names[low:high]])
+            own = nulled(pc.utf8_trim_whitespace(cells.take(places.ravel())), ("", *self.missing))
+            found = plain_numbers(own, layout, self.amounts.issuperset(names[low:high]))
+            if found is None and high - low > _FEW_COLUMNS:
+                convert(low, (low + high) // 2)
+                convert((low + high) // 2, high)
+            elif found is not None:
+                numbers[:, low:high] = found.to_numpy(zero_copy_only=False).reshape(places.shape)
+            else:
+                for at in range(low, high):
+                    if (column := alone(names[at])).type != pa.string():
+                        numbers[:, at] = column.to_numpy(zero_copy_only=False)
+
+        if names:
+            convert(0, len(names))
+        return Typed(len(rows), {name: alone(name) for name in self.format.textual}, numbers), words
+
+    def _column(
+        self, name: str, spelled: Any, layout: TableLayout, content: bytes, words: _Tallies
+    ) -> Any:
+        """One column as numbers, or else as text, whose tally goes in `words`."""
+        if spelled.type != pa.string():
+            return spelled
+        array = nulled(pc.utf8_trim_whitespace(spelled), ("", *self.missing))
+        if name not in self.declared:
+            numbers, tally = as_numbers(array, layout, name in self.text, name in self.amounts)
+            if numbers is not None:
+                return numbers
+            words[name] = tally
+        is_quoted = b'"' in content
+        return (
+            _with_quoted_spaces(array, spelled, content, layout.separator) if is_quoted else array
+        )
 
     def _quickly(self, layout: TableLayout, content: bytes, numbers: bool) -> dict[str, Any] | None:
         """Arrow's reading of a block, with or without `numbers` parsed, if the block is regular."""
@@ -222,58 +266,16 @@ class _Parser:
         except pa.ArrowInvalid:
             return None
         fields = dict(zip(names, table.combine_chunks().columns, strict=True))
-        padding = [_empty(fields[name]) for name in names if name not in layout.names]
+        padding = [_empty(fields[name]) for name in names if name not in layout.positions]
         if not all(pc.all(empty).as_py() for empty in padding) or _has_empty_row(table):
             return None
         return fields
 
 
-def _carefully(layout: TableLayout, content: bytes, line: int) -> dict[str, Any]:
-    """A block read row by row, which drops blank rows and says what is wrong with a bad one."""
-    width, least, rows = len(layout.names), filled_width(layout.names), []
-    padding = [position for position, name in enumerate(layout.names) if not name]
-    for number, text, row in _split_rows(layout, content, line):
-        if not any(map(str.strip, row)):
-            continue
-        surplus = row[width:] + [row[position] for position in padding if position < len(row)]
-        if len(row) >= least and not any(map(str.strip, surplus)):
-            if layout.quotes_text and '"NA"' not in text:
-                row = ["" if value == "NA" else value for value in row]
-            rows.append((row + [""] * width)[:width] if len(row) != width else row)
-        elif not text.startswith("#"):
-            problem = (
-                f"This row has {len(row)} field(s), which do not match the table's "
-                f"{width - len(padding)} columns. Mend or remove it, or pass sep= if the "
-                "separator was misjudged."
-            )
-            raise line_error(layout.file, number, text.rstrip("\r\n"), problem)
-    columns = zip(*rows, strict=True) if rows else [()] * width
+def _by_column(layout: TableLayout, rows: list[list[str]]) -> dict[str, Any]:
+    columns = zip(*rows, strict=True) if rows else [()] * len(layout.names)
     pairs = zip(layout.names, columns, strict=True)
     return {name: pa.array(values, pa.string()) for name, values in pairs}
-
-
-def _split_rows(
-    layout: TableLayout, content: bytes, line: int
-) -> Iterator[tuple[int, str, list[str]]]:
-    """The number and text of each row's first line, and the row's fields."""
-    try:
-        lines = io.StringIO(content.decode(), newline="").readlines()
-    except UnicodeDecodeError as error:
-        before = content[: error.start + 1].splitlines()
-        shown = before[-1].decode(errors="replace")
-        raise line_error(layout.file, line + len(before) - 1, shown, NOT_UTF8) from None
-    if layout.separator == WHITESPACE:
-        lines = [text.replace("\t", " ").strip(" \r\n") + "\n" for text in lines]
-    # An open quote swallows the extra line.
-    reader, at = csv.reader([*lines, "\n"], delimiter=layout.separator, skipinitialspace=True), 0
-    with suppress(csv.Error):  # a field beyond the csv module's limit
-        for row in reader:
-            if reader.line_num > len(lines):
-                break
-            yield line + at, lines[at], row
-            at = reader.line_num
-    if at < len(lines):
-        raise line_error(layout.file, line + at, lines[at].rstrip(), "A quote is never closed.")
 
 
 def _record_blocks(piece: Piece, block_bytes: int) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +99,16 @@ def as_numbers(
         for spellings, number in ((_TRUE, "1"), (_FALSE, "0")):
             values = pc.if_else(pc.is_in(values, pa.array(spellings)), number, values)
     return pc.replace_substring(values, layout.decimal, ".").cast(pa.float64()), Words()
+
+
+def plain_numbers(strings: Any, layout: TableLayout, is_amount: bool) -> Any:
+    """The cells of several columns as numbers, or None if any column needs a look of its own."""
+    if layout.decimal == "." and not layout.thousands:
+        values = nulled(strings, MISSING_NUMBERS)
+        with suppress(pa.ArrowInvalid):
+            numbers = values.cast(pa.float64())
+            return numbers if is_amount or not first_code(values) else None
+    return as_numbers(strings, layout, False, is_amount)[0]
 
 
 def _are_bits(numbers: Any) -> bool:
