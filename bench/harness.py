@@ -48,6 +48,11 @@ def load(job):
     return importlib.import_module(f"bench.jobs.{job}")
 
 
+def peak_bytes(usage):
+    """The peak resident memory of a child, from what `os.wait4` says of it."""
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def in_process(job, contender, *arguments):
     """Run one contender, ``prepare`` or ``score``. Return its rows, or None if it failed."""
     with tempfile.NamedTemporaryFile("r") as figures:
@@ -60,8 +65,7 @@ def in_process(job, contender, *arguments):
         if status:
             return None
         rows = json.load(figures) or {}
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    measured = {"contender": contender, "seconds": seconds, "peak_mb": peak_bytes / 1e6}
+    measured = {"contender": contender, "seconds": seconds, "peak_mb": peak_bytes(usage) / 1e6}
     return [measured | row for row in (rows if isinstance(rows, list) else [rows])]
 
 

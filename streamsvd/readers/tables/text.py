@@ -29,7 +29,7 @@ from streamsvd.readers.tables.layout import (
 from streamsvd.readers.tables.splitting import careful_rows
 from streamsvd.readers.tables.totals import refuse_totals, without_totals
 from streamsvd.readers.tables.values import Words, as_numbers, doubts_about, nulled, plain_numbers
-from streamsvd.readers.tables.writers import BlockFormat, Typed, Written
+from streamsvd.readers.tables.writers import BlockFormat, ParsedFile, Typed
 from streamsvd.readers.text.dialect import WHITESPACE
 from streamsvd.readers.text.files import InputFile
 from streamsvd.readers.text.lines import Piece, cut_into_pieces, line_blocks
@@ -49,7 +49,7 @@ _Tallies = dict[str, Words]
 
 
 class _ParsedPiece(NamedTuple):
-    files: list[Written]
+    files: list[ParsedFile]
     words: _Tallies
     error: InputError | None = None
     integer_ids: bool = False

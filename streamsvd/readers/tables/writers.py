@@ -27,7 +27,7 @@ class Typed(NamedTuple):
     numbers: Array | None = None
 
 
-class Written(NamedTuple):
+class ParsedFile(NamedTuple):
     file: Location
     sizes: list[int]
 
@@ -46,17 +46,17 @@ class BlockFormat:
         numeric, textual = ({name: at for at, name in enumerate(names)} for names in kinds)
         return cls(numeric, textual, is_wide)
 
-    def write(self, stem: Location, blocks: Iterable[Typed]) -> list[Written]:
+    def write(self, stem: Location, blocks: Iterable[Typed]) -> list[ParsedFile]:
         """The blocks, in as many files as keep each one's footer small."""
         width = 1 if self.is_wide else len(self.numeric) + len(self.textual)
-        write, files = self._by_row if self.is_wide else self._by_column, list[Written]()
+        write, files = self._by_row if self.is_wide else self._by_column, list[ParsedFile]()
         for first in (remaining := iter(blocks)):
             file = stem.with_suffix(f"-{len(files)}")
             some = chain([first], islice(remaining, _MOST_CHUNKS // width))
-            files.append(Written(file, write(file, some)))
+            files.append(ParsedFile(file, write(file, some)))
         return files
 
-    def part(self, written: Written, scratch: Scratch) -> Part:
+    def part(self, written: ParsedFile, scratch: Scratch) -> Part:
         part = ParquetPart(written.file, written.sizes, scratch=scratch)
         if self.is_wide:
             return WidePart(_numbers_beside(written.file), self.numeric, part, self.textual)
