@@ -23,14 +23,14 @@ from streamsvd.engine import (
     Table,
 )
 
+from ..lowrank.names import PEOPLE, only_name, people_and_things
+
 if TYPE_CHECKING:
     from ..completion import MatrixCompletion
     from ..ranking import Recommender
 
 RATINGS = r"(.*[\W_])?(ratings?|stars)"
 AMOUNTS = rf"{RATINGS}|(.*[\W_])?(play_?)?(counts?|plays|clicks|views|quantity)"
-_PEOPLE = r"(user|customer|visitor|member|reviewer)[\W_]?(id|name)?"
-_THINGS = r"(item|product|movie|film|book|artist|song|track|game)[\W_]?(id|name|title)?"
 _ROW_NAMES = r"|row_?names?|(.*[\W_])?id"
 _WIDEST_LIST = 6
 
@@ -56,11 +56,11 @@ def open_entries(
     if table or (first and has_gaps and options_fit and _is_table(first, values)):
         return _with_row_names(common.load_input(inputs, table=True, **reading), first)
     if first and "weight" not in reading and reading.get("duplicates") != "count":
-        if (named := _only(values, first.names or [])) is not None:
+        if (named := only_name(values, first.names or [])) is not None:
             reading["weight"] = named
         elif has_gaps and first.width == 3 and "source" not in reading and not first.index:
             reading["weight"] = 2
-    if first and "source" not in reading and (ends := _people_and_things(first.names or [])):
+    if first and "source" not in reading and (ends := people_and_things(first.names or [])):
         reading["source"], reading["target"] = ends
     return common.load_input(inputs, **reading)
 
@@ -71,10 +71,10 @@ def read_pairs(path: str, expected: Sequence[str], known: Sequence[Panel]) -> tu
     names = engine.read_table(path, header=header).columns
     if len(names) < 2:
         raise InputError(f"{path} needs a column of row ids and a column of column ids.")
-    found = [_only(re.escape(name), names) for name in expected]
+    found = [only_name(re.escape(name), names) for name in expected]
     if not found or None in found:
         ends = engine.known_ends(names)
-        found = list(_people_and_things(names) or [names[at] for at in ends or (0, 1)])
+        found = list(people_and_things(names) or [names[at] for at in ends or (0, 1)])
     rows, columns = _ids(path, list(map(str, found)), header)
     return rows, columns
 
@@ -110,24 +110,14 @@ def _ids(path: str, names: list[str], header: bool | None) -> list[Array]:
     return [Ids.plain(frame[name]).array for name in names]
 
 
-def _only(pattern: str, names: Sequence[str]) -> str | None:
-    found = [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
-    return found[0] if len(found) == 1 else None
-
-
-def _people_and_things(names: Sequence[str]) -> tuple[str, str] | None:
-    people, things = _only(_PEOPLE, names), _only(_THINGS, names)
-    return (people, things) if people and things else None
-
-
 def _is_table(first: FirstRows, values: str) -> bool:
     """Whether it has columns of numbers with gaps, or many of them, and nothing names a pair."""
     names = first.names or []
-    if _people_and_things(names) or engine.known_ends(names):
+    if people_and_things(names) or engine.known_ends(names):
         return False
     numeric = [at for at in range(first.width) if at not in first.index and first.holds_numbers(at)]
     gappy = [at for at in numeric if len(first.values(at)) < len(first.rows)]
-    could_be_list = bool(_only(_PEOPLE, names) or _only(values, names)) or len(numeric) < 3
+    could_be_list = bool(only_name(PEOPLE, names) or only_name(values, names)) or len(numeric) < 3
     if len(numeric) == first.width == 3:  # a list of three numbers has gaps only in the last
         could_be_list = not set(gappy) - {2}
     return len(numeric) > _WIDEST_LIST or (bool(gappy) and not could_be_list)
@@ -140,7 +130,7 @@ def _with_row_names(A: Operator, first: FirstRows | None) -> Operator:
     name = A.columns[0]
     if (
         A.kinds[name] == "text"
-        or _only(f"{_ROW_NAMES}|{_PEOPLE}", [name])
+        or only_name(f"{_ROW_NAMES}|{PEOPLE}", [name])
         or (first and first.index)
     ):
         names = A[[name]].to_frame()[name]

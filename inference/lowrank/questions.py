@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from streamsvd import engine
 from streamsvd.engine import Array, InputError, Operator, Panel, Table
 
+from .names import people_and_things
 from .sides import Side
 
 _SHOWN = 3
@@ -20,6 +21,12 @@ _MOST_COMPARED = 1 << 16
 
 def as_matrix(X: Any) -> Operator:
     A, names = engine.as_operator(X), getattr(X, "columns", None)
+    if isinstance(A, Table) and (ends := people_and_things(A.columns)):
+        raise InputError(
+            f"This table has the columns {ends[0]!r} and {ends[1]!r}, so each of its rows seems to "
+            f"be one entry. Read it with read_edgelist(..., source={ends[0]!r}, "
+            f"target={ends[1]!r}, bipartite=True). If it is the matrix itself, rename them."
+        )
     whole = getattr(getattr(names, "dtype", None), "kind", None) == "i"
     if isinstance(A, Table) and whole and A.shape == X.shape:
         # A table's names are text, but a pivoted frame's are ids, and stay integers.
