@@ -113,7 +113,7 @@ def main():
         X, rng, cells = load(), np.random.default_rng(1), []
         for how in ways:
             errors = []
-            for _ in range(3 if X.shape[1] < 100 else 1):
+            for _ in range(30 if len(X) < 250 else 3 if X.shape[1] < 100 else 1):
                 gappy = hidden(X, how, rng)
                 both = PCA(2).fit(gappy).impute(gappy), iterative_imputer(gappy)
                 errors.append([hidden_error(filled, X, gappy) for filled in both])
