@@ -36,7 +36,7 @@ from streamsvd.panels.algebra import (
 from streamsvd.panels.arrays import as_panel, first_difference, load, to_array
 from streamsvd.panels.matching import match_ids, match_rows
 from streamsvd.panels.moments import Moments
-from streamsvd.panels.orthogonal import orthonormalise
+from streamsvd.panels.orthogonal import extend, orthonormalise
 from streamsvd.panels.pickling import SelfContained
 from streamsvd.panels.saving import Saveable, loaded, plain_parameters
 from streamsvd.panels.rearranging import stack, take, take_rows

@@ -93,6 +93,7 @@ def graphs():
     inference.SpectralClustering(random_state=0).fit(unstructured + unstructured.T)
     for plugin in "general", "graph":
         inference.SpectralEmbedding(3, plugin=plugin, random_state=0).fit(A).covariance()
+    inference.SpectralEmbedding(3, method="diffusion", random_state=0).fit(A)
 
 
 def low_rank():

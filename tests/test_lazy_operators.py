@@ -75,7 +75,7 @@ def clusters(A):
 
 
 def embedded(A):
-    found = SpectralEmbedding(3, random_state=0).fit(A)
+    found = SpectralEmbedding(3, plugin="general", random_state=0).fit(A)
     return np.hstack([found.embedding_.ravel(), found.covariance().ravel()])
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from streamsvd import engine
 from streamsvd.engine import Array, Entries, Fold, InputError, Operator, Panel, Positions, Table
@@ -127,26 +128,25 @@ def require_regularization(value: object) -> None:
         raise InputError(f"regularization must be a number of at least 0, not {value!r}.")
 
 
+def degree_factors(degrees: Panel, regularization: float, dtype: DTypeLike) -> Panel:
+    """The diagonal of ``D^(-1/2)`` in `regularised_laplacian`, with 0 for a node without edges."""
+    require_regularization(regularization)
+    total, connected = engine.reduce_rows("degrees", lambda d: (d.sum(), (d > 0).sum()), degrees)
+    shift = regularization * total / connected
+
+    def inverse_root(block: Array) -> Array:
+        return (1 / np.sqrt(np.where(block > 0, block + shift, np.inf))).astype(dtype)
+
+    return engine.map_rows("degrees", inverse_root, degrees)
+
+
 def regularised_laplacian(
     A: Operator, row_degrees: Panel, column_degrees: Panel, regularization: float, sign: int = 1
 ) -> Operator:
     """``D^(-1/2) A D^(-1/2)``, where D is degree plus `regularization` times the mean degree."""
-    require_regularization(regularization)
-
-    def factors(degrees: Panel) -> Panel:
-        total, connected = engine.reduce_rows(
-            "degrees", lambda d: (d.sum(), (d > 0).sum()), degrees
-        )
-        shift = regularization * total / connected
-
-        def inverse_root(block: Array) -> Array:
-            return (1 / np.sqrt(np.where(block > 0, block + shift, np.inf))).astype(dtype)
-
-        return engine.map_rows("degrees", inverse_root, degrees)
-
-    dtype = A.dtype
-    rows = factors(row_degrees)
-    columns = rows if column_degrees is row_degrees else factors(column_degrees)
+    rows = columns = degree_factors(row_degrees, regularization, A.dtype)
+    if column_degrees is not row_degrees:
+        columns = degree_factors(column_degrees, regularization, A.dtype)
     return A.scale(rows, columns) if sign > 0 else -A.scale(rows, columns)
 
 

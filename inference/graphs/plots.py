@@ -1,4 +1,4 @@
-"""Plots of solves, embeddings and partitions. None draws more than a sample of the nodes."""
+"""Plots of solves and of block matrices."""
 
 from typing import Any
 
@@ -6,8 +6,6 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.engine import Array, EighResult, InputError, SVDResult
-
-_MOST_IN_LEGEND = 12
 
 
 def plot_spectrum(source: Any, ax: Any = None) -> Any:
@@ -66,36 +64,4 @@ def plot_blocks(blocks: Array, ax: Any = None) -> Any:
     bar.minorticks_off()
     ax.set(xlabel="to cluster", ylabel="from cluster")
     ax.locator_params(integer=True)
-    return ax
-
-
-def plot_points(
-    points: Array,
-    plane: list[int],
-    labels: Array | None,
-    ellipses: dict[str, Array],
-    level: float,
-    ax: Any = None,
-) -> Any:
-    ax = engine.axes_or_new(ax)
-    import pandas as pd
-    from matplotlib import colormaps
-    from matplotlib.patches import Ellipse
-
-    given = np.zeros(len(points)) if labels is None else labels
-    groups, names = pd.factorize(given, sort=True, use_na_sentinel=False)
-    palette = colormaps["tab10" if len(names) <= 10 else "tab20"]
-    colours = palette(np.arange(len(names)) % palette.N)
-    size = float(np.clip(6000 / len(points), 2, 20))
-    ax.scatter(*points[:, plane].T, size, colours[groups], alpha=0.6, lw=0, rasterized=True)
-    if labels is not None and len(names) <= _MOST_IN_LEGEND:
-        for name, colour in zip(names, colours, strict=True):
-            ax.plot([], [], "o", c=colour, label=engine.literal(name))
-    for number, (x, y, width, height, angle) in enumerate(zip(*ellipses.values(), strict=True)):
-        label = None if number else f"{100 * level:g}% ellipses"
-        ax.add_patch(Ellipse((x, y), width, height, angle=angle, fill=False, lw=0.8, label=label))
-        ax.plot(x, y, "k.", markersize=3)
-    ax.set(xlabel=f"dimension {plane[0]}", ylabel=f"dimension {plane[1]}")
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return ax

@@ -1,14 +1,19 @@
 """The command ``embed``."""
 
+from dataclasses import fields
 from typing import Any
 
 import click
 
 from streamsvd import engine
 from streamsvd.cli import common
-from streamsvd.engine import Panel
+from streamsvd.engine import InputError, Location, Panel
 
-from ...graphs.embedding import positions
+from ...graphs.embedding import covariances, saving
+from ...graphs.embedding import options as choices
+from ...graphs.embedding.options import EmbeddingOptions
+from ...graphs.embedding.positions import Placed, embed_graph
+from ...graphs.graph import Graph
 from .shared import (
     LISTED,
     graph_options,
@@ -22,52 +27,88 @@ from .shared import (
 
 @click.command()
 @common.inputs_argument
+@common.choice_option("--method", choices.METHODS, "diffusion gives features to learn from.")
 @click.option(
-    "-k", "n_components", type=common.Rank("auto", "elbow"), default="2", help="Dimensions [2]."
+    "-k",
+    "n_components",
+    type=common.Rank("auto", "elbow"),
+    help="Dimensions [2; for diffusion, up to 128 by the graph's size].",
 )
 @output_option
 @click.option("--column-output", metavar="FILE", help="The same for receivers, or columns.")
-@common.choice_option("--method", positions.METHODS)
+@click.option("--model", metavar="MODEL.zarr", help="Save the fit, for --start or for Python.")
+@click.option("--start", metavar="MODEL.zarr", help="An earlier fit, whose orientation to keep.")
 @click.option("--scaled", is_flag=True, help="Multiply by the square roots of the values.")
 @click.option("--covariance", is_flag=True, help="Add the columns cov_I_J, for J <= I.")
-@common.choice_option("--plugin", positions.PLUGINS)
+@common.choice_option("--plugin", choices.PLUGINS, "How covariances are estimated.")
 @click.option("--tol", type=float, default=1e-4, show_default=True)
 @graph_options
 def embed(
     inputs: tuple[str, ...],
     output: str | None,
     column_output: str | None,
+    model: str | None,
+    start: str | None,
     covariance: bool,
-    plugin: str,
     seed: int,
     **reading: Any,
 ) -> None:
-    """Give each node of a graph a point in k dimensions, and optionally its covariance.
+    """Give each node of a graph a point in k dimensions.
+
+    To classify nodes, predict links or find similar nodes, use --method diffusion. The default
+    method has the thesis's theory, and with --covariance says how well each point is known.
 
     The output has columns id, x_0, x_1, ... For a directed graph it holds the senders' points.
     """
-    names = ("n_components", "method", "scaled", "regularization", "tol", "solver")
-    options, outputs = {name: reading.pop(name) for name in names}, [output, column_output]
+    names = {field.name for field in fields(EmbeddingOptions)} - {"bipartite"}
+    given = {name: reading.pop(name) for name in names & set(reading)}
+    options = EmbeddingOptions(bipartite=reading.get("bipartite"), random_state=seed, **given)
     if covariance:
-        positions.require_ellipses(options["method"], plugin)
+        choices.require_ellipses(options.method, options.plugin)
+    if model and not model.lower().endswith(".zarr"):
+        raise click.UsageError("--model saves the fit, and ends in .zarr.")
+    outputs = [output, column_output]
+    if start:
+        common.check_outputs([*outputs, model], reading["overwrite"], [start])
+    known: dict[str, Panel] = {}
 
     def table(side: int) -> dict[str, Panel]:
-        columns = {"id": found.solve.labels[side], "x": found.points(side)}
+        side = side if len(found.points) == 2 else 0
+        columns = {"id": found.ids[side], "x": found.points[side]}
         if covariance:
-            packed = found.covariances(side, plugin)
-            columns |= {f"cov_{row}": _triangle_row(packed, row) for row in range(found.solve.k)}
+            plugin = covariances.chosen_plugin(found, options.plugin)
+            if (name := covariances.key(plugin, side)) not in known:
+                known.update(covariances.covariances(found, graph, plugin, side))
+            rows = range(found.solve.k)
+            columns |= {f"cov_{row}": _triangle_row(known[name], row) for row in rows}
         return columns
 
     with engine.job("embed") as running:
-        A = open_graph(inputs, outputs, **reading)
-        found = positions.embed_graph(A, bipartite=reading.get("bipartite"), rng=seed, **options)
-        write_tables(outputs, [table(side) if outputs[side] else {} for side in (0, -1)])
+        earlier = _read_start(start) if start else None
+        A = open_graph(inputs, [*outputs, model], **reading)
+        options.dimensions(A.shape)  # refuses too many before any pass
+        graph = Graph(A, options.bipartite)
+        found = embed_graph(graph, options, earlier)
+        write_tables(outputs, [table(side) if outputs[side] or model else {} for side in (0, -1)])
+        if model:
+            parameters = engine.plain_parameters(vars(options))
+            record = saving.as_record(found, known, parameters, running.passes)
+            saving.FORMAT.write(Location.of(model), record, reading["overwrite"])
     facts = {
-        "graph": kind_and_size(found.graph),
+        "graph": kind_and_size(graph),
+        "dimensions": str(found.solve.k),
         "values": common.abridged(found.solve.values, LISTED, ".4g"),
+        "passes": str(running.passes),
     }
-    facts["passes"] = str(running.passes)
-    common.say(common.aligned(facts | written_sides(outputs, found.graph.kind != "undirected")))
+    facts |= written_sides(outputs, len(found.points) == 2) | ({"model": model} if model else {})
+    common.say(common.aligned(facts))
+
+
+def _read_start(path: str) -> Placed:
+    place = Location.of(path)
+    if not engine.is_store(place) or engine.Store(place).kind != saving.FORMAT.kind:
+        raise InputError(f"--start takes what an earlier --model saved, and {place} is not that.")
+    return saving.from_record(saving.FORMAT.read(place))[0].placed
 
 
 def _triangle_row(packed: Panel, row: int) -> Panel:

@@ -9,50 +9,62 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError, Panel, ResourceError, Solver
+from streamsvd.engine import Array, InputError, Panel, Record, ResourceError, Saveable, Solver
 
 from ...lowrank.moments import unpack
-from .. import plots as graph_plots
 from ..estimator import GraphEstimator
-from .positions import PLUGINS, Embedding, embed_graph, require_ellipses
+from ..graph import Graph
+from . import drawing, saving
+from .covariances import chosen_plugin, covariances, ellipse_shapes, key
+from .neighbours import nearest
+from .options import EmbeddingOptions
+from .positions import Embedding, embed_graph
 
 _SIDES = ("rows", "columns", "senders", "receivers")
-_MOST_POINTS, _MOST_ELLIPSES = 20_000, 12
+_MOST_ELLIPSES = 12
 # Covariances cost k^4 a node, which beyond this is too much to spend unasked.
 _MOST_PICKLED = 20
 
 
-class SpectralEmbedding(GraphEstimator):
-    """A point for each node of a graph, with its covariance and confidence ellipse.
+class SpectralEmbedding(Saveable, GraphEstimator):
+    """A point for each node of a graph: features to learn from, or a position with its ellipse.
 
-    `fit` takes an adjacency matrix, as an operator or anything that `as_operator` takes. An
-    undirected graph is embedded by the eigenvectors of largest magnitude. A directed or bipartite
-    one has two embeddings, from the singular vectors: of ``"rows"`` (also called ``"senders"``)
-    and of ``"columns"`` (``"receivers"``). Methods take either as `side`.
+    To classify nodes, predict links or find similar nodes, use ``method="diffusion"``. To say how
+    well each position is known, use the default, which has the thesis's theory.
 
-    Covariances assume independent entries whose mean has rank `n_components`. They describe a
-    node's point around its true one, up to one rotation that all nodes share.
+    `fit` takes an adjacency matrix, as an operator or anything that `as_operator` takes. A directed
+    or bipartite graph has two embeddings: of ``"rows"`` (also called ``"senders"``) and of
+    ``"columns"`` (``"receivers"``). Methods take either as `side`.
+
+    Covariances assume independent entries. They describe a node's point around its true one, up to
+    one rotation that all nodes share. `save` keeps those that have been asked for.
 
     Parameters
     ----------
     n_components
-        A number, ``"auto"`` for the values above the noise edge, or ``"elbow"``.
+        A number, ``"auto"`` for the values above the noise edge, or ``"elbow"``. By default 2, or
+        for diffusion the power of two nearest to the root of the number of nodes, up to 128.
     method
-        ``"adjacency"``, or ``"regularized"`` for the regularised Laplacian, which hubs do not
-        dominate but which has no covariances.
+        ``"adjacency"`` gives the eigenvectors of largest magnitude, or the singular vectors.
+        ``"regularized"`` gives those of the regularised Laplacian, which hubs do not dominate.
+        ``"diffusion"`` gives features of unit length, which ignore direction and have no
+        covariances.
     scaled
         Whether to multiply each unit vector by the square root of its value's magnitude.
     plugin
-        How an entry's variance is estimated: ``"general"`` by its squared residual, for any
-        weights, in one pass; ``"graph"`` by ``p (1 - p)``, for entries of 0 and 1, in none. Either
-        keeps ``k (k + 1) / 2`` numbers a node, in a panel, from its first use.
+        How covariances are estimated. ``"refits"`` embeds ``24 + 4 k`` redrawn graphs. The formulas
+        ``"general"`` (any weights, one pass) and ``"graph"`` (entries of 0 and 1, no pass) assume
+        that only noise follows the last value. ``"auto"`` is ``"general"`` where the next value is
+        at most a third of the last, and otherwise ``"refits"``. Each keeps ``k (k + 1) / 2``
+        numbers a node, in a panel, from its first use.
     regularization
-        This times the mean degree is added to every degree of the Laplacian.
+        This times the mean degree is added to every degree of the Laplacian. Diffusion adds a
+        quarter of that.
     bipartite
         By default, true if a sparse matrix is not square, or the columns have ids of their own. A
         dense rectangle needs True.
     solver, tol, max_passes
-        As for `streamsvd.eigh`.
+        As for `streamsvd.eigh`. Diffusion uses none of them.
     random_state
         A seed or a NumPy generator.
 
@@ -61,20 +73,25 @@ class SpectralEmbedding(GraphEstimator):
     embedding_, sender_embedding_
         ``(rows, n_components_)``. A Dask array beyond the memory limit.
     receiver_embedding_
-        The same for columns; `embedding_` itself for an undirected graph.
+        The same for columns; `embedding_` itself where a node has only one point.
     eigenvalues_, residuals_, converged_, n_passes_
-        Of the solve. Unless the graph is undirected they are singular values.
+        Of the solve. Unless the graph is undirected they are singular values. Diffusion has rough
+        eigenvalues of its Laplacian, and no residuals.
+    rotation_
+        The orthogonal matrix by which the points were multiplied to face as `start` did, or None.
     kind_
         ``"undirected"``, ``"directed"`` or ``"bipartite"``.
     """
 
+    _FORMAT = saving.FORMAT
+
     def __init__(
         self,
-        n_components: int | str = 2,
+        n_components: int | str | None = None,
         *,
         method: str = "adjacency",
         scaled: bool = False,
-        plugin: str = "general",
+        plugin: str = "auto",
         regularization: float = 1.0,
         bipartite: bool | None = None,
         solver: Solver | None = None,
@@ -93,28 +110,49 @@ class SpectralEmbedding(GraphEstimator):
         self.max_passes = max_passes
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Embed the graph whose adjacency matrix is `X`."""
-        options = self.get_params(deep=False)
-        engine.require_choice("plugin", options.pop("plugin"), PLUGINS)
+    def fit(self, X: Any, y: Any = None, *, start: "SpectralEmbedding | None" = None) -> Self:
+        """Embed the graph whose adjacency matrix is `X`.
+
+        `start` is an earlier fit, whose nodes are matched by id. The new points are turned to lie
+        as near to its points as they can, so that the two can be compared.
+        """
+        options = EmbeddingOptions(**self.get_params(deep=False))
+        if start is not None and not hasattr(start, "_found"):
+            raise InputError(
+                f"start must be a fitted SpectralEmbedding, not this {type(start).__name__}. Open "
+                "a saved one with SpectralEmbedding.load."
+            )
         with engine.job("embed") as running:
             A, first_pass = self._operator(X), running.passes
-            found = embed_graph(A, rng=options.pop("random_state"), **options)
-            self.embedding_ = self.sender_embedding_ = engine.to_array(found.points(0))
-            one_sided = found.graph.kind == "undirected"
-            self.receiver_embedding_ = (
-                self.embedding_ if one_sided else engine.to_array(found.points(-1))
-            )
-            passes = running.passes - first_pass
-        self._found, A = found, found.graph.A
-        self._panels = {"ids 0": A.row_labels} | ({} if one_sided else {"ids -1": A.col_labels})
-        self.n_components_ = found.solve.k
-        self._record(replace(found.solve, panels=(), labels=()), found.graph.kind, passes)
+            options.dimensions(A.shape)  # refuses too many before any pass
+            graph = Graph(A, self.bipartite)
+            found = embed_graph(graph, options, None if start is None else start._found.placed)
+            self._adopt(found, {}, running.passes - first_pass)
+        self._graph = graph
         return self
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
+    def fit_transform(
+        self, X: Any, y: Any = None, *, start: "SpectralEmbedding | None" = None
+    ) -> Any:
         """Fit, and return `embedding_`."""
-        return self.fit(X).embedding_
+        return self.fit(X, start=start).embedding_
+
+    def neighbours(
+        self, ids: Any, n: int = 10, side: str = "rows", among: str | None = None
+    ) -> Any:
+        """The `n` nodes whose points lie nearest to each of these nodes' points.
+
+        The search is exact, and reads the points a block at a time. `among` is the side to search,
+        by default the same. A node at the origin, such as one without edges, is left out.
+
+        Returns
+        -------
+        DataFrame
+            ``id``, ``rank`` from 1, ``neighbour`` and the Euclidean ``distance``.
+        """
+        engine.require_count("n", n, 1)
+        index, other = self._side(side), self._side(among or side)
+        return nearest(self._found, self._positions(ids, index), n, index, other)
 
     def covariance(self, ids: Any = None, side: str = "rows") -> Any:
         """The covariances of these nodes' points, ``(len(ids), k, k)``; by default of all nodes.
@@ -152,7 +190,7 @@ class SpectralEmbedding(GraphEstimator):
         index = self._side(side)
         positions = self._positions(ids, index)
         shapes = self._ellipses(positions, level, index, self._plane(dimensions))
-        return pd.DataFrame({"id": engine.take_rows(self._ids(index), positions)} | shapes)
+        return pd.DataFrame({"id": engine.take_rows(self._found.ids[index], positions)} | shapes)
 
     def plot(
         self,
@@ -161,65 +199,88 @@ class SpectralEmbedding(GraphEstimator):
         labels: Any = None,
         level: float = 0.95,
         side: str = "rows",
-        dimensions: tuple[int, int] = (0, 1),
+        dimensions: tuple[int, int] | None = None,
         ax: Any = None,
     ) -> Any:
-        """Up to 20,000 nodes drawn at random, coloured by `labels`.
+        """Up to 20,000 nodes drawn at random, coloured by `labels`. Returns the axes.
 
         `labels` has one for each node, in order, or is a pandas Series whose index holds ids.
-        Named ellipses are drawn for `ids`; by default, unnamed ones for a dozen of those nodes
-        unless the embedding is a Laplacian's.
+        `dimensions` are by default the first two, but diffusion features are shown whole, as a
+        t-SNE map of up to 5,000 nodes. An axis turns logarithmic where a few nodes would squeeze
+        the rest into a speck.
+
+        The nodes `ids` are named, and have their ellipses. By default a dozen nodes have unnamed
+        ones, unless that would take refits.
         """
-        index, plane = self._side(side), self._plane(dimensions)
-        points, rng = self._points(index), np.random.default_rng(0)
-        n_nodes = points.shape[0]
-        shown = rng.choice(n_nodes, min(n_nodes, _MOST_POINTS), replace=False)
-        if hasattr(labels, "reindex") and not engine.is_counted(labels.index):
-            labels = labels.reindex(engine.take_rows(self._ids(index), shown))
-            if labels.isna().all():
-                raise InputError("The index of labels holds none of the graph's ids.")
-            labels = labels.to_numpy()
-        elif labels is not None:
-            if len(labels) != n_nodes:
-                raise InputError(f"labels has {len(labels)} entries for {n_nodes} nodes.")
-            labels = engine.take_rows(engine.as_panel(labels), shown)
-        circled = shown[: _MOST_ELLIPSES if self.method == "adjacency" else 0]
-        if ids is not None:
-            circled = self._positions(ids, index)
-        shapes = self._ellipses(circled, level, index, plane) if len(circled) else {}
-        ax = graph_plots.plot_points(
-            engine.take_rows(points, shown), plane, labels, shapes, level, ax
-        )
-        if ids is not None and 0 < len(circled) <= _MOST_ELLIPSES:
-            names = engine.take_rows(self._ids(index), circled)
-            for name, x, y in zip(names, shapes["x"], shapes["y"], strict=True):
-                ax.annotate(
-                    engine.literal(name), (x, y), (3, 3), textcoords="offset points", size=8
-                )
-        return ax
+        index = self._side(side)
+        names, points = self._found.ids[index], self._found.points[index]
+        features = self._found.options.method == "diffusion"
+        marked = np.empty(0, int) if ids is None else self._positions(ids, index)
+        mapped = features and dimensions is None and self.n_components_ > 2
+        plane = None if mapped else self._plane(dimensions or (0, 1))
+        shown = drawing.sample(points.shape[0], marked, mapped)
+        groups = None if labels is None else drawing.labels_of(labels, names, shown)
+        circled = marked
+        if ids is None and not features and self._has_ellipses_at_hand(index):
+            circled = shown[:_MOST_ELLIPSES]
+        shapes = {}
+        if plane and len(circled) and not features:
+            shapes = self._ellipses(circled, level, index, plane)
+        rows = engine.take_rows(points, shown)
+        named = {}
+        if len(marked) <= _MOST_ELLIPSES:
+            places = np.flatnonzero(np.isin(shown, marked))
+            named = dict(zip(places, engine.take_rows(names, shown[places]), strict=True))
+        return drawing.plot_points(rows, plane, groups, shapes, level, named, ax)
 
     @cached_property
-    def _found(self) -> Embedding | None:
+    def _graph(self) -> Graph | None:
         """`fit` sets it. Like any cached property, it is left out of a pickle."""
-        return None
+        if self._matrix is None:
+            return None
+        return Graph(engine.as_operator(self._matrix), self.kind_ == "bipartite")
+
+    def _adopt(self, found: Embedding, known: dict[str, Panel], n_passes: int) -> Self:
+        arrays = [engine.to_array(points) for points in found.points]
+        self.embedding_ = self.sender_embedding_ = arrays[0]
+        self.receiver_embedding_ = arrays[-1]
+        self._bare, self._found = replace(found, points=()), found
+        if all(isinstance(array, np.ndarray) for array in arrays):
+            del self._found
+        self._panels, self._matrix = known, None
+        self.n_components_, self.rotation_ = found.solve.k, found.rotation
+        self._record(found.solve, found.kind, n_passes)
+        return self
+
+    @cached_property
+    def _found(self) -> Embedding:
+        """A pickle holds the points once, as the public arrays."""
+        arrays = (self.embedding_, self.receiver_embedding_)[: len(self._bare.ids)]
+        return replace(self._bare, points=tuple(map(engine.as_panel, arrays)))
+
+    def _as_record(self) -> Record:
+        check_is_fitted(self)
+        parameters = engine.plain_parameters(self.get_params(deep=False))
+        return saving.as_record(self._found, self._panels, parameters, self.n_passes_)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Self:
+        model = cls(**record.facts["parameters"])
+        model._adopt(*saving.from_record(record), record.facts["n_passes"])
+        model.n_features_in_ = model.receiver_embedding_.shape[0]
+        return model
 
     def _side(self, side: str) -> int:
         check_is_fitted(self)
         engine.require_choice("side", side, _SIDES)
-        return 0 if side in ("rows", "senders") or self.kind_ == "undirected" else -1
-
-    def _ids(self, side: int) -> Panel:
-        return self._panels[f"ids {side}"]
-
-    def _points(self, side: int) -> Panel:
-        return engine.as_panel(self.receiver_embedding_ if side else self.embedding_)
+        return 0 if side in ("rows", "senders") or len(self._bare.ids) == 1 else -1
 
     def _table(self, side: str) -> dict[str, Panel]:
         index = self._side(side)
-        return {"id": self._ids(index), "x": self._points(index)}
+        return {"id": self._found.ids[index], "x": self._found.points[index]}
 
     def _positions(self, ids: Any, side: int) -> Array:
-        positions = engine.find_ids(self._ids(side), ids)
+        positions = engine.find_ids(self._found.ids[side], ids)
         if (positions < 0).any():
             unknown = np.atleast_1d(np.asarray(ids, object))[positions < 0]
             raise InputError(f"{len(unknown)} id(s) are not in the graph, such as {unknown[0]!r}.")
@@ -234,37 +295,39 @@ class SpectralEmbedding(GraphEstimator):
             )
         return plane
 
+    def _has_ellipses_at_hand(self, side: int) -> bool:
+        """Whether the covariances are known, or a formula can give them."""
+        plugin = chosen_plugin(self._found, self.plugin)
+        return key(plugin, side) in self._panels or (plugin != "refits" and bool(self._graph))
+
     def _covariances(self, side: int) -> Panel:
-        name = f"{self.plugin} {side}"
-        if name not in self._panels:
-            if self._found is None:
-                require_ellipses(self.method, self.plugin)
+        plugin = chosen_plugin(self._found, self.plugin)
+        if key(plugin, side) not in self._panels:
+            if self._graph is None:
                 raise InputError(
-                    "This unpickled embedding has neither these covariances nor its graph. Fit "
-                    "again, and call covariance before pickling."
+                    "This embedding was stored with neither these covariances nor its graph. Fit "
+                    "again, and call covariance before saving or pickling."
                 )
-            self._panels[name] = self._found.covariances(side, self.plugin)
-        return self._panels[name]
+            self._panels |= covariances(self._found, self._graph, plugin, side)
+        return self._panels[key(plugin, side)]
 
     def _ellipses(
         self, positions: Array, level: float, side: int, plane: list[int]
     ) -> dict[str, Array]:
         if not 0 < level < 1:
             raise InputError(f"level must be between 0 and 1, not {level!r}.")
-        x, y = engine.take_rows(self._points(side), positions)[:, plane].T
-        covariances = unpack(engine.take_rows(self._covariances(side), positions))[:, plane][
-            :, :, plane
-        ]
-        variances, axes = np.linalg.eigh(covariances.astype(float))
-        quantile = -2 * np.log1p(-level)  # of chi-square with two degrees of freedom
-        height, width = 2 * np.sqrt(quantile * np.maximum(variances, 0)).T
-        angle = np.degrees(np.arctan2(axes[:, 1, 1], axes[:, 0, 1])) % 180
-        return {"x": x, "y": y, "width": width, "height": height, "angle": angle}
+        centres = engine.take_rows(self._found.points[side], positions)[:, plane]
+        matrices = unpack(engine.take_rows(self._covariances(side), positions))
+        return ellipse_shapes(centres, matrices[:, plane][:, :, plane], level)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the covariances in place of the graph."""
-        if self._found is not None and self.n_components_ <= _MOST_PICKLED:
+        """A pickle holds the covariances or, if they would take refits, the graph's entries."""
+        pending = {}
+        if hasattr(self, "_bare") and self._graph and self.n_components_ <= _MOST_PICKLED:
             with suppress(InputError, ResourceError):
-                for side in ("rows", "columns"):
-                    self._covariances(self._side(side))
-        return super().__getstate__()
+                if not self._has_ellipses_at_hand(0):
+                    pending["_matrix"] = self._graph.A.to_scipy()
+                else:
+                    for side in ("rows", "columns"):
+                        self._covariances(self._side(side))
+        return super().__getstate__() | pending

@@ -78,13 +78,17 @@ def test_cluster_does_without_the_slow_imports():
 
 
 def test_embed_writes_what_the_estimator_finds():
-    run("embed edges.txt -k 3 --directed --covariance -o from.csv --column-output to.csv")
-    fitted = SpectralEmbedding(3, random_state=0).fit(ss.read_edgelist("edges.txt", directed=True))
+    run(
+        "embed edges.txt -k 3 --directed --covariance --plugin general -o from.csv "
+        "--column-output to.csv"
+    )
+    A = ss.read_edgelist("edges.txt", directed=True)
+    fitted = SpectralEmbedding(3, plugin="general", random_state=0).fit(A)
     for file, side in (("from.csv", "senders"), ("to.csv", "receivers")):
         table, expected = pd.read_csv(file), fitted.to_frame(side)
         assert_allclose(table[list(expected)], expected, atol=1e-7)
         assert_allclose(table["cov_2_1"], fitted.covariance(side=side)[:, 2, 1], atol=1e-9)
-    assert "Laplacian" in run("embed edges.txt --method regularized --covariance", status=1)
+    assert "no covariances" in run("embed edges.txt --method diffusion --covariance", status=1)
 
 
 def test_demo_reports_its_true_agreement():
@@ -98,3 +102,14 @@ def test_a_column_that_may_hold_the_weights_is_asked_about():
     pd.DataFrame(MODEL.edges(), columns=["from", "to"]).assign(calls=2).to_csv("e.csv", index=False)
     assert "pass --weight calls" in run("cluster e.csv -k 3", status=1)
     assert "modularity" in run("cluster e.csv -k 3 --weight calls")
+
+
+def test_embed_starts_from_a_saved_fit():
+    run("embed edges.txt --method diffusion -k 3 -o monday.csv --model monday.zarr")
+    run("embed edges.txt --method diffusion -k 3 --seed 1 -o tuesday.csv --start monday.zarr")
+    monday = pd.read_csv("monday.csv")
+    assert_allclose(SpectralEmbedding.load("monday.zarr").to_frame(), monday, atol=1e-7)
+    assert_allclose(pd.read_csv("tuesday.csv")[2:], monday[2:], atol=0.05)  # two nodes stand apart
+    assert "--model saved" in run("embed edges.txt --start monday.csv", status=1)
+    run("embed edges.txt --start monday.zarr -o monday.zarr --overwrite", status=1)
+    assert SpectralEmbedding.load("monday.zarr").method == "diffusion"

@@ -82,7 +82,7 @@ def test_the_laplacian_of_a_directed_graph_scales_by_out_and_in_degrees():
     expected = np.linalg.svd(out[:, None] * dense * into, compute_uv=False)
     assert_allclose(found.eigenvalues_, expected[:2], rtol=1e-6)
     with pytest.raises(ss.InputError, match="not for a Laplacian"):
-        found.covariance([0])
+        found.set_params(plugin="general").covariance([0])
 
 
 def test_hubs_and_isolated_nodes_get_proper_covariances():
@@ -97,7 +97,7 @@ def test_broken_assumptions_are_reported():
     with pytest.warns(ss.ConvergenceWarning, match="raise the power"):
         fit(draw(), solver=ss.RsRSVD(power=1)).covariance([0])
     with pytest.warns(UserWarning, match="Eigenvalue 3 is too near the noise"):
-        fit(draw(), 3).covariance([0])
+        fit(draw(), 3, plugin="general").covariance([0])
     with pytest.raises(ss.InputError, match="entries of 0 and 1"):
         fit(2 * draw(), plugin="graph").covariance([0])
     with pytest.raises(ss.InputError, match="such as 300"):

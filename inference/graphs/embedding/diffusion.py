@@ -1,0 +1,161 @@
+"""Node features from products alone: a rough spectral basis, smoothed over two hops.
+
+The basis is kept in strips of a few columns, and one strip is worked on at a time. So memory
+holds little more than two copies of the features.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from streamsvd import engine
+from streamsvd.engine import Array, MemoryArray, Output, Panel
+
+from ..graph import Graph, degree_factors
+
+_STRIP = 32
+_DEGREE = 8
+_MOST_ROUNDS = 6
+# A round that raises the sum of the Ritz values by a smaller share no longer improves features.
+_LEAST_GAIN = 0.005
+# Less than clustering wants, so that small components and the fringe keep some dimensions.
+_SHARE_OF_REGULARIZATION = 0.25
+# The mean is what all nodes share. Some of it marks the core, where links are likeliest.
+_CENTRING = 0.5
+# Directions with less than this times the median variance are mostly noise, and stay short.
+_RIDGE = 1.5
+
+
+def diffuse(
+    graph: Graph, k: int, regularization: float, seed: int, start: Panel | None
+) -> tuple[Panel, Array]:
+    """Features of unit length for all nodes, and rough eigenvalues of the Laplacian.
+
+    A node without edges has zeros. `start` holds earlier features, with zeros for new nodes.
+    """
+    dtype = graph.A.dtype
+    factors = degree_factors(graph.degrees, _SHARE_OF_REGULARIZATION * regularization, dtype)
+    strips = []
+    for low in range(0, k, _STRIP):
+        columns = slice(low, min(low + _STRIP, k))
+        strip = engine.gaussian(graph.n_nodes, columns.stop - low, dtype, seed + low)
+        if start is not None:  # the noise stays, so that a new direction is found as without it
+            strip = engine.lazy(partial(_with_start, columns), strip, start)
+        strips.append(strip)
+    values = _converge(graph, factors, strips, seed)
+    _smooth(graph, strips)
+    return _whitened(strips, dtype), values
+
+
+def _with_start(columns: slice, noise: Array, start: Array) -> Array:
+    return np.asarray(noise + _unit_rows(start)[:, columns] * start.shape[1] ** 0.5, noise.dtype)
+
+
+def _converge(graph: Graph, factors: Panel, strips: list[Panel], seed: int) -> Array:
+    """Subspace iteration with Chebyshev's polynomial, in place. Returns the Ritz values.
+
+    The strips hold ``D^(-1/2)`` times the orthonormal basis, so that products need no scaling.
+    """
+    roots = engine.map_rows("degrees", _reciprocal, factors)
+    values = np.zeros(1)
+    for turn in range(_MOST_ROUNDS):
+        basis: list[Panel] = []
+        found = []
+        for number in range(len(strips)):
+            filtered = _filtered(graph, factors, strips[number], max(values.min(), 0))
+            basis.append(engine.extend(basis, engine.scale_rows(filtered, roots), seed).block)
+            del filtered
+            strips[number] = engine.scale_rows(basis[-1], factors)
+            operand = engine.materialise("scale", strips[number])
+            found.append(np.linalg.eigvalsh(engine.cross([operand], graph.neighbour_sums(operand))))
+            del operand
+        earlier, values = values, np.sort(np.concatenate(found))[::-1]
+        if turn and values.sum() - earlier.sum() < _LEAST_GAIN * np.abs(values).sum():
+            break
+    return values
+
+
+def _filtered(graph: Graph, factors: Panel, strip: Panel, cutoff: float) -> Panel:
+    """The strip times a polynomial in the random walk that is small from -1 to `cutoff`."""
+    middle, radius = (cutoff - 1) / 2, (cutoff + 1) / 2
+    output = Output(strip.shape[1], strip.dtype)
+    previous = current = engine.materialise("scale", strip)
+    for degree in range(_DEGREE):
+        gain, memory = (2 / radius, 1.0) if degree else (1 / radius, 0.0)
+        step = partial(_chebyshev_step, gain, middle, memory)
+        inputs = [factors, graph.neighbour_sums(current), current, previous]
+        previous, current = current, engine.sweep("filter", step, inputs, [output]).panels[0]
+        del inputs
+    return current
+
+
+def _smooth(graph: Graph, strips: list[Panel]) -> None:
+    """Replace X, with its rows made unit, by ``P X + P P X``, where P averages over neighbours."""
+    shares = engine.map_rows("degrees", _reciprocal, graph.degrees)
+    shrink = engine.map_rows("norms", lambda *rows: _inverse_norms(np.hstack(rows)), *strips)
+
+    def averaged(panel: Panel) -> Panel:
+        return engine.scale_rows(graph.neighbour_sums(panel), shares)
+
+    for number in range(len(strips)):
+        unit = engine.materialise("scale", engine.scale_rows(strips[number], shrink))
+        strips[number] = engine.materialise("smooth", averaged(unit))
+        del unit
+        strips[number] = engine.map_rows("smooth", np.add, strips[number], averaged(strips[number]))
+
+
+def _whitened(strips: list[Panel], dtype: np.dtype[np.floating]) -> Panel:
+    """Unit rows on their principal axes, the strongest first, with those made nearly equal."""
+
+    def moments(*blocks: Array) -> tuple[int, Array, Array]:
+        rows = _unit_rows(np.hstack(blocks))
+        return int(rows.any(axis=1).sum()), rows.sum(0, dtype=float), (rows.T @ rows).astype(float)
+
+    count, sums, squares = engine.reduce_rows("whiten", moments, *strips)
+    mean = sums / max(count, 1)
+    spread = squares / max(count, 1) - _CENTRING * (2 - _CENTRING) * np.outer(mean, mean)
+    variances, axes = (part[..., ::-1] for part in np.linalg.eigh(spread))
+    ridge = max(_RIDGE * np.median(variances), 1e-4 * variances[0], 1e-12)
+    weights = axes * engine.leading_signs(MemoryArray(axes.copy())) / np.sqrt(variances + ridge)
+    weights, offset = weights.astype(dtype), (_CENTRING * mean @ weights).astype(dtype)
+
+    def on_block(*blocks: Array) -> None:
+        rows = _unit_rows(np.hstack(blocks[:-1]))
+        out = np.matmul(rows, weights, out=blocks[-1])
+        out -= offset
+        out *= (_inverse_norms(out) * rows.any(axis=1)).astype(dtype)[:, None]
+
+    output = Output(len(mean), dtype)
+    work_bytes = 2 * output.row_bytes
+    return engine.sweep("whiten", on_block, strips, [output], work_bytes=work_bytes).panels[0]
+
+
+def _reciprocal(numbers: Array) -> Array:
+    """With 0 for what is too small to invert."""
+    return np.asarray(1 / np.where(numbers > np.finfo(numbers.dtype).tiny, numbers, np.inf))
+
+
+def _inverse_norms(rows: Array) -> Array:
+    return _reciprocal(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=float)).astype(rows.dtype))
+
+
+def _unit_rows(rows: Array) -> Array:
+    return np.asarray(rows * _inverse_norms(rows)[:, None])
+
+
+@engine.kernel
+def _chebyshev_step(
+    gain: float,
+    middle: float,
+    memory: float,
+    factors: Array,
+    sums: Array,
+    current: Array,
+    previous: Array,
+    out: Array,
+) -> None:
+    for row in range(out.shape[0]):
+        share = float(factors[row]) ** 2
+        for column in range(out.shape[1]):
+            walked = share * sums[row, column] - middle * current[row, column]
+            out[row, column] = gain * walked - memory * previous[row, column]

@@ -1,0 +1,76 @@
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+from scipy.linalg import orthogonal_procrustes
+from scipy.stats import chi2
+
+import streamsvd as ss
+from streamsvd.inference import SpectralEmbedding
+
+
+def chances(n_rows, n_cols):
+    return np.where(np.arange(n_rows)[:, None] % 2 == np.arange(n_cols) % 2, 0.16, 0.04)
+
+
+def draw(shape, seed, weighted=False):
+    rng = np.random.default_rng(seed)
+    dense = (rng.random(shape) < chances(*shape)) * (rng.uniform(1, 3, shape) if weighted else 1.0)
+    return sp.csr_array(np.triu(dense) + np.triu(dense, 1).T if shape[0] == shape[1] else dense)
+
+
+def share_that_agrees(one, other, side="rows"):
+    points = [found.to_frame(side).to_numpy()[:, 1:] for found in (one, other)]
+    turn = orthogonal_procrustes(points[1], points[0])[0]
+    gaps = points[0] - points[1] @ turn
+    summed = one.covariance(side=side) + turn.T @ other.covariance(side=side) @ turn
+    inverses = np.linalg.pinv(summed, hermitian=True)
+    return np.einsum("ia,iab,ib->i", gaps, inverses, gaps) <= chi2.ppf(0.95, 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weighted", "options"),
+    [((400, 400), False, {"method": "regularized"}), ((500, 400), True, {"scaled": True})],
+)
+def test_independent_graphs_agree_within_their_ellipses(shape, weighted, options):
+    fits = [
+        SpectralEmbedding(plugin="refits", random_state=seed, **options).fit(
+            draw(shape, seed, weighted)
+        )
+        for seed in (0, 1)
+    ]
+    for side in "rows", "columns":
+        assert 0.92 < share_that_agrees(*fits, side).mean() < 0.99
+
+
+def test_split_halves_of_a_real_graph_agree_in_each_band_of_degree(data_dir):
+    matrix = ss.read_edgelist(data_dir / "polblogs" / "edges.txt").to_scipy()
+    edges = sp.triu(matrix + matrix.T, 1).astype(bool).astype(np.float32)
+    first = edges.copy()
+    first.data[np.random.default_rng(0).random(edges.nnz) < 0.5] = 0
+    halves = [sp.csr_array((half + half.T).toarray()) for half in (first, edges - first)]
+    agrees = share_that_agrees(*(SpectralEmbedding(random_state=0).fit(half) for half in halves))
+    bands = np.digitize((edges + edges.T).sum(axis=1), [6, 16, 51])
+    shares = np.bincount(bands, agrees) / np.bincount(bands)
+    assert shares.min() > 0.9 and shares[2:].max() < 0.99
+
+
+def test_refits_are_the_default_without_a_gap_wherever_they_run(cramped):
+    matrix = draw((140, 140), 0)
+
+    def fit(**options):
+        return SpectralEmbedding(1, random_state=0, **options).fit(matrix)
+
+    expected = fit(plugin="refits").covariance()
+    assert_allclose(pickle.loads(pickle.dumps(fit())).covariance(), expected)
+    with cramped():
+        assert_allclose(fit().covariance(), expected, rtol=0.02)
+
+
+def test_a_few_far_nodes_do_not_squeeze_the_rest_into_a_speck():
+    path = sp.eye_array(60, k=1).tolil()
+    path[:6, :6] = np.triu(np.ones((6, 6)), 1)
+    ax = SpectralEmbedding(random_state=0).fit(sp.csr_array(path + path.T)).plot()
+    assert ax.get_xscale() == "symlog" and not ax.patches
