@@ -16,6 +16,8 @@ from ..graph import Graph, degree_factors
 _STRIP = 32
 _DEGREE = 8
 _MOST_ROUNDS = 6
+# Damping stops a little short of the least Ritz value, or the last vector would never gain.
+_CUTOFF = 0.95
 # A round that raises the sum of the Ritz values by a smaller share no longer improves features.
 _LEAST_GAIN = 0.005
 # Less than clustering wants, so that small components and the fringe keep some dimensions.
@@ -60,9 +62,9 @@ def _converge(graph: Graph, factors: Panel, strips: list[Panel], seed: int) -> A
     values = np.zeros(1)
     for turn in range(_MOST_ROUNDS):
         basis: list[Panel] = []
-        found = []
+        found, cutoff = [], _CUTOFF * max(values.min(), 0)
         for number in range(len(strips)):
-            filtered = _filtered(graph, factors, strips[number], max(values.min(), 0))
+            filtered = _filtered(graph, factors, strips[number], cutoff)
             basis.append(engine.extend(basis, engine.scale_rows(filtered, roots), seed).block)
             del filtered
             strips[number] = engine.scale_rows(basis[-1], factors)
