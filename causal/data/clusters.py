@@ -40,6 +40,11 @@ class Clusters:
         clusters.require_several(len(keys), "")
         return clusters
 
+    @classmethod
+    def of_single_rows(cls) -> "Clusters":
+        """For rows that are independent, where sums by group are an easy way to a variance."""
+        return cls("", np.empty(0), MOST_GROUPS)
+
     @property
     def are_groups(self) -> bool:
         """Whether each group is one cluster."""
@@ -50,7 +55,8 @@ class Clusters:
         return replace(self, n_groups=min(self.n_groups, max(GROUP_CELLS // width, _LEAST_GROUPS)))
 
     def groups(self, rows: Batch) -> Array:
-        assert rows.clusters is not None
+        if rows.clusters is None:
+            return (rows.uniforms(0) * self.n_groups).astype(np.intp)
         if len(self.keys) > MOST_GROUPS:
             return (rows.clusters * self.n_groups).astype(np.intp)
         return np.asarray(np.searchsorted(self.keys, rows.clusters) % self.n_groups)

@@ -48,10 +48,13 @@ def encode(rows: Batch, features: Sequence[Feature]) -> Array:
 
 @dataclass(frozen=True)
 class Scatter:
-    """Means and centred cross-products, which add up across blocks that saw different levels."""
+    """Means and centred cross-products, which add up across blocks that saw different levels.
+
+    `count` is the rows, or their total weight.
+    """
 
     features: list[Feature]
-    count: int
+    count: float
     mean: Array
     products: Array
 
@@ -63,10 +66,12 @@ class Scatter:
         for tile in rows.tiles(max(200_000 // max(len(features), 1), 500)):
             shifted = encode(tile, features)
             shifted -= origin
-            total += shifted.sum(axis=1)
+            total += tile.weighted(shifted).sum(axis=1)
+            shifted = tile.weighted(shifted, 0.5)
             products += shifted @ shifted.T
-        step = total / len(rows)
-        return cls(features, len(rows), origin[:, 0] + step, products - np.outer(total, step))
+        count = float(rows.weights_or_ones.sum())
+        step = total / count
+        return cls(features, count, origin[:, 0] + step, products - np.outer(total, step))
 
     def over(self, features: list[Feature]) -> "Scatter":
         """The scatter of `features`. A level never seen is a column of zeros."""

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
 
 from streamsvd.engine import Array, InputError
 
@@ -67,8 +69,21 @@ def cross_fit(
     models = []
     for fold in range(folds.count):
         others = fold_of != fold
-        training = matrix[others]
-        models.append(
-            [clone(learner).set_params(**unseeded).fit(training, y) for y in targets[others].T]
-        )
+        training, weights = matrix[others], {}
+        if sample.weights is not None:
+            weights[_weights_argument(learner)] = sample.weights[others]
+        unfitted = clone(learner).set_params(**unseeded)
+        models.append([clone(unfitted).fit(training, y, **weights) for y in targets[others].T])
     return CrossFitted(features, models, classifies)
+
+
+def _weights_argument(learner: Any) -> str:
+    if isinstance(learner, Pipeline):
+        name, last = learner.steps[-1]
+        return f"{name}__{_weights_argument(last)}"
+    if not has_fit_parameter(learner, "sample_weight"):
+        raise InputError(
+            f"{learner!r} takes no sample_weight, so it cannot be used with weights. Choose a "
+            "learner that does, or the built-in model."
+        )
+    return "sample_weight"

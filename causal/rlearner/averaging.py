@@ -15,6 +15,7 @@ from scipy.special import ndtri
 
 from streamsvd.engine import Array
 
+from ..data.clusters import Clusters, spread_of_sums
 from ..data.features import pseudo_inverse
 from ..data.rows import Batch
 from ..splines.bases import Axis
@@ -36,6 +37,7 @@ class HiddenModifiers:
     `shapes` are the functions of the dose that they multiply, written in its fine basis, and each
     of the `terms` is a modifier and a shape. `pilot` times the residuals is roughly the error,
     whose size in each row keeps uneven noise from passing for a pattern. `selected` sets the rest.
+    Rows with weights or clusters have their noise added up over the groups of `clusters`.
     """
 
     dose: Axis
@@ -46,6 +48,7 @@ class HiddenModifiers:
     spread: tuple[float, float] | None
     terms: Array
     pilot: Array
+    clusters: Clusters | None = None
     centre: Any = 0.0
     loadings: Any = None
     gram: Any = None
@@ -83,24 +86,42 @@ class HiddenModifiers:
         modifiers, columns = self._columns(rows, residuals, means)
         columns = np.vstack([residuals.T, columns])
         modifiers = np.vstack([modifiers, np.ones(len(means))])
-        sums = {"loss": columns @ columns.T, "modifiers": modifiers @ modifiers.T}
+        sums = {"loss": _gram(rows, columns), "modifiers": _gram(rows, modifiers)}
         columns *= residuals @ self.pilot
-        return sums | {"noise": columns @ columns.T}
+        if self.clusters is None:
+            return sums | {"noise": columns @ columns.T}
+        return sums | {
+            "group_scores": self.clusters.sums(rows, rows.weighted(columns)),
+            "group_modifiers": self.clusters.sums(rows, rows.weighted(modifiers)),
+        }
 
-    def selected(self, sums: dict[str, Array], curve: Array) -> "HiddenModifiers | None":
+    def noise(self, sums: dict[str, Array]) -> Array:
+        """The covariance of the sums of the pilot's error times the residuals and the terms."""
+        if self.clusters is None:
+            return sums["noise"]
+        return spread_of_sums(sums["group_scores"], sums["group_modifiers"][:, -1])
+
+    def selected(
+        self, sums: dict[str, Array], curve: Array, n_rows: int
+    ) -> "HiddenModifiers | None":
         """With the terms that add to the `curve`, a basis within the fine one; None if none do."""
         size, count = self.dose.size, sums["modifiers"][-1, -1]
         means = sums["modifiers"][-1, :-1] / count
         centring = np.eye(len(sums["loss"]))
         centring[1:size, size:] = -self.shapes[:, self.terms[:, 1]] * means[self.terms[:, 0]]
-        gram, noise = (centring.T @ sums[name] @ centring for name in ("loss", "noise"))
-        chosen = self._forward(gram, noise, curve, count)
+        gram, noise = (centring.T @ part @ centring for part in (sums["loss"], self.noise(sums)))
+        chosen = self._forward(
+            gram * (n_rows / count), noise * (n_rows / count) ** 2, curve, n_rows
+        )
         if not chosen:
             return None
         slots = size + np.array(chosen)
         loadings = pseudo_inverse(gram[np.ix_(slots, slots)]) @ gram[slots, :size]
         left = np.roll(gram[:size, :size] - gram[:size, slots] @ loadings, -1, axis=(0, 1))
         covariance = sums["modifiers"][:-1, :-1] / count - np.outer(means, means)
+        if self.clusters is not None:
+            by_group = sums["group_modifiers"]
+            covariance = spread_of_sums(by_group[:, :-1], by_group[:, -1]) / count
         return replace(
             self,
             terms=self.terms[chosen],
@@ -172,6 +193,11 @@ class HiddenModifiers:
             if statistics[best] > 2 * _UNLIKELY:
                 needed = np.minimum(needed, _FOLLOWING)
         return chosen
+
+
+def _gram(rows: Batch, columns: Array) -> Array:
+    rooted = rows.weighted(columns, 0.5)
+    return np.asarray(rooted @ rooted.T)
 
 
 def _shapes(dose: Axis, probe: Batch) -> Array:

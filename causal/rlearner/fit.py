@@ -9,6 +9,7 @@ import numpy as np
 
 from streamsvd.engine import Array, InputError
 
+from ..data.clusters import Clusters, spread_of_sums
 from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
@@ -16,9 +17,10 @@ from ..reporting import BiasWarning, OverlapWarning
 from ..splines.learned import Index
 from ..splines.search import linear_prediction
 from .averaging import HiddenModifiers
+from .clustered import variance_groups
 from .ladder import build_ladder
 from .nuisances import plan_adjustment
-from .passes import Stratum, Sums, assemble, loss_sums, nuisance_sums, variance_sums
+from .passes import Stratum, Sums, assemble, loss_sums, noise_sums, nuisance_sums, variance_sums
 from .sample import StratumSample, no_variation
 from .settings import RLearnerSettings, Roles
 from .solve import Loss, SieveFit, Tuning
@@ -45,14 +47,18 @@ def fit_strata(
     """The survey's `groups` are emptied, so that no sample is held during the passes."""
 
     def total(name: str, visitors: Mapping[Key, Callable[[Batch], Total]]) -> dict[Key, Total]:
-        return study.total(
-            name, lambda block: {k: visitors[k](rows) for k, rows in block.grouped(roles.strata)}
-        )
+        def visit(block: Batch) -> dict[Key, Total]:
+            parts = block.grouped(roles.strata)
+            return {key: visitors[key](rows) for key, rows in parts if key in visitors}
 
+        return study.total(name, visit)
+
+    if settings.method == "thesis" and study.sampling.columns:
+        raise InputError("method='thesis' is for independent rows: it takes no cluster or weights.")
     strata = {}
     for key in sorted(groups, key=lambda key: groups[key].count):  # refuse the least first
         strata[key] = _prepare(
-            settings, roles, StratumSample.of(settings, roles, key, groups.pop(key), study.folds)
+            settings, roles, StratumSample.of(settings, roles, key, groups.pop(key), study)
         )
     strata = dict(sorted(strata.items()))
     penalised = settings.method == "thesis" or bool(settings.rho)
@@ -62,22 +68,62 @@ def fit_strata(
         for key, stratum in strata.items():
             strata[key] = replace(stratum, adjustment=stratum.adjustment.fitted(sums.pop(key)))
 
+    noise_groups = _noise_groups(study, list(strata.values()))
     if settings.averages_population:
-        strata = {key: _with_hidden_modifiers(stratum) for key, stratum in strata.items()}
+        strata = {
+            key: _with_hidden_modifiers(stratum, noise_groups) for key, stratum in strata.items()
+        }
 
     found = total("loss", {key: partial(loss_sums, s, penalised) for key, s in strata.items()})
+    noises = {}
+    if noise_groups is not None:
+        pilots = {key: _pilot(_loss(s, found[key])) for key, s in strata.items() if not s.hidden}
+        noisy = {
+            key: partial(noise_sums, strata[key], noise_groups, pilot)
+            for key, pilot in pilots.items()
+            if pilot is not None
+        }
+        noises = total("noise", noisy) if noisy else {}
     tunings = {}
     for key, stratum in strata.items():
         support = replace(stratum.support, counts=found[key]["counts"])
-        tunings[key], hidden = _tune(settings, stratum, found.pop(key))
+        loss = _loss(stratum, found[key])
+        if key in noises:
+            loss = replace(loss, noise=spread_of_sums(noises[key].scores, noises[key].sizes))
+        tunings[key], hidden = _tune(settings, stratum, loss, found.pop(key))
         adjustment = stratum.adjustment
         if hidden is None:  # they are functions of the fine residuals
             adjustment = adjustment.on(tunings[key].undersmoothed.basis.dose)
         strata[key] = replace(stratum, support=support, adjustment=adjustment, hidden=hidden)
 
-    visitors = {k: partial(variance_sums, s, tunings[k].undersmoothed) for k, s in strata.items()}
+    fits = {key: tuning.undersmoothed for key, tuning in tunings.items()}
+    clusters, jackknife = None, False
+    if study.clusters is not None:
+        clusters, jackknife = variance_groups(study.clusters, [f.basis.size for f in fits.values()])
+    visitors = {
+        k: partial(variance_sums, s, fits[k], clusters, jackknife) for k, s in strata.items()
+    }
     found = total("variance", visitors)
-    return {key: _finish(settings, s, tunings[key], found.pop(key)) for key, s in strata.items()}
+    return {
+        key: _finish(settings, stratum, tunings[key], found.pop(key), len(strata) > 1)
+        for key, stratum in strata.items()
+    }
+
+
+def _noise_groups(study: Study, strata: list[Stratum]) -> Clusters | None:
+    """With weights or clusters, tuning measures the noise. That needs fewer groups than errors."""
+    if not study.sampling.columns:
+        return None
+    width = sum(max(stratum.ladder.fine.size, 100) for stratum in strata)
+    return (study.clusters or Clusters.of_single_rows()).for_width(8 * width)
+
+
+def _pilot(loss: Loss) -> Array | None:
+    """None if the lowest rung wins even as if the rows were independent and alike."""
+    lowest = next(iter(loss.ladder.bases.values()))
+    if len(loss.ladder.bases) == 1 or loss.tune(0.0, False).chosen.basis == lowest:
+        return None
+    return loss.pilot()
 
 
 def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) -> Stratum:
@@ -103,14 +149,14 @@ def _dose_line(sample: StratumSample) -> Index | None:
     return linear_prediction(list(sample.covariates.values()), rows, target)
 
 
-def _with_hidden_modifiers(stratum: Stratum) -> Stratum:
+def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Stratum:
     if stratum.ladder.fine.modifiers.size > 1:
         return stratum
     nuisances = stratum.adjustment.nuisances
     tiles = [nuisances.with_means(*tile) for tile in stratum.tiles(stratum.probe)]
     residuals, means = map(np.vstack, zip(*tiles, strict=True))
     hidden = HiddenModifiers.of(nuisances.dose, stratum.dose_line, stratum.probe, residuals, means)
-    return replace(stratum, hidden=hidden)
+    return replace(stratum, hidden=replace(hidden, clusters=clusters))
 
 
 def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
@@ -129,10 +175,7 @@ def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
     )
 
 
-def _tune(
-    settings: RLearnerSettings, stratum: Stratum, sums: Sums
-) -> tuple[Tuning, HiddenModifiers | None]:
-    """The fits, and the hidden modifiers that they are adjusted for, if any matter."""
+def _loss(stratum: Stratum, sums: Sums) -> Loss:
     fine, count = stratum.ladder.fine, int(sums["counts"][-1].sum())
     gram = assemble(fine, sums["loss"], fine.dose.size - 1)
     if not np.isfinite(gram).all():
@@ -141,24 +184,36 @@ def _tune(
         raise no_variation(fine.dose.name, stratum.label)
     penalty = assemble(fine, sums["penalty"], fine.dose.size)[:-1, :-1] if sums["penalty"] else None
     size = fine.dose.size
-    noise = sums["hidden"]["noise"][1:size, 1:size] if stratum.hidden else None
-    loss = Loss(stratum.ladder, count, gram, penalty, noise)
+    noise = stratum.hidden.noise(sums["hidden"])[1:size, 1:size] if stratum.hidden else None
+    return Loss(stratum.ladder, count, gram, penalty, noise)
+
+
+def _tune(
+    settings: RLearnerSettings, stratum: Stratum, loss: Loss, sums: Sums
+) -> tuple[Tuning, HiddenModifiers | None]:
+    """The fits, and the hidden modifiers that they are adjusted for, if any matter."""
     if settings.method == "thesis":
         return loss.tune_as_thesis(settings.rho, settings.undersmooth), None
     tuning, hidden = loss.tune(settings.rho or 0.0, settings.undersmooth), None
     if stratum.hidden is not None:
-        curve = fine.refinement(tuning.undersmoothed.basis).toarray()
-        hidden = stratum.hidden.selected(sums["hidden"], curve)
+        curve = stratum.ladder.fine.refinement(tuning.undersmoothed.basis).toarray()
+        hidden = stratum.hidden.selected(sums["hidden"], curve, loss.count)
     if hidden is not None:
         loss = replace(loss, gram=hidden.gram)
         tuning = loss.tune(settings.rho or 0.0, settings.undersmooth)
     return tuning, hidden
 
 
-def _finish(settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: Sums) -> StratumFit:
+def _finish(
+    settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: Sums, has_others: bool
+) -> StratumFit:
     fit, chosen, adjustment = tuning.undersmoothed, tuning.chosen, stratum.adjustment
     filling = assemble(fit.basis, sums["filling"], fit.basis.shape[1])[:-1, :-1]
+    used, influences, freedom = int(stratum.support.counts[-1].sum()), None, None
     reference, covariance, hidden = settings.reference, fit.covariance(filling), stratum.hidden
+    if (by_cluster := sums.get("clusters")) is not None:
+        influences = by_cluster.influences(fit, (used - 1) / (used - fit.basis.size))
+        covariance, freedom = covariance + influences.T @ influences, by_cluster.n_groups - 1
     if hidden is not None:
         curve = stratum.ladder.fine.refinement(fit.basis).toarray()
         covariance += hidden.sampling_covariance(curve, fit.coefficients.ravel())
@@ -171,9 +226,10 @@ def _finish(settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: 
         chosen_basis=chosen.basis,
         chosen_coefficients=chosen.coefficients,
         exposure=fit.exposure,
+        degrees_of_freedom=freedom,
+        influences=influences if has_others else None,
     )
     shift = _shift(surface, stratum.probe, fit, sums["shift"]) if adjustment.check else np.nan
-    used = int(stratum.support.counts[-1].sum())
     facts = {
         "rows": used,
         "extreme_rows": stratum.count - used,

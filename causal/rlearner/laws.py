@@ -96,13 +96,14 @@ def _fit_law(
     coefficients, spreads = [], []
     for fold in range(folds.count):
         x, t = matrix[:, fold_of != fold], doses[fold_of != fold]
+        w = sample.weights_or_ones[fold_of != fold]
         if family == "beta":
-            coefficients.append(fit_logistic(x, t, np.ones(len(t)))[0])
+            coefficients.append(fit_logistic(x, t, w)[0])
             mean = expit(coefficients[-1] @ x)
-            spreads.append(max((mean * (1 - mean)).sum() / ((t - mean) ** 2).sum() - 1, 1e-2))
+            spreads.append(max(w @ (mean * (1 - mean)) / (w @ (t - mean) ** 2) - 1, 1e-2))
         else:
-            coefficients.append(pseudo_inverse(x @ x.T) @ (x @ t))
-            spreads.append(np.std(t - coefficients[-1] @ x))
+            coefficients.append(pseudo_inverse((x * w) @ x.T) @ (x @ (w * t)))
+            spreads.append(np.sqrt(np.average((t - coefficients[-1] @ x) ** 2, weights=w)))
     indices = np.array(coefficients) @ matrix
     grid = np.linspace(indices.min(), indices.max() + 1e-9 * np.ptp(doses), 129)
     laws = [

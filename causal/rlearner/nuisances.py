@@ -52,7 +52,7 @@ class DoseModels:
         elif self.inverse is None:
             out = design.times(-self.coefficients, folds)
         else:
-            scale = left_out(design, self.inverse)[:, None]
+            scale = left_out(design, self.inverse, rows)[:, None]
             out = design.times(-self.coefficients) * scale
             out += self.targets(rows).dense() * (scale - 1)
         if self.outcome_model is not None:
@@ -151,7 +151,7 @@ def plan_adjustment(
         check = _with_models(settings, sample, quarter, bare)
     # Which rows share a fold matters in a small table, so every row gets a fit of its own.
     singly = settings.chooses_folds and sample.folds.column is None and group.count < CHECKED_FROM
-    adjustment = Adjustment(nuisances, check, choice, singly=singly)
+    adjustment = Adjustment(nuisances, check, choice, singly=singly and rows.clusters is None)
     if choice and thesis_regression:
         richest = ladder.bases[max(ladder.bases)]
         products = [(*term, replace(richest.dose, atoms=())) for term in richest.modifiers.terms]

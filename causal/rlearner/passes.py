@@ -9,6 +9,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array
 
+from ..data.clusters import Clusters
 from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis, Sieve
 from ..splines.learned import Index
@@ -16,15 +17,14 @@ from ..splines.regression import FoldSums
 from ..splines.sparse_rows import SparseRows
 from ..splines.variables import Variable
 from .averaging import HiddenModifiers
+from .clustered import ClusterSums
 from .ladder import Ladder
 from .nuisances import Adjustment
 from .sample import within
-from .solve import SieveFit
+from .solve import MOST_LEVERAGE, SieveFit
 from .support import Support
 
 Sums = dict[str, Any]
-
-_MOST_LEVERAGE = 0.99
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ def nuisance_sums(stratum: Stratum, rows: Batch) -> tuple[FoldSums, ...]:
     for tile, fold_of, design in stratum.tiles(rows):
         assert design is not None
         targets = nuisances.targets(tile)
-        sums[0].add(design, targets, fold_of)
+        sums[0].add(design, targets, fold_of, tile.weights)
         if full:
             outcome = SparseRows(targets.index[:1], targets.value[:1], 1)
-            sums[1].add(full[0](tile), outcome, fold_of)
+            sums[1].add(full[0](tile), outcome, fold_of, tile.weights)
     return tuple(sums)
 
 
@@ -82,29 +82,49 @@ def loss_sums(stratum: Stratum, with_penalty: bool, rows: Batch) -> Sums:
         else:
             residuals, means = nuisances.with_means(tile, fold_of, design)
             sums = engine.add_up(sums, {"hidden": stratum.hidden.sums(tile, residuals, means)})
-        for cell, _, products in _cells(basis.modifiers, modifiers, residuals):
+        for cell, _, products in _cells(basis.modifiers, modifiers, _rooted(tile, residuals)):
             _add_gram(sums["loss"], cell, products)
         if with_penalty:
             whole = np.pad(basis.dose(tile).dense(), ((0, 0), (1, 0)))
-            for cell, _, products in _cells(basis.modifiers, modifiers, whole):
+            for cell, _, products in _cells(basis.modifiers, modifiers, _rooted(tile, whole)):
                 _add_gram(sums["penalty"], cell, products)
         sums["counts"] += stratum.support.count(tile)
     return sums
 
 
-def variance_sums(stratum: Stratum, solution: SieveFit, rows: Batch) -> Sums:
-    """Pass 4: the sandwich's filling, and the score under the poorer nuisances."""
+def noise_sums(stratum: Stratum, clusters: Clusters, pilot: Array, rows: Batch) -> ClusterSums:
+    """An extra pass for tuning: the scores on the fine basis, at the `pilot` coefficients."""
+    basis, nuisances = stratum.ladder.fine, stratum.adjustment.nuisances
+    sums = ClusterSums.zeros(clusters, basis.size, False)
+    for tile, fold_of, design in stratum.tiles(rows):
+        residuals = _rooted(tile, nuisances.residuals(tile, fold_of, design))
+        modifiers = basis.modifiers(tile)
+        errors = _errors(residuals, modifiers.times(pilot))
+        _add_scores(sums, clusters, basis, tile, modifiers, residuals, errors)
+    return sums
+
+
+def variance_sums(
+    stratum: Stratum, solution: SieveFit, clusters: Clusters | None, jackknife: bool, rows: Batch
+) -> Sums:
+    """Pass 4: the sandwich's filling or the clusters' sums, and the poorer nuisances' score."""
     basis, full_outcome = solution.basis, stratum.adjustment.full_outcome
     sums: Sums = {"filling": {}, "shift": np.zeros(basis.shape)}
+    if clusters is not None:
+        sums["clusters"] = ClusterSums.zeros(clusters, basis.size, jackknife)
 
     for tile, fold_of, design in stratum.tiles(rows):
-        residuals, *poorer = _final_residuals(stratum, basis, tile, fold_of, design)
+        final = _final_residuals(stratum, basis, tile, fold_of, design)
+        residuals, *poorer = (_rooted(tile, part) for part in final)
         modifiers = basis.modifiers(tile)
         slopes = modifiers.times(solution.coefficients)
         errors = _errors(residuals, slopes)
         for other in poorer:
             change = other[:, 1:].T * _errors(other, slopes) - residuals[:, 1:].T * errors
             modifiers.add_cross(SparseRows.of(change), sums["shift"])
+        if clusters is not None:
+            _add_scores(sums["clusters"], clusters, basis, tile, modifiers, residuals, errors)
+            continue
         if full_outcome is not None:
             errors = tile[stratum.adjustment.nuisances.outcome] - full_outcome(tile, fold_of)[:, 0]
         for cell, positions, products in _cells(basis.modifiers, modifiers, residuals):
@@ -114,7 +134,7 @@ def variance_sums(stratum: Stratum, solution: SieveFit, rows: Batch) -> Sums:
                 if not basis.modifiers.reduced:
                     slots = _slots(basis.modifiers, cell, basis.shape[1])
                     inverse = inverse[np.ix_(slots, slots)]
-                scale /= 1 - np.minimum(np.einsum("ij,ij->i", d @ inverse, d), _MOST_LEVERAGE)
+                scale /= 1 - np.minimum(np.einsum("ij,ij->i", d @ inverse, d), MOST_LEVERAGE)
             products *= scale[:, None]
             _add_gram(sums["filling"], cell, products)
     return sums
@@ -145,6 +165,26 @@ def _final_residuals(
     residuals, means = nuisances.with_means(rows, folds, design)
     onto = nuisances.onto(basis.dose)
     return [hidden.adjusted(rows, part, means) @ onto for part in (residuals, *poorer)]
+
+
+def _rooted(rows: Batch, residuals: Array) -> Array:
+    """Times the roots of any weights, so that their cross-products are weighted."""
+    return rows.weighted(residuals.T, 0.5).T
+
+
+def _add_scores(
+    sums: ClusterSums,
+    clusters: Clusters,
+    basis: EffectBasis,
+    rows: Batch,
+    modifiers: SparseRows,
+    residuals: Array,
+    errors: Array,
+) -> None:
+    groups, weights = clusters.groups(rows), rows.weights_or_ones
+    for cell, at, products in _cells(basis.modifiers, modifiers, residuals):
+        slots = _slots(basis.modifiers, cell, basis.shape[1])
+        sums.add(groups[at], weights[at], slots, products, errors[at])
 
 
 def _errors(residuals: Array, slopes: Array) -> Array:

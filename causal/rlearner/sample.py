@@ -1,18 +1,21 @@
 """One stratum as the survey found it: its sample, folds and variables, or why it is refused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streamsvd.engine import InputError
 
-from ..data.rows import Batch, Folds, Key, Level, describe_group, show
+from ..data.rows import MOST_CONFINED_SHARE, Batch, Folds, Key, Level, describe_group, show
+from ..data.study import Study
 from ..data.survey import Group
+from ..splines.regression import CHECKED_FROM
 from ..splines.variables import Variable
 from .settings import RLearnerSettings, Roles
 
 _LEAST_ROWS = 30
-_MOST_UNSEEN_SHARE = 0.01
+# Which clusters share a fold matters in a small table, and more folds make it matter less.
+_FOLDS_OF_FEW_ROWS = 20
 # Isolated extremes: the sample's rows at one end of a column, and the share over all columns.
 _MOST_EXTREMES, _MOST_EXTREME_SHARE = 10, 0.005
 
@@ -33,17 +36,11 @@ class StratumSample:
 
     @classmethod
     def of(
-        cls, settings: RLearnerSettings, roles: Roles, key: Key, group: Group, folds: Folds
+        cls, settings: RLearnerSettings, roles: Roles, key: Key, group: Group, study: Study
     ) -> "StratumSample":
-        """`folds` are the random ones, which a column of folds replaces."""
         label = f" where {describe_group(roles.strata, key)}" if key else ""
-        if roles.fold is not None:
-            levels = tuple(sorted(group.levels[roles.fold]))
-            if len(levels) < 2:
-                raise InputError(
-                    f"Column {roles.fold!r} names one fold{label}; cross-fitting needs two."
-                )
-            folds = Folds(len(levels), folds.seed, roles.fold, levels)
+        folds = _folds(settings, roles, group, study, label)
+        if roles.fold is not None or study.clusters is not None:
             _check_levels_cross_folds(roles, group, folds, label)
         require_rows(label, group.count, _LEAST_ROWS)
         spare = min(_MOST_EXTREMES, int(_MOST_EXTREME_SHARE * len(group.sample)))
@@ -68,6 +65,29 @@ def within(rows: Batch, trimmed: list[Variable]) -> Batch:
     for column in trimmed:
         wanted &= column.keeps(rows[column.name])
     return rows.where(wanted)
+
+
+def _folds(
+    settings: RLearnerSettings, roles: Roles, group: Group, study: Study, label: str
+) -> Folds:
+    folds, clusters = study.folds, group.sample.clusters
+    if study.clusters is not None and clusters is not None:
+        study.clusters.require_several(len(np.unique(clusters)), label)
+        if settings.chooses_folds and not settings.learns and group.count < CHECKED_FROM:
+            folds = replace(folds, count=_FOLDS_OF_FEW_ROWS)
+    if roles.fold is None:
+        return folds.for_sample(group.sample)
+    levels = tuple(sorted(group.levels[roles.fold]))
+    if len(levels) < 2:
+        raise InputError(f"Column {roles.fold!r} names one fold{label}; cross-fitting needs two.")
+    folds = Folds(len(levels), folds.seed, roles.fold, levels)
+    if study.clusters is not None and clusters is not None:
+        if len(np.unique(clusters + 2 * folds(group.sample))) > len(np.unique(clusters)):
+            raise InputError(
+                f"The folds of {roles.fold!r} divide clusters of {study.clusters.column!r}{label}. "
+                "Give each cluster one fold, or leave out fold=."
+            )
+    return folds
 
 
 def _variables(
@@ -101,12 +121,9 @@ def no_variation(treatment: str, label: str) -> InputError:
 
 def _check_levels_cross_folds(roles: Roles, group: Group, folds: Folds, label: str) -> None:
     """A level within one fold is never seen by that fold's models, so it is not adjusted for."""
-    fold_of = folds(group.sample)
     for name in roles.modifiers + roles.confounders:
         if name in group.levels:
-            codes = group.sample.factorize(name)[0]
-            spread = np.bincount(np.unique(codes * folds.count + fold_of) // folds.count)
-            if (share := np.mean(spread[codes] == 1)) > _MOST_UNSEEN_SHARE:
+            if (share := folds.confined_share(group.sample, name)) > MOST_CONFINED_SHARE:
                 raise InputError(
                     f"{share:.0%} of rows{label} have a level of {name!r} that occurs in only one "
                     f"fold of {roles.fold!r}, so cross-fitting cannot adjust for it. Leave out "

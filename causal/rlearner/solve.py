@@ -13,6 +13,7 @@ from .ladder import THESIS_INTERVALS, Ladder, Rung
 THESIS_PENALTIES = np.arange(1, 101) * 0.005
 _TWO_RUNGS_FROM = 50_000
 _RIDGE = 1e-10
+MOST_LEVERAGE = 0.99
 # GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
 # fit in three would climb on noise alone, and its intervals would be both wide and off centre.
 _CURVE_PENALTY = 4
@@ -50,7 +51,8 @@ class Tuning:
 class Loss:
     """On the fine basis: `gram` is of (d, r), and `penalty` is Q, if a penalty needs it.
 
-    A single curve also has `noise`, the sum of e^2 d d' for the errors of a pilot fit.
+    A single curve, or rows with weights or clusters, also have `noise`: the covariance of the sum
+    of d e, for the errors of a pilot fit.
     """
 
     ladder: Ladder
@@ -73,6 +75,11 @@ class Loss:
             for index in {best, higher}
         }
         return Tuning(fits[best], fits[higher], rho, self.ladder.tuned and higher < best + steps)
+
+    def pilot(self) -> Array:
+        """The fit on the lowest rung, written in the fine basis."""
+        fit, fine = self._limit(next(iter(self.ladder.bases))), self.ladder.fine
+        return np.reshape(fine.refinement(fit.basis) @ fit.coefficients.ravel(), fine.shape)
 
     def tune_as_thesis(self, rho: float | None, undersmooth: bool) -> Tuning:
         """Sizes and penalty by GCV. Undersmoothing (scenario B) adds a function to each axis."""
@@ -102,7 +109,8 @@ class Loss:
             return float(self._gcv(explained, len(gram)))
         lift = self.ladder.fine.refinement(self.ladder.bases[rung]).T
         by_chance = np.trace(cho_solve(factor, lift @ (lift @ self.noise).T))
-        return float(self.gram[-1, -1] - explained + _CURVE_PENALTY * by_chance)
+        price = _CURVE_PENALTY if self.ladder.fine.modifiers.size == 1 else 2
+        return float(self.gram[-1, -1] - explained + price * by_chance)
 
     def _limit(self, rung: Rung) -> SieveFit:
         basis, (gram, cross) = self.ladder.bases[rung], self._on(rung)

@@ -7,6 +7,7 @@ from scipy.linalg import solve_triangular
 
 from streamsvd.engine import Array
 
+from ..data.clusters import design_effect
 from .sparse_rows import SparseRows, symmetric
 
 _RIDGE = 1e-4
@@ -15,17 +16,19 @@ _RIDGE = 1e-4
 class Gain(NamedTuple):
     """What a block of columns adds. The block times `rotation`, less the design times `shared`,
     is orthonormal and orthogonal to the design, and `scores` are its products with the residuals.
+    Clusters make its test statistics `inflation` times too large.
     """
 
     block: SparseRows
     rotation: Array
     shared: Array
     scores: Array
+    inflation: float = 1.0
 
     @property
     def total(self) -> float:
         """The fall in the squared residuals: chi-squared on `scores.size` if the block is noise."""
-        return float(np.sum(self.scores**2))
+        return float(np.sum(self.scores**2)) / self.inflation
 
 
 class Projection:
@@ -33,10 +36,11 @@ class Projection:
 
     `residuals`, of shape (rows, count), are uncorrelated and have variance 1. The outcome's is
     last, and is free of the others. `whitening` maps the targets to that scale, without any that
-    the design fits exactly.
+    the design fits exactly. `clusters` are the rows' `cluster_codes`.
     """
 
-    def __init__(self, design: SparseRows, targets: Array) -> None:
+    def __init__(self, design: SparseRows, targets: Array, clusters: Array | None = None) -> None:
+        self._clusters = clusters
         self._targets = np.roll(targets - targets.mean(axis=1, keepdims=True), -1, axis=0)
         self.design, self._gram = design, _gram(design)
         self._cross = _cross(design, SparseRows.of(self._targets))
@@ -62,7 +66,15 @@ class Projection:
         new = values > max(1e-5 * own.diagonal().max(), 100 * _RIDGE)
         rotation = vectors[:, new] / np.sqrt(values[new])
         scores = rotation.T @ _cross(block, self._residual_rows)
-        return Gain(block, rotation, self._root.T @ (reduced @ rotation), scores)
+        gain = Gain(block, rotation, self._root.T @ (reduced @ rotation), scores)
+        if self._clusters is None or not gain.total:
+            return gain
+        # A cluster that decides much of the block's fit must not pass its own noise for signal.
+        fitted = self.directions(gain) @ scores
+        shares = np.bincount(self._clusters, np.sum(fitted**2, axis=1)) / gain.total
+        errors = self.residuals - fitted * (1 - shares[self._clusters, None])
+        terms = np.sum(fitted * errors, axis=1, keepdims=True)
+        return gain._replace(inflation=design_effect(self._clusters, terms))
 
     def directions(self, gain: Gain) -> Array:
         """The block's new part, orthonormal: shape (rows, its degrees of freedom)."""
@@ -77,7 +89,7 @@ class Projection:
         errors = self.residuals - directions @ gain.scores
         errors /= 1 - np.minimum(leverage, 0.9)[:, None]
         noise = np.maximum(np.average(errors**2, axis=0, weights=leverage), 0.5)
-        return float(np.sum((self.residuals**2 - errors**2).sum(axis=0) / noise))
+        return float(np.sum((self.residuals**2 - errors**2).sum(axis=0) / noise)) / gain.inflation
 
     def _solve(self) -> None:
         identity = np.eye(len(self._gram))

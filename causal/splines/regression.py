@@ -37,7 +37,11 @@ class FoldSums(NamedTuple):
         shape = (folds.count, sieve.size)
         return cls(np.zeros((*shape, sieve.size)), np.zeros((*shape, n_targets)))
 
-    def add(self, design: SparseRows, targets: SparseRows, folds: Array) -> None:
+    def add(
+        self, design: SparseRows, targets: SparseRows, folds: Array, weights: Array | None
+    ) -> None:
+        if weights is not None:
+            design, targets = design.scaled(roots := np.sqrt(weights)), targets.scaled(roots)
         design.add_cross(design, self.grams, folds)
         design.add_cross(targets, self.crosses, folds)
 
@@ -60,13 +64,14 @@ class FoldSums(NamedTuple):
         return np.asarray(lift @ np.array(fits))
 
 
-def left_out(design: SparseRows, inverse: Array) -> Array:
+def left_out(design: SparseRows, inverse: Array, rows: Batch) -> Array:
     """What turns each residual of the fit to all rows into that of the fit without its row.
 
     A row that decides most of its own fit, as one alone in its level does, has no honest
     prediction. The cap leaves its residual near zero, so that it does not count.
     """
-    return np.asarray(1 / (1 - np.minimum(design.quadratic_forms(inverse), _MOST_OWN_WEIGHT)))
+    leverage = rows.weighted(design.quadratic_forms(inverse))
+    return np.asarray(1 / (1 - np.minimum(leverage, _MOST_OWN_WEIGHT)))
 
 
 @dataclass(frozen=True)

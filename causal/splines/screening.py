@@ -7,6 +7,7 @@ import numpy as np
 
 from streamsvd.engine import Array
 
+from ..data.clusters import cluster_codes, design_effect
 from ..data.rows import Batch
 from .variables import Variable
 
@@ -26,7 +27,7 @@ class Screen:
 
     def __init__(self, variables: Sequence[Variable], sample: Batch) -> None:
         n_bins = int(np.clip(len(sample) // 30, 2, _MOST_BINS))
-        self._bins = {}
+        self._bins, self._clusters = {}, cluster_codes(sample)
         self._probes = np.empty((len(variables), _FREQUENCIES, len(sample)), np.float32)
         steps = np.arange(_FREQUENCIES, dtype=np.float32)[:, None]
         for position, (variable, probes) in enumerate(zip(variables, self._probes, strict=True)):
@@ -49,7 +50,8 @@ class Screen:
         yield self._singles(residuals)
         count, narrow = len(self._probes), residuals.astype(np.float32, order="C")
         scores = _largest_scores(self._probes, narrow)
-        yield _significant({pair: scores[:, *pair] for pair in combinations(range(count), 2)})
+        pairs: Patterns = {pair: scores[:, *pair] for pair in combinations(range(count), 2)}
+        yield self._significant(pairs, residuals)
         smooth = self._probes[:, :2]
         triples: Patterns = {}
         for first in range(count - 2 if count <= _MOST_VARIABLES_FOR_TRIPLES else 0):
@@ -57,7 +59,26 @@ class Screen:
             scores = np.maximum(*(_largest_scores(later, narrow * row) for row in smooth[first]))
             for j, k in combinations(range(len(later)), 2):
                 triples[first, first + 1 + j, first + 1 + k] = scores[:, j, k]
-        yield _significant(triples)
+        yield self._significant(triples, residuals)
+
+    def _significant(self, scores: Patterns, residuals: Array) -> Patterns:
+        # Noise passes this about once in a hundred fits.
+        least = 2 * np.log(max(sum(map(len, scores.values())), 1) * _FREQUENCIES**2) + 5
+        scores = {
+            term: part / self._inflation(term, residuals)
+            for term, part in scores.items()
+            if part.max() > least
+        }
+        return {term: part * (part > least) for term, part in scores.items() if part.max() > least}
+
+    def _inflation(self, term: Term, residuals: Array) -> Array | float:
+        """For each target, the design effect of the term's smoothest probes."""
+        if self._clusters is None:
+            return 1.0
+        probes = self._probes[term[0], : 3 if len(term) > 1 else _FREQUENCIES]
+        for position in term[1:]:
+            probes = (probes[:, None] * self._probes[position, :3]).reshape(-1, probes.shape[1])
+        return np.array([design_effect(self._clusters, (probes * row).T) for row in residuals])
 
     def _singles(self, residuals: Array) -> Patterns:
         """A chi-squared test of the mean residual in narrow bins, less its degrees of freedom."""
@@ -71,7 +92,9 @@ class Screen:
             # A bin's own variance allows for uneven noise, and the pooled one for heavy tails.
             variances = np.maximum(squares, np.maximum(counts, 1) / len(bins))
             df = np.count_nonzero(counts)
-            excess = (sums**2 / variances).sum(axis=1) - df
+            excess = (sums**2 / variances).sum(axis=1) / self._inflation(
+                (position,), residuals
+            ) - df
             if (significant := excess > 4 * np.sqrt(2 * df) + 8).any():
                 found[position,] = excess * significant
         return found
@@ -86,9 +109,3 @@ def _largest_scores(probes: Array, residuals: Array) -> Array:
         scores += [(part * row) @ part.T for row in residuals[:, start : start + _TILE]]
     scores **= 2
     return np.asarray(scores.reshape(len(scores), *probes.shape[:2] * 2).max(axis=(2, 4)))
-
-
-def _significant(scores: Patterns) -> Patterns:
-    # Noise passes this about once in a hundred fits.
-    least = 2 * np.log(max(sum(map(len, scores.values())), 1) * _FREQUENCIES**2) + 5
-    return {term: part * (part > least) for term, part in scores.items() if part.max() > least}

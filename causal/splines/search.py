@@ -8,6 +8,7 @@ import numpy as np
 
 from streamsvd.engine import Array
 
+from ..data.clusters import cluster_codes
 from ..data.features import Feature
 from ..data.rows import Batch
 from .bases import Axis, Sieve
@@ -92,7 +93,7 @@ def grow(
 
     `targets` are as for `Projection`. Memory is a few copies of the sample's design.
     """
-    fit = Projection(formula.sieve(sample), targets)
+    fit = Projection(formula.sieve(sample), targets, cluster_codes(sample))
     given = fit.design.size
     raw = fit.unexplained(given)
     boxes = BoxSearch(_features(formula.variables, sample), sample)

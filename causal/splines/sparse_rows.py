@@ -52,6 +52,10 @@ class SparseRows:
         index, value = (np.repeat(part, self.n_rows, 1) for part in (other.index, -other.value))
         return SparseRows(np.vstack([self.index, index]), np.vstack([self.value, value]), self.size)
 
+    def scaled(self, factors: Array) -> "SparseRows":
+        """Each row times its factor."""
+        return SparseRows(self.index, self.value * factors, self.size)
+
     def without_first(self) -> "SparseRows":
         return SparseRows(
             np.maximum(self.index, 1) - 1, self.value * (self.index > 0), self.size - 1

@@ -1,0 +1,74 @@
+"""The R-learner's scores by cluster, and the covariance that they give."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd import engine
+from streamsvd.engine import Array
+
+from ..data.clusters import GROUP_CELLS, Clusters
+from .solve import MOST_LEVERAGE, SieveFit
+
+
+class ClusterSums(NamedTuple):
+    """For each group of clusters: its weight, the sum of d e, and for a jackknife that of d d'."""
+
+    sizes: Array
+    scores: Array
+    grams: Array | None
+
+    @classmethod
+    def zeros(cls, clusters: Clusters, size: int, jackknife: bool) -> "ClusterSums":
+        count = clusters.n_groups
+        grams = np.zeros((count, size, size)) if jackknife else None
+        return cls(np.zeros(count), np.zeros((count, size)), grams)
+
+    def add(self, groups: Array, weights: Array, slots: Array, d: Array, errors: Array) -> None:
+        """`d` is for the coefficients in `slots`. It and `errors` have the roots of the weights."""
+        self.sizes[:] += np.bincount(groups, weights, len(self.sizes))
+        grams = np.empty((0, 0, 0)) if self.grams is None else self.grams
+        _add_to_groups(groups, slots.astype(np.uint32), d, errors, self.scores, grams)
+
+    @property
+    def n_groups(self) -> int:
+        """Those with any rows."""
+        return int(np.count_nonzero(self.sizes))
+
+    def influences(self, fit: SieveFit, inflation: float) -> Array:
+        """Rows whose cross-products are the covariance of the coefficients.
+
+        With `grams`, each is how far the fit moves without that cluster (CR3). Otherwise it is
+        the first-order move (CR1), and the variance is multiplied by `inflation`.
+        """
+        count = self.n_groups
+        if self.grams is None:
+            return np.asarray(self.scores @ fit.bread * np.sqrt(inflation * count / (count - 1)))
+        scale = np.sqrt(np.maximum(np.diag(fit.bread), 1e-300))
+        values, vectors = np.linalg.eigh(fit.bread / np.outer(scale, scale))
+        root = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))
+        leverages, axes = np.linalg.eigh(root.T @ self.grams @ root)
+        along = np.einsum("gij,gi->gj", axes, self.scores @ root)
+        along /= 1 - np.minimum(leverages, MOST_LEVERAGE)
+        return np.asarray(np.einsum("gij,gj->gi", axes, along) @ root.T * np.sqrt(1 - 1 / count))
+
+
+def variance_groups(clusters: Clusters, sizes: list[int]) -> tuple[Clusters, bool]:
+    """The groups for strata with bases of these `sizes`, and whether a jackknife has room."""
+    groups = clusters.for_width(sum(sizes))
+    return groups, groups.are_groups and groups.n_groups * sum(k**2 for k in sizes) <= GROUP_CELLS
+
+
+@engine.kernel(fastmath={"contract"})
+def _add_to_groups(
+    groups: Array, slots: Array, d: Array, errors: Array, scores: Array, grams: Array
+) -> None:
+    for row in range(len(groups)):
+        score, values, error = scores[groups[row]], d[row], errors[row]
+        for column in range(len(slots)):
+            score[slots[column]] += values[column] * error
+        if len(grams):
+            for column in range(len(slots)):
+                line, value = grams[groups[row], slots[column]], values[column]
+                for other in range(len(slots)):
+                    line[slots[other]] += value * values[other]
