@@ -120,6 +120,7 @@ def causal_effects():
     for copula in causal.GaussianCopula(0.5), causal.FrankCopula(2.0):
         for rows in frame, frame.assign(t=np.exp(frame.t / 2)):  # a normal intermediate, and not
             causal.LocalPCE(copula).fit(rows, strata=[(1.5, 1)], **roles)
+    causal.LocalPCE(copula).fit(panel, strata=[(1.5, 1)], cluster="week", **roles)
 
 
 def kernels_not_compiled():

@@ -36,9 +36,9 @@ class Clusters:
 
     @classmethod
     def of(cls, column: str, keys: Array) -> "Clusters":
-        clusters = cls(column, keys, min(len(keys), MOST_GROUPS))
-        clusters.require_several(len(keys), "")
-        return clusters
+        if len(keys) < 2:
+            raise _single(column, "")
+        return cls(column, keys, min(len(keys), MOST_GROUPS))
 
     @classmethod
     def of_single_rows(cls) -> "Clusters":
@@ -65,12 +65,16 @@ class Clusters:
         """From `values` of shape (count, rows), sums of shape (groups, count)."""
         return sums_by_code(self.groups(rows), values.T, self.n_groups)
 
-    def require_several(self, count: int, label: str) -> None:
-        if count < 2:
-            raise InputError(
-                f"Column {self.column!r} names a single cluster{label}, and standard errors come "
-                "from the differences between clusters. Cluster by a finer column."
-            )
+    def require_several(self, rows: Batch, label: str) -> None:
+        if not np.ptp(self.groups(rows)):
+            raise _single(self.column, label)
+
+
+def _single(column: str, label: str) -> InputError:
+    return InputError(
+        f"Column {column!r} names a single cluster{label}, and standard errors come from the "
+        "differences between clusters. Cluster by a finer column."
+    )
 
 
 def sums_by_code(codes: Array, values: Array, count: int) -> Array:

@@ -1,4 +1,4 @@
-"""The Poisson bootstrap: each replicate weights every row and refits the built-in models."""
+"""The Poisson bootstrap: a replicate weights each row or cluster, and refits built-in models."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ def bootstrap_errors(
 
 
 def poisson_weights(rows: Batch, fitted: ArmModels, replicate: int) -> Array:
-    draws = rows.uniforms(fitted.folds.seed + BOOTSTRAP_STREAM + replicate)
+    draws = rows.cluster_uniforms(fitted.folds.seed + BOOTSTRAP_STREAM + replicate)
     return np.searchsorted(_POISSON_CDF, draws).astype(float)
 
 
@@ -49,7 +49,7 @@ def _weighted_sums(fitted: ArmModels, count: int, block: Batch) -> tuple[Array, 
         variables = np.vstack([tile.design, tile.intermediate, tile.outcome])
         share = fitted.treated_share(tile)
         for replicate in range(count):
-            weights = poisson_weights(rows, fitted, replicate)
+            weights = rows.weighted(poisson_weights(rows, fitted, replicate))
             for arm in range(2):
                 grams[replicate, arm] += weighted_gram(variables, weights * (tile.arm == arm))
             information[replicate] += weighted_gram(tile.design, weights * share * (1 - share))

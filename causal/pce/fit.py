@@ -13,6 +13,7 @@ from ..data.learners import is_learner
 from ..data.study import Study
 from ..reporting import intervals
 from .bootstrap import bootstrap_errors
+from .clustered import groups_for
 from .copulas import Copula
 from .diagnostics import concerns, diagnose
 from .flexible import FlexibleModels
@@ -76,7 +77,12 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
     diagnostics = labels | diagnose(arms, found, strata, spread)
     supported = np.array(diagnostics["reason"]) == ""
     units = np.where(supported, outcome_unit, np.nan)
-    results = intervals(found.effect.ravel() * units, found.se.ravel() * units, settings.level)
+    results = intervals(
+        found.effect.ravel() * units,
+        found.se.ravel() * units,
+        settings.level,
+        found.degrees_of_freedom,
+    )
     counts = dict(zip(("control", "treated"), sums["shares"].astype(int), strict=True))
     shift = None
     if poorer and supported.any():
@@ -94,6 +100,7 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
         bandwidth=float(bandwidth * unit),
         nuisance_shift=shift,
         concerns=list(concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift)),
+        degrees_of_freedom=found.degrees_of_freedom,
     )
 
 
@@ -101,6 +108,8 @@ def _require_room(study: Study, arms: Arms, cases: int) -> None:
     width = arms.layout.width
     sums = (5 * width + 4) ** 2 + cases * 20 * (width + 2)
     sums += arms.settings.n_bootstrap * (3 * (width + 2) ** 2 + 2 * cases)
+    if (groups := groups_for(study.clusters, cases, 5 * width + 4)) is not None:
+        sums += groups.n_groups * (4 * cases + 5 * width + 4)
     sample = 3 * (width + 2) * sum(len(group.sample) for group in arms.groups)
     purpose = f"A fit with {width - 1} covariate columns, {cases} strata and this sample_size"
     study.require_room(purpose, summed=8 * sums, held=8 * sample)
@@ -141,15 +150,18 @@ def _estimate_linearly(
 
     Returns the first fit's sums, and the estimates of every fit.
     """
+    cases = len(windows) * len(windows[0].strata)
+    clusters = groups_for(study.clusters, cases, 5 * arms.layout.width + 4)
     for _ in range(_MOST_NEWTON_PASSES):
-        sums = study.total("effects", partial(block_sums, windows, fits))
+        sums = study.total("effects", partial(block_sums, windows, fits, clusters))
         found = [estimate(*pair, arms.grams) for pair in zip(sums, fits, strict=True)]
         step = found[0].step[: arms.layout.width]
         largest = np.abs(step * arms.reach).max()  # the change in one row's logit
         if largest < 0.5:
             if count := arms.settings.n_bootstrap:
                 fitted = replace(fits[0], alpha=fits[0].alpha + step)
-                found[0] = replace(found[0], se=bootstrap_errors(study, windows, fitted, count))
+                se = bootstrap_errors(study, windows, fitted, count) * found[0].widening
+                found[0] = replace(found[0], se=se)
             return sums[0], found
         fits = [replace(fit, alpha=fit.alpha + step / max(1, largest / 4)) for fit in fits]
     raise arms.layout.separation(step)

@@ -81,7 +81,11 @@ class FlexibleArm:
 
     def observed(self, tile: Tile) -> Intermediates:
         return Intermediates(
-            tile.rows.index, tile.intermediate, self.regressors(tile), self.spread(tile)
+            tile.rows.index,
+            tile.intermediate,
+            self.regressors(tile),
+            self.spread(tile),
+            tile.rows.weights,
         )
 
     def outcome_columns(self, seen: Intermediates) -> Array:
@@ -132,9 +136,9 @@ class FlexibleModels:
         return self.arms[arm].outcome_at(seen.mean_columns, points)
 
     def scores(self, tile: Tile) -> tuple[Array, tuple[Array, ...]]:
-        """Shape (parameters, rows), and each block's information."""
+        """Shape (parameters, rows), and each block's information, with any weights."""
         scores, information = zip(*self._score_blocks(tile), strict=True)
-        return np.vstack(scores), information
+        return tile.rows.weighted(np.vstack(scores)), information
 
     def inverse(self, information: tuple[Array, ...]) -> Array:
         """H^-1. A model that is not ours to fit has zeros."""
@@ -158,13 +162,15 @@ class FlexibleModels:
 
     def _score_blocks(self, tile: Tile) -> Iterator[tuple[Array, Array]]:
         columns, share = self.regressors(tile), self.treated_share(tile)
-        yield columns * (tile.arm - share), weighted_gram(columns, share * (1 - share))
+        information = weighted_gram(columns, tile.rows.weighted(share * (1 - share)))
+        yield columns * (tile.arm - share), information
         for position, arm in enumerate(self.arms):
             own = tile.arm == position
-            seen = Intermediates(*(part[..., own] for part in arm.observed(tile)))
+            seen = arm.observed(tile).where(own)
             columns = arm.outcome_columns(seen)
             of_law = arm.law.scores(seen), arm.law.information(seen)
-            of_outcome = columns * (tile.outcome[own] - arm.gamma @ columns), columns @ columns.T
+            errors = tile.outcome[own] - arm.gamma @ columns
+            of_outcome = columns * errors, seen.weighted(columns) @ columns.T
             for part, information in (of_law, of_outcome):
                 scores = np.zeros((len(part), len(own)))
                 scores[:, own] = part

@@ -14,9 +14,11 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, InputError
 
+from ..data.clusters import Clusters
 from ..data.rows import Batch
 from ..data.study import Study
 from .bootstrap import poisson_weights
+from .clustered import GroupTerms, groups_for
 from .flexible import FlexibleModels
 from .grids import GridTerms, ScoreGrid
 from .law import NUDGE
@@ -55,9 +57,12 @@ def estimate_flexibly(
     """The first fit's sums, and the estimates with each of the sets of `learners`."""
     size, cases = sum(models.sizes), len(windows) * len(windows[0].strata)
     replicates = arms.settings.n_bootstrap
+    clusters = groups_for(study.clusters, cases, size)
+    by_group = clusters.n_groups * (4 * cases + size) if clusters else 0
     study.require_room(
         f"A fit with {size} parameters and {cases} strata (nuisances='by_arm' needs less)",
-        summed=8 * (2 * size**2 + (size + replicates + TOTALS) * 2 * cases + replicates * size),
+        summed=8
+        * (2 * size**2 + (size + replicates + TOTALS) * 2 * cases + replicates * size + by_group),
     )
     models = replace(models, given=learners[0])
     if arms.sampled:
@@ -67,7 +72,7 @@ def estimate_flexibly(
     grids = [_fine_enough(arms, models, each) for each in windows]
     fits = [replace(models, given=given) for given in learners]
     sums = study.total(
-        "effects", lambda rows: tuple(_sums(grids, f, replicates, rows) for f in fits)
+        "effects", lambda rows: tuple(_sums(grids, f, replicates, clusters, rows) for f in fits)
     )
     certain = sums[0]["shares"][[0, 1], [0, -1]] / sums[0]["shares"].sum(axis=1)
     if models.given.propensity is None and certain.min() > 0.5:
@@ -115,12 +120,19 @@ def _fine_enough(arms: Arms, models: FlexibleModels, windows: StratumWindows) ->
     return ScoreGrid(windows, size)
 
 
-def _sums(grids: Sequence[ScoreGrid], models: FlexibleModels, count: int, block: Batch) -> Sums:
+def _sums(
+    grids: Sequence[ScoreGrid],
+    models: FlexibleModels,
+    count: int,
+    clusters: Clusters | None,
+    block: Batch,
+) -> Sums:
     """Those of a stratum are indexed (copula, stratum, ...). `count` is of bootstrap replicates."""
     size, cases = sum(models.sizes), (len(grids), len(grids[0].windows.strata))
     # Each row's numerator and density meet a 1, its scores and its bootstrap weights.
     crossed, totals = np.zeros((*cases, 2, 1 + size + count)), np.zeros((*cases, TOTALS))
     sums: Sums = {"crossed": crossed, "totals": totals}
+    by_group = None if clusters is None else GroupTerms.zeros(clusters, cases, size)
     for rows in block.tiles(max(200_000 // (size + count), 200)):
         tile = models.given.layout(rows)
         scores, information = models.scores(tile)
@@ -129,6 +141,9 @@ def _sums(grids: Sequence[ScoreGrid], models: FlexibleModels, count: int, block:
         found = {"scores": scores @ columns.T, "information": information}
         sums = engine.add_up(sums, found | overlap_sums(tile, models.treated_share(tile)))
         crossed, totals = sums["crossed"], sums["totals"]
+        groups = np.empty(0, np.intp) if clusters is None else clusters.groups(rows)
+        if by_group is not None:
+            by_group.add_scores(groups, rows.weights_or_ones, scores)
         for copula, grid in enumerate(grids):
             for start in range(0, len(rows), grid.height):
                 span = slice(start, start + grid.height)
@@ -136,7 +151,11 @@ def _sums(grids: Sequence[ScoreGrid], models: FlexibleModels, count: int, block:
                 both = np.stack([terms.numerator, terms.density], axis=1)
                 crossed[copula] += both @ columns[:, span].T
                 totals[copula] += _totals(terms)
-    return sums
+                if by_group is not None:
+                    by_arm = (np.abs(terms.weight) * (terms.tile.arm == arm) for arm in range(2))
+                    parts = [terms.numerator, terms.density, *by_arm]
+                    by_group.add_terms(groups[span], copula, slice(None), parts)
+    return sums | {"groups": by_group}
 
 
 def _totals(terms: GridTerms) -> Array:
@@ -163,22 +182,24 @@ def _estimates(
     for group, rows in zip(
         arms.groups, arms.samples(max(_ROWS_FOR_DERIVATIVES, 30 * size)), strict=True
     ):
+        scale = group.scatter.count / rows.weights_or_ones.sum()
         for jacobian, grid in zip(jacobians, grids, strict=True):
             for tile in rows.tiles(grid.height):
                 blocks = _derivatives(GridTerms.of(grid, models, arms.layout(tile)))
-                jacobian += np.concatenate(list(blocks), axis=-1) * (group.count / len(rows))
+                jacobian += np.concatenate(list(blocks), axis=-1) * scale
     inverse, cuts = models.inverse(sums["information"]), [1, 1 + size]
     score, score_products, reweighted = np.split(sums["scores"], cuts, axis=-1)
     plain, by_score, resampled = np.split(sums["crossed"], cuts, axis=-1)
     of_both = jacobians.swapaxes(1, 2)
     known = {"score": score[:, 0], "score_products": score_products, "by_score": by_score}
-    found = corrected_ratio(plain[..., 0], of_both, inverse, known | {"totals": sums["totals"]})
+    found = corrected_ratio(plain[..., 0], of_both, inverse, sums | known)
     if not resampled.size:
         return found
     # Each replicate's models are one Newton step from the table's.
     replicates = resampled + of_both @ inverse @ reweighted
     with np.errstate(all="ignore"):
-        return replace(found, se=np.std(replicates[:, :, 0] / replicates[:, :, 1], -1, ddof=1))
+        se = np.std(replicates[:, :, 0] / replicates[:, :, 1], -1, ddof=1)
+    return replace(found, se=se * found.widening)
 
 
 def _derivatives(terms: GridTerms) -> Iterator[Array]:

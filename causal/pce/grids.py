@@ -78,7 +78,10 @@ class Margin(NamedTuple):
 
 @dataclass(frozen=True)
 class GridTerms:
-    """The terms of a tile's rows, of shape (strata, rows). `seen` and `margins` are by arm."""
+    """The terms of a tile's rows, of shape (strata, rows), times any sampling weights.
+
+    `seen` and `margins` are by arm.
+    """
 
     grid: ScoreGrid
     models: FlexibleModels
@@ -108,7 +111,8 @@ class GridTerms:
         """Over each window, of a function of the arm's intermediate that is given on the grid."""
         own, other = self.grid.values[arm][1], self.grid.values[1 - arm][1]
         values = np.ascontiguousarray(np.broadcast_to(function, self.margins[arm].points.shape))
-        return _paired(self.margins[arm].kernel, own, self.margins[1 - arm].carried, other, values)
+        found = _paired(self.margins[arm].kernel, own, self.margins[1 - arm].carried, other, values)
+        return self.tile.rows.weighted(found)
 
     @cached_property
     def density(self) -> Array:
@@ -124,7 +128,8 @@ class GridTerms:
             * np.einsum("vrl,rl->vr", self.margins[1 - z].kernel, given)[grid.values[1 - z][1]]
             for z in range(2)
         ]
-        return np.asarray(np.where(tile.arm, by_arm[1], by_arm[0]) / (self.share + tile.arm - 1))
+        own = np.where(tile.arm, by_arm[1], by_arm[0])
+        return tile.rows.weighted(own / (self.share + tile.arm - 1))
 
     @cached_property
     def numerator(self) -> Array:

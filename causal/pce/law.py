@@ -86,6 +86,13 @@ class Intermediates(NamedTuple):
     values: Array
     mean_columns: Array
     spread_columns: Array
+    weights: Array | None = None
+
+    def where(self, wanted: Array) -> "Intermediates":
+        return self._make(None if part is None else part[..., wanted] for part in self)
+
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else values * self.weights
 
 
 @dataclass(frozen=True)
@@ -157,9 +164,12 @@ class Law:
         found = self.transform.inverse(warped)
         return found if self.origin is None else self.origin + np.exp(np.minimum(found, 30))
 
+    def log_densities(self, seen: Intermediates) -> Array:
+        return self.normal_scores(seen.values, *self.placed(seen))[1]
+
     def likelihood(self, seen: Intermediates) -> float:
         with np.errstate(all="ignore"):  # a wild trial step is just unlikely
-            total = self.normal_scores(seen.values, *self.placed(seen))[1].sum()
+            total = seen.weighted(self.log_densities(seen)).sum()
         return float(total) if np.isfinite(total) else -np.inf
 
     def scores(self, seen: Intermediates) -> Array:
@@ -183,14 +193,14 @@ class Law:
         shares = (seen.row_numbers[:, None] * _GOLDEN + [0.25, 0.75]) % 1
         drawn = self.quantiles(ndtri(np.clip(shares, 1e-4, 1 - 1e-4)), *self.placed(seen))
         first, second = (self.scores(seen._replace(values=values)) for values in drawn.T)
-        return np.asarray((first @ first.T + second @ second.T) / 2)
+        return np.asarray((seen.weighted(first) @ first.T + seen.weighted(second) @ second.T) / 2)
 
     def ascent(self, seen: Intermediates, information: Array | None = None) -> tuple[Array, float]:
         """A step of Fisher scoring, and twice the gain that it promises.
 
         It is damped until no log slope moves far: a law knows little of a tail that it lacks.
         """
-        total = self.scores(seen).sum(axis=1)
+        total = seen.weighted(self.scores(seen)).sum(axis=1)
         information = self.information(seen) if information is None else information
         shapes = np.arange(len(total)) >= len(total) - self.n_shapes
         for damping in 4.0 ** np.arange(12):

@@ -7,6 +7,7 @@ import numpy as np
 
 from streamsvd.engine import Array
 
+from ..data.clusters import cluster_codes, design_effect
 from ..data.features import fit_logistic, pseudo_inverse
 from ..data.rows import Batch
 from ..data.survey import pooled
@@ -58,7 +59,7 @@ def choose_models(arms: Arms, linear: ArmModels) -> FlexibleModels | None:
 
 
 def _refitted(models: FlexibleModels, arms: Arms) -> FlexibleModels:
-    """On the whole sample."""
+    """On the whole sample, and with any sampling weights, which the choice of terms ignores."""
     alpha, fitted = models.alpha, []
     if models.regressors.n_further:
         tile, weights = arms.weighted([group.sample for group in arms.groups])
@@ -67,7 +68,8 @@ def _refitted(models: FlexibleModels, arms: Arms) -> FlexibleModels:
         alpha = fit_logistic(columns, tile.arm, weights, 0.1 * (np.arange(len(columns)) > 0))[0]
     for arm, group in zip(models.arms, arms.groups, strict=True):
         seen = arm.observed(tile := arms.layout(group.sample))
-        gamma = _least_squares(arm.outcome_columns(seen), tile.outcome)
+        rooted = (tile.rows.weighted(v, 0.5) for v in (arm.outcome_columns(seen), tile.outcome))
+        gamma = _least_squares(*rooted)
         fitted.append(replace(arm, law=arm.law.fitted(seen, 0.01), gamma=gamma))
     return replace(models, alpha=alpha, arms=tuple(fitted))
 
@@ -85,7 +87,7 @@ def _chosen_arm(
         np.vstack([design, squares]),
         design if len(squares) else design[:1],
     )
-    law = _chosen_law(rough, origin)
+    law = _chosen_law(rough, origin, clusters := cluster_codes(tile.rows))
     targets = law.transformed(values)[0][None]
     if with_outcome:
         bends = np.vstack([values, _chosen_curve(tile, rough.mean_columns, law)(values)])
@@ -97,20 +99,30 @@ def _chosen_arm(
 
     warped = law.transformed(values)[0]
     spread = _chosen_spread(variables, tile, warped - _least_squares(columns, warped) @ columns)
-    law = _chosen_law(Intermediates(tile.rows.index, values, columns, spread(tile)), origin)
+    seen = Intermediates(tile.rows.index, values, columns, spread(tile))
+    law = _chosen_law(seen, origin, clusters)
     curve, slopes = Curve((values.min(), values.max())), np.zeros(1, np.intp)
     if with_outcome:
         curve = _chosen_curve(tile, columns, law)
         given = np.vstack([columns, values, curve(values)])
-        slopes = _chosen_rows(given, design * values, tile.outcome)
+        slopes = _chosen_rows(tile, given, design * values, tile.outcome)
     return FlexibleArm(regressors, spread, law, slopes, curve, np.empty(0))
 
 
-def _chosen_law(seen: Intermediates, origin: float | None) -> Law:
+def _chosen_law(seen: Intermediates, origin: float | None, clusters: Array | None) -> Law:
     law = Law.normal(seen).fitted(seen)
+
+    def statistic(trial: Law) -> float:
+        """The likelihood ratio against the law so far."""
+        ratio = 2 * (trial.likelihood(seen) - law.likelihood(seen))
+        if clusters is None or ratio <= 0:
+            return ratio
+        terms = trial.log_densities(seen) - law.log_densities(seen)
+        return ratio / design_effect(clusters, terms[:, None])
+
     if origin is not None:
         logged = Law.normal(seen, origin).fitted(seen)
-        law = logged if 2 * (logged.likelihood(seen) - law.likelihood(seen)) > _MARGIN else law
+        law = logged if statistic(logged) > _MARGIN else law
 
     def price(trial: Law) -> float:
         return noise_limit(trial.n_shapes - law.n_shapes) + _MARGIN
@@ -120,7 +132,7 @@ def _chosen_law(seen: Intermediates, origin: float | None) -> Law:
         # Score tests pick what to try, and the likelihood ratio decides.
         promises = [trial.ascent(seen)[1] - price(trial) for trial in richer]
         trials = [richer[j].fitted(seen) for j in np.argsort(promises)[-2:] if promises[j] > 0]
-        gains = [2 * (t.likelihood(seen) - law.likelihood(seen)) - price(t) for t in trials]
+        gains = [statistic(trial) - price(trial) for trial in trials]
         if max(gains, default=0) <= 0:
             break
         law = trials[int(np.argmax(gains))]
@@ -129,7 +141,7 @@ def _chosen_law(seen: Intermediates, origin: float | None) -> Law:
 
 def _chosen_spread(variables: Sequence[Variable], tile: Tile, residuals: Array) -> Regressors:
     sizes = np.abs(residuals) / np.abs(residuals).mean()
-    linear = _chosen_rows(tile.design[:1], tile.design, sizes)
+    linear = _chosen_rows(tile, tile.design[:1], tile.design, sizes)
     seen = Intermediates(tile.rows.index, residuals, tile.design[:1], tile.design[linear])
     log_sd = Law.normal(seen).fitted(seen).placed(seen)[1]
     left = np.abs(residuals) * np.exp(-log_sd) * np.sqrt(np.pi / 2)
@@ -144,14 +156,14 @@ def _chosen_curve(tile: Tile, columns: Array, law: Law) -> Curve:
     counts = [count for count in (1, 2, 4, 8) if 4 * _ROWS_PER_COLUMN * count <= len(values)]
     axes = [replace(variable.nuisance_axis(count), atoms=()) for count in counts]
     curves = [Curve(limits, law if law.is_transformed else None, axis) for axis in (None, *axes)]
-    fit = _projection(np.vstack([columns, values]), tile.outcome[None])
+    fit = _projection(tile, np.vstack([columns, values]), tile.outcome[None])
     worths = [_evidence(fit, curve(values)) for curve in curves]
     return curves[int(np.argmax(worths))] if max(worths) > 0 else Curve(limits)
 
 
-def _chosen_rows(given: Array, candidates: Array, target: Array) -> Array:
+def _chosen_rows(tile: Tile, given: Array, candidates: Array, target: Array) -> Array:
     """The first of the `candidates`, and those that add to `given`: all, if they do together."""
-    fit, chosen = _projection(given, target[None]), [0]
+    fit, chosen = _projection(tile, given, target[None]), [0]
     price = 2 * np.log(len(candidates))
     while len(chosen) < min(len(candidates), len(target) // (4 * _ROWS_PER_COLUMN)):
         if 4 * _ROWS_PER_COLUMN * len(candidates) < len(target) and _evidence(fit, candidates) > 0:
@@ -174,7 +186,7 @@ def _grown(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regress
     formula = grow(start, tile.rows, targets, room, _INDEX_INTERVALS)
     if formula.terms == start.terms and not any(variable.atoms for variable in variables):
         return _ALL
-    fit = _projection(tile.design, targets)
+    fit = _projection(tile, tile.design, targets)
     gain = fit.gain(formula.sieve(formula.learned(tile.rows)))
     if not gain.total or fit.held_out(gain) < _LEAST_GAIN:
         return _ALL
@@ -182,8 +194,8 @@ def _grown(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regress
     return Regressors(slice(None), formula.sieve, formula.learned, weights)
 
 
-def _projection(columns: Array, targets: Array) -> Projection:
-    return Projection(SparseRows.of(columns), targets)
+def _projection(tile: Tile, columns: Array, targets: Array) -> Projection:
+    return Projection(SparseRows.of(columns), targets, cluster_codes(tile.rows))
 
 
 def _evidence(fit: Projection, columns: Array) -> float:

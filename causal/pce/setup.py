@@ -8,9 +8,10 @@ from scipy.special import expit
 
 from streamsvd.engine import Array, InputError
 
+from ..data.clusters import Clusters
 from ..data.features import Standardized, describe, features_of, fit_logistic, weighted_gram
 from ..data.learners import cross_fit, is_learner
-from ..data.rows import Batch, Folds, Level, show
+from ..data.rows import MOST_CONFINED_SHARE, Batch, Folds, Level, show
 from ..data.study import Study
 from ..data.survey import Group, survey
 from .copulas import GAUSSIAN
@@ -64,7 +65,10 @@ class Arms:
                     f"where {layout.arm_name(arm)}. It must be continuous in both arms."
                 )
         grams = np.array([layout.standardized.gram(group.scatter) for group in (control, other)])
-        return cls(settings, study.folds, layout, (control, other), grams)
+        folds = study.folds
+        if study.clusters is not None:
+            folds = _folds_of_clusters(study.clusters, folds, settings, layout, (control, other))
+        return cls(settings, folds, layout, (control, other), grams)
 
     @property
     def count(self) -> int:
@@ -86,11 +90,11 @@ class Arms:
         return np.append(1, (farthest / scaling.scale)[:-2])
 
     def average(self, by_arm: Array | list[Array]) -> Array:
-        return np.asarray(np.average(by_arm, 0, [group.count for group in self.groups]))
+        return np.asarray(np.average(by_arm, 0, [group.scatter.count for group in self.groups]))
 
     def default_strata(self) -> Array:
         name = self.layout.intermediate
-        low, high = self.average([np.quantile(g.sample[name], [0.1, 0.9]) for g in self.groups])
+        low, high = self.average([_deciles(group.sample, name) for group in self.groups])
         values = np.linspace(low, high, 9)
         return np.array([(m1, m0) for m1 in values for m0 in values])
 
@@ -208,10 +212,40 @@ class Arms:
         return [g.sample.thinned(seed, max(round(rate * g.count), least)) for g in self.groups]
 
     def weighted(self, samples: list[Batch]) -> tuple[Tile, Array]:
-        """The arms' samples together, with weights that undo unequal sampling rates."""
+        """The arms' samples together, with weights that also undo unequal sampling rates."""
         tile = self.layout(Batch.join(samples))
         rates = np.array([len(s) / g.count for s, g in zip(samples, self.groups, strict=True)])
-        return tile, (rates.min() / rates)[tile.arm]
+        return tile, tile.rows.weighted((rates.min() / rates)[tile.arm])
+
+
+def _deciles(rows: Batch, name: str) -> Array:
+    """The first and the last."""
+    if rows.weights is None:
+        return np.quantile(rows[name], [0.1, 0.9])
+    return np.quantile(rows[name], [0.1, 0.9], method="inverted_cdf", weights=rows.weights)
+
+
+def _folds_of_clusters(
+    clusters: Clusters,
+    folds: Folds,
+    settings: PCESettings,
+    layout: ArmDesign,
+    groups: tuple[Group, Group],
+) -> Folds:
+    """Each arm needs several clusters, and learners need each level in several folds."""
+    both = Batch.join([group.sample for group in groups])
+    folds = folds.for_sample(both)
+    learns = is_learner(settings.propensity_model) or is_learner(settings.outcome_model)
+    for arm, group in enumerate(groups):
+        clusters.require_several(group.sample, f" where {layout.arm_name(arm)}")
+    for name in groups[0].levels if learns else ():
+        if (share := folds.confined_share(both, name)) > MOST_CONFINED_SHARE:
+            raise InputError(
+                f"{share:.0%} of rows have a level of {name!r} that occurs in only one fold of the "
+                f"clusters of {clusters.column!r}, so learners cannot adjust for it. Use the "
+                "built-in models, or leave it out."
+            )
+    return folds
 
 
 def _arm_labels(found: list[Level], treatment: str, treated: Level | None) -> tuple[Level, Level]:

@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from streamsvd import engine
 from streamsvd.engine import Array
 
+from ..data.clusters import Clusters
 from ..data.features import weighted_gram
 from ..data.rows import Batch
 from ..reporting import standard_errors
+from .clustered import GroupTerms
 from .nuisances import LEARNED_CLIP, ArmModels, Tile
 from .windows import CENTRE, D_CENTRE, D_DENSITY, D_WEIGHT, DENSITY, WEIGHT, StratumWindows
 
-Sums = dict[str, Array]
+Sums = dict[str, Any]
 
 # Terms kept for each row, to be multiplied by its covariates or scores. Pairs are by arm.
 A, D, A_BY_NU, D_BY_NU, A_BY_ALPHA, A_BY_GAMMA, _ROW_TERMS = 0, 1, 2, 4, 6, 7, 9
@@ -56,28 +59,37 @@ def row_terms(
     outcome: tuple[Array, Array],
     span: slice = slice(None),
 ) -> tuple[Array, Array]:
-    """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, TOTALS)."""
+    """Terms of shape (_ROW_TERMS, strata, rows of `span`), and totals (strata, TOTALS).
+
+    They are multiplied by any sampling weights.
+    """
     seen = tile.arm[span], tile.intermediate[span]
     window = windows(nuisances.beta @ tile.design[:, span], nuisances.sds, *seen)
     terms = engine.pool.empty((_ROW_TERMS, *window.shape[:2]), float)
     totals = np.zeros((len(window), TOTALS))
     fitted = share[span], outcome[0][span], np.ascontiguousarray(outcome[1][:, span])
     reach = NEARBY_BANDWIDTHS * windows.bandwidth
-    _terms(window, windows.strata, reach, *seen, *fitted, terms, totals)
+    weights = tile.rows.weights_or_ones[span]
+    _terms(window, windows.strata, reach, *seen, weights, *fitted, terms, totals)
     return terms, totals
 
 
 def block_sums(
-    copulas: Sequence[StratumWindows], fits: Sequence[ArmModels], block: Batch
+    copulas: Sequence[StratumWindows],
+    fits: Sequence[ArmModels],
+    clusters: Clusters | None,
+    block: Batch,
 ) -> tuple[Sums, ...]:
     """One block's sums for each fit. Those of a stratum are indexed (copula, stratum, ...)."""
-    return tuple(_sums(copulas, nuisances, block) for nuisances in fits)
+    return tuple(_sums(copulas, nuisances, clusters, block) for nuisances in fits)
 
 
-def _sums(copulas: Sequence[StratumWindows], nuisances: ArmModels, block: Batch) -> Sums:
+def _sums(
+    copulas: Sequence[StratumWindows], nuisances: ArmModels, clusters: Clusters | None, block: Batch
+) -> Sums:
     width, cases = nuisances.layout.width, (len(copulas), len(copulas[0].strata))
     size = 5 * width + 4
-    sums = {
+    sums: Sums = {
         "score": np.zeros(size),
         "score_products": np.zeros((size, size)),
         "logistic": np.zeros((width, width)),
@@ -87,16 +99,21 @@ def _sums(copulas: Sequence[StratumWindows], nuisances: ArmModels, block: Batch)
         "by_score": np.zeros((*cases, 2, size)),
         "totals": np.zeros((*cases, TOTALS)),
     }
+    if clusters is not None:
+        sums["groups"] = GroupTerms.zeros(clusters, cases, size)
     pieces, height = in_tiles(copulas), tile_height(copulas, nuisances)
     # What no stratum affects is done on long runs: every NumPy call passes the GIL between threads.
     long_run = height if nuisances.outcome else max(height, 400_000 // size)
     for rows in block.tiles(long_run):
         tile = nuisances.layout(rows)
         share, outcome = nuisances.treated_share(tile), nuisances.outcome_lines(tile, pieces[0][2])
-        scores = _scores(tile, nuisances, share, outcome[0])
+        scores = rows.weighted(_scores(tile, nuisances, share, outcome[0]))
+        groups = None if clusters is None else clusters.groups(rows)
+        if groups is not None:
+            sums["groups"].add_scores(groups, rows.weights_or_ones, scores)
         for name, counts in overlap_sums(tile, share).items():
             sums[name] += counts
-        sums["logistic"] += weighted_gram(tile.design, share * (1 - share))
+        sums["logistic"] += weighted_gram(tile.design, rows.weighted(share * (1 - share)))
         sums["score"] += scores.sum(axis=1)
         sums["score_products"] += scores @ scores.T
         for position, (copula, strata, windows) in enumerate(pieces):
@@ -108,18 +125,28 @@ def _sums(copulas: Sequence[StratumWindows], nuisances: ArmModels, block: Batch)
                 sums["totals"][copula, strata] += totals
                 sums["by_design"][copula, strata] += _products(terms, tile.design[:, span])
                 sums["by_score"][copula, strata] += _products(terms[:2], scores[:, span])
+                if groups is not None:
+                    by_arm = terms[D] + terms[A_BY_GAMMA], terms[D] - terms[A_BY_GAMMA + 1]
+                    sums["groups"].add_terms(groups[span], copula, strata, [*terms[:2], *by_arm])
     return sums
 
 
 @dataclass(frozen=True)
 class Estimates:
-    """Arrays indexed (copula, stratum), in standardised units, and the Newton step in theta."""
+    """Arrays indexed (copula, stratum), in standardised units, and the Newton step in theta.
+
+    With clusters, the cross-products of the `influences`, over their last axis, are the effects'
+    covariance. They hold a correction for few clusters, which multiplies `se` by `widening`.
+    """
 
     effect: Array
     se: Array
     density: Array
     totals: Array
     step: Array
+    influences: Array | None = None
+    widening: Array | float = 1.0
+    degrees_of_freedom: float = np.inf
 
     def by_arm(self, term: int) -> Array:
         return self.totals[..., term : term + 2]
@@ -154,11 +181,28 @@ def corrected_ratio(plain: Array, jacobians: Array, inverse: Array, sums: Sums) 
     with np.errstate(all="ignore"):  # a stratum far from the data has no density
         effect = corrected[..., A] / corrected[..., D]
         loading = (jacobians[:, :, A] - effect[..., None] * jacobians[:, :, D]) @ inverse
+        if (groups := sums.get("groups")) is not None:
+            return _clustered(Estimates(effect, effect, density, totals, step), groups, loading)
         crossed = sums["by_score"][:, :, A] - effect[..., None] * sums["by_score"][:, :, D]
         variance = totals[..., AA] - 2 * effect * totals[..., AD] + effect**2 * totals[..., DD]
         variance += (loading * (2 * crossed + loading @ sums["score_products"])).sum(axis=-1)
         se = standard_errors(variance) / density
     return Estimates(effect, se, density, totals, step)
+
+
+def _clustered(found: Estimates, groups: GroupTerms, loading: Array) -> Estimates:
+    influences, widening = groups.influences(found.effect, loading)
+    # Rows of one cluster count as fewer effective rows, which the checks of balance go by.
+    totals, squares = found.totals.copy(), slice(SQUARED_WEIGHTS, SQUARED_WEIGHTS + 2)
+    totals[..., squares] = np.fmax(totals[..., squares], groups.imbalance)
+    return replace(
+        found,
+        se=np.linalg.norm(influences, axis=-1),
+        totals=totals,
+        influences=influences,
+        widening=widening,
+        degrees_of_freedom=groups.n_groups - 1,
+    )
 
 
 def _products(terms: Array, columns: Array) -> Array:
@@ -195,6 +239,7 @@ def _terms(
     reach: float,
     arm: Array,
     observed: Array,
+    sampling_weights: Array,
     share: Array,
     residual: Array,
     lines: Array,
@@ -206,7 +251,8 @@ def _terms(
         line, total = lines[min(stratum, len(lines) - 1)], totals[stratum]
         for row in range(len(arm)):
             at, own = window[stratum, row], arm[row]
-            density, weight = at[DENSITY], at[WEIGHT] * signed_inverse[row]
+            density = at[DENSITY] * sampling_weights[row]
+            weight = at[WEIGHT] * signed_inverse[row] * sampling_weights[row]
             centre0, centre1 = at[CENTRE], at[CENTRE + 1]
             slope0, slope1 = line[row, 0, 1], line[row, 1, 1]
             modelled = density * (

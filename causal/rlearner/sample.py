@@ -6,6 +6,7 @@ import numpy as np
 
 from streamsvd.engine import InputError
 
+from ..data.clusters import cluster_codes
 from ..data.rows import MOST_CONFINED_SHARE, Batch, Folds, Key, Level, describe_group, show
 from ..data.study import Study
 from ..data.survey import Group
@@ -70,9 +71,9 @@ def within(rows: Batch, trimmed: list[Variable]) -> Batch:
 def _folds(
     settings: RLearnerSettings, roles: Roles, group: Group, study: Study, label: str
 ) -> Folds:
-    folds, clusters = study.folds, group.sample.clusters
-    if study.clusters is not None and clusters is not None:
-        study.clusters.require_several(len(np.unique(clusters)), label)
+    folds = study.folds
+    if study.clusters is not None:
+        study.clusters.require_several(group.sample, label)
         if settings.chooses_folds and not settings.learns and group.count < CHECKED_FROM:
             folds = replace(folds, count=_FOLDS_OF_FEW_ROWS)
     if roles.fold is None:
@@ -81,12 +82,15 @@ def _folds(
     if len(levels) < 2:
         raise InputError(f"Column {roles.fold!r} names one fold{label}; cross-fitting needs two.")
     folds = Folds(len(levels), folds.seed, roles.fold, levels)
-    if study.clusters is not None and clusters is not None:
-        if len(np.unique(clusters + 2 * folds(group.sample))) > len(np.unique(clusters)):
-            raise InputError(
-                f"The folds of {roles.fold!r} divide clusters of {study.clusters.column!r}{label}. "
-                "Give each cluster one fold, or leave out fold=."
-            )
+    codes = cluster_codes(group.sample)
+    if (
+        codes is not None
+        and len(np.unique(codes * folds.count + folds(group.sample))) > codes.max() + 1
+    ):
+        raise InputError(
+            f"The folds of {roles.fold!r} divide clusters of {study.sampling.cluster!r}{label}. "
+            "Give each cluster one fold, or leave out fold=."
+        )
     return folds
 
 
@@ -122,13 +126,13 @@ def no_variation(treatment: str, label: str) -> InputError:
 def _check_levels_cross_folds(roles: Roles, group: Group, folds: Folds, label: str) -> None:
     """A level within one fold is never seen by that fold's models, so it is not adjusted for."""
     for name in roles.modifiers + roles.confounders:
-        if name in group.levels:
-            if (share := folds.confined_share(group.sample, name)) > MOST_CONFINED_SHARE:
-                raise InputError(
-                    f"{share:.0%} of rows{label} have a level of {name!r} that occurs in only one "
-                    f"fold of {roles.fold!r}, so cross-fitting cannot adjust for it. Leave out "
-                    "fold=, or give folds that divide the rows of each level."
-                )
+        share = folds.confined_share(group.sample, name) if name in group.levels else 0
+        if share > MOST_CONFINED_SHARE:
+            raise InputError(
+                f"{share:.0%} of rows{label} have a level of {name!r} that occurs in only one "
+                f"fold, so cross-fitting cannot adjust for it. Leave out "
+                "fold=, or give folds that divide the rows of each level."
+            )
 
 
 def _check_dose(dose: Variable, reference: Level, label: str, group: Group) -> None:

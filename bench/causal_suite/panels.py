@@ -1,0 +1,169 @@
+"""Coverage with clusters, sampling weights and fixed effects.
+
+``python -m bench.causal_suite.panels [replicates] [design ...]`` prints a row for each design: the
+share of 95% intervals that cover, over all replicates and points, and the same without ``cluster=``
+and ``weights=`` if ``--ignored`` is given.
+"""
+
+import argparse
+import warnings
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from streamsvd.causal import GaussianCopula, LocalPCE, RLearner
+
+DOSES = np.array([-1.0, 0.5, 1.0])
+STRATA = np.array([(0.5, 0.0), (1.0, 0.0), (1.0, 1.0)])
+BANDWIDTH, CORRELATION = 0.4, 0.5
+
+
+def curve(t):
+    return 0.5 * t + 0.2 * t**2
+
+
+def memberships(n, n_clusters, rng):
+    """Clusters whose sizes differ about fourfold."""
+    sizes = rng.uniform(0.4, 1.6, n_clusters)
+    return rng.choice(n_clusters, n, p=sizes / sizes.sum())
+
+
+def shared_noise(cluster, share, rng):
+    """Standard normal, with that `share` of its variance common to a cluster."""
+    common = rng.normal(size=cluster.max() + 1)[cluster]
+    return np.sqrt(share) * common + np.sqrt(1 - share) * rng.normal(size=len(cluster))
+
+
+def surveyed(rows, score, rng):
+    """A sample whose chances depend on the `score`, with the weights that undo that."""
+    chance = 0.1 + 0.8 * expit(1.5 * score)
+    return rows.assign(w=1 / chance)[rng.random(len(rows)) < chance]
+
+
+def clustered_doses(n_clusters, dose_share, rng, n=4000):
+    g = memberships(n, n_clusters, rng)
+    x = shared_noise(g, 0.2, rng)
+    t = 0.5 * x + shared_noise(g, dose_share, rng)
+    return pd.DataFrame(
+        {"g": g, "x": x, "t": t, "y": np.sin(x) + curve(t) + shared_noise(g, 0.4, rng)}
+    )
+
+
+def surveyed_doses(rng, n=6000):
+    x, noise = rng.normal(size=(2, n))
+    t = 0.5 * x + rng.normal(size=n)
+    rows = pd.DataFrame({"x": x, "t": t, "y": np.sin(x) + curve(t) + noise})
+    return surveyed(rows, 0.5 * noise * t + 0.5 * x, rng)
+
+
+def panel_doses(n_units, n_periods, rng, n=4000):
+    """Units and periods move the dose, the modifier and the outcome, and units have trends."""
+    g, period = memberships(n, n_units, rng), rng.integers(n_periods, size=n)
+    unit, shock = rng.normal(size=n_units)[g], rng.normal(size=n_periods)[period]
+    x = 0.5 * unit + rng.normal(size=n)
+    dose_trend, trend = rng.normal(size=(2, n_units))[:, g] * (2 * period / n_periods - 1)
+    t = 0.5 * (x + unit + shock) + dose_trend + 0.7 * rng.normal(size=n)
+    y = 2 * unit + shock + np.sin(x) + curve(t) + 0.3 * x * t + trend + 0.7 * rng.normal(size=n)
+    return pd.DataFrame({"g": g, "period": period, "x": x, "t": t, "y": y})
+
+
+def strata_rows(g, arm_share, rng):
+    x = shared_noise(g, 0.2, rng)
+    z = (0.4 * x + shared_noise(g, arm_share, rng) > 0).astype(int) if arm_share < 1 else g % 2
+    m = 0.5 * x + 0.5 * z + shared_noise(g, 0.1, rng)
+    noise = shared_noise(g, 0.3, rng)
+    return pd.DataFrame({"g": g, "x": x, "z": z, "m": m, "y": x + z + m + noise, "noise": noise})
+
+
+def clustered_strata(n_clusters, arm_share, rng, n=3000):
+    return strata_rows(memberships(n, n_clusters, rng), arm_share, rng)
+
+
+def surveyed_strata(rng, n=5000):
+    rows = strata_rows(np.arange(n), 0, rng)
+    return surveyed(rows, (rows.noise * (rows.z - 0.5) + 0.3 * rows.x).to_numpy(), rng)
+
+
+def strata_truth():
+    """(m1, m0) is normal, so the mean of m1 - m0 under the kernel has a closed form."""
+    mean = np.array([0.5, 0.0])
+    covariance = 0.25 + np.array([[1, CORRELATION], [CORRELATION, 1]])
+    gain = covariance @ np.linalg.inv(covariance + BANDWIDTH**2 * np.eye(2))
+    return 1 + (mean + (STRATA - mean) @ gain.T) @ [1, -1]
+
+
+def dose_fit(rows, modifiers=(), absorbed=(), **sampling):
+    model = RLearner(0.0).fit(
+        rows,
+        outcome="y",
+        treatment="t",
+        modifiers=modifiers,
+        confounders=["x", *absorbed],
+        categorical=absorbed,
+        **sampling,
+    )
+    found = model.effect({"x": 0.5}, grid=DOSES)
+    return found, curve(DOSES) + 0.15 * DOSES * bool(absorbed)
+
+
+def strata_fit(rows, n_bootstrap=0, **sampling):
+    model = LocalPCE(GaussianCopula(CORRELATION), BANDWIDTH, n_bootstrap=n_bootstrap)
+    roles = {"outcome": "y", "treatment": "z", "intermediate": "m", "covariates": "x"}
+    return model.fit(rows, strata=STRATA, **roles, **sampling).effects_, strata_truth()
+
+
+CLUSTERED, WEIGHTED = {"cluster": "g"}, {"weights": "w"}
+MODIFIED = partial(dose_fit, modifiers="x")
+ONE_WAY = partial(MODIFIED, absorbed=["g", "period"])
+#: How to draw the rows, how to fit them, and what to say of their sampling.
+DESIGNS = {
+    "curve_30": (partial(clustered_doses, 30, 0.5), dose_fit, CLUSTERED),
+    "curve_30_dosed_whole": (partial(clustered_doses, 30, 1.0), dose_fit, CLUSTERED),
+    "curve_1000": (partial(clustered_doses, 1000, 0.5), dose_fit, CLUSTERED),
+    "surface_30": (partial(clustered_doses, 30, 0.5), MODIFIED, CLUSTERED),
+    "surface_1000": (partial(clustered_doses, 1000, 0.5), MODIFIED, CLUSTERED),
+    "curve_weighted": (surveyed_doses, dose_fit, WEIGHTED),
+    "surface_weighted": (surveyed_doses, MODIFIED, WEIGHTED),
+    "effects_30": (partial(panel_doses, 30, 10), ONE_WAY, CLUSTERED),
+    "effects_1000": (partial(panel_doses, 1000, 10), ONE_WAY, CLUSTERED),
+    "effects_1000_by_600": (partial(panel_doses, 1000, 600), ONE_WAY, CLUSTERED),
+    "strata_30": (partial(clustered_strata, 30, 0.2), strata_fit, CLUSTERED),
+    "strata_30_treated_whole": (partial(clustered_strata, 30, 1), strata_fit, CLUSTERED),
+    "strata_30_bootstrap": (
+        partial(clustered_strata, 30, 1),
+        partial(strata_fit, n_bootstrap=50),
+        CLUSTERED,
+    ),
+    "strata_1000": (partial(clustered_strata, 1000, 1), strata_fit, CLUSTERED),
+    "strata_weighted": (surveyed_strata, strata_fit, WEIGHTED),
+}
+
+
+def coverage(name, replicates, ignored):
+    draw, fit, sampling = DESIGNS[name]
+    errors, ses, covered = [], [], []
+    for seed in range(replicates):
+        found, truth = fit(draw(np.random.default_rng(seed)), **({} if ignored else sampling))
+        errors.append(found.estimate - truth), ses.append(found.se)
+        covered.append((found.lower <= truth) & (truth <= found.upper))
+    bias = np.abs(np.nanmean(errors, axis=0)).max()
+    error, se = np.sqrt(np.nanmean(np.square([errors, ses]), axis=(1, 2)))
+    return f"| {name} | {np.mean(covered):.1%} | {bias:.3f} | {error:.3f} | {se:.3f} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("replicates", type=int, nargs="?", default=300)
+    parser.add_argument("designs", nargs="*", default=list(DESIGNS))
+    parser.add_argument("--ignored", action="store_true")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    print("| design | coverage | largest bias | error | standard error |\n|---|---|---|---|---|")
+    for name in options.designs:
+        print(coverage(name, options.replicates, options.ignored), flush=True)
+
+
+if __name__ == "__main__":
+    main()
