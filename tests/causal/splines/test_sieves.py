@@ -56,7 +56,7 @@ def test_fold_statistics_equal_refitting_and_keep_the_sum_constraint():
     sieve = Sieve(((Axis("a", 2, (0, 0.5, 1)),), (Axis("c", 0, (0.0, 1.0, 2.0)),)))
     design, targets, fold_of = sieve(rows), Axis("b", 2, (0, 0.4, 1))(rows), folds(rows)
     sums = FoldSums.zeros(folds, sieve, targets.size)
-    sums.add(design, targets, fold_of)
+    sums.add(design, targets, fold_of, None)
     predicted = design.times(sums.coefficients(sieve), fold_of)
     for own in (fold_of == fold for fold in range(4)):
         refit = np.linalg.lstsq(design.dense()[~own], targets.dense()[~own])[0]
