@@ -89,7 +89,9 @@ class Intermediates(NamedTuple):
     weights: Array | None = None
 
     def where(self, wanted: Array) -> "Intermediates":
-        return self._make(None if part is None else part[..., wanted] for part in self)
+        numbers, values, means, spreads = (part[..., wanted] for part in self[:4])
+        weights = None if self.weights is None else self.weights[wanted]
+        return Intermediates(numbers, values, means, spreads, weights)
 
     def weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights
