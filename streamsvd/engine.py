@@ -16,6 +16,7 @@ from streamsvd.operators.source import Entries, EntryReader, Reader, Source, Tra
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
 from streamsvd.readers.edges.names import known_ends
+from streamsvd.readers.edges.edgelist import read_edgelist
 from streamsvd.readers.edges.samples import FirstRows
 from streamsvd.readers.frames import is_counted
 from streamsvd.readers.opening import as_operator
@@ -67,6 +68,7 @@ from streamsvd.storage.ids import Ids, Positions, find_ids
 # Solvers
 from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
 from streamsvd.solvers.problem import Solver
+from streamsvd.solvers.costs import plan as plan_solve
 from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey_spectrum
 from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.solvers.resume import Recorder
@@ -87,11 +89,12 @@ from streamsvd.runtime.checkpoint import checkpoint
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job, run
-from streamsvd.runtime.scratch import Scratch
+from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.runtime.shipping import Lent
+from streamsvd.runtime.settings import format_size
 
 # Saving and writing
-from streamsvd.storage.export import output_file, require_output, to_frame, write_columns
+from streamsvd.storage.export import output_file, require_output, to_frame, unescaped, write_columns
 from streamsvd.storage.group import Store, is_store
 from streamsvd.storage.records import Form, Record, RecordFormat
 

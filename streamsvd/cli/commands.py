@@ -43,7 +43,8 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
     """
     if append and reading["overwrite"]:
         raise InputError("--append keeps the store's edges, so it cannot go with --overwrite.")
-    reading |= {"append": True} if append else {}
+    if append:
+        reading["append"] = True
     if reading.get("table"):
         check_outputs([store], overwrite := reading.pop("overwrite"), inputs, require_writable)
         load_input(inputs, **reading).to_zarr(store, overwrite=overwrite)
@@ -64,7 +65,7 @@ def info(path: str, verify: bool, **reading: Any) -> None:
         say(
             aligned(
                 _describe(
-                    load_input(path, **reading | {"table": True}) if reading else open_path(path)
+                    load_input(path, **dict(reading, table=True)) if reading else open_path(path)
                 )
             )
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from streamsvd.cli.inputs import CommandInput
+from streamsvd.cli.inputs import CommandInput, Planner
 from streamsvd.cli.reading import Command as Command
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
@@ -136,16 +136,22 @@ class Rank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return text if text in self.words else int(text)
 
 
-def load_input(sources: str | tuple[str, ...], table: bool = False, **reading: Any) -> Operator:
+def load_input(
+    sources: str | tuple[str, ...],
+    table: bool = False,
+    planner: Planner | None = None,
+    **reading: Any,
+) -> Operator:
     """Open INPUT: a store, an array, a Matrix Market file, or edge lists read with `reading`.
 
     With `table`, it is rows of numbers.
-    Under ``--dry-run`` this prints the plan, and the command ends.
+    Under ``--dry-run`` this prints the plan, and the command ends. A command that does more than
+    one solve gives its own `planner`.
     """
     context = click.get_current_context()
     found = CommandInput([sources] if isinstance(sources, str) else list(sources), reading, table)
     k = next((context.params[name] for name in _RANK_NAMES if name in context.params), None)
-    end_if_dry_run(lambda: found.plan(k, context.meta.get("solver")))
+    end_if_dry_run(lambda: found.plan(k, context.meta.get("solver"), planner))
     return found.load()
 
 

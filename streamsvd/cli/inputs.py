@@ -1,5 +1,6 @@
 """A command's INPUT: which reader it needs, and what the work will cost."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +23,8 @@ from streamsvd.solvers.costs import estimate
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rank import CANDIDATES
+
+Planner = Callable[[Operator], dict[str, str]]
 
 _STORE_OPTIONS = ("store", "overwrite")
 
@@ -74,10 +77,14 @@ class CommandInput:
         known = EdgeOptions.__annotations__
         return EdgeOptions(**{name: self.reading[name] for name in self.reading if name in known})
 
-    def plan(self, k: int | str | None, solver: Solver | None) -> dict[str, str]:
+    def plan(
+        self, k: int | str | None, solver: Solver | None, planner: Planner | None = None
+    ) -> dict[str, str]:
         """What reading this and solving for `k` values would take. Refuses what cannot fit."""
         if self.in_place or self.table:
             A = self.load()
+            if planner is not None:
+                return A.facts() | planner(A)
             count = min(k if isinstance(k, int) else CANDIDATES, *A.shape)
             planned = estimate(A, count, solver or BlockKrylov())
             planned.require()

@@ -7,6 +7,7 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -184,6 +185,27 @@ def _write_text(file: IO[bytes], tables: Iterator[Any], delimiter: str) -> None:
             f"{escaped} value(s) that a spreadsheet would run as formulas were written with a "
             "leading apostrophe. Parquet and Zarr keep text exactly.",
         )
+
+
+@dataclass(frozen=True)
+class _Unescaped:
+    ids: TextIds
+    dtype = np.dtype(object)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ids.shape
+
+    def read(self, start: int, stop: int) -> Array:
+        import pyarrow.compute as pc
+
+        text, pattern = self.ids.read_arrow(start, stop), f"(?s)^'({_FORMULA[1:]})"
+        return np.asarray(pc.replace_substring_regex(text, pattern, r"\1"), object)
+
+
+def unescaped(ids: Panel) -> Panel:
+    """Ids that were read from our own CSV, without the apostrophes that guarded formulas."""
+    return _Unescaped(ids) if isinstance(ids, TextIds) else ids
 
 
 def _risky(table: Any) -> bool:

@@ -10,11 +10,12 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.datasets import BlockModel
-from streamsvd.engine import InputError, Scratch, Solver
+from streamsvd.engine import InputError, Operator, Scratch, Solver
 
 from ...graphs.clustering import options as choices
-from ...graphs.clustering.communities import find_communities
+from ...graphs.clustering.communities import find_communities, plan_communities
 from ...graphs.clustering.drawing import plot_clusters
+from ...graphs.clustering.earlier import read_start
 from ...graphs.clustering.options import ClusteringOptions
 from ...graphs.clustering.results import Communities
 from ...graphs.clustering.tables import ClusterTables
@@ -37,6 +38,7 @@ from .shared import (
     "-k", "n_clusters", type=common.Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
 )
 @click.option("--resolution", type=float, help="In place of -k: higher gives smaller clusters.")
+@click.option("--start", metavar="FILE", help="An earlier output, or a saved fit, to follow.")
 @output_option
 @click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
 @click.option("--details", is_flag=True, help="Add each node's confidence, and the other levels.")
@@ -52,6 +54,7 @@ from .shared import (
 def cluster(
     inputs: tuple[str, ...],
     output: str | None,
+    start: str | None,
     column_output: str | None,
     details: bool,
     describe: str | None,
@@ -61,20 +64,28 @@ def cluster(
 ) -> None:
     """Find the communities of a graph: edge lists, a Matrix Market file or a store.
 
-    The output has columns id and cluster. Clusters are numbered by descending size, and -1 marks
-    a node with no edge.
+    The output has columns id and cluster. Clusters are numbered by descending size, or as they
+    were in --start, and -1 marks a node with no edge.
     """
     names = {field.name for field in fields(ClusteringOptions)} - {"bipartite"}
     given = {name: reading.pop(name) for name in names & set(reading)}
     options = ClusteringOptions(bipartite=reading.get("bipartite"), random_state=seed, **given)
     outputs = [output, column_output]
     check_outputs({}, plot, reading["overwrite"], *inputs)
+
+    def plan(A: Operator) -> dict[str, str]:
+        return plan_communities(Graph(A, options.bipartite), options, start is not None)
+
     with engine.job("cluster") as running:
-        A = open_graph(inputs, [*outputs, describe], **reading)
+        earlier = None
+        if start is not None:
+            common.check_outputs([*outputs, describe], reading["overwrite"], [start])
+            earlier = read_start(start)
+        A = open_graph(inputs, [*outputs, describe], planner=plan, **reading)
         first_pass, graph = running.passes, Graph(A, options.bipartite)
         if column_output and not graph.bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")
-        found = find_communities(graph, options)
+        found = find_communities(graph, options, earlier)
         tables = ClusterTables.of(graph, found)
         write_tables(outputs, [tables.nodes(side, details) for side in (0, -1)])
         if describe:

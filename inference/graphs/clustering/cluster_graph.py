@@ -62,16 +62,20 @@ class ClusterGraph:
             return _leading_block(self.links, count)
         return self.links[:count, :count]
 
-    def matrix(self) -> Any:
-        """All the weights: as an array or, for many clusters, as a SciPy CSR array."""
-        if not isinstance(self.links, Network):
-            return self.links
+    def matrix(self, numbers: Array) -> Any:
+        """The weights under these `numbers`: as an array or, for many, as a SciPy CSR array."""
         import scipy.sparse
 
+        shape = (int(numbers.max()) + 1,) * 2
+        if not isinstance(self.links, Network):
+            rows, columns = np.nonzero(self.links)
+            entries = self.links[rows, columns], (numbers[rows], numbers[columns])
+            found = scipy.sparse.csr_array(entries, shape)
+            return found.toarray() if max(shape) <= max(_MOST_DENSE, len(numbers)) else found
         engine.current_plan().require_locally(48 * self.links.n_entries, "This block matrix")
         rows, columns, weights = map(np.concatenate, zip(*self.links.entries(), strict=True))
         weights = weights.astype(np.float64) * self.links.unit
-        return scipy.sparse.csr_array((weights, (rows, columns)), (len(self.sent),) * 2)
+        return scipy.sparse.csr_array((weights, (numbers[rows], numbers[columns])), shape)
 
 
 def _leading_block(groups: Network, count: int) -> Array:

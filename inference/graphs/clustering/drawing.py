@@ -40,13 +40,15 @@ def plot_clusters(found: Communities, ax: Any = None) -> Any:
     for number, (place, radius) in enumerate(zip(places, radii, strict=True)):
         colour = colours[min(groups[number], _MOST_COLOURS)]
         ax.add_patch(Circle(place, radius, facecolor=colour, edgecolor="0.3", lw=0.6, zorder=2))
-        ax.text(*place, number, ha="center", va="center_baseline", size=5 + 12 * radius, zorder=3)
+        name = found.names[number]
+        ax.text(*place, name, ha="center", va="center_baseline", size=5 + 12 * radius, zorder=3)
 
     title = f"{len(found.sizes):,} cluster{'s' * (len(found.sizes) > 1)}"
     if len(sizes) < len(found.sizes):
         share = sizes.sum() / found.sizes.sum()
         title = f"The {len(sizes)} largest of {title}, with {share:.0%} of the nodes"
-    key = f"Area: nodes, {sizes[0]:,} in cluster 0. Lines: each cluster's heaviest links."
+    key = f"Area: nodes, {sizes[0]:,} in cluster {found.names[0]}. "
+    key += "Lines: each cluster's heaviest links."
     ax.set(title=title, xlabel=key + " Colour: coarser_1." * (above is not None), aspect="equal")
     ax.set(xticks=[], yticks=[], frame_on=False)
     ax.autoscale_view()

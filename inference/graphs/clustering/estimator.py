@@ -8,20 +8,22 @@ from sklearn.base import ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
 from streamsvd import engine
-from streamsvd.engine import Panel, Solver
+from streamsvd.engine import Panel, Record, Solver
 
 from .. import plots as graph_plots
 from ..estimator import GraphEstimator
 from ..graph import Graph
 from .communities import find_communities
 from .drawing import plot_clusters
+from .earlier import read_start
 from .options import ClusteringOptions
+from .saving import FORMAT, record_of, tables_of
 from .tables import ClusterTables
 
 _MOST_BLOCKS_SHOWN = 200
 
 
-class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
+class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type: ignore[misc]
     """Communities of a graph, which need not fit in memory.
 
     `fit` takes an adjacency matrix, as an operator or anything that `as_operator` takes. Weights
@@ -69,12 +71,13 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     Attributes
     ----------
     labels_
-        The cluster of each row, numbered by descending size, or -1 for a node with no edge.
-        A Dask array beyond the memory limit.
+        The cluster of each row, or -1 for a node with no edge. Without a start, clusters are
+        numbered by descending size. A Dask array beyond the memory limit.
     column_labels_
         The same for columns; `labels_` itself unless the graph is bipartite.
     n_clusters_, cluster_sizes_, n_unlabelled_
-        Sizes count the nodes of both sides of a bipartite graph.
+        Sizes count the nodes of both sides of a bipartite graph. After a start, a number that is
+        no longer in use has a size of 0, and is not counted.
     block_matrix_
         The weight from each cluster to each. In an undirected graph an edge counts both ways.
         For more than 2,000 clusters it is a SciPy CSR array, which is built when it is asked for.
@@ -92,6 +95,8 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     n_passes_, n_refinements_
         Passes over the input, and rounds of refinement.
     """
+
+    _FORMAT = FORMAT
 
     def __init__(
         self,
@@ -126,27 +131,32 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
         self.max_passes = max_passes
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Cluster the graph whose adjacency matrix is `X`."""
+    def fit(self, X: Any, y: Any = None, *, start: Any = None) -> Self:
+        """Cluster the graph whose adjacency matrix is `X`.
+
+        Parameters
+        ----------
+        start
+            The clusters of an earlier state of the graph: a fit, the path of a saved one, or a
+            table or file with the columns ``id`` and ``cluster``. Nodes are matched by id; an
+            array of labels, by position. Clusters keep their numbers, and keep their nodes
+            unless a search from nothing does better.
+        """
         options = ClusteringOptions(**self.get_params(deep=False))
+        if isinstance(start, SpectralClustering):
+            check_is_fitted(start)
+            start = start._tables
         with engine.job("cluster") as running:
+            earlier = None if start is None else read_start(start)
             A, first_pass = self._operator(X), running.passes
             graph = Graph(A, options.bipartite)
-            found = find_communities(graph, options)
-            self._record(found.solve, graph.kind, running.passes - first_pass)
-            rows, columns = graph.sides(found.labels)
-            self.labels_ = engine.to_array(rows)
-            self.column_labels_ = self.labels_ if columns is rows else engine.to_array(columns)
-        self._tables = ClusterTables.of(graph, found)
-        self.n_clusters_, self.cluster_sizes_ = len(found.sizes), found.sizes
-        self.n_unlabelled_, self.n_refinements_ = found.n_unlabelled, found.n_refinements
-        self.modularity_ = np.nan if graph.weights.n_negative else found.clusters.modularity
-        self.levels_, self.resolution_ = found.level_counts, found.resolution
-        return self
+            tables = ClusterTables.of(graph, find_communities(graph, options, earlier))
+            n_passes = running.passes - first_pass
+            return self._show(tables, graph.kind, n_passes, graph.weights.n_negative > 0)
 
     @property
     def block_matrix_(self) -> Any:
-        return self._tables.found.clusters.matrix()
+        return self._tables.found.clusters.matrix(self._tables.found.names)
 
     def to_frame(self, side: str = "rows", *, details: bool = False) -> Any:
         """A DataFrame of ``id`` and ``cluster``, for the ``"rows"`` or the ``"columns"``.
@@ -186,7 +196,38 @@ class SpectralClustering(ClusterMixin, GraphEstimator):  # type: ignore[misc]
     def plot_blocks(self, ax: Any = None) -> Any:
         """The block matrix of the 200 largest clusters, against what their degrees would give."""
         check_is_fitted(self)
-        return graph_plots.plot_blocks(self._tables.found.clusters.leading(_MOST_BLOCKS_SHOWN), ax)
+        found = self._tables.found
+        ax = graph_plots.plot_blocks(found.clusters.leading(_MOST_BLOCKS_SHOWN), ax)
+        if found.numbers is not None:
+            names = dict(enumerate(map(str, found.numbers[:_MOST_BLOCKS_SHOWN])))
+            for axis in (ax.xaxis, ax.yaxis):
+                axis.set_major_formatter(lambda rank, _: names.get(rank, ""))
+        return ax
+
+    def _as_record(self) -> Record:
+        check_is_fitted(self)
+        facts = {key: getattr(self, f"{key}_") for key in ("kind", "n_passes", "n_features_in")}
+        facts["parameters"] = engine.plain_parameters(self.get_params(deep=False))
+        facts["signed"] = bool(np.isnan(self.modularity_))
+        return record_of(self._tables, facts)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Self:
+        self, facts = cls(**record.facts["parameters"]), record.facts
+        self.n_features_in_ = facts["n_features_in"]
+        with engine.job("load"):
+            return self._show(tables_of(record), facts["kind"], facts["n_passes"], facts["signed"])
+
+    def _show(self, tables: ClusterTables, kind: str, n_passes: int, signed: bool) -> Self:
+        self._tables, found = tables, tables.found
+        self._record(found.solve, kind, n_passes)
+        sides = [engine.to_array(tables.nodes(-side)["cluster"]) for side in range(len(tables.ids))]
+        self.labels_, self.column_labels_ = sides[0], sides[-1]
+        self.n_clusters_, self.cluster_sizes_ = len(found.sizes), found.numbered_sizes
+        self.n_unlabelled_, self.n_refinements_ = found.n_unlabelled, found.n_refinements
+        self.modularity_ = np.nan if signed else found.clusters.modularity
+        self.levels_, self.resolution_ = found.level_counts, found.resolution
+        return self
 
     def _table(self, side: str, details: bool = False) -> dict[str, Panel]:
         check_is_fitted(self)

@@ -13,6 +13,7 @@ _MOST_STEPS = 100
 _SETTLED = 1e-4
 _FAILED_SWAPS, _MOST_SPLITS = 2, 16
 _REPEATS_THAT_CONVINCE = 2
+_ALWAYS_ROOM = 96 << 20
 
 
 class Sample(NamedTuple):
@@ -30,17 +31,29 @@ class Partition(NamedTuple):
     sizes: Array
 
 
+def least_sample(n_clusters: int) -> int:
+    return 100 * n_clusters
+
+
+def sample_bytes(size: int, width: int, n_clusters: int) -> int:
+    return 24 * size * (width + n_clusters)
+
+
 def draw_sample(points: Panel, importance: Panel, n_clusters: int, seed: int, size: int) -> Sample:
     """Draw half of the rows evenly and half by importance; none whose importance is 0.
 
-    With leverage as importance, a small cluster is sampled as well as a large one.
+    With leverage as importance, a small cluster is sampled as well as a large one. The sample is
+    smaller than `size` if memory is short, down to the `least_sample`.
     """
-    size = max(size, 100 * n_clusters)
+    size = max(size, least := least_sample(n_clusters))
     count, total = engine.reduce_rows(
         "sample", lambda rows: ((rows > 0).sum(), rows.sum(dtype=float)), importance
     )
-    needed = 24 * min(size, count) * (points.shape[1] + n_clusters)
-    engine.current_plan().require_locally(needed, f"K-means with {n_clusters} clusters")
+    room = engine.current_plan().result_bytes - engine.pool.pinned
+    while size > least and sample_bytes(min(size, count), points.shape[1], n_clusters) > max(
+        room, _ALWAYS_ROOM
+    ):
+        size = max(size // 2, least)
 
     def pick(positions: Array, block: Array) -> list[tuple[Array, ...]]:
         chance = (block > 0).astype(float)

@@ -57,6 +57,10 @@ class ClusteringOptions:
         """Whether eigenvectors of some kind were asked for, so that the clusters must be theirs."""
         return bool(self.n_components or self.solver or self.which != "auto")
 
+    @property
+    def may_move_nodes_alone(self) -> bool:
+        return not (self.as_published or self.steers_the_solver)
+
     def _check_resolution(self) -> None:
         value = self.resolution
         is_number = isinstance(value, int | float | np.integer | np.floating)

@@ -31,7 +31,10 @@ class Level:
 
 @dataclass(frozen=True)
 class Communities:
-    """Clusters, numbered by descending size. What no stage of the search needed is None."""
+    """Clusters, ranked by descending size. What no stage of the search needed is None.
+
+    After a start, the user knows the cluster of rank i as ``numbers[i]``.
+    """
 
     labels: Panel
     sizes: Array
@@ -41,6 +44,23 @@ class Communities:
     resolution: float | None = None
     solve: Solve | None = None
     n_refinements: int = 0
+    numbers: Array | None = None
+
+    @property
+    def names(self) -> Array:
+        """The number of each cluster."""
+        return np.arange(len(self.sizes)) if self.numbers is None else self.numbers
+
+    @property
+    def numbered_labels(self) -> Panel:
+        if self.numbers is None:
+            return self.labels
+        return Level(self.labels, np.append(self.numbers, np.int32(-1))).labels
+
+    @property
+    def numbered_sizes(self) -> Array:
+        """With 0 for a number that is not in use."""
+        return np.bincount(self.names, self.sizes).astype(self.sizes.dtype)
 
     @property
     def level_counts(self) -> dict[str, int]:

@@ -14,12 +14,11 @@ from ..graph import Graph, regularised_laplacian
 from . import blocks, kmeans
 from .kmeans import Partition
 from .options import ClusteringOptions
+from .planning import can_solve
 from .rows import audible_leverage, unit_rows
 
 Solve = SVDResult | EighResult
 
-#: Values in a first look at the spectrum, which fill one block of the solver, and in a second.
-FEW_VALUES, MANY_VALUES = 15, 100
 # The ratio of a value to the next at which K-means has one answer, and at which k is plain.
 _GAP, CLEAR_GAP = 1.1, 1.25
 # Values below this share of the first are rounding error, and so is any gap between them.
@@ -93,17 +92,23 @@ def cluster(
         partition, solve = _first_partition(graph, options, k)
     details = {} if spectrum is None else spectrum.solve.details
     solve = replace(solve, panels=(), labels=(), details=details | solve.details)
+    return refined(graph, options, partition, solve, keep_all=spectrum is None)
+
+
+def refined(
+    graph: Graph, options: ClusteringOptions, partition: Partition, solve: Solve, keep_all: bool
+) -> SpectralFit:
     rounds = options.max_refinements
     if rounds is None:
         rounds = 0 if options.as_published else 20
-    if k == 1 or not partition.sizes.any():
+    if len(partition.sizes) == 1 or not partition.sizes.any():
         rounds = 0
-    partition, confidence, rounds = blocks.refine(graph, partition, rounds, spectrum is None)
+    partition, confidence, rounds = blocks.refine(graph, partition, rounds, keep_all)
     order = np.argsort(-partition.sizes, kind="stable")
     renamed = np.append(np.argsort(order), -1).astype(np.int32)
     labels = engine.map_rows("number", renamed.take, partition.labels)
     sizes = partition.sizes[order]
-    kept = sizes if spectrum is None else sizes[sizes > 0]
+    kept = sizes if keep_all else sizes[sizes > 0]
     return SpectralFit(Partition(labels, kept), confidence, solve, rounds)
 
 
@@ -165,6 +170,7 @@ def _first_partition(graph: Graph, options: ClusteringOptions, k: int) -> tuple[
             del signed
         wider = min(k + min(k, _MOST_EXTRA), *matrix.shape)
         roomy = (getattr(solver, "width", None) or wider) >= wider > k
+        roomy = roomy and can_solve(graph, options, k, wider)
         if which == "largest" and not has_gap(first) and options.n_components is None and roomy:
             rival = _cluster_rows(graph, options, solve(wider, which), importance, k)
             old, new = (blocks.modularity_of(graph, p) for p in (best, rival))

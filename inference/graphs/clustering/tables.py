@@ -29,7 +29,7 @@ class ClusterTables:
 
     def nodes(self, side: int, details: bool = False) -> dict[str, Panel]:
         """For the rows (0) or the columns (-1)."""
-        found, columns = self.found, {"cluster": self.found.labels}
+        found, columns = self.found, {"cluster": self.found.numbered_labels}
         if details:
             unknown = engine.lazy(lambda rows: np.full(len(rows), np.nan, np.float32), found.labels)
             columns["confidence"] = found.confidence or unknown
@@ -47,7 +47,7 @@ class ClusterTables:
         smaller = np.minimum(volumes, ends * graph.total - volumes)
         cut = np.maximum(volumes - ends * graph.inside, 0)
         columns = {
-            "cluster": np.arange(len(found.sizes)),
+            "cluster": found.names,
             "size": found.sizes,
             "volume": volumes,
             "conductance": np.divide(cut, smaller, out=np.zeros(len(cut)), where=smaller > 0),

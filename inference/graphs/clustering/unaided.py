@@ -14,11 +14,13 @@ from ..multilevel import chance, merging, search
 from ..multilevel.hierarchy import flat_hierarchy
 from ..multilevel.moves import Climber, connected_pieces
 from ..multilevel.network import Network, read_network
-from . import blocks, results, spectral
+from . import blocks, planning, results, spectral
 from .cluster_graph import ClusterGraph
+from .kmeans import Partition
 from .options import ClusteringOptions
+from .planning import FEW_VALUES, MANY_VALUES
 from .results import Communities
-from .spectral import CLEAR_GAP, FEW_VALUES, MANY_VALUES, RoughSolve, SpectralFit
+from .spectral import CLEAR_GAP, RoughSolve, SpectralFit
 
 # On a graph with more entries, a stage is run only if it is likely to give the answer.
 _LARGE = 1 << 21
@@ -56,7 +58,11 @@ class _SpectralRival(NamedTuple):
         return spectrum.has_gap(CLEAR_GAP) and self.evidence > max(evidence, 0) + _CLEAR_EVIDENCE
 
 
-def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
+def find_unaided(
+    graph: Graph, options: ClusteringOptions, earlier: Partition | None
+) -> Communities:
+    if not planning.can_move_nodes(graph, earlier is not None):
+        return _spectral_alone(graph, options)
     large = graph.A.nnz > _LARGE
     if large and chance.triangle_excess(graph) < _MANY_TRIANGLES:
         glance = spectral.survey(graph, options, FEW_VALUES, briefly=True)
@@ -67,7 +73,7 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
         del glance
 
     network, seed = read_network(graph), engine.draw_seed(options.random_state)
-    found = search.find_hierarchy(graph, network, None, seed)
+    found = search.find_hierarchy(graph, network, None, seed, earlier.labels if earlier else None)
     sizes, planted = found.communities.sizes, found.planted
     evidence = planted.evidence(blocks.n_edges(graph), sizes)
     is_real = len(sizes) > 1 and (
@@ -84,7 +90,8 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
     looks_planted = not large and found.resolution != 1 and FEW_VALUES <= len(sizes) < MANY_VALUES
     if spectrum and spectrum.is_cut_short and (looks_planted or not is_real):
         count = len(sizes) + _SPARE_VALUES if is_real else MANY_VALUES
-        spectrum = spectral.survey(graph, options, count)
+        if planning.can_solve(graph, options, count, count):
+            spectrum = spectral.survey(graph, options, count)
     if spectrum and spectrum.k > 1 and (spectrum.has_gap() or not is_real):
         rival = _SpectralRival.of(graph, options, spectrum)
         if not is_real or rival.wins(graph, spectrum, planted.modularity, evidence):
@@ -99,13 +106,31 @@ def find_unaided(graph: Graph, options: ClusteringOptions) -> Communities:
     return replace(results.from_hierarchy(graph, network, found), solve=solve)
 
 
+def _spectral_alone(graph: Graph, options: ClusteringOptions) -> Communities:
+    spectrum = spectral.survey(graph, options, FEW_VALUES)
+    if spectrum.is_cut_short and planning.can_solve(graph, options, MANY_VALUES, MANY_VALUES):
+        spectrum = spectral.survey(graph, options, MANY_VALUES)
+    fit = spectral.cluster(graph, options, max(spectrum.k, 1), spectrum)
+    matrix = blocks.block_matrix(graph, fit.partition)
+    if not spectrum.has_gap(CLEAR_GAP) or _leaves_some_out(matrix):
+        planning.warn_of_no_moves()
+    return results.from_spectral(graph, fit, matrix)
+
+
+def _leaves_some_out(matrix: Array) -> bool:
+    return bool(matrix[-1].any() or matrix[:, -1].any())
+
+
 def _completed(graph: Graph, found: _SpectralRival, network: Network | None = None) -> Communities:
     """The spectral clusters, with one more for each piece of the graph that they leave out.
 
     If the `network` is at hand, or has to be read, clusters are also cut into connected parts.
     """
     fit, matrix, _ = found
-    if network is None and not (matrix[-1].any() or matrix[:, -1].any()):
+    if network is None and not _leaves_some_out(matrix):
+        return results.from_spectral(graph, fit, matrix)
+    if network is None and not planning.can_move_nodes(graph, started=False):
+        planning.warn_of_no_moves()
         return results.from_spectral(graph, fit, matrix)
     network = network or read_network(graph)
     labels = merging.adopt(network, engine.load(fit.partition.labels))

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, MemoryArray
+from streamsvd.engine import Array, MemoryArray, Panel
 
 from ..graph import Graph
+from .continuing import continued
 from .hierarchy import Hierarchy, connected_hierarchy
 from .merging import Pieces, exactly
 from .moves import Climber, Grouping
@@ -21,9 +22,16 @@ State = tuple[list[Array], float]
 
 
 def find_hierarchy(
-    graph: Graph, network: Network, resolution: float | None, seed: int
+    graph: Graph,
+    network: Network,
+    resolution: float | None,
+    seed: int,
+    earlier: Panel | None = None,
 ) -> Hierarchy:
-    """Connected communities at a `resolution`, or at the scale that the graph suggests."""
+    """Connected communities at a `resolution`, or at the scale that the graph suggests.
+
+    They stay near the `earlier` labels where that costs nothing.
+    """
 
     def first_level(climber: Climber) -> State:
         return [climber.move(network).labels], climber.resolution
@@ -40,6 +48,9 @@ def find_hierarchy(
         if progress.recorder.stage != "grown":
             state, _ = progress.step("first", first_level, scale)
         (first, labels), scale = progress.step("grown", all_levels, scale)
+        if earlier is not None:
+            climber = progress.climber("continue", scale)
+            labels = continued(network, engine.load(earlier), labels, climber)
         return connected_hierarchy(network, labels, first, progress.climber("connect", scale))
 
 

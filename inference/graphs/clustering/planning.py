@@ -1,0 +1,85 @@
+"""What each stage of a clustering needs, so that a refusal comes before any work.
+
+A stage that the answer can do without is left out if it does not fit, and never refused.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from streamsvd import engine
+from streamsvd.engine import ResourceError, RsRSVD
+
+from ..graph import Graph
+from ..multilevel.continuing import MORE_BYTES_A_NODE
+from ..multilevel.network import BYTES_A_NODE
+from . import kmeans
+from .options import ClusteringOptions
+
+#: Values in a first look at the spectrum, which fill one block of the solver, and in a second.
+FEW_VALUES, MANY_VALUES = 15, 100
+
+
+def plan_clustering(graph: Graph, options: ClusteringOptions, started: bool) -> dict[str, str]:
+    """Facts about the stages. Refuses if one that is needed cannot fit."""
+    k = options.n_clusters
+    many = not isinstance(k, str) and k > MANY_VALUES
+    if options.resolution is not None or (many and options.may_move_nodes_alone):
+        limit = engine.format_size(engine.current_plan().memory_limit)
+        return {"memory limit": limit} | require_moves(graph, started)
+    if isinstance(k, str):
+        unaided = k == "auto" and not options.as_published
+        k = min(FEW_VALUES if unaided else engine.CANDIDATES, *graph.A.shape)
+    facts = require_spectral(graph, options, k, options.n_components or k)
+    if options.as_published:
+        return facts
+    if can_move_nodes(graph, started):
+        return facts | require_moves(graph, started)
+    return facts | {"multilevel stage": "left out, for lack of memory or scratch"}
+
+
+def require_spectral(
+    graph: Graph, options: ClusteringOptions, k: int, n_vectors: int
+) -> dict[str, str]:
+    solver = options.solver or (RsRSVD() if options.as_published else None)
+    solve = engine.plan_solve(graph.A, n_vectors, solver=solver, symmetric=not graph.bipartite)
+    plan = engine.current_plan()
+    vectors = graph.n_nodes * (n_vectors + 1) * graph.A.dtype.itemsize
+    sample = kmeans.sample_bytes(min(kmeans.least_sample(k), graph.n_nodes), n_vectors, k)
+    plan.require_locally(sample + vectors * plan.holds_panel(vectors), f"K-means with {k} clusters")
+    return solve.facts() | {"K-means": f"{engine.format_size(sample)} of memory or more"}
+
+
+def require_moves(graph: Graph, started: bool) -> dict[str, str]:
+    plan = engine.current_plan()
+    held = (BYTES_A_NODE + started * MORE_BYTES_A_NODE) * graph.n_nodes
+    plan.require_locally(held, "Moving the nodes")
+    # The edges, and a first contraction that shrinks them little.
+    copies = graph.A.nnz * (1 + (graph.kind != "undirected")) * (12 + 4 * graph.A.weighted)
+    if not plan.holds_panel(held + copies):
+        engine.require_space(copies, "Moving the nodes")
+    nodes, edges = map(engine.format_size, (held, copies))
+    return {"multilevel stage": f"{nodes} of memory, and about {edges} of memory or scratch"}
+
+
+def can_move_nodes(graph: Graph, started: bool) -> bool:
+    return _is_met(partial(require_moves, graph, started))
+
+
+def can_solve(graph: Graph, options: ClusteringOptions, k: int, n_vectors: int) -> bool:
+    n_vectors = min(n_vectors, *graph.A.shape)
+    return _is_met(partial(require_spectral, graph, options, k, n_vectors))
+
+
+def warn_of_no_moves() -> None:
+    engine.warn(
+        "The multilevel stage might improve these clusters, but it does not fit, so nodes that the "
+        "eigenvectors do not reach have the label -1. Raise memory_limit, or give more scratch."
+    )
+
+
+def _is_met(require: Callable[[], object]) -> bool:
+    try:
+        require()
+    except ResourceError:
+        return False
+    return True
