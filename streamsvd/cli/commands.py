@@ -62,13 +62,8 @@ def info(path: str, verify: bool, **reading: Any) -> None:
     """Describe a store, a saved result or model, an array, or with --table a file of rows."""
     location = Location.of(path)
     if not verify and not is_store(location):
-        say(
-            aligned(
-                _describe(
-                    load_input(path, **dict(reading, table=True)) if reading else open_path(path)
-                )
-            )
-        )
+        as_table: dict[str, Any] = reading | {"table": True}
+        say(aligned(_describe(load_input(path, **as_table) if reading else open_path(path))))
         return
     store = Store(location)
     if verify:
