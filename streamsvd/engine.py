@@ -88,7 +88,7 @@ from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.runtime.checkpoint import checkpoint
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
-from streamsvd.runtime.scheduler import current_plan, job, run
+from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.runtime.shipping import Lent
 from streamsvd.runtime.settings import format_size

@@ -21,7 +21,7 @@ BANDWIDTH, CORRELATION = 0.4, 0.5
 
 
 def curve(t):
-    return 0.5 * t + 0.2 * t**2
+    return 0.5 * t + 0.3 * np.cos(1.5 * t) - 0.3
 
 
 def memberships(n, n_clusters, rng):

@@ -65,8 +65,12 @@ class Clusters:
         """From `values` of shape (count, rows), sums of shape (groups, count)."""
         return sums_by_code(self.groups(rows), values.T, self.n_groups)
 
-    def require_several(self, rows: Batch, label: str) -> None:
-        if not np.ptp(self.groups(rows)):
+    def count_in(self, rows: Batch) -> int:
+        """The groups that have any of these rows."""
+        return int(np.count_nonzero(np.bincount(self.groups(rows))))
+
+    def require_several(self, count: int, label: str) -> None:
+        if count < 2:
             raise _single(self.column, label)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -63,11 +63,20 @@ class Sampling:
         return rows if self.cluster is None else replace(rows, clusters=rows.keys(self.cluster))
 
 
+class RowCopy(Protocol):
+    """A study's complete rows in another order."""
+
+    def fold(
+        self, name: str, visit: Callable[[Batch], Total], combine: Callable[[Total, Total], Total]
+    ) -> Total: ...
+
+
 @dataclass(frozen=True)
 class Study:
     """The columns that a fit reads, which of them are categories, and its random folds.
 
-    `continuous` are the columns of integers that are known not to be ids.
+    `continuous` are the columns of integers that are known not to be ids. If there is a
+    `copy`, passes read that and not the table.
     """
 
     table: Table
@@ -78,6 +87,7 @@ class Study:
     continuous: frozenset[str] = frozenset()
     sampling: Sampling = Sampling()
     clusters: Clusters | None = None
+    copy: RowCopy | None = None
 
     @classmethod
     def of(
@@ -119,6 +129,10 @@ class Study:
         )
         return study._with_sampling_found() if sampling.columns else study
 
+    def clustered_by(self, name: str) -> "Study":
+        """One pass."""
+        return replace(self, sampling=Sampling(name, self.sampling.weights))._with_sampling_found()
+
     def _with_sampling_found(self) -> "Study":
         sampling = self.sampling
         count, weight, keys = replace(self, names=()).total("sampling", _sampled, _both_sampled)
@@ -143,6 +157,17 @@ class Study:
         combine: Callable[[Total, Total], Total] = engine.add_up,
     ) -> Total:
         """`visit` of the complete rows of every block, combined in row order. One pass."""
+        return self.write_rows(name, visit, combine)
+
+    def write_rows(
+        self,
+        name: str,
+        visit: Callable[[Batch], Total],
+        combine: Callable[[Total, Total], Total] = engine.add_up,
+    ) -> Total:
+        """As `total`, for a `visit` that writes to scratch, so that its result does not last."""
+        if self.copy is not None:
+            return self.copy.fold(name, visit, combine)
         on_block = partial(
             _visit_complete_rows, visit, self.names, self.sampling, self.settings.missing == "drop"
         )

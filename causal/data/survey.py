@@ -14,6 +14,7 @@ from .study import Study
 
 MOST_LEVELS = 500
 _LEAST_SAMPLE = 2000
+_ROWS_AT_FIRST_SIGHT = 1000
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,17 @@ class Group:
 
 
 def survey(
-    study: Study, by: Sequence[str], most_groups: int, advice: str, scatter_of: Sequence[str] = ()
+    study: Study,
+    by: Sequence[str],
+    most_groups: int,
+    advice: str,
+    scatter_of: Sequence[str] = (),
+    absorbable: Sequence[str] = (),
 ) -> dict[Key, Group]:
-    """One pass. The groups come sorted by their keys. `advice` is for when there are too many."""
+    """One pass. The groups come sorted by their keys. `advice` is for when there are too many.
+
+    Only the `absorbable` columns may have more than `MOST_LEVELS`, and then have no `levels`.
+    """
     size, n_rows = study.settings.sample_size, study.table.shape[0]
     study.require_room(
         f"A sample of {size:,} rows (sample_size)", held=min(n_rows, size) * study.row_bytes
@@ -51,7 +60,8 @@ def survey(
         for key, rows in block.grouped(by):
             numeric = [name for name in rows.columns if name not in categories]
             ranges = {name: (float(rows[name].min()), float(rows[name].max())) for name in numeric}
-            levels = {name: _checked(name, _level_counts(rows, name)) for name in categories}
+            counts = {name: _level_counts(rows, name) for name in categories}
+            levels = _listed(counts, absorbable)
             scatter = Scatter.of(rows, features_of(scatter_of, levels))
             # The block's memory may be reused, so the sample is a copy. Grouping has made one.
             sample = rows if rate >= 1 and by else rows.thinned(seed, _LEAST_SAMPLE, rate)
@@ -61,7 +71,9 @@ def survey(
     def combine(groups: dict[Key, Group], later: dict[Key, Group]) -> dict[Key, Group]:
         groups = groups.copy()
         for key, group in later.items():
-            groups[key] = pooled(groups[key], group, seed, rate) if key in groups else group
+            groups[key] = (
+                pooled(groups[key], group, seed, rate, absorbable) if key in groups else group
+            )
         if len(groups) > most_groups:
             some = ", ".join("/".join(map(show, key)) for key in list(groups)[:3])
             raise InputError(
@@ -79,12 +91,13 @@ def survey(
     return dict(sorted(groups.items()))
 
 
-def pooled(a: Group, b: Group, seed: int, rate: float) -> Group:
+def pooled(a: Group, b: Group, seed: int, rate: float, absorbable: Sequence[str] = ()) -> Group:
     ranges = {
         name: (min(low, b.ranges[name][0]), max(high, b.ranges[name][1]))
         for name, (low, high) in a.ranges.items()
     }
-    levels = {name: _checked(name, counts + b.levels[name]) for name, counts in a.levels.items()}
+    counts = {name: a.levels[name] + b.levels[name] for name in a.levels if name in b.levels}
+    levels = _listed(counts, absorbable)
     count, pieces = a.count + b.count, a.pieces + b.pieces
     if sum(map(len, pieces)) > 2 * max(rate * count, _LEAST_SAMPLE):
         pieces = [Batch.join(pieces).thinned(seed, _LEAST_SAMPLE, rate)]
@@ -92,14 +105,22 @@ def pooled(a: Group, b: Group, seed: int, rate: float) -> Group:
 
 
 def _level_counts(rows: Batch, name: str) -> Counter[Level]:
-    codes, levels = rows.factorize(name)
+    """All of them, or enough to show that there are too many."""
+    codes, levels = rows.take(slice(_ROWS_AT_FIRST_SIGHT)).factorize(name)
+    if len(levels) <= MOST_LEVELS:
+        codes, levels = rows.factorize(name)
     return Counter(dict(zip(levels, np.bincount(codes).tolist(), strict=True)))
 
 
-def _checked(name: str, counts: Counter[Level]) -> Counter[Level]:
-    if len(counts) > MOST_LEVELS:
-        raise InputError(
-            f"Column {name!r} has more than {MOST_LEVELS} categories. If it holds numbers, "
-            "store them as numbers; otherwise merge rare categories or leave it out."
-        )
-    return counts
+def _listed(
+    counts: dict[str, Counter[Level]], absorbable: Sequence[str]
+) -> dict[str, Counter[Level]]:
+    for name, levels in counts.items():
+        if len(levels) > MOST_LEVELS and name not in absorbable:
+            raise InputError(
+                f"Column {name!r} has more than {MOST_LEVELS} categories, as only the R-learner's "
+                "confounders may. Merge rare categories, or leave it out. If it names groups of "
+                "rows that depend on each other, pass it as cluster=, and adjust for columns that "
+                "describe the groups."
+            )
+    return {name: levels for name, levels in counts.items() if len(levels) <= MOST_LEVELS}

@@ -10,6 +10,7 @@ from streamsvd.engine import Array, InputError
 
 from ..data.clusters import Clusters
 from ..data.features import Standardized, describe, features_of, fit_logistic, weighted_gram
+from ..data.identifiers import refuse_identifiers
 from ..data.learners import cross_fit, is_learner
 from ..data.rows import MOST_CONFINED_SHARE, Batch, Folds, Level, show
 from ..data.study import Study
@@ -45,6 +46,8 @@ class Arms:
         names = [*roles["covariates"], intermediate, *roles["outcome"]]
         advice = "The treatment must be binary: keep the rows of two arms."
         found = survey(study, [treatment], 2, advice, scatter_of=names)
+        samples = [group.sample for group in found.values()]
+        refuse_identifiers(study, samples, roles["covariates"], [treatment, *roles["outcome"]])
         labels = _arm_labels([key[0] for key in found], treatment, treated)
         control, other = (found[(label,)] for label in labels)
         levels = {name: counts + other.levels[name] for name, counts in control.levels.items()}
@@ -237,7 +240,7 @@ def _folds_of_clusters(
     folds = folds.for_sample(both)
     learns = is_learner(settings.propensity_model) or is_learner(settings.outcome_model)
     for arm, group in enumerate(groups):
-        clusters.require_several(group.sample, f" where {layout.arm_name(arm)}")
+        clusters.require_several(clusters.count_in(group.sample), f" where {layout.arm_name(arm)}")
     for name in groups[0].levels if learns else ():
         if (share := folds.confined_share(both, name)) > MOST_CONFINED_SHARE:
             raise InputError(

@@ -35,22 +35,39 @@ class ClusterSums(NamedTuple):
         """Those with any rows."""
         return int(np.count_nonzero(self.sizes))
 
-    def influences(self, fit: SieveFit, inflation: float) -> Array:
+    def degrees_of_freedom(self, fit: SieveFit) -> int:
+        """One less than the groups. With `grams` they count by their leverage, so that a few
+        large clusters, or the few that are treated, do not pass for many.
+        """
+        if self.grams is None:
+            return self.n_groups - 1
+        leverages = np.tensordot(self.grams, fit.bread)
+        return max(round(leverages.sum() ** 2 / np.sum(leverages**2)) - 1, 1)
+
+    def influences(self, fit: SieveFit, n_rows: int, lost: int) -> Array:
         """Rows whose cross-products are the covariance of the coefficients.
 
         With `grams`, each is how far the fit moves without that cluster (CR3). Otherwise it is
-        the first-order move (CR1), and the variance is multiplied by `inflation`.
+        the first-order move (CR1). Either allows for `lost` degrees of freedom of the nuisances.
         """
-        count = self.n_groups
+        count, spare = self.n_groups, n_rows - fit.basis.size
+        inflation = spare / max(spare - lost, 1)
         if self.grams is None:
-            return np.asarray(self.scores @ fit.bread * np.sqrt(inflation * count / (count - 1)))
+            inflation *= (n_rows - 1) / spare * count / (count - 1)
+            return np.asarray(self.scores @ fit.bread * np.sqrt(inflation))
         scale = np.sqrt(np.maximum(np.diag(fit.bread), 1e-300))
         values, vectors = np.linalg.eigh(fit.bread / np.outer(scale, scale))
         root = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))
         leverages, axes = np.linalg.eigh(root.T @ self.grams @ root)
         along = np.einsum("gij,gi->gj", axes, self.scores @ root)
         along /= 1 - np.minimum(leverages, MOST_LEVERAGE)
-        return np.asarray(np.einsum("gij,gj->gi", axes, along) @ root.T * np.sqrt(1 - 1 / count))
+        moves = np.einsum("gij,gj->gi", axes, along) @ root.T
+        return np.asarray(moves * np.sqrt(inflation * (count - 1) / count))
+
+
+def noise_groups(clusters: Clusters | None, sizes: list[int]) -> Clusters:
+    """For tuning on fine bases of these `sizes`, which needs fewer groups than errors do."""
+    return (clusters or Clusters.of_single_rows()).for_width(8 * sum(max(k, 100) for k in sizes))
 
 
 def variance_groups(clusters: Clusters, sizes: list[int]) -> tuple[Clusters, bool]:

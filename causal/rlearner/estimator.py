@@ -190,7 +190,7 @@ class RLearner(CausalEstimator):
             )
             roles = Roles.of(given, study, settings)
             advice = "Pass stratify=False to fit them together."
-            groups = survey(study, roles.strata, _MOST_STRATA, advice)
+            groups = survey(study, roles.strata, _MOST_STRATA, advice, absorbable=roles.confounders)
             n_rows = sum(group.count for group in groups.values())
             fits = fit_strata(study, settings, roles, groups)
         kinds = {name: table.kinds[name] for name in (treatment, *roles.strata, *roles.modifiers)}
@@ -205,7 +205,9 @@ class RLearner(CausalEstimator):
 
     def _rows_left_out(self) -> dict[str, int]:
         extreme = int(self.tuning_.extreme_rows.sum())
-        return super()._rows_left_out() | {"left out as isolated extremes": extreme}
+        singletons = int(np.sum(self.tuning_.get("singletons", 0)))
+        own = {"left out as isolated extremes": extreme, "alone in their fixed effect": singletons}
+        return super()._rows_left_out() | own
 
     def effect(
         self,

@@ -1,51 +1,51 @@
 """The R-learner after its survey: three passes, from strata to fitted surfaces."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from streamsvd.engine import Array, InputError
+from streamsvd.engine import InputError
 
 from ..data.clusters import Clusters, spread_of_sums
+from ..data.identifiers import refuse_identifiers
 from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
-from ..reporting import BiasWarning, OverlapWarning
 from ..splines.learned import Index
 from ..splines.search import linear_prediction
+from .absorbing import absorbed_columns, fit_within
 from .averaging import HiddenModifiers
-from .clustered import variance_groups
+from .clustered import noise_groups, variance_groups
 from .ladder import build_ladder
 from .nuisances import plan_adjustment
 from .passes import Stratum, Sums, assemble, loss_sums, noise_sums, nuisance_sums, variance_sums
+from .results import StratumFit, finish
 from .sample import StratumSample, no_variation
 from .settings import RLearnerSettings, Roles
-from .solve import Loss, SieveFit, Tuning
+from .solve import Loss, Tuning
 from .support import Support
-from .surface import Surface
 
-_THIN_SHARE = 0.02
-_MOST_DOUBT = 0.4
 _PROBE_ROWS, _ROWS_FOR_LINE = 1000, 20_000
-
-
-@dataclass(frozen=True)
-class StratumFit:
-    """A surface, its row of `RLearner.tuning_`, and what to warn about, by its cause."""
-
-    surface: Surface
-    facts: dict[str, Any]
-    concerns: dict[str, Warning]
 
 
 def fit_strata(
     study: Study, settings: RLearnerSettings, roles: Roles, groups: dict[Key, Group]
 ) -> dict[Key, StratumFit]:
     """The survey's `groups` are emptied, so that no sample is held during the passes."""
+    if settings.method == "thesis" and study.sampling.columns:
+        raise InputError("method='thesis' is for independent rows: it takes no cluster or weights.")
+    targets = [roles.outcome, roles.treatment]
+    refuse_identifiers(study, [g.sample for g in groups.values()], roles.confounders, targets)
+    if absorbed := absorbed_columns(study, settings, roles, groups):
+        return fit_within(study, settings, roles, groups, absorbed)
+    return _cross_fitted(study, settings, roles, groups)
 
+
+def _cross_fitted(
+    study: Study, settings: RLearnerSettings, roles: Roles, groups: dict[Key, Group]
+) -> dict[Key, StratumFit]:
     def total(name: str, visitors: Mapping[Key, Callable[[Batch], Total]]) -> dict[Key, Total]:
         def visit(block: Batch) -> dict[Key, Total]:
             parts = block.grouped(roles.strata)
@@ -53,8 +53,6 @@ def fit_strata(
 
         return study.total(name, visit)
 
-    if settings.method == "thesis" and study.sampling.columns:
-        raise InputError("method='thesis' is for independent rows: it takes no cluster or weights.")
     strata = {}
     for key in sorted(groups, key=lambda key: groups[key].count):  # refuse the least first
         strata[key] = _prepare(
@@ -68,18 +66,23 @@ def fit_strata(
         for key, stratum in strata.items():
             strata[key] = replace(stratum, adjustment=stratum.adjustment.fitted(sums.pop(key)))
 
-    noise_groups = _noise_groups(study, list(strata.values()))
+    groups_for_noise = None
+    if study.sampling.columns:
+        groups_for_noise = noise_groups(
+            study.clusters, [s.ladder.fine.size for s in strata.values()]
+        )
     if settings.averages_population:
         strata = {
-            key: _with_hidden_modifiers(stratum, noise_groups) for key, stratum in strata.items()
+            key: _with_hidden_modifiers(stratum, groups_for_noise)
+            for key, stratum in strata.items()
         }
 
     found = total("loss", {key: partial(loss_sums, s, penalised) for key, s in strata.items()})
     noises = {}
-    if noise_groups is not None:
-        pilots = {key: _pilot(_loss(s, found[key])) for key, s in strata.items() if not s.hidden}
+    if groups_for_noise is not None:
+        pilots = {key: _loss(s, found[key]).pilot() for key, s in strata.items() if not s.hidden}
         noisy = {
-            key: partial(noise_sums, strata[key], noise_groups, pilot)
+            key: partial(noise_sums, strata[key], groups_for_noise, pilot)
             for key, pilot in pilots.items()
             if pilot is not None
         }
@@ -105,30 +108,19 @@ def fit_strata(
     }
     found = total("variance", visitors)
     return {
-        key: _finish(settings, stratum, tunings[key], found.pop(key), len(strata) > 1)
+        key: finish(settings, stratum, tunings[key], found.pop(key), len(strata) > 1)
         for key, stratum in strata.items()
     }
 
 
-def _noise_groups(study: Study, strata: list[Stratum]) -> Clusters | None:
-    """With weights or clusters, tuning measures the noise. That needs fewer groups than errors."""
-    if not study.sampling.columns:
-        return None
-    width = sum(max(stratum.ladder.fine.size, 100) for stratum in strata)
-    return (study.clusters or Clusters.of_single_rows()).for_width(8 * width)
-
-
-def _pilot(loss: Loss) -> Array | None:
-    """None if the lowest rung wins even as if the rows were independent and alike."""
-    lowest = next(iter(loss.ladder.bases.values()))
-    if len(loss.ladder.bases) == 1 or loss.tune(0.0, False).chosen.basis == lowest:
-        return None
-    return loss.pilot()
-
-
 def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) -> Stratum:
     modifiers = [sample.covariates[name] for name in roles.modifiers]
-    ladder = build_ladder(settings, sample, [variable for variable in modifiers if variable.varies])
+    ladder = build_ladder(
+        settings,
+        sample,
+        [variable for variable in modifiers if variable.varies],
+        sample.group.count,
+    )
     is_curve = settings.averages_population and ladder.fine.modifiers.size == 1
     return Stratum(
         label=sample.label,
@@ -202,122 +194,3 @@ def _tune(
         loss = replace(loss, gram=hidden.gram)
         tuning = loss.tune(settings.rho or 0.0, settings.undersmooth)
     return tuning, hidden
-
-
-def _finish(
-    settings: RLearnerSettings, stratum: Stratum, tuning: Tuning, sums: Sums, has_others: bool
-) -> StratumFit:
-    fit, chosen, adjustment = tuning.undersmoothed, tuning.chosen, stratum.adjustment
-    filling = assemble(fit.basis, sums["filling"], fit.basis.shape[1])[:-1, :-1]
-    used, influences, freedom = int(stratum.support.counts[-1].sum()), None, None
-    reference, covariance, hidden = settings.reference, fit.covariance(filling), stratum.hidden
-    if (by_cluster := sums.get("clusters")) is not None:
-        influences = by_cluster.influences(fit, (used - 1) / (used - fit.basis.size))
-        covariance, freedom = covariance + influences.T @ influences, by_cluster.n_groups - 1
-    if hidden is not None:
-        curve = stratum.ladder.fine.refinement(fit.basis).toarray()
-        covariance += hidden.sampling_covariance(curve, fit.coefficients.ravel())
-    surface = Surface(
-        reference=reference if isinstance(reference, str) else float(reference),
-        support=stratum.support,
-        basis=fit.basis,
-        coefficients=fit.coefficients,
-        covariance=covariance,
-        chosen_basis=chosen.basis,
-        chosen_coefficients=chosen.coefficients,
-        exposure=fit.exposure,
-        degrees_of_freedom=freedom,
-        influences=influences if has_others else None,
-    )
-    shift = _shift(surface, stratum.probe, fit, sums["shift"]) if adjustment.check else np.nan
-    facts = {
-        "rows": used,
-        "extreme_rows": stratum.count - used,
-        "chosen_intervals": _intervals(chosen),
-        "intervals": _intervals(fit),
-        "coefficients": fit.basis.size,
-        "rho": tuning.rho,
-        "nuisance_columns": adjustment.choice.sieve.size if adjustment.choice else 0,
-        "learned_columns": len(adjustment.choice.learned) if adjustment.choice else 0,
-        "hidden_terms": len(hidden.terms) if hidden else 0,
-        "nuisance_shift": shift,
-    }
-    return StratumFit(surface, facts, _concerns(stratum, tuning, surface, shift))
-
-
-def _concerns(
-    stratum: Stratum, tuning: Tuning, surface: Surface, shift: float
-) -> dict[str, Warning]:
-    found: dict[str, Warning] = {}
-    label, choice, nuisances = (
-        stratum.label,
-        stratum.adjustment.choice,
-        stratum.adjustment.nuisances,
-    )
-    if extreme := stratum.count - int(stratum.support.counts[-1].sum()):
-        names = " or ".join(repr(column.name) for column in stratum.trimmed)
-        found["extremes"] = OverlapWarning(
-            f"{extreme:,} of {stratum.count:,} rows{label} are left out, as their {names} lies "
-            "far from that of all the others. To keep them, cap such values or take logarithms."
-        )
-    if tuning.short:
-        found["basis"] = BiasWarning(
-            f"The effect{label} needs about the finest basis that fits, so it could not be fully "
-            "undersmoothed. Use fewer modifiers, or set n_intervals."
-        )
-    if shift > 1:
-        found["shift"] = BiasWarning(
-            f"Estimates{label} move by {shift:.1f} standard errors under poorer nuisance models, "
-            "so the present ones may bias them too. Raise nuisance_intervals, or for learners "
-            "sample_size, and see whether the estimates settle."
-        )
-    supplied = nuisances.outcome_model or nuisances.treatment_model
-    if choice and choice.missed and not supplied:
-        found["missed"] = BiasWarning(
-            f"The built-in regression{label} misses a pattern in {choice.missed} that the "
-            "outcome and the treatment share, which may bias the effect. Let it grow "
-            "(nuisance_intervals, nuisance_interactions), add a column for it, or use learners."
-        )
-    if choice and choice.doubt > _MOST_DOUBT and not supplied:
-        found["unsure"] = BiasWarning(
-            f"The fit{label} is unsure: the outcome and the treatment share a pattern in the "
-            "covariates that is too sharp or too intricate to learn fully from these rows, so "
-            "intervals may be off centre. If you know the rule behind it, add a column for it."
-        )
-    at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
-    if max(at_reference, anywhere) > _THIN_SHARE:
-        found["overlap"] = OverlapWarning(
-            f"Overlap is poor{label}: {at_reference:.0%} of rows have hardly any similar row near "
-            f"the reference dose, and {anywhere:.0%} near a random dose. Effects there are "
-            "extrapolated, and flagged as outside; see plot_overlap()."
-        )
-    return found
-
-
-def _intervals(solution: SieveFit) -> str:
-    """Such as "4 x 6": the spline intervals of the modifiers, and of the dose."""
-    splines = [axis for term in solution.basis.modifiers.terms for axis in term if axis.degree == 2]
-    counts = [max((len(axis.knots) - 1 for axis in splines), default=0)]
-    counts.append(len(solution.basis.dose.knots) - 1 if solution.basis.dose.degree == 2 else 0)
-    return " x ".join(str(count or "-") for count in counts)
-
-
-def _shift(surface: Surface, probe: Batch, fit: SieveFit, score: Array) -> float:
-    """How far the poorer nuisances move the effect, in standard errors.
-
-    The larger of the root mean square over sampled rows at their own doses, and the largest move
-    of their average effect at a few doses, which is far more precise and so shows bias sooner.
-    """
-    step = fit.bread @ score.ravel()
-    modifiers = fit.basis.modifiers(probe)
-    own = modifiers.kronecker(surface.contrasts(probe, fit.basis))
-    moves, variances = own.times(step[:, None])[:, 0], own.quadratic_forms(surface.covariance)
-    common = surface.contrasts(probe.take(slice(10)), fit.basis).dense()
-    averages = np.kron(modifiers.dense().mean(axis=0), common)
-    floor = 1e-9 * np.median(variances[variances > 0]) if variances.any() else 1.0
-    spread = np.einsum("ij,ij->i", averages @ surface.covariance, averages)
-    ratios = [
-        np.mean(moves**2 / (np.abs(variances) + floor)),
-        *((averages @ step) ** 2 / (np.abs(spread) + floor)),
-    ]
-    return float(np.sqrt(max(ratios)))

@@ -33,10 +33,14 @@ class Ladder:
 
 
 def build_ladder(
-    settings: RLearnerSettings, sample: StratumSample, modifiers: Sequence[Variable]
+    settings: RLearnerSettings,
+    sample: StratumSample,
+    modifiers: Sequence[Variable],
+    count: int,
+    most_tuned: int = MOST_COEFFICIENTS,
 ) -> Ladder:
-    """For `modifiers` that vary."""
-    dose, count = sample.dose, sample.group.count
+    """For `modifiers` that vary, and `count` rows. Tuning stops at `most_tuned` coefficients."""
+    dose = sample.dose
     has_levels = any(variable.is_category for variable in modifiers)
     tensor = settings.sieve == "tensor" or (
         settings.sieve == "auto" and len(modifiers) <= 2 and not has_levels
@@ -59,7 +63,7 @@ def build_ladder(
     elif settings.method == "thesis":
         rungs = [(across, along) for across in THESIS_INTERVALS for along in THESIS_INTERVALS]
     else:
-        cap = MOST_COEFFICIENTS if tensor else _MOST_TUNED_ADDITIVE
+        cap = most_tuned if tensor else min(most_tuned, _MOST_TUNED_ADDITIVE)
         while len(rungs) > 1 and (
             basis(rungs).size > cap or basis(rungs[-1:]).size * _ROWS_PER_COEFFICIENT > count
         ):

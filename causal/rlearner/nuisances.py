@@ -144,7 +144,11 @@ def plan_adjustment(
     nuisances, choice, check = _with_models(settings, sample, rows, bare), None, None
     thesis_regression = as_thesis and not is_learner(settings.outcome_model)
     if thesis_regression or not (nuisances.outcome_model and nuisances.treatment_model):
-        choice = _choose_regression(settings, sample, nuisances)
+        screened = rows.thinned(sample.folds.seed, screened_rows(group.count))
+        targets = screening_targets(sample, screened, nuisances)
+        choice = choose_regression(settings, sample, screened, targets, group.count)
+        if choice.determines_dose and not nuisances.treatment_model:
+            raise no_variation(sample.dose.name, sample.label)
         check = nuisances if choice.smaller else None
     if settings.learns and len(group.sample) < group.count:
         quarter = rows.thinned(sample.folds.seed, len(rows) // 4)
@@ -164,24 +168,31 @@ def plan_adjustment(
     return adjustment
 
 
-def _choose_regression(
-    settings: RLearnerSettings, sample: StratumSample, nuisances: DoseModels
+def screened_rows(count: int) -> int:
+    """How many of `count` rows choose the built-in regression's terms."""
+    return max(20_000, int(50 * count**0.5))
+
+
+def screening_targets(sample: StratumSample, rows: Batch, nuisances: DoseModels) -> Array:
+    """The outcome, and a few functions of the dose: shape (count, rows)."""
+    shape = sample.dose.effect_axis([1])(rows).dense()[:, 1:5].T
+    return np.vstack([rows[nuisances.outcome] - nuisances.centre, shape])
+
+
+def choose_regression(
+    settings: RLearnerSettings, sample: StratumSample, screened: Batch, targets: Array, count: int
 ) -> Choice:
-    count = sample.group.count
-    screened = sample.rows.thinned(sample.folds.seed, max(20_000, int(50 * count**0.5)))
-    shape = sample.dose.effect_axis([1])(screened).dense()[:, 1:5].T
+    """For `count` rows, from those `screened` and their `screening_targets`."""
     choice = choose_sieves(
         [variable.free() for variable in sample.covariates.values() if variable.varies],
         screened,
-        np.vstack([screened[nuisances.outcome] - nuisances.centre, shape]),
+        targets,
         count,
         intervals=settings.nuisance_intervals,
         with_interactions=settings.nuisance_interactions,
         with_features=settings.learns_features,
     )
     require_rows(sample.label, count, 2 * choice.sieve.size)
-    if choice.determines_dose and not nuisances.treatment_model:
-        raise no_variation(sample.dose.name, sample.label)
     return choice
 
 

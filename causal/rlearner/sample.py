@@ -7,7 +7,7 @@ import numpy as np
 from streamsvd.engine import InputError
 
 from ..data.clusters import cluster_codes
-from ..data.rows import MOST_CONFINED_SHARE, Batch, Folds, Key, Level, describe_group, show
+from ..data.rows import Batch, Folds, Key, Level, describe_group, show
 from ..data.study import Study
 from ..data.survey import Group
 from ..splines.regression import CHECKED_FROM
@@ -39,10 +39,7 @@ class StratumSample:
     def of(
         cls, settings: RLearnerSettings, roles: Roles, key: Key, group: Group, study: Study
     ) -> "StratumSample":
-        label = f" where {describe_group(roles.strata, key)}" if key else ""
-        folds = _folds(settings, roles, group, study, label)
-        if roles.fold is not None or study.clusters is not None:
-            _check_levels_cross_folds(roles, group, folds, label)
+        label, folds = _label(roles, key), folds_of(settings, roles, key, group, study)
         require_rows(label, group.count, _LEAST_ROWS)
         spare = min(_MOST_EXTREMES, int(_MOST_EXTREME_SHARE * len(group.sample)))
         while True:
@@ -68,12 +65,17 @@ def within(rows: Batch, trimmed: list[Variable]) -> Batch:
     return rows.where(wanted)
 
 
-def _folds(
-    settings: RLearnerSettings, roles: Roles, group: Group, study: Study, label: str
+def _label(roles: Roles, key: Key) -> str:
+    return f" where {describe_group(roles.strata, key)}" if key else ""
+
+
+def folds_of(
+    settings: RLearnerSettings, roles: Roles, key: Key, group: Group, study: Study
 ) -> Folds:
-    folds = study.folds
+    """One stratum's. No cluster is divided."""
+    folds, label = study.folds, _label(roles, key)
     if study.clusters is not None:
-        study.clusters.require_several(group.sample, label)
+        study.clusters.require_several(study.clusters.count_in(group.sample), label)
         if settings.chooses_folds and not settings.learns and group.count < CHECKED_FROM:
             folds = replace(folds, count=_FOLDS_OF_FEW_ROWS)
     if roles.fold is None:
@@ -121,18 +123,6 @@ def no_variation(treatment: str, label: str) -> InputError:
         f"The covariates determine the treatment {treatment!r}{label}, so no effect can be told "
         "from theirs. Leave out those that repeat the treatment."
     )
-
-
-def _check_levels_cross_folds(roles: Roles, group: Group, folds: Folds, label: str) -> None:
-    """A level within one fold is never seen by that fold's models, so it is not adjusted for."""
-    for name in roles.modifiers + roles.confounders:
-        share = folds.confined_share(group.sample, name) if name in group.levels else 0
-        if share > MOST_CONFINED_SHARE:
-            raise InputError(
-                f"{share:.0%} of rows{label} have a level of {name!r} that occurs in only one "
-                f"fold, so cross-fitting cannot adjust for it. Leave out "
-                "fold=, or give folds that divide the rows of each level."
-            )
 
 
 def _check_dose(dose: Variable, reference: Level, label: str, group: Group) -> None:

@@ -70,6 +70,14 @@ class RLearnerSettings(StudySettings):
             if source is not None and not is_learner(source)
         }
 
+    @property
+    def beyond_least_squares(self) -> str | None:
+        """The first parameter, if any, that a regression within fixed effects cannot follow."""
+        given = {"method='thesis'": self.method == "thesis", "rho": bool(self.rho)}
+        for name in "outcome_model", "treatment_model", "treatment_law":
+            given[name] = getattr(self, name) is not None
+        return next((name for name in given if given[name]), None)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.reference, str | Real | np.bool_):

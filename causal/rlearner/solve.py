@@ -17,6 +17,8 @@ MOST_LEVERAGE = 0.99
 # GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
 # fit in three would climb on noise alone, and its intervals would be both wide and off centre.
 _CURVE_PENALTY = 4
+# Where a surface's noise is measured from clusters or weights, that measure is noisy too.
+_SURFACE_PENALTY = 3
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,7 @@ class Loss:
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise."""
         rungs = list(self.ladder.bases)
-        scores = [self._limit_score(rung) for rung in rungs] if len(rungs) > 1 else [0.0]
-        # The top rung is kept for undersmoothing, unless it wins by more than uneven noise could.
-        scores[-1] *= 1 + (10 + self.ladder.bases[rungs[-1]].size) / self.count
-        best = int(np.argmin(scores))
+        best = self._best()
         steps = 0 if not undersmooth else 1 if self.count < _TWO_RUNGS_FROM else 2
         higher = min(best + steps, len(rungs) - 1)
         fits = {
@@ -76,9 +75,15 @@ class Loss:
         }
         return Tuning(fits[best], fits[higher], rho, self.ladder.tuned and higher < best + steps)
 
-    def pilot(self) -> Array:
-        """The fit on the lowest rung, written in the fine basis."""
-        fit, fine = self._limit(next(iter(self.ladder.bases))), self.ladder.fine
+    def pilot(self) -> Array | None:
+        """The fit on the lowest rung, written in the fine basis, whose errors measure the `noise`.
+
+        None if that rung wins even as if the rows were independent and alike.
+        """
+        rungs = list(self.ladder.bases)
+        if len(rungs) == 1 or self._best() == 0:
+            return None
+        fit, fine = self._limit(rungs[0]), self.ladder.fine
         return np.reshape(fine.refinement(fit.basis) @ fit.coefficients.ravel(), fine.shape)
 
     def tune_as_thesis(self, rho: float | None, undersmooth: bool) -> Tuning:
@@ -92,6 +97,13 @@ class Loss:
         higher = (best[0] + 1, best[1] + 1) if undersmooth and len(bases) > 1 else best
         fits = {rung: self._penalised(rung, rho, True) for rung in {best, higher}}
         return Tuning(fits[best], fits[higher], rho, False)
+
+    def _best(self) -> int:
+        rungs = list(self.ladder.bases)
+        scores = [self._limit_score(rung) for rung in rungs] if len(rungs) > 1 else [0.0]
+        # The top rung is kept for undersmoothing, unless it wins by more than uneven noise could.
+        scores[-1] *= 1 + (10 + self.ladder.bases[rungs[-1]].size) / self.count
+        return int(np.argmin(scores))
 
     def _on(self, rung: Rung) -> tuple[Array, Array]:
         lift = self.ladder.fine.refinement(self.ladder.bases[rung]).T
@@ -109,7 +121,7 @@ class Loss:
             return float(self._gcv(explained, len(gram)))
         lift = self.ladder.fine.refinement(self.ladder.bases[rung]).T
         by_chance = np.trace(cho_solve(factor, lift @ (lift @ self.noise).T))
-        price = _CURVE_PENALTY if self.ladder.fine.modifiers.size == 1 else 2
+        price = _CURVE_PENALTY if self.ladder.fine.modifiers.size == 1 else _SURFACE_PENALTY
         return float(self.gram[-1, -1] - explained + price * by_chance)
 
     def _limit(self, rung: Rung) -> SieveFit:

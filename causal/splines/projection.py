@@ -89,7 +89,9 @@ class Projection:
         errors = self.residuals - directions @ gain.scores
         errors /= 1 - np.minimum(leverage, 0.9)[:, None]
         noise = np.maximum(np.average(errors**2, axis=0, weights=leverage), 0.5)
-        return float(np.sum((self.residuals**2 - errors**2).sum(axis=0) / noise)) / gain.inflation
+        found = float(np.sum((self.residuals**2 - errors**2).sum(axis=0) / noise))
+        # Holding out a row costs about 2 a coefficient, and so should holding out a cluster.
+        return found / gain.inflation - 2 * gain.scores.size * (1 - 1 / gain.inflation)
 
     def _solve(self) -> None:
         identity = np.eye(len(self._gram))

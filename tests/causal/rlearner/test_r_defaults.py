@@ -76,10 +76,12 @@ def test_the_seed_does_not_move_a_small_tables_estimate():
     assert_allclose(first, second, rtol=1e-9)
 
 
-def test_folds_that_hold_whole_units_are_refused():
+def test_folds_that_hold_whole_units_absorb_them():
     rows = draw("unit_effects").assign(fold=lambda rows: rows.unit.astype(int) % 5)
-    with pytest.raises(InputError, match="level of 'unit' that occurs in only one fold of 'fold'"):
-        RLearner(0).fit(rows, confounders=["unit", "x"], fold="fold", **ROLES)
+    model = RLearner(0).fit(rows, confounders=["unit", "x"], fold="fold", **ROLES)
+    found = model.effect(t=1.0).iloc[0]
+    assert model.tuning_.fixed_effects[0] == 100
+    assert abs(found.estimate - 0.5) < 3 * found.se < 0.15
 
 
 def test_a_rule_that_determines_the_treatment_is_refused():

@@ -1,0 +1,263 @@
+"""The R-learner with fixed effects: which columns are absorbed, and the fit from sorted rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd.engine import Array, InputError
+
+from ..data.clusters import spread_of_sums, sums_by_code
+from ..data.features import pseudo_inverse
+from ..data.fixed_effects import LEVELS, FixedEffects
+from ..data.rows import MOST_CONFINED_SHARE, Batch, Key
+from ..data.sorting import ORDER, CellLayout, SortPlan, sorted_copies
+from ..data.study import Study
+from ..data.survey import MOST_LEVELS, Group
+from ..splines.bases import Sieve
+from .clustered import noise_groups, variance_groups
+from .ladder import build_ladder
+from .nuisances import Adjustment, DoseModels, choose_regression, screened_rows, screening_targets
+from .passes import Stratum
+from .results import StratumFit, finish
+from .sample import StratumSample, folds_of, within
+from .settings import RLearnerSettings, Roles
+from .solve import Loss, Tuning
+from .support import Support
+from .within import WithinModel, design_size
+
+_MOST_SCREENED, _SCREENED_CELLS, _SAMPLED_TOGETHER = 40_000, 3_000_000, 64
+_LEAST_FREEDOM = 30
+# Each level costs the square of the basis's size. This is what a row may cost.
+_PRODUCTS_A_ROW, _MOST_COEFFICIENTS = 20_000, 1000
+
+
+class LevelCensus(NamedTuple):
+    """The sorted rows: all, those that are not singletons, their runs, the keys of their second
+    column, and pieces of a sample in which rows of a level come together.
+    """
+
+    n_rows: int
+    n_used: int
+    n_runs: int
+    second: Array
+    pieces: list[Batch]
+
+
+def absorbed_columns(
+    study: Study, settings: RLearnerSettings, roles: Roles, groups: Mapping[Key, Group]
+) -> tuple[str, ...]:
+    """The categories that are too large for indicators, or whose levels folds would not divide.
+
+    The one with most levels is first.
+    """
+    names = [name for name in roles.modifiers + roles.confounders if name in study.categories]
+    large = {name for name in names if any(name not in group.levels for group in groups.values())}
+    if len(large) > 2:
+        raise InputError(
+            f"{', '.join(map(repr, sorted(large)))} each have more than {MOST_LEVELS} categories, "
+            "and at most two can be fixed effects. Leave one out, or merge its categories."
+        )
+    needed = set(large)
+    for key, group in groups.items() if roles.fold or study.clusters else ():
+        folds = folds_of(settings, roles, key, group, study)
+        needed |= {n for n in names if folds.confined_share(group.sample, n) > MOST_CONFINED_SHARE}
+
+    def rank(name: str) -> tuple[bool, int, str]:
+        levels = sum(len(np.unique(group.sample.keys(name))) for group in groups.values())
+        return name not in large, -levels, name
+
+    absorbed = tuple(sorted(needed, key=rank)[:2])
+    if absorbed and (clash := settings.beyond_least_squares):
+        why = f"has more than {MOST_LEVELS} categories"
+        why = why if large else "has levels that occur in only one fold"
+        raise InputError(
+            f"Column {absorbed[0]!r} {why}, so it must be absorbed as fixed effects, which cannot "
+            f"be combined with {clash}. Leave out one or the other."
+        )
+    return absorbed
+
+
+def fit_within(
+    study: Study,
+    settings: RLearnerSettings,
+    roles: Roles,
+    groups: dict[Key, Group],
+    absorbed: tuple[str, ...],
+) -> dict[Key, StratumFit]:
+    """Without clusters of its own, the study is clustered by the first of the `absorbed`."""
+    study = study if study.clusters else study.clustered_by(absorbed[0])
+    assert study.clusters is not None
+    kept = [name for name in roles.confounders if name not in absorbed]
+    roles, cluster = replace(roles, confounders=kept, fold=None), study.clusters.column
+    samples, effects, nested, plans = {}, {}, {}, {}
+    for key in sorted(groups):
+        group = groups.pop(key)
+        if group.sample.clusters is None:
+            group.pieces[:] = [replace(group.sample, clusters=group.sample.keys(cluster))]
+        samples[key] = StratumSample.of(settings, roles, key, group, study)
+        effects[key] = FixedEffects.of(absorbed, group.sample, group.count)
+        nested[key] = [_is_nested(group.sample, name) for name in absorbed]
+        plans[key] = _sort_plan(study, roles, samples[key], effects[key])
+
+    models, censuses = {}, {}
+    for key, copy in sorted_copies(study, roles.strata, plans).items():
+        models[key], censuses[key] = _solved(copy, settings, roles, samples.pop(key), effects[key])
+    tunings = {key: _tuned(settings, models[key], censuses[key]) for key in models}
+    sizes = [tuning.undersmoothed.basis.size for tuning in tunings.values()]
+    clusters, jackknife = variance_groups(study.clusters, sizes)
+    fits = {}
+    for key, model in models.items():
+        fit, census = tunings[key].undersmoothed, censuses[key]
+        scores = model.scores(fit.basis, fit.coefficients, clusters, jackknife)
+        clusters.require_several(scores.n_groups, model.stratum.label)
+        # A level within one cluster takes nothing from that cluster's sum of scores.
+        counts = _level_counts(model.effects, census)
+        lost = model.rank + sum(n for n, free in zip(counts, nested[key], strict=True) if not free)
+        sums, has_others = {"clusters": scores}, len(models) > 1
+        found = finish(settings, model.stratum, tunings[key], sums, has_others, lost)
+        facts = {"fixed_effects": sum(counts), "singletons": census.n_rows - census.n_used}
+        fits[key] = replace(found, facts=found.facts | facts)
+    return fits
+
+
+def _is_nested(sample: Batch, name: str) -> bool:
+    """Whether no level is in two clusters, as far as the sample shows."""
+    assert sample.clusters is not None
+    order = np.argsort(keys := sample.keys(name))
+    return not np.diff(sample.clusters[order])[np.diff(keys[order]) == 0].any()
+
+
+def _sort_plan(
+    study: Study, roles: Roles, sample: StratumSample, effects: FixedEffects
+) -> SortPlan:
+    names = [roles.outcome, roles.treatment, *sample.covariates]
+    text = [name for name in names if study.table.kinds[name] == "text"]
+    levels = {name: sorted(sample.group.levels[name]) for name in text}
+    layout = CellLayout((*effects.columns, *names), levels, bool(study.sampling.weights), True)
+    trimmed = sample.trimmed
+    return SortPlan(layout, sample.group.count, lambda rows: effects.keyed(within(rows, trimmed)))
+
+
+def _solved(
+    study: Study,
+    settings: RLearnerSettings,
+    roles: Roles,
+    sample: StratumSample,
+    effects: FixedEffects,
+) -> tuple[WithinModel, LevelCensus]:
+    """The `study` reads the stratum's sorted rows."""
+    count, width = sample.group.count, 5 * len(sample.covariates) + 1
+    wanted = min(screened_rows(count), _MOST_SCREENED, _SCREENED_CELLS // width)
+    visit = partial(_census, effects, study.folds.seed, wanted / count)
+    census = study.total("census", visit, _both)
+    effects, pieces = replace(effects, second=census.second), census.pieces
+    census = census._replace(pieces=[])
+    freedom = census.n_used - sum(_level_counts(effects, census))
+    _require_freedom(effects, sample.label, freedom, _LEAST_FREEDOM)
+
+    modifiers = [sample.covariates[name] for name in roles.modifiers]
+    most = min(int((_PRODUCTS_A_ROW * count / max(census.n_runs, 1)) ** 0.5), _MOST_COEFFICIENTS)
+    ladder = build_ladder(settings, sample, [v for v in modifiers if v.varies], freedom, most)
+    screened = Batch.join(pieces) if sum(map(len, pieces)) >= min(census.n_used, 500) else None
+    bare = DoseModels(roles.outcome, float(np.median(sample.rows[roles.outcome])), ladder.fine.dose)
+    if screened is None:  # nearly all rows are singletons
+        screened = sample.rows.thinned(study.folds.seed, wanted)
+        targets = screening_targets(sample, screened, bare)
+    else:
+        targets = _less_levels(sample, screened, screening_targets(sample, screened, bare))
+    choice = choose_regression(settings, sample, screened, targets, freedom)
+    stratum = Stratum(
+        label=sample.label,
+        count=count - (census.n_rows - census.n_used),
+        trimmed=sample.trimmed,
+        folds=sample.folds,
+        ladder=ladder,
+        adjustment=Adjustment(bare, None, choice),
+        support=Support.of(modifiers, sample.dose, count),
+        probe=sample.rows.take(np.arange(1)),
+    )
+    size = design_size(stratum)
+    purpose = f"A regression on {size:,} columns (lower n_intervals or nuisance_intervals)"
+    study.require_room(purpose, summed=16 * size**2, held=64 * size**2)
+    model = WithinModel.solved(study, stratum, effects)
+    if model.left < 1e-8:
+        raise InputError(
+            f"The fixed effects of {_listed(effects)} and the covariates determine the treatment "
+            f"{roles.treatment!r}{sample.label}, so no effect can be told from theirs. The "
+            "treatment must vary within their levels."
+        )
+    _require_freedom(effects, sample.label, freedom, 2 * (model.rank + 1))
+    return model, census
+
+
+def _tuned(settings: RLearnerSettings, model: WithinModel, census: LevelCensus) -> Tuning:
+    ladder = model.stratum.ladder
+    freedom = census.n_used - sum(_level_counts(model.effects, census)) - model.rank
+    loss = Loss(ladder, freedom, model.gram, None)
+    if (pilot := loss.pilot()) is not None:
+        clusters = noise_groups(model.study.clusters, [ladder.fine.size])
+        sums = model.scores(ladder.fine, pilot, clusters, False)
+        loss = replace(loss, noise=spread_of_sums(sums.scores, sums.sizes))
+    return loss.tune(0.0, settings.undersmooth)
+
+
+def _level_counts(effects: FixedEffects, census: LevelCensus) -> list[int]:
+    return [census.n_runs + len(effects.long), len(effects.second)][: len(effects.names)]
+
+
+def _listed(effects: FixedEffects) -> str:
+    return " and ".join(map(repr, effects.names))
+
+
+def _require_freedom(effects: FixedEffects, label: str, freedom: int, needed: int) -> None:
+    if freedom < needed:
+        raise InputError(
+            f"The fixed effects of {_listed(effects)} leave {max(freedom, 0):,} rows' worth of "
+            f"variation{label}, and this model needs at least {needed:,}. Rows must share levels: "
+            "leave out a column that only numbers the rows."
+        )
+
+
+def _census(effects: FixedEffects, seed: int, rate: float, block: Batch) -> LevelCensus:
+    n_used, n_runs, keys, pieces = 0, 0, [np.empty(0)], []
+    for tile in effects.tiles(block, 50_000, 50_000):
+        rows, in_runs = tile.rows, tile.inverses.any()
+        n_used, n_runs = n_used + len(rows), n_runs + int(np.count_nonzero(tile.inverses))
+        keys += [np.unique(rows[LEVELS[1]])] if len(effects.names) > 1 else []
+        places = np.arange(len(rows)) - np.searchsorted(tile.runs, tile.runs) if in_runs else 0
+        units = Batch(rows[ORDER].view(np.int64) + places // _SAMPLED_TOGETHER, {})
+        pieces.append(rows.take(np.flatnonzero(units.uniforms(seed) < rate)))
+    return LevelCensus(len(block), n_used, n_runs, np.unique(np.concatenate(keys)), pieces)
+
+
+def _both(first: LevelCensus, second: LevelCensus) -> LevelCensus:
+    n_rows, n_used, n_runs = (a + b for a, b in zip(first[:3], second[:3], strict=True))
+    keys = np.union1d(first.second, second.second)
+    return LevelCensus(n_rows, n_used, n_runs, keys, first.pieces + second.pieces)
+
+
+def _less_levels(sample: StratumSample, rows: Batch, targets: Array) -> Array:
+    """The `targets` less the levels' effects in an additive fit, which would hide patterns."""
+    first = rows[LEVELS[0]] if LEVELS[0] in rows.columns else rows[ORDER]
+    factors = [np.unique(first, return_inverse=True)[1]]
+    if LEVELS[1] in rows.columns:
+        second = np.unique(rows[LEVELS[1]], return_inverse=True)[1]
+        factors += [second] if 5 * second.max() < len(rows) else []
+    variables = [v.free() for v in sample.covariates.values() if v.varies and not v.is_category]
+    design = Sieve(((), *((v.nuisance_axis(3),) for v in variables)))(rows).dense()
+    left = _demeaned(np.hstack([targets.T, design]), factors)
+    responses, columns = left[:, : len(targets)], left[:, len(targets) :]
+    slopes = pseudo_inverse(columns.T @ columns + 1e-6 * np.eye(design.shape[1])) @ (
+        columns.T @ responses
+    )
+    return np.asarray(responses + (design - columns) @ slopes).T
+
+
+def _demeaned(values: Array, factors: list[Array]) -> Array:
+    for codes in factors * (1 if len(factors) == 1 else 4):
+        counts = np.bincount(codes)
+        values -= (sums_by_code(codes, values, len(counts)) / counts[:, None])[codes]
+    return values

@@ -1,0 +1,156 @@
+"""One stratum's result: its surface, the facts of its tuning, and what to warn about."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamsvd.engine import Array
+
+from ..data.rows import Batch
+from ..reporting import BiasWarning, OverlapWarning
+from .passes import Stratum, Sums, assemble
+from .settings import RLearnerSettings
+from .solve import SieveFit, Tuning
+from .surface import Surface
+
+_THIN_SHARE = 0.02
+_MOST_DOUBT = 0.4
+
+
+@dataclass(frozen=True)
+class StratumFit:
+    """A surface, its row of `RLearner.tuning_`, and what to warn about, by its cause."""
+
+    surface: Surface
+    facts: dict[str, Any]
+    concerns: dict[str, Warning]
+
+
+def finish(
+    settings: RLearnerSettings,
+    stratum: Stratum,
+    tuning: Tuning,
+    sums: Sums,
+    has_others: bool,
+    lost: int = 0,
+) -> StratumFit:
+    """From the last pass's `sums`. Uncrossed nuisances took `lost` degrees of freedom."""
+    fit, chosen, adjustment = tuning.undersmoothed, tuning.chosen, stratum.adjustment
+    filling = assemble(fit.basis, sums.get("filling", {}), fit.basis.shape[1])[:-1, :-1]
+    used, influences, freedom = int(stratum.support.counts[-1].sum()), None, None
+    reference, covariance, hidden = settings.reference, fit.covariance(filling), stratum.hidden
+    if (by_cluster := sums.get("clusters")) is not None:
+        influences = by_cluster.influences(fit, used, lost)
+        covariance, freedom = (
+            covariance + influences.T @ influences,
+            by_cluster.degrees_of_freedom(fit),
+        )
+    if hidden is not None:
+        curve = stratum.ladder.fine.refinement(fit.basis).toarray()
+        covariance += hidden.sampling_covariance(curve, fit.coefficients.ravel())
+    surface = Surface(
+        reference=reference if isinstance(reference, str) else float(reference),
+        support=stratum.support,
+        basis=fit.basis,
+        coefficients=fit.coefficients,
+        covariance=covariance,
+        chosen_basis=chosen.basis,
+        chosen_coefficients=chosen.coefficients,
+        exposure=fit.exposure,
+        degrees_of_freedom=freedom,
+        influences=influences if has_others else None,
+    )
+    shift = _shift(surface, stratum.probe, fit, sums["shift"]) if adjustment.check else np.nan
+    facts = {
+        "rows": used,
+        "extreme_rows": stratum.count - used,
+        "chosen_intervals": _intervals(chosen),
+        "intervals": _intervals(fit),
+        "coefficients": fit.basis.size,
+        "rho": tuning.rho,
+        "nuisance_columns": adjustment.choice.sieve.size if adjustment.choice else 0,
+        "learned_columns": len(adjustment.choice.learned) if adjustment.choice else 0,
+        "hidden_terms": len(hidden.terms) if hidden else 0,
+        "nuisance_shift": shift,
+    }
+    facts |= {} if freedom is None else {"degrees_of_freedom": freedom}
+    return StratumFit(surface, facts, _concerns(stratum, tuning, surface, shift))
+
+
+def _concerns(
+    stratum: Stratum, tuning: Tuning, surface: Surface, shift: float
+) -> dict[str, Warning]:
+    found: dict[str, Warning] = {}
+    label, choice, nuisances = (
+        stratum.label,
+        stratum.adjustment.choice,
+        stratum.adjustment.nuisances,
+    )
+    if extreme := stratum.count - int(stratum.support.counts[-1].sum()):
+        names = " or ".join(repr(column.name) for column in stratum.trimmed)
+        found["extremes"] = OverlapWarning(
+            f"{extreme:,} of {stratum.count:,} rows{label} are left out, as their {names} lies "
+            "far from that of all the others. To keep them, cap such values or take logarithms."
+        )
+    if tuning.short:
+        found["basis"] = BiasWarning(
+            f"The effect{label} needs about the finest basis that fits, so it could not be fully "
+            "undersmoothed. Use fewer modifiers, or set n_intervals."
+        )
+    if shift > 1:
+        found["shift"] = BiasWarning(
+            f"Estimates{label} move by {shift:.1f} standard errors under poorer nuisance models, "
+            "so the present ones may bias them too. Raise nuisance_intervals, or for learners "
+            "sample_size, and see whether the estimates settle."
+        )
+    supplied = nuisances.outcome_model or nuisances.treatment_model
+    if choice and choice.missed and not supplied:
+        found["missed"] = BiasWarning(
+            f"The built-in regression{label} misses a pattern in {choice.missed} that the "
+            "outcome and the treatment share, which may bias the effect. Let it grow "
+            "(nuisance_intervals, nuisance_interactions), add a column for it, or use learners."
+        )
+    if choice and choice.doubt > _MOST_DOUBT and not supplied:
+        found["unsure"] = BiasWarning(
+            f"The fit{label} is unsure: the outcome and the treatment share a pattern in the "
+            "covariates that is too sharp or too intricate to learn fully from these rows, so "
+            "intervals may be off centre. If you know the rule behind it, add a column for it."
+        )
+    at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
+    if max(at_reference, anywhere) > _THIN_SHARE:
+        found["overlap"] = OverlapWarning(
+            f"Overlap is poor{label}: {at_reference:.0%} of rows have hardly any similar row near "
+            f"the reference dose, and {anywhere:.0%} near a random dose. Effects there are "
+            "extrapolated, and flagged as outside; see plot_overlap()."
+        )
+    return found
+
+
+def _intervals(solution: SieveFit) -> str:
+    """Such as "4 x 6": the spline intervals of the modifiers, and of the dose."""
+    splines = [axis for term in solution.basis.modifiers.terms for axis in term if axis.degree == 2]
+    counts = [max((len(axis.knots) - 1 for axis in splines), default=0)]
+    counts.append(len(solution.basis.dose.knots) - 1 if solution.basis.dose.degree == 2 else 0)
+    return " x ".join(str(count or "-") for count in counts)
+
+
+def _shift(surface: Surface, probe: Batch, fit: SieveFit, score: Array) -> float:
+    """How far the poorer nuisances move the effect, in standard errors.
+
+    The larger of the root mean square over sampled rows at their own doses, and the largest move
+    of their average effect at a few doses, which is far more precise and so shows bias sooner.
+    """
+    step = fit.bread @ score.ravel()
+    modifiers = fit.basis.modifiers(probe)
+    own = modifiers.kronecker(surface.contrasts(probe, fit.basis))
+    moves, variances = own.times(step[:, None])[:, 0], own.quadratic_forms(surface.covariance)
+    common = surface.contrasts(probe.take(slice(10)), fit.basis).dense()
+    averages = np.kron(modifiers.dense().mean(axis=0), common)
+    floor = 1e-9 * np.median(variances[variances > 0]) if variances.any() else 1.0
+    spread = np.einsum("ij,ij->i", averages @ surface.covariance, averages)
+    ratios = [
+        np.mean(moves**2 / (np.abs(variances) + floor)),
+        *((averages @ step) ** 2 / (np.abs(spread) + floor)),
+    ]
+    return float(np.sqrt(max(ratios)))

@@ -1,0 +1,144 @@
+"""The R-loss within fixed effects, and its passes over one stratum's sorted rows.
+
+A level's rows are too few to cross-fit its effect. So the effect's basis is regressed on the
+levels and the built-in regression's columns together, on all rows: the loss is that of least
+squares with an indicator for every level.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from streamsvd.engine import Array, InputError
+
+from ..data.clusters import Clusters
+from ..data.fixed_effects import FixedEffects
+from ..data.rows import Batch
+from ..data.study import Study
+from ..splines.bases import EffectBasis
+from ..splines.sparse_rows import SparseRows, symmetric
+from .clustered import ClusterSums
+from .passes import Stratum
+
+# A combination of columns with less than this share of its squares left has only rounding errors.
+_EXPLAINED = 1e-9
+
+
+class WithinSums(NamedTuple):
+    """Cross-products of the design, the runs' part in them, held levels' weights, the support."""
+
+    products: Array
+    between: Array
+    weights: Array
+    counts: Array
+
+
+@dataclass(frozen=True)
+class WithinModel:
+    """A stratum with its sorted `study`. The design's columns are the fine basis of the effect,
+    the outcome, and the nuisances'.
+
+    `solved` sets the rest. Of the first two kinds of column, `gram` has the cross-products that
+    the nuisances and the levels leave, and `residuals` and `held` the coefficients that give those
+    residuals. `rank` counts the nuisances' columns, and `left` is the share of the basis's squares
+    that remains.
+    """
+
+    study: Study
+    stratum: Stratum
+    effects: FixedEffects
+    gram: Array
+    residuals: Array
+    held: Array
+    rank: int
+    left: float
+
+    @classmethod
+    def solved(cls, study: Study, stratum: Stratum, effects: FixedEffects) -> "WithinModel":
+        """One pass, and more for any held levels."""
+        sums = study.total("within", partial(_within_sums, stratum, effects))
+        if not np.isfinite(sums.products).all():
+            raise InputError(f"The outcome overflows{stratum.label}. Rescale it.")
+        squares, size = np.diag(sums.products), stratum.ladder.fine.size + 1
+        held, fitted = effects.held_fit(study, partial(_columns, stratum), squares, sums.weights)
+        scale = np.sqrt(np.where(squares > 0, squares, 1))
+        gram = (symmetric(sums.products) - sums.between - fitted) / np.outer(scale, scale)
+        values, vectors = _significant(gram[size:, size:])
+        shared = vectors.T @ gram[size:, :size]
+        residuals = np.vstack([np.eye(size), -(vectors / values) @ shared])
+        residuals *= scale[:size] / scale[:, None]
+        lengths, axes = _significant(gram[:size, :size] - (shared.T / values) @ shared)
+        gram = (axes * lengths) @ axes.T * np.outer(scale[:size], scale[:size])
+        left = float(np.trace(gram[:-1, :-1]) / max(squares[: size - 1].sum(), 1e-300))
+        stratum = replace(stratum, support=replace(stratum.support, counts=sums.counts))
+        return cls(study, stratum, effects, gram, residuals, held @ residuals, len(values), left)
+
+    def scores(
+        self, basis: EffectBasis, coefficients: Array, clusters: Clusters, jackknife: bool
+    ) -> ClusterSums:
+        """At these `coefficients` of a basis within the fine one. One pass."""
+        onto = np.pad(self.stratum.ladder.fine.refinement(basis).toarray(), (0, 1))
+        onto[-1, -1] = 1
+        residuals, held = self.residuals @ onto, self.held @ onto
+        stratum, effects, slots = self.stratum, self.effects, np.arange(basis.size)
+        contrast = np.append(-coefficients.ravel(), 1)
+        height = int(np.clip(300_000 // basis.size, 500, 8000))
+
+        def visit(block: Batch) -> ClusterSums:
+            sums = ClusterSums.zeros(clusters, basis.size, jackknife)
+            for tile in effects.tiles(block, height, height):
+                values = _design(stratum, tile.rows).times(residuals)
+                tile.subtract_held(held, values)
+                tile.demean(values)
+                if tile.rows.weights is not None:
+                    values *= np.sqrt(tile.rows.weights)[:, None]
+                groups, weights = clusters.groups(tile.rows), tile.rows.weights_or_ones
+                sums.add(groups, weights, slots, values, values @ contrast)
+            return sums
+
+        return self.study.total("scores", visit)
+
+
+def design_size(stratum: Stratum) -> int:
+    return _design(stratum, stratum.probe.take(slice(1))).size
+
+
+def _design(stratum: Stratum, rows: Batch) -> SparseRows:
+    fine, choice = stratum.ladder.fine, stratum.adjustment.choice
+    assert choice is not None
+    nuisances, modifiers = stratum.adjustment.nuisances, fine.modifiers(rows)
+    outcome = SparseRows.of((rows[nuisances.outcome] - nuisances.centre)[None])
+    # The modifiers' own functions are nuisances too, or the effect's basis would stand in for them.
+    parts = [modifiers.kronecker(fine.dose(rows).without_first()), outcome, modifiers]
+    return SparseRows.side_by_side([*parts, choice.design(rows)])
+
+
+def _columns(stratum: Stratum, rows: Batch, span: slice) -> Array:
+    design = _design(stratum, rows)
+    return design.times(np.eye(design.size, span.stop - span.start, -span.start))
+
+
+def _within_sums(stratum: Stratum, effects: FixedEffects, block: Batch) -> WithinSums:
+    size, weights = design_size(stratum), np.zeros((effects.n_held, 1))
+    products, between = np.zeros((2, size, size))
+    counts = stratum.support.count(block.take(slice(0)))
+    for tile in effects.tiles(block, 8000, max(500_000 // size, 100)):
+        rows = tile.rows
+        design = _design(stratum, rows)
+        sums = np.zeros((len(tile.inverses), size))
+        runs = SparseRows(tile.runs.astype(np.uint32)[None], rows.weights_or_ones[None], len(sums))
+        runs.add_cross(design, sums)
+        sums *= np.sqrt(tile.inverses)[:, None]
+        between += sums.T @ sums
+        rooted = design if rows.weights is None else design.scaled(np.sqrt(rows.weights))
+        rooted.add_cross(rooted, products)
+        tile.add_by_held(np.ones((len(rows), 1)), weights)
+        counts += stratum.support.count(rows)
+    return WithinSums(products, between, weights[:, 0], counts)
+
+
+def _significant(gram: Array) -> tuple[Array, Array]:
+    values, vectors = np.linalg.eigh(gram)
+    return values[values > _EXPLAINED], vectors[:, values > _EXPLAINED]
