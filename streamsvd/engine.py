@@ -8,6 +8,7 @@ Estimators import nothing else from it, so what is not named here may change in 
 # Matrices, and their three reads
 from streamsvd.operators.base import Operator
 from streamsvd.operators.copying import sparse_copy
+from streamsvd.operators.digests import columns_digest, entries_digest
 from streamsvd.operators.forms import as_entries
 from streamsvd.operators.lazy.sums import standardise
 from streamsvd.operators.pattern import Pattern, tiled
@@ -36,6 +37,7 @@ from streamsvd.panels.algebra import (
 )
 from streamsvd.panels.arrays import as_panel, first_difference, load, to_array
 from streamsvd.panels.matching import match_ids, match_rows
+from streamsvd.panels.journal import Journal
 from streamsvd.panels.moments import Moments
 from streamsvd.panels.orthogonal import extend, orthonormalise
 from streamsvd.panels.pickling import SelfContained
@@ -67,6 +69,7 @@ from streamsvd.storage.ids import Ids, Positions, find_ids
 
 # Solvers
 from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
+from streamsvd.solvers.costs import solve_need, vectors_need
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.costs import plan as plan_solve
 from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey_spectrum
@@ -89,6 +92,7 @@ from streamsvd.runtime.checkpoint import checkpoint
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
+from streamsvd.runtime.needs import Need, require_needs
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.runtime.shipping import Lent
 from streamsvd.runtime.settings import format_size

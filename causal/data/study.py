@@ -1,14 +1,15 @@
 """A table as one fit reads it: the columns in use, their complete rows, and passes over them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
+from dask.base import tokenize
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError, Table
+from streamsvd.engine import Array, InputError, Journal, Table
 
 from .clusters import Clusters, lowest_keys
 from .rows import Batch, Block, Folds, Names, as_names, show
@@ -29,7 +30,7 @@ class StudySettings:
 
     @classmethod
     def of(cls, estimator: object) -> Self:
-        return cls(**{field.name: getattr(estimator, field.name) for field in fields(cls)})
+        return cls(**{one.name: getattr(estimator, one.name) for one in fields(cls)})
 
     def __post_init__(self) -> None:
         if self.n_folds is not None:
@@ -88,6 +89,7 @@ class Study:
     sampling: Sampling = Sampling()
     clusters: Clusters | None = None
     copy: RowCopy | None = None
+    journal: Journal = field(default_factory=Journal)
 
     @classmethod
     def of(
@@ -101,10 +103,12 @@ class Study:
         continuous: Names = (),
         cluster: str | None = None,
         weights: str | None = None,
+        asked: object = None,
     ) -> "Study":
         """Check the columns given for each role. The roles in `numeric` take no categories.
 
         A `cluster` or `weights` takes one pass over those columns. They may have a role too.
+        `asked` is whatever else the fit was given, by which a checkpoint is known.
         """
         role_of: dict[str, str] = {}
         for role, names in roles.items():
@@ -123,10 +127,19 @@ class Study:
         for role in numeric:
             for name in categories.intersection(roles[role]):
                 raise InputError(f"Column {name!r} is categorical, but {role} must be numeric.")
-        folds = Folds(settings.n_folds or _USUAL_FOLDS, engine.draw_seed(settings.random_state))
+
+        def identity() -> dict[str, object]:
+            data = engine.columns_digest(table, list(dict.fromkeys([*role_of, *sampling.columns])))
+            options = vars(settings) | {"random_state": None}
+            given = roles, sorted(categories), sorted(amounts), sampling.cluster, sampling.weights
+            return {"the data": data, "the settings": tokenize(options, given, asked)}
+
+        journal = Journal.of("study", identity, settings.random_state)
+        folds = Folds(settings.n_folds or _USUAL_FOLDS, journal.seed)
         study = cls(
             table, tuple(role_of), frozenset(categories), settings, folds, amounts, sampling
         )
+        study = replace(study, journal=journal)
         return study._with_sampling_found() if sampling.columns else study
 
     def clustered_by(self, name: str) -> "Study":
@@ -157,7 +170,7 @@ class Study:
         combine: Callable[[Total, Total], Total] = engine.add_up,
     ) -> Total:
         """`visit` of the complete rows of every block, combined in row order. One pass."""
-        return self.write_rows(name, visit, combine)
+        return self.journal.step(name, partial(self.write_rows, name, visit, combine))
 
     def write_rows(
         self,

@@ -166,6 +166,7 @@ class LocalPCE(CausalEstimator):
                 continuous=continuous,
                 cluster=cluster,
                 weights=weights,
+                asked=(pairs, treated),
             )
             arms = Arms.of(study, settings, roles, treated)
             fit = fit_effects(study, arms, arms.default_strata() if pairs is None else pairs)

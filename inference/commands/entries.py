@@ -9,7 +9,7 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
-from streamsvd.cli.inputs import CommandInput
+from streamsvd.cli.inputs import CommandInput, Needs
 from streamsvd.cli.reading import TABLE_ONLY, TABLE_OPTIONS
 from streamsvd.engine import (
     Array,
@@ -42,7 +42,11 @@ def saved_kind(inputs: Sequence[str]) -> str | None:
 
 
 def open_entries(
-    inputs: tuple[str, ...], reading: dict[str, Any], values: str, has_gaps: bool = False
+    inputs: tuple[str, ...],
+    reading: dict[str, Any],
+    needs: Needs,
+    values: str,
+    has_gaps: bool = False,
 ) -> Operator:
     """The matrix, whose `values` are in a column with such a name unless `reading` says otherwise.
 
@@ -54,7 +58,7 @@ def open_entries(
     first = CommandInput(list(inputs), reading, table).first_rows()
     options_fit = set(reading) <= {*TABLE_OPTIONS, "bipartite"}
     if table or (first and has_gaps and options_fit and _is_table(first, values)):
-        return _with_row_names(common.load_input(inputs, table=True, **reading), first)
+        return _with_row_names(common.load_input(inputs, True, needs, **reading), first)
     if first and "weight" not in reading and reading.get("duplicates") != "count":
         if (named := only_name(values, first.names or [])) is not None:
             reading["weight"] = named
@@ -62,7 +66,7 @@ def open_entries(
             reading["weight"] = 2
     if first and "source" not in reading and (ends := people_and_things(first.names or [])):
         reading["source"], reading["target"] = ends
-    return common.load_input(inputs, **reading)
+    return common.load_input(inputs, needs=needs, **reading)
 
 
 def read_pairs(path: str, expected: Sequence[str], known: Sequence[Panel]) -> tuple[Array, Array]:

@@ -1,16 +1,17 @@
 """The command ``complete``."""
 
+from functools import partial
 from typing import Any
 
 import click
-import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.reading import reading_options
-from streamsvd.engine import Array, InputError, MemoryArray, Operator, Solver
+from streamsvd.engine import Array, InputError, Operator, Panel, Solver
 
 from .entries import RATINGS, id_panels, open_entries, read_pairs, saved_kind
+from .needs import Wanted
 from .outputs import check_outputs, save_plot, written
 
 
@@ -75,33 +76,29 @@ def complete(
         )
     outputs = {"model": output, "recommendations": recommendations, "predictions": predictions}
     check_outputs(outputs, plot, overwrite, *inputs, *filter(None, [pairs]))
+    wanted = Wanted(output, recommendations, n, predictions=predictions, pairs=pairs)
     with engine.job("complete"):
         if saved_kind(inputs) == saving.FORMAT.kind:
-            common.end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
             model, A = MatrixCompletion.load(inputs[0]), None
+            common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
             names = model.id_columns_
         else:
-            A = open_entries(inputs, reading, RATINGS, has_gaps=True)
+            needs = partial(wanted.of_completion, rank=rank, by_interest=by == "interest")
+            A = open_entries(inputs, reading, needs, RATINGS, has_gaps=True)
             names = A.report.get("id_columns", ())
         if "source" in reading and not names:
             names = str(reading["source"]), str(reading.get("target"))
-        wanted = _gaps(A) if predictions and not pairs else None
+        asked: Panel | tuple[Array, Array] | None = _gaps(A) if predictions and not pairs else None
         if pairs:
-            wanted = read_pairs(pairs, names, id_panels(model if A is None else A))
+            asked = read_pairs(pairs, names, id_panels(model if A is None else A))
         if A is not None:
             model = MatrixCompletion(rank, method=method, solver=solver, random_state=seed).fit(A)
         if recommendations:
             model.write_recommendations(recommendations, n, by=by, overwrite=overwrite)
         if output:  # after the lists, so that it keeps the ranking that they needed
             model.save(output, overwrite=overwrite)
-        if predictions and wanted:
-            estimates = model.predict(*wanted, allow_unseen=allow_unseen)
-            lower, upper = model.predict_interval(*wanted, level, kind, allow_unseen=True)
-            columns = {"row": wanted[0], "column": wanted[1], "estimate": estimates}
-            columns |= {"lower": lower, "upper": upper}
-            engine.write_columns(
-                predictions, {name: MemoryArray(columns[name]) for name in columns}
-            )
+        if predictions and asked is not None:
+            model._write_predictions(predictions, asked, level, kind, allow_unseen)
         if plot:
             save_plot(model.plot_calibration().figure, plot)
     shape = "{:,} x {:,}".format(*model.shape_) + ", symmetric" * model.symmetric_
@@ -111,9 +108,9 @@ def complete(
     common.say(common.aligned(facts | written(outputs | {"plot": plot})))
 
 
-def _gaps(A: Operator | None) -> tuple[Array, Array]:
-    """The ids of a dense matrix's missing cells."""
+def _gaps(A: Operator | None) -> Panel:
+    from ..completion.predictions import find_gaps
+
     if A is None or not A.traits.dense:
         raise InputError("--predictions needs --pairs, unless INPUT is a table with gaps.")
-    rows, columns = np.nonzero(np.isnan(A.to_numpy()))
-    return engine.take_rows(A.row_labels, rows), engine.take_rows(A.col_labels, columns)
+    return find_gaps(A)

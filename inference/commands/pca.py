@@ -1,5 +1,7 @@
 """The command ``pca``."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -7,15 +9,17 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
-from streamsvd.cli.inputs import CommandInput
+from streamsvd.cli.inputs import CommandInput, Needs
 from streamsvd.cli.reading import TABLE_OPTIONS, table_options
 from streamsvd.engine import (
     Array,
     Ids,
     InputError,
     MemoryArray,
+    Need,
     Operator,
     Panel,
+    Source,
     Table,
 )
 
@@ -98,6 +102,8 @@ def pca(
     store. FILEs end in .csv, .tsv, .parquet or .zarr.
     """
     from ..pca import PCA, TruncatedSVD
+    from ..pca.features import BYTES_A_FEATURE
+    from ..pca.narrow import NARROW
 
     reading = {name: options.pop(name) for name in TABLE_OPTIONS if name in options}
     reading.pop("table", None)  # rows are never taken for edges here
@@ -115,10 +121,23 @@ def pca(
             wrong = f"--{changed[0]}" if changed else "a share for -k"
             raise click.UsageError(f"--no-center does not go with {wrong}.")
         model = TruncatedSVD(count, random_state=seed, **shared)
+
+    def needs(A: Operator) -> Iterator[Need]:
+        A = A.T if transpose else A
+        yield Need("summary of the features", BYTES_A_FEATURE * A.shape[1])
+        k, samples = count if isinstance(count, int) else "auto", A.shape[0]
+        if variable and variable < A.shape[1]:
+            A = Operator(Source((samples, variable), A.dtype, A.traits))
+        if A.shape[1] > NARROW or not A.traits.dense:  # or else the covariances are formed
+            yield engine.solve_need(A, k, model.solver)
+        scores = engine.vectors_need(A, k, output, slice(1))
+        yield replace(scores, panels=scores.written if output or plot else 0)
+        yield engine.vectors_need(A, k, loadings, slice(1, 2))
+
     with engine.job("pca"):
         named = [name for name in (id_column, color) if name]
         A, labels, facts = _open_samples(
-            inputs, named, list(filter(None, drop.split(","))), recode, reading
+            inputs, named, list(filter(None, drop.split(","))), recode, reading, needs
         )
         A = A.T if transpose else A
         if row_sum:
@@ -162,6 +181,7 @@ def _open_samples(
     dropped: list[str],
     recode: str | None,
     reading: dict[str, Any],
+    needs: Needs,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
     """The data; the table's columns `named`, which are no features; and what to say of them."""
     first = CommandInput([inputs[0]], {"key": reading["key"]} if "key" in reading else {})
@@ -173,8 +193,8 @@ def _open_samples(
                 "--id, --color, --drop, --recode and several INPUTs need tables."
             )
         if opened is None or set(reading) - {"key"}:
-            return common.load_input(inputs, **reading), {}, {}
-        common.end_if_dry_run(opened.facts)
+            return common.load_input(inputs, needs=needs, **reading), {}, {}
+        common.require_plan(opened.facts(), needs(opened))
         return opened, {}, {}
     table = engine.read_table(
         inputs[0] if len(inputs) == 1 else list(inputs),
@@ -185,8 +205,8 @@ def _open_samples(
     A = table[[name for name in table.columns if name not in left_out]]
     if recode:
         A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode.split(",")))
-    common.end_if_dry_run(A.facts)
     labels = {name: Ids.plain(table[name].to_frame().iloc[:, 0]).array for name in named}
+    common.require_plan(A.facts(), needs(A))
     facts = {"features": common.abridged(A.col_ids, _LISTED)}
     if text := [name for name in A.columns if A.kinds[name] == "text"]:
         facts["ignored text"] = common.abridged(text, _LISTED)

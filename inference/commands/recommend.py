@@ -1,5 +1,6 @@
 """The command ``recommend``."""
 
+from functools import partial
 from typing import Any, Literal
 
 import click
@@ -7,9 +8,9 @@ import click
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.reading import reading_options
-from streamsvd.engine import MemoryArray
 
 from .entries import AMOUNTS, id_panels, open_entries, read_ids, saved_kind
+from .needs import Wanted
 from .outputs import check_outputs, written
 
 
@@ -53,16 +54,18 @@ def recommend(
         raise click.UsageError("--rows and --among shape the lists, so they need -o.")
     outputs = {"lists": output, "model": model_path}
     check_outputs(outputs, None, overwrite, *inputs, *filter(None, [rows, among]))
+    wanted = Wanted(model_path, output, n, rows)
     with engine.job("recommend"):
         model: Recommender | MatrixCompletion
         if (kind := saved_kind(inputs)) in ("recommender", "completion"):
             if rank != "auto":
                 raise click.UsageError("INPUT is a fitted model, so --rank cannot change it.")
-            common.end_if_dry_run(lambda: {"model": inputs[0], "passes": "none"})
             model = (Recommender if kind == "recommender" else MatrixCompletion).load(inputs[0])
+            common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
             A = None
         else:
-            model, A = Recommender(rank, random_state=seed), open_entries(inputs, reading, AMOUNTS)
+            A = open_entries(inputs, reading, partial(wanted.of_ranking, rank=rank), AMOUNTS)
+            model = Recommender(rank, random_state=seed)
         asked, candidates = (
             read_ids(path, id_panels(model if A is None else A)[side]) if path else None
             for side, path in enumerate([rows, among])
@@ -71,14 +74,13 @@ def recommend(
             model.fit(A)
         if model_path:
             model.save(model_path, overwrite=overwrite)
-        if output and asked is not None:
-            table = model.recommend(asked, n, among=candidates, allow_unseen=allow_unseen)
-            columns = {name: MemoryArray(table[name].to_numpy()) for name in table}
-            engine.write_columns(output, columns, overwrite=overwrite)
-        elif output:
-            model.write_recommendations(
-                output, n, among=candidates, allow_unseen=allow_unseen, overwrite=overwrite
-            )
+        if output:
+            chosen: dict[str, Any] = {
+                "row_ids": asked,
+                "among": candidates,
+                "allow_unseen": allow_unseen,
+            }
+            model.write_recommendations(output, n, overwrite=overwrite, **chosen)
     shape = "{:,} x {:,}".format(*model.shape_)
     facts = {"matrix": f"{shape}, {model.n_observed_:,} entries", "rank": model.rank_}
     facts |= {"passes": model.n_passes_, "validation": model.validation_ or "too few entries"}

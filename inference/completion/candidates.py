@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -96,9 +97,9 @@ class Contest:
 
         def finish() -> Completion:
             everything, units = self._prepared(None, own_units)
-            final = state.swept(everything)
+            final = self.method.swept(everything, state)
             if own_units:  # the held-out entries have moved them a little
-                final = self.method.settled(everything, replace(final, sweeps=0))
+                final = self.method.settled(everything, partial(replace, final, sweeps=0))
                 final = replace(final, sweeps=state.sweeps + final.sweeps + 1)
             return self._completion(final, everything, units)
 
@@ -107,7 +108,8 @@ class Contest:
     def _covariance(self) -> Entrant:
         def fitted(split: Split | None = None) -> Completion:
             data, units = self._prepared(split, own_units=True)
-            return self._completion(fit_covariance(data, self.method.facts), data, units)
+            fit = partial(fit_covariance, data, self.method.facts)
+            return self._completion(self.method.journal.step("covariance", fit), data, units)
 
         trial = fitted(self.training)
         return Entrant(trial, fitted if self.training else lambda: trial)

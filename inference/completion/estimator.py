@@ -14,6 +14,7 @@ from streamsvd.engine import (
     Array,
     InputError,
     Location,
+    Panel,
     Pattern,
     SelfContained,
     Solver,
@@ -23,14 +24,23 @@ from streamsvd.engine import (
 from ..lowrank import plots as matrix_plots
 from ..lowrank.lists import Lists
 from ..lowrank.observed import unobserved_ids
-from ..lowrank.questions import as_ids, as_matrix, candidates, in_pairs, locate, new_entries
+from ..lowrank.questions import (
+    as_ids,
+    as_matrix,
+    candidates,
+    fit_journal,
+    in_pairs,
+    in_panels,
+    locate,
+    new_entries,
+)
 from . import saving
 from .fitting import CompletionSettings, fit
 from .interest import interest_in, is_informative
 from .model import Model
 from .newcomers import fold_in
-from .validation import interval
-from .variational import DEFAULT_MAX_RANK
+from .predictions import Intervals, for_pairs, in_blocks, marked_pairs
+from .variational import DEFAULT_MAX_RANK, fit_need
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -128,9 +138,11 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: None = None) -> Self:
         """Fit to a weighted edge list from `read_edgelist`, or anything `as_operator` takes."""
         options = self.get_params(deep=False)
-        settings = CompletionSettings(seed=engine.draw_seed(options.pop("random_state")), **options)
+        settings = CompletionSettings(**{k: options[k] for k in options if k != "random_state"})
         with engine.job("complete"):
-            return self._adopt(fit(as_matrix(X), settings))
+            A = as_matrix(X).require_entries("MatrixCompletion")
+            engine.require_needs([fit_need(A.shape, settings.first_rank)])
+            return self._adopt(fit(A, settings, fit_journal("completion", A, options)))
 
     def predict(self, row_ids: ArrayLike, col_ids: ArrayLike, *, allow_unseen: bool = False) -> Any:
         """The estimate for each pair of ids. The two broadcast, as NumPy arrays do.
@@ -139,8 +151,8 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         Unless `allow_unseen`, that gives a warning, and asking mostly for such ids is an error.
         """
         with engine.job("predict"):
-            rows, columns, shape = self._positions(row_ids, col_ids, allow_unseen)
-            return self._model.estimates(rows, columns).reshape(shape)[()]
+            pairs = self._positions(row_ids, col_ids, allow_unseen)
+            return for_pairs(lambda *block: [self._model.estimates(*block)], 1, *pairs)[0]
 
     def predict_interval(
         self,
@@ -152,21 +164,10 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         allow_unseen: bool = False,
     ) -> tuple[Any, Any]:
         """Lower and upper ends for a new ``"rating"`` of each pair, or for its true ``"mean"``."""
-        if not (isinstance(level, float | np.floating) and 0 < level < 1):
-            raise InputError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
-        engine.require_choice("kind", kind, ("rating", "mean"))
-        if kind == "rating" and self._model.noise is None:
-            raise InputError(
-                "The one-shot method learns the noise from held-out entries, and this fit had "
-                "none. Ask for kind='mean', or raise validation_fraction."
-            )
+        intervals = Intervals(self._model, level, kind)
         with engine.job("predict"):
-            rows, columns, shape = self._positions(row_ids, col_ids, allow_unseen)
-            means, variances, noise = self._model.moments(rows, columns)
-            limits = self._model.limits(columns)
-        variances = variances + noise if kind == "rating" else variances
-        lower, upper = interval(means, variances, float(level), limits)
-        return lower.reshape(shape)[()], upper.reshape(shape)[()]
+            lower, upper = for_pairs(intervals, 2, *self._positions(row_ids, col_ids, allow_unseen))
+        return lower, upper
 
     def recommend(
         self,
@@ -199,10 +200,9 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
             with fewer than `n` columns left has fewer lines.
         """
         engine.require_count("n", n, 1)
-        model, ids = self._model, as_ids(row_ids).ravel()
         with engine.job("recommend"):
-            rows = locate(model.rows, ids, "row", "They get a typical row's list.", allow_unseen)
-            chosen = candidates(model.columns, among, allow_unseen)
+            ids, rows = self._rows(row_ids, allow_unseen)
+            chosen = candidates(self._model.columns, among, allow_unseen)
             return self._lists(by, chosen, skip_seen).frame(ids, rows, n)
 
     def write_recommendations(
@@ -210,18 +210,21 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         path: str | os.PathLike[str],
         n: int = 10,
         *,
+        row_ids: ArrayLike | None = None,
         by: Order = "interest",
         among: ArrayLike | None = None,
         allow_unseen: bool = False,
         overwrite: bool = False,
     ) -> None:
-        """Write `recommend`'s table for every row to CSV, Parquet or Zarr, block by block."""
+        """Write `recommend`'s table to CSV, Parquet or Zarr in blocks, by default for every row."""
         engine.require_count("n", n, 1)
         engine.require_output(path, overwrite)
         with engine.job("recommend"):
-            self._lists(by, candidates(self._model.columns, among, allow_unseen)).write(
-                path, n, overwrite
-            )
+            model = self._model
+            asked: tuple[Panel, Panel] = model.rows.ids, engine.Positions(len(model.rows))
+            asked = asked if row_ids is None else in_panels(*self._rows(row_ids, allow_unseen))
+            lists = self._lists(by, candidates(model.columns, among, allow_unseen))
+            lists.write(path, n, overwrite, *asked)
 
     def fold_in(self, row_ids: ArrayLike, col_ids: ArrayLike, values: ArrayLike) -> Self:
         """Add new rows, such as new users, from their entries. Nothing else in the model moves.
@@ -332,9 +335,29 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
         lookup = (seen if skip_seen else Pattern()).lookup
         return Lists(*sides, lookup, model.symmetric, among, model.estimates)
 
+    def _rows(self, row_ids: ArrayLike, allow_unseen: bool) -> tuple[Array, Array]:
+        ids, outcome = as_ids(row_ids).ravel(), "They get a typical row's list."
+        return ids, locate(self._model.rows, ids, "row", outcome, allow_unseen)
+
+    def _write_predictions(
+        self,
+        path: str,
+        wanted: tuple[Array, Array] | Panel,
+        level: float,
+        kind: Literal["rating", "mean"],
+        allow_unseen: bool,
+    ) -> None:
+        """For the command ``complete``: of pairs of ids, or of the cells that `find_gaps` marks."""
+        intervals = Intervals(self._model, level, kind)
+        if isinstance(wanted, tuple):
+            pairs = in_blocks(*self._positions(*wanted, allow_unseen))
+            intervals.write(path, pairs, in_panels(*wanted))
+        else:
+            intervals.write(path, marked_pairs(wanted), None)
+
     def _positions(
         self, row_ids: ArrayLike, col_ids: ArrayLike, allow_unseen: bool
-    ) -> tuple[Array, Array, tuple[int, ...]]:
+    ) -> tuple[Array, Array]:
         asked = {"row": (self._model.rows, row_ids), "column": (self._model.columns, col_ids)}
         outcomes = {what: f"They are taken for typical {what}s." for what in asked}
         if self.standardized_:
@@ -345,7 +368,7 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
                 for what, (side, ids) in asked.items()
             )
         )
-        return rows.ravel(), columns.ravel(), rows.shape
+        return rows, columns
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from streamsvd import engine
-from streamsvd.engine import ConvergenceWarning, Entries, InputError, Operator, Pattern, Solver
+from streamsvd.engine import (
+    ConvergenceWarning,
+    Entries,
+    InputError,
+    Journal,
+    Operator,
+    Pattern,
+    Solver,
+)
 
 from ..lowrank.observed import Observed, Split, collect
 from .candidates import Contest
@@ -15,7 +23,7 @@ from .posterior import Prior
 from .saving import Fitted
 from .survey import Survey, survey
 from .validation import MOST_HELD_OUT, Validation, validate
-from .variational import Variational
+from .variational import FIRST_RANK, Variational
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,6 @@ class CompletionSettings:
     tol: float
     max_iter: int
     solver: Solver | None
-    seed: int
 
     def __post_init__(self) -> None:
         engine.require_choice("method", self.method, ("variational", "one-shot"))
@@ -56,8 +63,12 @@ class CompletionSettings:
     def fixed_rank(self) -> int | None:
         return None if self.rank == "auto" else int(self.rank)
 
+    @property
+    def first_rank(self) -> int:
+        return self.fixed_rank or min(FIRST_RANK, self.max_rank)
 
-def fit(A: Operator, settings: CompletionSettings) -> Fitted:
+
+def fit(A: Operator, settings: CompletionSettings, journal: Journal) -> Fitted:
     with engine.job("complete") as running:
         first_pass = running.passes
         facts = survey(A)
@@ -71,7 +82,7 @@ def fit(A: Operator, settings: CompletionSettings) -> Fitted:
         share = min(settings.validation_fraction, MOST_HELD_OUT / facts.n_observed)
         report = {"n_observed": facts.n_observed, "mean": facts.mean}
         report |= {"n_iter": 0, "converged": True, "id_columns": A.report.get("id_columns", [])}
-        fitting = _Fitting(A, facts, settings, share, report)
+        fitting = _Fitting(A, facts, settings, journal, share, report)
         one_shot = settings.method == "one-shot"
         model, prior, validation = fitting.one_shot() if one_shot else fitting.variational()
         seen = Pattern.of(A, facts.n_observed)
@@ -84,19 +95,20 @@ class _Fitting:
     A: Operator
     facts: Survey
     settings: CompletionSettings
+    journal: Journal
     share: float
     report: dict[str, Any]
 
     @property
     def training(self) -> Split:
-        return Split(self.settings.seed, low=self.share)
+        return Split(self.journal.seed, low=self.share)
 
     def variational(self) -> tuple[Model, Prior, Validation | None]:
         facts, settings, held_out = self.facts, self.settings, self._held_out()
         if facts.symmetric and settings.standardize is True:
             raise InputError("A symmetric matrix has one scale. Leave standardize at 'auto'.")
         limits = settings.max_rank, settings.tol, settings.max_iter
-        method = Variational(facts, settings.fixed_rank, *limits, settings.solver, settings.seed)
+        method = Variational(facts, settings.fixed_rank, *limits, settings.solver, self.journal)
         contest = Contest(self.A, method, held_out and self.training, held_out)
         trial, finish = contest.winner(settings.standardize)
         if trial.caution:
@@ -119,7 +131,7 @@ class _Fitting:
                 "The columns seem to be in different units, which the one-shot method ignores. "
                 "Use the default method, or pass standardize=False if they do share a scale."
             )
-        options = settings.sampling_rate, settings.solver, settings.seed
+        options = settings.sampling_rate, settings.solver, self.journal.seed
         model = fit_one_shot(self.A, self.facts, Split(), settings.fixed_rank, *options)
         if held_out := self._held_out():
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -136,6 +148,6 @@ class _Fitting:
         """The held-out entries, or None if too few are expected to say anything."""
         if self.share * self.facts.n_observed < 10:
             return None
-        split = Split(self.settings.seed, high=self.share)
+        split = Split(self.journal.seed, high=self.share)
         entries = collect(Observed(self.A, split=split, symmetric=self.facts.symmetric))
         return entries if 0 < len(entries.rows) < self.facts.n_observed else None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from streamsvd import engine
 from streamsvd.engine import Operator, Pattern
 
+from ..lowrank.questions import fit_journal
 from ..ranking.fitting import RankingSettings, fit
 from ..ranking.model import Interest
 from .model import Model
@@ -25,7 +26,8 @@ def interest_in(model: Model, seen: Pattern, earlier: Interest | None) -> Intere
             ids = engine.take(model.rows.ids, rows)
             if interest is None:
                 A = Operator(matrix.source, ids, model.columns.ids)
-                interest = replace(fit(A, RankingSettings()), skips_own=model.symmetric)
+                journal = fit_journal("interest", A, {"random_state": 0})
+                interest = replace(fit(A, RankingSettings(), journal), skips_own=model.symmetric)
             else:
                 interest = interest.with_rows(ids, matrix)
     assert interest is not None

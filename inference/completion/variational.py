@@ -2,23 +2,24 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Panel, RsRSVD, Solver, TieWarning
+from streamsvd.engine import Array, Journal, Need, Panel, RsRSVD, Solver, TieWarning
 
 from ..lowrank.observed import Observed
-from ..lowrank.regressions import pack
-from ..lowrank.sides import Counts, Side
+from ..lowrank.regressions import TermLayout, pack
+from ..lowrank.sides import Counts, Side, has_room_to_grow
 from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update
 from .survey import Survey
 
 DEFAULT_MAX_RANK = 62
-_FIRST_RANK = 14
+FIRST_RANK = 14
 _OFFSET_SHRINKAGE = 5
 _EXACT = 100 * LEAST_NOISE
 # In units of the least variance that a factor has when the data supports it.
@@ -29,10 +30,13 @@ _WORTH_MORE = 0.01
 
 @dataclass(frozen=True)
 class State:
+    """`calm` counts the latest sweeps that hardly changed the noise variance."""
+
     rows: Posterior
     columns: Posterior
     sweeps: int = 0
     converged: bool = False
+    calm: int = 0
 
     @property
     def rank(self) -> int:
@@ -75,18 +79,18 @@ class Variational:
     tol: float
     max_iter: int
     solver: Solver | None
-    seed: int
+    journal: Journal
 
     def fit(self, data: Observed) -> State:
-        offsets = State(_no_factors(self.facts.rows), _no_factors(self.facts.columns)).swept(data)
-        if self.rank is not None:
-            return self.settled(data, self._with_factors(data, offsets, self.rank))
-        room = min(_FIRST_RANK, self._most)
-        state = self.settled(data, self._with_factors(data, offsets, room))
-        while room < self._most and _fills(state, room):
+        sides = _no_factors(self.facts.rows), _no_factors(self.facts.columns)
+        offsets, room = self.swept(data, State(*sides)), self.rank or min(FIRST_RANK, self._most)
+        while True:
+            state = self.settled(data, partial(self._with_factors, data, offsets, room))
+            if self.rank is not None or room >= self._most or not _fills(state, room):
+                return state
             room = min(2 * room + 2, self._most)
-            state = self.settled(data, self._with_factors(data, offsets, room))
-        return state
+            if not has_room_to_grow(fit_need(data.shape, room), state.rank):
+                return state
 
     def caution(self, state: State) -> str | None:
         """What to say if `max_rank` held the fit back."""
@@ -102,21 +106,30 @@ class Variational:
     def _most(self) -> int:
         return min(self.max_rank, self.facts.highest_rank)
 
-    def settled(self, data: Observed, state: State) -> State:
+    def settled(self, data: Observed, start: Callable[[], State]) -> State:
         """Sweep until the noise variance has twice in a row changed by less than `tol`."""
-        calm = 0
-        while state.sweeps < self.max_iter and calm < 2:
-            noise, variances = state.noise, state.axes()[0]
-            state = state.swept(data)
-            # While the misfit of strong factors passes for noise, weak ones fade, and they come
-            # back once it is gone.
-            reviving = state.sweeps > 1 and _is_reviving(variances, state)
-            steady = abs(state.noise - noise) - LEAST_NOISE < self.tol * noise
-            calm = calm + 1 if steady and not reviving else 0
-            falling = state.sweeps < 2 or reviving or (state.noise < 0.8 * noise and not calm)
-            if self.rank is None and not falling:
-                state = state.pruned(max(self._faded * state.noise, _EXACT))
-        return replace(state, converged=calm >= 2)
+
+        def is_done(state: State) -> bool:
+            return state.sweeps >= self.max_iter or state.calm >= 2
+
+        state = self.journal.repeat("settle", start, partial(self._advanced, data), is_done)
+        return replace(state, converged=state.calm >= 2, calm=0)
+
+    def swept(self, data: Observed, state: State) -> State:
+        return self.journal.step("sweep", partial(state.swept, data))
+
+    def _advanced(self, data: Observed, state: State) -> State:
+        noise, variances = state.noise, state.axes()[0]
+        state = state.swept(data)
+        # While the misfit of strong factors passes for noise, weak ones fade, and they come
+        # back once it is gone.
+        reviving = state.sweeps > 1 and _is_reviving(variances, state)
+        steady = abs(state.noise - noise) - LEAST_NOISE < self.tol * noise
+        calm = state.calm + 1 if steady and not reviving else 0
+        falling = state.sweeps < 2 or reviving or (state.noise < 0.8 * noise and not calm)
+        if self.rank is None and not falling:
+            state = state.pruned(max(self._faded * state.noise, _EXACT))
+        return replace(state, calm=calm)
 
     @property
     def _faded(self) -> float:
@@ -133,7 +146,7 @@ class Variational:
         solver = self.solver or RsRSVD(power=1, n_sketches=1, width=rank + 2 + -(rank + 2) % 16)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TieWarning)
-            found = engine.svd(residuals, rank, tol=0.01, solver=solver, rng=self.seed)
+            found = engine.svd(residuals, rank, tol=0.01, solver=solver, rng=self.journal.seed)
         directions = engine.scale_rows(found.right, weights[1])
         variance = math.sqrt(offsets.noise / (2 * rank))
         sizes = math.sqrt(variance * self.facts.columns.nonempty) / engine.column_norms(directions)
@@ -146,6 +159,18 @@ class Variational:
             "start", lambda y, b: np.hstack([y * sizes, b]), directions, sides[1].means
         )
         return State(start(sides[0], sides[0].means), start(sides[1], means))
+
+
+def model_bytes(shape: tuple[int, int], rank: int) -> int:
+    """Of the factors, means, covariances, noise ratios and counts of both sides."""
+    size = min(rank, *shape) + 1
+    return sum(shape) * (16 * size + 4 * TermLayout(size, np.float32).packed + 24)
+
+
+def fit_need(shape: tuple[int, int], rank: int) -> Need:
+    """A sweep holds the state that it reads and the one that it writes, beside an earlier fit."""
+    memory = engine.current_plan().threads * TermLayout(rank + 1, np.float32).solving_bytes
+    return Need(f"completion of rank {rank}", memory, 3 * model_bytes(shape, rank))
 
 
 def as_model(state: State, data: Observed, facts: Survey) -> Model:

@@ -1,23 +1,22 @@
 """The best columns for each of some rows, a block of scores at a time."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, MemoryArray, Output, Pattern
+from streamsvd.engine import Array, MemoryArray, Need, Panel, Pattern
 
 from .sides import Side
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_BYTES_A_LINE = 120
+_BYTES_A_LINE, _BYTES_A_SAVED_LINE = 120, 32
 _COLUMNS, _ROWS = 4096, 64
 _MOST_ROWS = 4096
 _BYTES_A_SEEN_ENTRY = 48
@@ -61,26 +60,19 @@ class Lists:
         return pd.DataFrame(table)
 
     def write(
-        self, path: str | os.PathLike[str], n: int, overwrite: bool, without: Array | None = None
+        self, path: str | os.PathLike[str], n: int, overwrite: bool, ids: Panel, rows: Panel
     ) -> None:
-        """Write the lists of all rows `without` some, through panels that spill if they must."""
-        step, parts = max(engine.current_plan().task_bytes // (_BYTES_A_LINE * n), 1), []
-        for start in range(0, len(self.rows), step):
-            rows = np.arange(start, min(start + step, len(self.rows)))
-            rows = rows if without is None else np.setdiff1d(rows, without)
-            lines = self._lines(rows, n)
-            lines["row"] = rows[lines["row"]]
-            parts.append(
-                {
-                    name: engine.materialise("keep", engine.lazy(np.asarray, MemoryArray(column)))
-                    for name, column in lines.items()
-                }
-            )
-        table = {name: engine.stack(*(part[name] for part in parts)) for name in parts[0]}
-        for name, side in (("row", self.rows), ("column", self.columns)):
-            table[name] = engine.lazy(
-                partial(engine.take_rows, side.ids), table[name], out=Output(None, side.ids.dtype)
-            )
+        """Write what `frame` gives, through panels that spill if they must."""
+        engine.require_needs([lists_need(path, rows.shape[0], n := min(n, len(self.columns)))])
+        step = engine.current_plan().items_a_task(_BYTES_A_LINE * n)
+
+        def lines_from(start: int) -> dict[str, Array]:
+            lines = self._lines(rows.read(start, min(start + step, rows.shape[0])), n)
+            return lines | {"row": lines["row"] + start}
+
+        table = kept_in_panels(map(lines_from, range(0, max(rows.shape[0], 1), step)))
+        table["row"] = engine.take(ids, table["row"])
+        table["column"] = engine.take(self.columns.ids, table["column"])
         engine.write_columns(path, table, overwrite=overwrite)
 
     def best(self, rows: Array, n: int) -> tuple[Array, Array]:
@@ -141,6 +133,21 @@ class Lists:
         order = np.lexsort((best, -scores))
         for found in best, scores:
             found[...] = np.take_along_axis(found, order, axis=1)
+
+
+def lists_need(path: str | os.PathLike[str], n_rows: int, n: int) -> Need:
+    size = _BYTES_A_SAVED_LINE * n_rows * n
+    return Need("table of lists", _BYTES_A_LINE * n, size, size, path)
+
+
+def kept_in_panels(blocks: Iterable[dict[str, Array]]) -> dict[str, Panel]:
+    """Blocks of a table's columns, of which only one need be in memory."""
+
+    def kept(column: Array) -> Panel:
+        return engine.materialise("keep", engine.lazy(np.asarray, MemoryArray(column)))
+
+    parts = [{name: kept(column) for name, column in block.items()} for block in blocks]
+    return {name: engine.stack(*(part[name] for part in parts)) for name in parts[0]}
 
 
 def _blocks(sizes: Array) -> list[tuple[int, int]]:

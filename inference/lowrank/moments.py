@@ -62,12 +62,17 @@ def residual_moments(A: Operator, L: Panel, R: Panel, B: Panel) -> Panel:
         return A.fold(fold).panels[0]
 
 
+def variances_need(rank: int, size: int) -> engine.Need:
+    """Of `squared_fit_weights`, in which each task holds a few sums of fourth moments."""
+    sums = 2 * rank * (rank + 1) * size * (size + 1)
+    copies = 4 * (engine.current_plan().workers + 1)
+    return engine.Need(f"table of variances in {size} dimensions", copies * sums)
+
+
 def squared_fit_weights(R: Panel, B: Panel) -> Array:
     """`W` such that ``outer_rows(L) @ W`` is, packed, the sum of ``(L_i' R_l)^2 b_l b_l'``."""
     rows, columns = np.tril_indices(R.shape[1])
-    plan = engine.current_plan()
-    size = 4 * len(rows) * B.shape[1] * (B.shape[1] + 1)
-    plan.require(4 * size * (plan.workers + 1), f"Finding variances in {B.shape[1]} dimensions")
+    engine.require_needs([variances_need(R.shape[1], B.shape[1])])
     on_block = partial(_fourth_moments, B is R)
     total: Array = engine.sweep("moments", on_block, [R] if B is R else [R, B]).total
     total[rows != columns] *= 2

@@ -1,6 +1,6 @@
 """The ids that users ask a model about, and those with which they add to it."""
 
-from collections.abc import Hashable, Set
+from collections.abc import Hashable, Mapping, Set
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -10,13 +10,14 @@ import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError, Operator, Panel, Table
+from streamsvd.engine import Array, InputError, Journal, Operator, Panel, Table
 
 from .names import people_and_things
 from .sides import Side
 
 _SHOWN = 3
 _MOST_COMPARED = 1 << 16
+_BYTES_TO_FIND = 64
 
 
 def as_matrix(X: Any) -> Operator:
@@ -32,6 +33,19 @@ def as_matrix(X: Any) -> Operator:
         # A table's names are text, but a pivoted frame's are ids, and stay integers.
         return A.with_ids(col_ids=np.asarray(names, np.int64))
     return A
+
+
+def fit_journal(kind: str, A: Operator, parameters: Mapping[str, Any]) -> Journal:
+    """The checkpoint of a fit to `A` by an estimator with these `parameters`."""
+    settings = {name: repr(value) for name, value in parameters.items() if name != "random_state"}
+
+    def identity() -> dict[str, object]:
+        # Equal ids on both sides make a square matrix a graph.
+        square = A.shape[0] == A.shape[1]
+        square = square and not engine.first_difference(A.row_labels, A.col_labels)
+        return {"the data": [*engine.entries_digest(A), square], **settings}
+
+    return Journal.of(kind, identity, parameters.get("random_state"))
 
 
 def as_ids(given: ArrayLike | Set[Hashable]) -> Array:
@@ -51,6 +65,10 @@ def in_pairs(*arrays: Array) -> tuple[Array, ...]:
         ) from None
 
 
+def in_panels(first: Array, second: Array) -> tuple[Panel, Panel]:
+    return engine.as_panel(first), engine.as_panel(second)
+
+
 def locate(side: Side, ids: Array, what: str, outcome: str, allow_unseen: bool = False) -> Array:
     """The position of each of `ids`, or -1.
 
@@ -58,12 +76,16 @@ def locate(side: Side, ids: Array, what: str, outcome: str, allow_unseen: bool =
     and a question that is mostly of unknown ids is an error.
     """
     asked = ids.ravel()
-    positions = engine.find_ids(side.ids, asked)
+    plan = engine.current_plan()
+    positions, is_blank = np.empty(len(asked), np.int64), np.zeros(len(asked), bool)
+    for start in range(0, len(asked), step := plan.items_a_task(_BYTES_TO_FIND, _MOST_COMPARED)):
+        part = slice(start, start + step)
+        positions[part] = engine.find_ids(side.ids, asked[part])
+        if not allow_unseen:
+            is_blank[part] = side.take("counts", positions[part]) == 0
     if not allow_unseen:
         _refuse_strangers(side.ids, asked, positions, what, "or pass allow_unseen=True")
-        known = np.unique(positions)
-        blank = asked[np.isin(positions, known[side.take("counts", known) == 0])]
-        if len(blank):
+        if len(blank := asked[is_blank]):
             engine.warn(
                 f"The model has nothing to go on for {len(blank):,} of the {len(asked):,} {what} "
                 f"id(s), such as {_listed(blank)}. {outcome}"

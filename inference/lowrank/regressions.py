@@ -83,9 +83,14 @@ class TermLayout:
         step = max(_SLICE_NUMBERS // self.packed, 1)
         return [slice(at, at + step) for at in range(0, n_rows, step)]
 
+    @property
+    def solving_bytes(self) -> int:
+        """The least that a task needs."""
+        return 64 * self.packed
+
     def require_room(self, purpose: str) -> None:
         """Refuse solves that cannot fit."""
-        engine.current_plan().require_for_each_task(64 * self.packed, purpose)
+        engine.current_plan().require_for_each_task(self.solving_bytes, purpose)
 
 
 def solve(

@@ -10,7 +10,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, InputError, MemoryArray, Moments, Operator, Output, Panel, Swept
 
-_BYTES_A_FEATURE = 96
+BYTES_A_FEATURE = 96
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def describe(A: Operator, absent_is_missing: bool) -> Features:
     """One pass, or two for sparse data with gaps."""
     n_rows, n_features = A.require_entries("PCA").shape
     engine.current_plan().require_locally(
-        _BYTES_A_FEATURE * n_features, f"PCA of {n_features:,} features"
+        BYTES_A_FEATURE * n_features, f"PCA of {n_features:,} features"
     )
     panel, row_counts = A.T.row_moments(absent_is_zero=not absent_is_missing)
     moments = Moments(*engine.load(panel).T.copy())

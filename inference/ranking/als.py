@@ -19,7 +19,19 @@ from typing import NamedTuple
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Block, Entries, Fold, Output, Panel, RsRSVD, TieWarning, simd
+from streamsvd.engine import (
+    Array,
+    Block,
+    Entries,
+    Fold,
+    Journal,
+    Need,
+    Output,
+    Panel,
+    RsRSVD,
+    TieWarning,
+    simd,
+)
 
 from .picks import Picks, Strength
 
@@ -108,13 +120,17 @@ class Objective:
     def T(self) -> "Objective":
         return Objective(self.picks.T, self.strength, self.of_columns, self.of_rows)
 
-    def swept(self, factors: Factors, sweeps: int) -> Factors:
+    def swept(
+        self, start: Callable[[], Factors], sweeps: int, journal: Journal, label: str
+    ) -> Factors:
         """After that many sweeps of six passes, which end with the rows."""
-        X, Y = factors
-        for _ in range(sweeps):
+
+        def sweep(state: tuple[Factors, int]) -> tuple[Factors, int]:
+            (X, Y), left = state
             Y, X = self.T.improved(Factors(Y, X))
-            X, Y = self.improved(Factors(X, Y))
-        return Factors(X, Y)
+            return self.improved(Factors(X, Y)), left - 1
+
+        return journal.repeat(label, lambda: (start(), sweeps), sweep, lambda at: not at[1])[0]
 
     def improved(self, factors: Factors) -> Factors:
         """With better rows, and both sides turned to the columns' axes, the strongest first."""
@@ -179,6 +195,12 @@ def axes_of(Y: Panel, counts: Panel, weighting: Weighting) -> Axes:
 
     (squares, weighted), n_entries = engine.reduce_rows("axes", totals, Y, counts)
     return Axes(squares.astype(np.float32), (weighted / n_entries).astype(np.float32))
+
+
+def ranking_need(shape: tuple[int, int], rank: int) -> Need:
+    """A step reads three arrays of factors and writes three, beside the start and the best fit."""
+    size = 8 * 4 * padded(rank := min(rank, *shape)) * sum(shape)
+    return Need(f"ranking of rank {rank}", 40 * rank**2, size)
 
 
 def padded(rank: int) -> int:

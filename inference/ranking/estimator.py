@@ -14,7 +14,15 @@ from streamsvd import engine
 from streamsvd.engine import Array, Ids, Location, Panel, Pattern, SelfContained, plain_parameters
 
 from ..lowrank.observed import unobserved_ids
-from ..lowrank.questions import as_ids, as_matrix, candidates, locate, new_entries
+from ..lowrank.questions import (
+    as_ids,
+    as_matrix,
+    candidates,
+    fit_journal,
+    in_panels,
+    locate,
+    new_entries,
+)
 from . import saving
 from .fitting import Auto, RankingSettings, fit
 from .history import History
@@ -91,11 +99,11 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: object, y: None = None) -> Self:
         """Fit to an edge list from `read_edgelist`, or anything `as_operator` takes."""
         options = self.get_params(deep=False)
-        settings = RankingSettings(seed=engine.draw_seed(options.pop("random_state")), **options)
+        settings = RankingSettings(**{k: options[k] for k in options if k != "random_state"})
         with engine.job("recommend") as running:
             first_pass = running.passes
             A = as_sparse(as_matrix(X))
-            model = fit(A, settings)
+            model = fit(A, settings, fit_journal("ranking", A, options))
             report = {"n_observed": A.nnz, "n_passes": running.passes - first_pass}
             n_liked = engine.reduce_rows("count", np.sum, model.columns.panels["counts"])
             self._adopt(model, History.of(A, int(n_liked)), report)
@@ -128,9 +136,9 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
             with fewer than `n` columns left has fewer lines.
         """
         engine.require_count("n", n, 1)
-        model, ids = self._model, as_ids(row_ids).ravel()
+        model = self._model
         with engine.job("recommend"):
-            rows = locate(model.rows, ids, "row", "They get the popular columns.", allow_unseen)
+            ids, rows = self._rows(row_ids, allow_unseen)
             chosen = candidates(model.columns, among, allow_unseen)
             seen = self._history.seen if skip_seen else Pattern()
             return model.lists(seen, chosen).frame(ids, rows, n)
@@ -140,17 +148,20 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         path: str | os.PathLike[str],
         n: int = 10,
         *,
+        row_ids: ArrayLike | None = None,
         among: ArrayLike | None = None,
         allow_unseen: bool = False,
         overwrite: bool = False,
     ) -> None:
-        """Write `recommend`'s table for every row to CSV, Parquet or Zarr, block by block."""
+        """Write `recommend`'s table to CSV, Parquet or Zarr in blocks, by default for every row."""
         engine.require_count("n", n, 1)
         engine.require_output(path, overwrite)
         model = self._model
         with engine.job("recommend"):
+            asked = self._current(model.rows.ids), self._current(engine.Positions(len(model.rows)))
+            asked = asked if row_ids is None else in_panels(*self._rows(row_ids, allow_unseen))
             lists = model.lists(self._history.seen, candidates(model.columns, among, allow_unseen))
-            lists.write(path, n, overwrite, without=model.superseded)
+            lists.write(path, n, overwrite, *asked)
 
     def similar(
         self,
@@ -256,6 +267,10 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
     def _model(self) -> Interest:
         check_is_fitted(self)
         return self._interest
+
+    def _rows(self, row_ids: ArrayLike, allow_unseen: bool) -> tuple[Array, Array]:
+        ids, outcome = as_ids(row_ids).ravel(), "They get the popular columns."
+        return ids, locate(self._model.rows, ids, "row", outcome, allow_unseen)
 
     def _current(self, panel: Panel) -> Panel:
         """Without the rows that `fold_in` has given again."""

@@ -1,15 +1,17 @@
 """A whole fit: a split, a search without the held-out entries, and sweeps over everything."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Operator, Panel, Positions
+from streamsvd.engine import Array, Journal, Operator, Panel, Positions
 
 from ..lowrank.observed import Observed, Split
-from .als import Factors, Objective, Penalties, axes_of, first_factors
+from .als import Factors, Objective, Penalties, axes_of, first_factors, ranking_need
 from .holdout import Holdout, Marks, Recall
 from .model import Interest, column_side, liked, row_side
 from .picks import Picks, strength_of
@@ -42,7 +44,6 @@ class RankingSettings:
     penalty: float | Auto = "auto"
     confidence: float | Auto = "auto"
     validation_fraction: float = 0.1
-    seed: int = 0
 
     def __post_init__(self) -> None:
         if self.rank != "auto":
@@ -55,30 +56,37 @@ class RankingSettings:
         engine.require_between("validation_fraction", self.validation_fraction, 0, 0.5)
 
     @property
+    def first_rank(self) -> int:
+        return min(_FIRST_RANK, self.max_rank) if self.rank == "auto" else self.rank
+
+    @property
     def free(self) -> list[str]:
         return [name for name in _FIRST if getattr(self, name) == "auto"]
 
 
-def fit(A: Operator, settings: RankingSettings) -> Interest:
+def fit(A: Operator, settings: RankingSettings, journal: Journal) -> Interest:
     """Fit a matrix of tiles."""
+    engine.require_needs([ranking_need(A.shape, settings.first_rank)])
     given = {name: float(getattr(settings, name)) for name in _FIRST if name not in settings.free}
     penalties = Penalties(**_FIRST | given, strength=strength_of(A))
     picks, most = Picks.of(A), min(*A.shape, settings.max_rank)
-    rank = min(_FIRST_RANK, most) if settings.rank == "auto" else min(settings.rank, *A.shape)
+    rank = min(settings.first_rank, *A.shape)
     square = A.shape[0] == A.shape[1] and not engine.first_difference(A.row_labels, A.col_labels)
     symmetric = square and A.is_symmetric()
     skips_own = symmetric or A.row_labels is A.col_labels
 
     validation, personal = None, True
-    if trials := _trials(picks, settings, symmetric, skips_own):
+    if trials := _trials(picks, settings, journal, symmetric, skips_own):
         best = _best_trial(trials, rank, most, penalties, settings)
         validation, personal = _against_popularity(trials, best.marks)
-        rank, penalties, factors, sweeps = best.rank, best.penalties, best.factors, _LAST_SWEEPS
+        rank, penalties, sweeps = best.rank, best.penalties, _LAST_SWEEPS
+        start: Callable[[], Factors] = [best.factors].pop  # which lets go of them
         del trials, best
     else:
-        factors, sweeps = first_factors(picks, rank, settings.seed), TRIAL_SWEEPS + _LAST_SWEEPS
+        start = partial(first_factors, picks, rank, journal.seed)
+        sweeps = TRIAL_SWEEPS + _LAST_SWEEPS
     objective = Objective.of(picks, penalties)
-    X, Y = objective.swept(factors, sweeps)
+    X, Y = objective.swept(start, sweeps, journal, "last")
 
     return Interest(
         rank=rank,
@@ -95,10 +103,10 @@ def fit(A: Operator, settings: RankingSettings) -> Interest:
 
 
 def _trials(
-    picks: Picks, settings: RankingSettings, symmetric: bool, skips_own: bool
+    picks: Picks, settings: RankingSettings, journal: Journal, symmetric: bool, skips_own: bool
 ) -> Trials | None:
     """None if too few rows have held-out entries to say anything."""
-    A, share, seed = picks.matrix, settings.validation_fraction, settings.seed
+    A, share, seed = picks.matrix, settings.validation_fraction, journal.seed
     if not share:
         return None
     training = Observed(A, split=Split(seed, low=share), symmetric=symmetric)
@@ -117,7 +125,7 @@ def _trials(
     copied = picks.n_entries <= 2 * _SAMPLED_ENTRIES or engine.current_plan().holds_panel(
         _BYTES_TO_COPY * picks.n_entries
     )
-    return Trials(Picks.of(engine.tiled(training) if copied else training), holdout, seed)
+    return Trials(Picks.of(engine.tiled(training) if copied else training), holdout, journal)
 
 
 def _best_trial(
@@ -144,11 +152,11 @@ def _best_trial(
 
 def _on_a_sample(trials: Trials) -> Trials:
     """The same search on a copy of some of the rows, among which are those that are scored."""
-    picks, holdout = trials.picks, trials.holdout
-    drawn = _some_rows(picks.row_counts, _SAMPLED_ENTRIES / picks.n_entries, trials.seed)
+    picks, holdout, journal = trials.picks, trials.holdout, trials.journal
+    drawn = _some_rows(picks.row_counts, _SAMPLED_ENTRIES / picks.n_entries, journal.seed)
     rows = np.union1d(drawn, holdout.rows)
     sample = Picks.of(engine.tiled(picks.matrix.select(rows)))
-    return Trials(sample, replace(holdout, rows=np.searchsorted(rows, holdout.rows)), trials.seed)
+    return Trials(sample, replace(holdout, rows=np.searchsorted(rows, holdout.rows)), journal)
 
 
 def _some_rows(counts: Panel, rate: float, seed: int) -> Array:

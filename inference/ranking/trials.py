@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from streamsvd import engine
+from streamsvd.engine import Journal
 
-from .als import Factors, Objective, Penalties, first_factors
+from ..lowrank.sides import has_room_to_grow
+from .als import Factors, Objective, Penalties, first_factors, ranking_need
 from .holdout import Holdout, Marks
 from .picks import Picks, Strength
 
@@ -37,14 +39,18 @@ class Trials:
 
     picks: Picks
     holdout: Holdout
-    seed: int
+    journal: Journal
     _starts: dict[int, Factors] = field(default_factory=dict)
 
     def trial(self, rank: int, penalties: Penalties) -> Attempt:
-        if rank not in self._starts:
-            self._starts.clear()
-            self._starts[rank] = first_factors(self.picks, rank, self.seed)
-        factors = Objective.of(self.picks, penalties).swept(self._starts[rank], TRIAL_SWEEPS)
+        def start() -> Factors:
+            if rank not in self._starts:
+                self._starts.clear()
+                self._starts[rank] = first_factors(self.picks, rank, self.journal.seed)
+            return self._starts[rank]
+
+        objective, label = Objective.of(self.picks, penalties), f"{rank} {_key(penalties)}"
+        factors = objective.swept(start, TRIAL_SWEEPS, self.journal, label)
         return Attempt(rank, penalties, factors, self._marks(factors))
 
     def climbed(self, best: Attempt, free: list[str], revisits: bool = True) -> Attempt:
@@ -90,7 +96,10 @@ class Trials:
         while best.rank < most:
             if not best.marks.beats(self._leading(best, best.rank // 2), share=share):
                 break
-            larger = self.trial(min(2 * best.rank, most), best.penalties)
+            rank = min(2 * best.rank, most)
+            if not has_room_to_grow(ranking_need(self.picks.matrix.shape, rank), best.rank):
+                break
+            larger = self.trial(rank, best.penalties)
             if not larger.marks.beats(best.marks):
                 break
             best = larger
@@ -123,5 +132,6 @@ def _neighbours(penalties: Penalties, free: list[str]) -> Iterator[tuple[Penalti
     yield penalties._replace(strength=Strength()), free
 
 
-def _key(penalties: Penalties) -> tuple[float, float, Strength]:
-    return round(penalties.penalty, 6), round(penalties.confidence, 6), penalties.strength
+def _key(penalties: Penalties) -> tuple[float, float, bool]:
+    is_binary = penalties.strength.mean is None
+    return round(penalties.penalty, 6), round(penalties.confidence, 6), is_binary

@@ -1,5 +1,6 @@
 """The commands ``ingest``, ``info`` and ``svd``."""
 
+import math
 from typing import Any
 
 import click
@@ -19,9 +20,12 @@ from streamsvd.cli.common import (
 from streamsvd.cli.reading import reading_options, table_options
 from streamsvd.errors import InputError
 from streamsvd.opening import open as open_path
+from streamsvd.operators.base import Operator
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.needs import Need
 from streamsvd.runtime.settings import format_size
 from streamsvd.solvers import api
+from streamsvd.solvers.costs import solve_need, vectors_need
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.results import SVDResult, read_result
 from streamsvd.storage.group import Store, is_store, require_writable
@@ -47,7 +51,11 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
         reading["append"] = True
     if reading.get("table"):
         check_outputs([store], overwrite := reading.pop("overwrite"), inputs, require_writable)
-        load_input(inputs, **reading).to_zarr(store, overwrite=overwrite)
+
+        def needs(A: Operator) -> list[Need]:
+            return [Need("store", written=A.dtype.itemsize * math.prod(A.shape), output=store)]
+
+        load_input(inputs, needs=needs, **reading).to_zarr(store, overwrite=overwrite)
         say(aligned(_describe(open_path(store))))
     else:
         say(aligned(_describe(load_input(inputs, store=store, **reading))))
@@ -107,7 +115,11 @@ def svd(
     """
     check_outputs([output], overwrite, inputs, _require_result_output)
     earlier = None if start is None else read_result(start)
-    A = load_input(inputs, **reading)
+
+    def needs(A: Operator) -> list[Need]:
+        return [solve_need(A, k, solver), vectors_need(A, k, output)]
+
+    A = load_input(inputs, needs=needs, **reading)
     result = api.svd(A, k, tol=tol, solver=solver, max_passes=max_passes, rng=seed, start=earlier)
     if output is not None:
         as_zarr = Location.of(output).url.lower().endswith(".zarr")

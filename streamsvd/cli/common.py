@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from streamsvd.cli.inputs import CommandInput, Planner
+from streamsvd.cli.inputs import CommandInput, Needs, Planner, least_matrix, limit_fact
 from streamsvd.cli.reading import Command as Command
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
@@ -19,6 +19,7 @@ from streamsvd.readers.text.files import find_files
 from streamsvd.runtime import cluster
 from streamsvd.runtime.credentials import concealed
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.needs import Need, require_needs
 from streamsvd.runtime.settings import config, configured_memory_limit, setting
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
@@ -139,20 +140,32 @@ class Rank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 def load_input(
     sources: str | tuple[str, ...],
     table: bool = False,
+    needs: Needs | None = None,
     planner: Planner | None = None,
     **reading: Any,
 ) -> Operator:
     """Open INPUT: a store, an array, a Matrix Market file, or edge lists read with `reading`.
 
-    With `table`, it is rows of numbers.
-    Under ``--dry-run`` this prints the plan, and the command ends. A command that does more than
-    one solve gives its own `planner`.
+    With `table`, it is rows of numbers. `needs` gives the command's stages for a matrix, which
+    are refused here if they cannot run. Under ``--dry-run`` this prints the plan, and the command
+    ends. A command whose plan needs a look at the data gives a `planner` instead.
     """
     context = click.get_current_context()
     found = CommandInput([sources] if isinstance(sources, str) else list(sources), reading, table)
     k = next((context.params[name] for name in _RANK_NAMES if name in context.params), None)
-    end_if_dry_run(lambda: found.plan(k, context.meta.get("solver"), planner))
-    return found.load()
+    if needs is not None and found.is_ingested:
+        require_needs(needs(least_matrix(k)))
+    end_if_dry_run(lambda: found.plan(k, context.meta.get("solver"), needs, planner))
+    A = found.load()
+    if needs is not None:
+        require_needs(needs(A))
+    return A
+
+
+def require_plan(facts: Mapping[str, str], needs: Iterable[Need]) -> None:
+    """`load_input`'s plan, for a command that opens its own input, which `facts` describe."""
+    stages = require_needs(needs)
+    end_if_dry_run(lambda: {**facts, **limit_fact(), **stages})
 
 
 def end_if_dry_run(plan: Callable[[], Mapping[str, str]]) -> None:

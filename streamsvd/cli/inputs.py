@@ -1,12 +1,15 @@
 """A command's INPUT: which reader it needs, and what the work will cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from streamsvd.cli.reading import TABLE_ONLY, TABLE_OPTIONS
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
+from streamsvd.operators.source import Source, Traits
 from streamsvd.readers.edges.edgelist import edge_recipe, first_rows, read_edgelist
 from streamsvd.readers.edges.mtx import mtx_recipe, read_mtx
 from streamsvd.readers.edges.options import EdgeOptions
@@ -16,6 +19,7 @@ from streamsvd.readers.opening import as_operator
 from streamsvd.readers.tables.reading import read_table
 from streamsvd.readers.text.files import find_files
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.needs import Need, require_needs
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.scratch import require_space, scratch_place
 from streamsvd.runtime.settings import format_size
@@ -27,6 +31,9 @@ from streamsvd.solvers.rank import CANDIDATES
 Planner = Callable[[Operator], dict[str, str]]
 
 _STORE_OPTIONS = ("store", "overwrite")
+
+#: A command's stages after it has opened a matrix.
+Needs = Callable[[Operator], Iterable[Need]]
 
 
 class CommandInput:
@@ -58,6 +65,11 @@ class CommandInput:
                 option = "--" + unused[0].replace("_", "-")
                 raise InputError(f"{only} is a matrix already, so {option} does not apply to it.")
 
+    @property
+    def is_ingested(self) -> bool:
+        """Whether opening it takes a sort, before which its shape may be unknown."""
+        return not (self.in_place or self.table)
+
     def load(self) -> Operator:
         if self.table:
             return as_operator(read_table(self.source, **self.reading))
@@ -78,30 +90,54 @@ class CommandInput:
         return EdgeOptions(**{name: self.reading[name] for name in self.reading if name in known})
 
     def plan(
-        self, k: int | str | None, solver: Solver | None, planner: Planner | None = None
+        self,
+        k: int | str | None,
+        solver: Solver | None,
+        needs: Needs | None = None,
+        planner: Planner | None = None,
     ) -> dict[str, str]:
-        """What reading this and solving for `k` values would take. Refuses what cannot fit."""
-        if self.in_place or self.table:
+        """What reading this would take, and `needs` or else a solve. Refuses what cannot fit."""
+        if not self.is_ingested:
             A = self.load()
             if planner is not None:
                 return A.facts() | planner(A)
+            stages = None if needs is None else require_needs(needs(A))
+            if stages is not None and "solve" not in stages:
+                return A.facts() | limit_fact() | stages
             count = min(k if isinstance(k, int) else CANDIDATES, *A.shape)
             planned = estimate(A, count, solver or BlockKrylov())
             planned.require()
-            return A.facts() | planned.facts()
+            return A.facts() | planned.facts() | (stages or {})
         options = self._edge_options()
         files = find_files(self.source, encoding=options.encoding)
         is_mtx = self.format == "mtx"
         recipe = mtx_recipe(files[0], options.dtype) if is_mtx else edge_recipe(files, options)
         require_space(recipe.scratch_bytes, "This ingest")
+        if self.reading.get("store") is not None:
+            require_space(recipe.store_bytes, "The store", Location.of(self.reading["store"]))
         input_bytes = sum(file.size or 0 for file in files)
         facts = {
             "input": f"{format_size(input_bytes)}, about {recipe.records:,} records",
             "passes": "1 over the input",
-            "memory limit": format_size(current_plan().memory_limit),
+            **limit_fact(),
             "scratch": f"about {format_size(recipe.scratch_bytes)} in {scratch_place()}",
             "store": f"about {format_size(recipe.store_bytes)}",
         }
+        if needs is not None and all(recipe.shape):
+            return facts | require_needs(needs(_blank_matrix(recipe.shape, recipe.dtype)))
         if k is not None:
             facts["solve"] = "depends on the number of nodes: ingest first, then plan on the store"
         return facts
+
+
+def least_matrix(k: object) -> Operator:
+    """The smallest matrix that has rank `k`. What does not fit for it fits for none."""
+    return _blank_matrix((k, k) if isinstance(k, int) else (1, 1), np.dtype(np.float32))
+
+
+def limit_fact() -> dict[str, str]:
+    return {"memory limit": format_size(current_plan().memory_limit)}
+
+
+def _blank_matrix(shape: tuple[int, int], dtype: np.dtype[Any]) -> Operator:
+    return Operator(Source(shape, dtype, Traits()))

@@ -65,10 +65,10 @@ def checkpoint(kind: str, identity: dict[str, Any]) -> Iterator[Checkpoint | Non
     The checkpoint is deleted when the block succeeds or finds its input bad, and kept otherwise.
     """
     folder = setting("checkpoint")
-    if folder is None:
-        yield None
-        return
     with job(kind) as running:
+        if folder is None or running.in_step:
+            yield None
+            return
         running.checkpoints[kind] += 1
         location = Location.of(folder).for_writing() / f"{kind}-{running.checkpoints[kind]}"
         with exclusive(location):

@@ -237,14 +237,19 @@ class Location:
 
     def free_bytes(self) -> float:
         """Room left on the disk that holds this path. An object store has no end."""
-        if not self.is_local:
-            return float("inf")
+        return shutil.disk_usage(self._nearest_folder()).free if self.is_local else float("inf")
+
+    def disk(self) -> int | str:
+        """What the places on one disk have in common."""
+        return os.stat(self._nearest_folder()).st_dev if self.is_local else str(self)
+
+    def _nearest_folder(self) -> str:
         folder = self.url
         while not os.path.exists(folder):
             if folder == os.path.dirname(folder):
                 raise InputError(f"Cannot write to {self}: there is no drive {folder}.")
             folder = os.path.dirname(folder)
-        return shutil.disk_usage(folder).free
+        return folder
 
 
 def _rejoined(public: list[str], secret: Secret | None) -> Location:

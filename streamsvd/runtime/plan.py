@@ -90,6 +90,11 @@ class Plan:
         """The size in memory of the parts in which an ingest saves what it has parsed."""
         return min(self.sort_bytes // 16, 1 << 23)
 
+    @property
+    def panel_room(self) -> int:
+        """About how many bytes of a job's panels stay in memory."""
+        return 0 if self.on_cluster else int(self.buffer_bytes / 1.5)
+
     def share(self, total: float, least: float, most: float = math.inf, rounds: int = 1) -> int:
         """A task's part of `total` if each worker takes `rounds` tasks, from `least` to `most`."""
         return int(min(max(total // (rounds * self.workers) + 1, least), most))
@@ -103,13 +108,17 @@ class Plan:
         pinned = pool.pinned + size
         return not self.on_cluster and pinned + max(size, pinned // 2) <= self.buffer_bytes
 
-    def has_room(self, size: float) -> bool:
-        """Whether `require_locally` would allow `size` bytes."""
+    def allows(self, size: float) -> bool:
+        """Whether `require` would."""
+        return size <= max(self.workspace, _LEAST_FOR_A_THREAD)
+
+    def allows_locally(self, size: float) -> bool:
+        """Whether `require_locally` would."""
         return size + pool.pinned <= max(self.result_bytes, _LEAST_FOR_A_THREAD)
 
     def require(self, size: float, purpose: str) -> None:
         """Refuse work that needs `size` bytes at once, if they are not there."""
-        if size > max(self.workspace, _LEAST_FOR_A_THREAD):
+        if not self.allows(size):
             _refuse(purpose, self.memory_limit - self.workspace + size, self.memory_limit)
 
     def require_for_each_task(self, size: float, purpose: str) -> None:

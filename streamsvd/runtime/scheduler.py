@@ -51,6 +51,10 @@ class Job:
     #: Working copies of operators, which last as long as the job.
     copies: dict[object, Any] = field(default_factory=dict)
     interrupts: list[BaseException] = field(default_factory=list)
+    #: What is left when the job ends, with its error if it fails.
+    exits: ExitStack = field(default_factory=ExitStack)
+    #: Whether a journal's step is under way, within which nothing has a checkpoint of its own.
+    in_step: bool = False
     finished: bool = False
 
     def finish(self) -> None:
@@ -108,7 +112,8 @@ def job(name: str) -> Iterator[Job]:
         if client is not None:
             cluster.require_shared_scratch(client, scratch_place())
             stack.enter_context(cluster.job_span(name))
-        yield started
+        with started.exits:
+            yield started
 
 
 def current_plan() -> Plan:

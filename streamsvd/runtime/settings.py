@@ -1,6 +1,7 @@
 """Settings, kept in `dask.config` under ``streamsvd``."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +14,7 @@ from streamsvd.runtime.credentials import HANDLE_PREFIX, URL_SECRET, are_public,
 
 _UNCHANGED: Any = object()
 _INHERITED = ("memory_limit", "scratch", "threads")
+_MAYBE_SECRET = ("storage_options", "scratch", "checkpoint")
 
 
 def config(
@@ -55,15 +57,27 @@ def config(
         _as_bytes(given["memory_limit"])
     if given.get("threads") is not None and not (isinstance(threads, int) and threads > 0):
         raise InputError(f"threads must be a positive integer, not {threads!r}.")
-    for name in ("scratch", "checkpoint"):
-        if given.get(name) is not None:
-            given[name] = place = os.fspath(given[name])
-            if "://" in place and URL_SECRET.search(place):
-                given[name] = hold({name: place}).handle
-    # Dask copies its configuration to workers, job scripts and dumps of a cluster's state.
-    if given.get("storage_options") and not are_public(given["storage_options"]):
-        given["storage_options"] = hold({"storage_options": dict(given["storage_options"])}).handle
-    return _Changes({f"streamsvd.{name}": value for name, value in given.items()})
+    return _Changes({f"streamsvd.{name}": _sealed(name, value) for name, value in given.items()})
+
+
+def _sealed(name: str, value: Any) -> Any:
+    """Dask copies its configuration to workers, job scripts and dumps of a cluster's state."""
+    if name in ("scratch", "checkpoint") and value is not None:
+        place = os.fspath(value)
+        return hold({name: place}).handle if "://" in place and URL_SECRET.search(place) else place
+    if name == "storage_options" and isinstance(value, Mapping) and not are_public(value):
+        return hold({name: dict(value)}).handle
+    return value
+
+
+def _stored(name: str) -> Any:
+    """Dask's value. A secret that it took from the environment or a file is moved out of it."""
+    value = dask.config.get(f"streamsvd.{name}", None)
+    if name in _MAYBE_SECRET and str(sealed := _sealed(name, value)).startswith(HANDLE_PREFIX):
+        if sealed != value:
+            dask.config.set({f"streamsvd.{name}": sealed})
+        return sealed
+    return value
 
 
 class _Changes(dask.config.set):  # type: ignore[misc]
@@ -88,7 +102,7 @@ def _tell_children() -> None:
 
 
 def setting(name: str, default: Any = None) -> Any:
-    value = dask.config.get(f"streamsvd.{name}", None)
+    value = _stored(name)
     if isinstance(value, str) and value.startswith(HANDLE_PREFIX):
         secret = recall(value)
         value = secret and secret.options[name]
@@ -118,3 +132,7 @@ def format_size(size: float) -> str:
         if size >= 0.9995 * factor:
             return f"{size / factor:.3g} {unit}"
     return f"{size:.0f} bytes"
+
+
+for _name in _MAYBE_SECRET:
+    _stored(_name)

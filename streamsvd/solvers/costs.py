@@ -1,6 +1,5 @@
 """What a solve will cost, known before it runs."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +7,14 @@ from streamsvd.checks import require_count
 from streamsvd.display import Described
 from streamsvd.operators.base import Operator
 from streamsvd.readers.opening import as_operator
+from streamsvd.runtime.needs import Need
 from streamsvd.runtime.plan import Plan
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.scratch import require_space, scratch_place
 from streamsvd.runtime.settings import format_size
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
+from streamsvd.solvers.rank import CANDIDATES
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,19 @@ def plan(A: Any, k: int, *, solver: Solver | None = None, symmetric: bool = Fals
     return planned
 
 
+def solve_need(A: Operator, k: int | str, solver: Solver | None) -> Need:
+    """The solve as one stage of a longer job. `k` may be a word such as ``"auto"``."""
+    count = min(k if isinstance(k, int) else CANDIDATES, *A.shape)
+    planned = estimate(A, max(count, 1), solver or BlockKrylov())
+    return Need("solve", planned.small_bytes, planned.panel_bytes)
+
+
+def vectors_need(A: Operator, k: int | str, output: str | None, sides: slice = slice(2)) -> Need:
+    """Writing the ids and `k` numbers for each of the rows, the columns or both."""
+    size = sum(list(A.shape)[sides]) * (8 + A.dtype.itemsize * (k if isinstance(k, int) else 1))
+    return Need(f"output of {' and '.join(('rows', 'columns')[sides])}", 0, 0, size, output)
+
+
 def estimate(A: Operator, k: int, solver: Solver, symmetric: bool = False) -> SolvePlan:
     resources = current_plan()
     width, kept = solver.footprint(A, k)
@@ -87,7 +101,7 @@ def estimate(A: Operator, k: int, solver: Solver, symmetric: bool = False) -> So
     panels = A.dtype.itemsize * (short * kept + long * max(width, 3 * k))
     in_memory = 0
     if resources.holds_panel(A.dtype.itemsize * short * width):
-        in_memory = min(panels, math.floor(resources.buffer_bytes / 1.5))
+        in_memory = min(panels, resources.panel_room)
     power = getattr(solver, "power", None)
     passes = None if power is None else power + 1 if symmetric else 2 * power + 2
     small = 40 * min(kept if isinstance(solver, BlockKrylov) else width, short) ** 2

@@ -17,9 +17,13 @@ from streamsvd.panels.algebra import take_columns
 from streamsvd.panels.arrays import to_array
 from streamsvd.panels.pickling import SelfContained
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, Panel
-from streamsvd.storage.export import ParquetColumns, is_own_parquet, to_frame, write_columns
+from streamsvd.storage.export import (
+    ParquetColumns,
+    is_own_parquet,
+    to_frame,
+    write_parquet_files,
+)
 from streamsvd.storage.group import FORMAT_VERSION, Store, is_store
 from streamsvd.storage.outputs import require_file_place, require_overwrite
 from streamsvd.storage.records import Form, Record, RecordFormat, as_json
@@ -98,9 +102,8 @@ class _Result(SelfContained, Described):
         files = self.parquet_files(folder)
         facts = self._form().split(self) | {"values": self.values, "version": FORMAT_VERSION}
         folder.make_folder()
-        with job("write"):
-            for side, file in enumerate(files):
-                write_columns(file, self._columns(side), metadata=as_json(facts))
+        tables = {file: self._columns(side) for side, file in enumerate(files)}
+        write_parquet_files(tables, as_json(facts))
         for stale in set(_every_parquet_file(folder)) - set(files):
             stale.remove()
 

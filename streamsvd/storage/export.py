@@ -6,7 +6,7 @@ import io
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -64,6 +64,14 @@ def write_columns(
                 _write_parquet(file, _tables(columns), metadata)
             else:
                 _write_text(file, _tables(columns), "," if suffix == "csv" else "\t")
+
+
+def write_parquet_files(files: Mapping[Location, Mapping[str, Panel]], metadata: str) -> None:
+    """`write_columns` for files that belong together. None is replaced until all are written."""
+    with job("write"), ExitStack() as stack:
+        for location, columns in files.items():
+            with stack.enter_context(output_file(location)) as file:
+                _write_parquet(file, _tables(columns), metadata)
 
 
 def to_frame(columns: Mapping[str, Panel]) -> Any:

@@ -1,13 +1,14 @@
 """The command ``embed``."""
 
-from dataclasses import fields
+from collections.abc import Iterator
+from dataclasses import fields, replace
 from typing import Any
 
 import click
 
 from streamsvd import engine
 from streamsvd.cli import common
-from streamsvd.engine import InputError, Location, Panel
+from streamsvd.engine import InputError, Location, Need, Operator, Panel
 
 from ...graphs.embedding import covariances, saving
 from ...graphs.embedding import options as choices
@@ -83,9 +84,24 @@ def embed(
             columns |= {f"cov_{row}": _triangle_row(known[name], row) for row in rows}
         return columns
 
+    def needs(A: Operator) -> Iterator[Need]:
+        k = options.n_components or options.dimensions(A.shape)
+        numbers = k + k * (k + 1) // 2 if covariance and isinstance(k, int) else k
+        if options.method == "diffusion":  # the basis, and the features that it becomes
+            yield Need("diffusion", panels=2 * A.dtype.itemsize * k * max(A.shape))
+        else:
+            yield engine.solve_need(A, k, options.solver)
+        if covariance and isinstance(k, int):
+            from ...lowrank.moments import variances_need
+
+            yield variances_need(k, k)
+        for side, path in enumerate(outputs):
+            need = engine.vectors_need(A, numbers, path, slice(side, side + 1))
+            yield replace(need, panels=need.written if path else 0)
+
     with engine.job("embed") as running:
         earlier = _read_start(start) if start else None
-        A = open_graph(inputs, [*outputs, model], **reading)
+        A = open_graph(inputs, [*outputs, model], needs=needs, **reading)
         options.dimensions(A.shape)  # refuses too many before any pass
         graph = Graph(A, options.bipartite)
         found = embed_graph(graph, options, earlier)

@@ -187,7 +187,7 @@ class Table(Operator):
                     tables.append(pa.table(block))
                     # The length of text is known only as it is read. pandas may copy it all.
                     done, size = done + len(tables[-1]), size + 2 * tables[-1].nbytes
-                    needed = size if running.plan.has_room(size) else size * n_rows / done
+                    needed = size if running.plan.allows_locally(size) else size * n_rows / done
                     running.plan.require_locally(needed, purpose)
         frame = (
             pa.concat_tables(tables).to_pandas() if tables else pd.DataFrame(columns=self.columns)

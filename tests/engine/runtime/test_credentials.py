@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import subprocess
 import sys
 import traceback
 from contextlib import suppress
@@ -168,3 +169,25 @@ def test_no_error_shows_a_password_or_a_token(failing):
         for line in ["info", url], ["svd", url, "-k", "1"]:
             outcome = CliRunner().invoke(main, line, catch_exceptions=False)
             assert outcome.exit_code == 1 and SECRET not in outcome.output
+
+
+def test_a_returned_dask_array_brings_its_secret_only_to_a_cluster(private, request):
+    from distributed import Client
+
+    array = ss.open(f"{private[0]}/m.zarr", private[1]).to_dask()
+    pickled = cloudpickle.dumps(array)
+    assert SECRET.encode() not in pickled
+    assert_allclose(pickle.loads(pickled).compute(scheduler="sync"), M)
+    with Client(request.getfixturevalue("cluster"), set_as_default=False) as client:
+        assert_allclose(client.compute(array).result(), M)
+
+
+def test_options_from_the_environment_leave_dasks_configuration():
+    code = """
+import dask
+from streamsvd.runtime.settings import setting
+print(dask.config.config, setting("storage_options") == {"secret": input()}, sep="\\n")
+"""
+    env = os.environ | {"DASK_STREAMSVD__STORAGE_OPTIONS__SECRET": SECRET}
+    shown = subprocess.check_output([sys.executable, "-c", code], env=env, input=SECRET, text=True)
+    assert SECRET not in shown and shown.endswith("True\n")

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -81,3 +82,18 @@ def test_parquet_results_are_never_stale_or_mixed(tmp_path):
         ss.eigh(matrix, 1).to_parquet(tmp_path)
     ss.eigh(matrix, 1).to_parquet(tmp_path, overwrite=True)
     assert list(ss.read_result(tmp_path).eigenvalues) == [3]
+
+
+def test_a_result_whose_second_file_fails_leaves_the_earlier_one_whole(tmp_path):
+    class Unreadable:
+        shape, dtype = (3, 1), np.dtype(float)
+
+        def read(self, start, stop):
+            raise OSError("lost")
+
+    earlier, later = (ss.svd(np.diag([size, 2.0, 1]), 1) for size in (3, 4))
+    earlier.to_parquet(tmp_path)
+    with pytest.raises(OSError, match="lost"):
+        replace(later, panels=(later.left, Unreadable())).to_parquet(tmp_path, overwrite=True)
+    assert ss.read_result(tmp_path).s == pytest.approx([3])
+    assert len(list(tmp_path.iterdir())) == 2

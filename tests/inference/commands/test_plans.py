@@ -1,0 +1,89 @@
+"""A command's plan covers all its stages, and what it refuses is refused before the work."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import streamsvd as ss
+from streamsvd.cli import main
+from streamsvd.inference import MatrixCompletion
+from streamsvd.operators import reads
+from streamsvd.runtime.location import Location
+
+
+@pytest.fixture(autouse=True)
+def inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    pairs = pd.DataFrame(rng.integers(3000, size=(20_000, 2)), columns=["user", "item"])
+    pairs = pairs.drop_duplicates()
+    pairs.to_csv("pairs.csv", index=False)
+    pairs.assign(rating=rng.random(len(pairs))).to_csv("ratings.csv", index=False)
+    ss.read_edgelist("ratings.csv", weight="rating", bipartite=True, store="ratings.zarr")
+
+
+def refusal(line, monkeypatch):
+    """What both a dry run and a real one say, neither of which may pass over a matrix."""
+    monkeypatch.setattr(reads, "traverse", lambda name, *_, **__: pytest.fail(f"{name} began"))
+    dry, real = (CliRunner().invoke(main, [*line.split(), *more]) for more in (["--dry-run"], []))
+    assert dry.exit_code == real.exit_code == 1
+    assert dry.output.partition("needs")[0] == real.output.partition("needs")[0]
+    return real.output
+
+
+@pytest.mark.parametrize(
+    ("line", "stage"),
+    [
+        ("svd ratings.zarr -k 5 -o out.parquet", "output of rows and columns"),
+        ("pca ratings.zarr -o out.csv", "output of rows"),
+        ("pca ratings.zarr --loadings out.csv", "output of columns"),
+        ("embed ratings.zarr -o out.csv", "output of rows"),
+        ("complete ratings.zarr -o out.zarr", "saved model"),
+        ("complete ratings.zarr --recommendations out.csv", "table of lists"),
+        ("complete ratings.zarr --pairs pairs.csv --predictions out.csv", "table of predictions"),
+        ("recommend ratings.zarr -o out.csv", "table of lists"),
+        ("recommend ratings.zarr --model out.zarr", "saved model"),
+    ],
+)
+def test_an_output_that_the_disk_cannot_hold_is_refused_first(line, stage, monkeypatch):
+    assert stage in CliRunner().invoke(main, [*line.split(), "--dry-run"]).output
+
+    def free_bytes(place):
+        return 10_000 if "/out." in place.url else 1e12
+
+    monkeypatch.setattr(Location, "free_bytes", free_bytes)
+    assert f"The {stage} needs about" in refusal(line, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("line", "stage"),
+    [
+        ("svd ratings.zarr -k 2500", "solve"),
+        ("pca ratings.zarr -k 2500", "solve"),
+        ("embed ratings.zarr -k 60 --covariance -o out.csv", "table of variances"),
+        ("complete ratings.csv -k 2500", "completion of rank 2500"),
+        ("recommend ratings.csv -k 2500", "ranking of rank 2500"),
+    ],
+)
+def test_a_rank_that_memory_cannot_hold_is_refused_first(line, stage, monkeypatch, cramped):
+    with cramped(10**8):
+        assert f"The {stage}" in refusal(line, monkeypatch)
+
+
+def test_the_ranking_after_a_completion_is_in_its_plan(monkeypatch, cramped):
+    monkeypatch.setattr(Location, "free_bytes", lambda _: 16e6)
+    line = "complete ratings.zarr -k 40 --recommendations out.csv"
+    with cramped(10**6):
+        assert "The completion of rank 40 needs about" in refusal(line, monkeypatch)
+        monkeypatch.setattr(Location, "free_bytes", lambda _: 8e6)
+        assert "The ranking of rank 64" in refusal(line.replace("40", "2"), monkeypatch)
+
+
+def test_a_rank_that_has_no_room_to_grow_stays_as_it_is(monkeypatch, cramped):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(150, 20)) @ rng.normal(size=(20, 120))
+    X[rng.random(X.shape) < 0.2] = np.nan
+    monkeypatch.setattr(Location, "free_bytes", lambda _: 500_000)
+    with cramped(10**6), pytest.warns(UserWarning, match="no room for a completion of rank 30"):
+        assert MatrixCompletion(tol=0.1, standardize=False, random_state=0).fit(X).rank_ == 14
