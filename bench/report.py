@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from bench.harness import RESULTS
+from bench.limits import measuring
 from bench.tables import by_case, markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -34,6 +35,8 @@ def saved(job):
 
 def table(slot):
     opening, job, closing = slot.groups()
+    if job == "limits":
+        return f"{opening}{measuring.markdown()}\n\n{closing}"
     result = saved(job)
     return f"{opening}**{result['title']}** (`{job}`)\n\n{markdown(result)}\n\n{closing}"
 

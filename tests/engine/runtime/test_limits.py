@@ -1,9 +1,6 @@
 """The memory limit and scratch hold wherever a call is made."""
 
-import json
 import multiprocessing
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -119,24 +116,3 @@ def test_a_call_that_waits_for_another_threads_call_ends(monkeypatch):
         inner.start()
         inner.join(60)
         assert values == pytest.approx([3])
-
-
-FOUR_CALLS = """
-from concurrent.futures import ThreadPoolExecutor
-import streamsvd as ss
-
-ss.config(memory_limit="600MB")
-ss.datasets.BlockModel(400_000, 1_500_000, 4).write("edges.txt")
-with ThreadPoolExecutor(4) as threads:
-    solve = lambda _: ss.svd(ss.read_edgelist("edges.txt"), 2, tol=0.1, rng=0).s.tolist()
-    print(list(threads.map(solve, range(4))))
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-"""
-
-
-@pytest.mark.linux
-def test_four_calls_at_once_stay_within_the_limit(tmp_path):
-    printed = subprocess.check_output([sys.executable, "-c", FOUR_CALLS], cwd=tmp_path, text=True)
-    values, kibibytes = map(json.loads, printed.splitlines())
-    np.testing.assert_allclose(values, [values[0]] * 4, rtol=1e-3)
-    assert kibibytes * 1024 < 600e6
