@@ -1,9 +1,11 @@
 """What a fit of either estimator records and reports."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
 from streamsvd import engine
@@ -26,6 +28,24 @@ class CausalEstimator(BaseEstimator):  # type: ignore[misc]
         for concern in concerns:
             engine.warn(str(concern), type(concern))
         return self
+
+    def _plain_parameters(self) -> dict[str, Any]:
+        """Parameters as JSON. An object becomes its description, so refitting with it fails."""
+
+        def plain(value: Any) -> Any:
+            return value.tolist() if isinstance(value, np.ndarray | np.generic) else repr(value)
+
+        parameters: dict[str, Any] = json.loads(
+            json.dumps(self.get_params(deep=False), default=plain)
+        )
+        return parameters
+
+    @staticmethod
+    def _clusters(degrees_of_freedom: float) -> dict[str, str]:
+        """What a summary says of them, if there are any."""
+        if np.isinf(degrees_of_freedom):
+            return {}
+        return {"Errors": f"clustered, with {degrees_of_freedom:,.0f} degrees of freedom"}
 
     def _rows_left_out(self) -> dict[str, int]:
         """How many, for each reason."""

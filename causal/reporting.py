@@ -60,9 +60,13 @@ def fit_view(ax: Any, shown: pd.DataFrame) -> None:
         ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
 
 
-def draw_surface(ax: Any, x: Array, y: Array, effects: Array, label: str) -> None:
-    """A map of `effects`, shaped (y, x), that is white at zero and grey without an estimate."""
-    reach = np.abs(np.nan_to_num(effects)).max() or 1.0
+def draw_surface(ax: Any, x: Array, y: Array, effects: Array, label: str, reach: float) -> None:
+    """A map of `effects`, shaped (y, x), that is white at zero and grey without an estimate.
+
+    The colours run from -`reach` to `reach`.
+    """
+    reach = reach if reach > 0 else 1.0
     ax.set_facecolor("0.8")
     mesh = ax.pcolormesh(x, y, effects, cmap="RdBu_r", vmin=-reach, vmax=reach, shading="nearest")
-    ax.figure.colorbar(mesh, ax=ax, label=engine.literal(label))
+    beyond = "both" if (np.abs(effects) > reach).any() else "neither"
+    ax.figure.colorbar(mesh, ax=ax, label=engine.literal(label), extend=beyond)

@@ -29,6 +29,7 @@ LAYERS = [
     "inference.pca inference.ranking",
     "inference.graphs inference.completion causal.splines",
     "inference.commands causal.pce causal.rlearner",
+    "causal.commands",
 ]
 DEPTHS = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 PACKAGES = "streamsvd", "streamsvd.inference", "streamsvd.causal"

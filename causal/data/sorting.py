@@ -15,6 +15,7 @@ import pyarrow as pa
 from streamsvd import engine
 from streamsvd.engine import Array, Scratch
 
+from .rehearsal import end_if_rehearsing
 from .rows import Batch, Key, Level
 from .study import Study, Total
 
@@ -103,9 +104,11 @@ def sorted_copies(
     study: Study, by: Sequence[str], plans: Mapping[Key, SortPlan]
 ) -> dict[Key, Study]:
     """For each stratum of the columns `by`, a study whose passes read its sorted rows. One pass."""
-    engine.require_space(
-        sum(16 * plan.layout.width * plan.n_rows for plan in plans.values()),
-        "Sorting the rows by their fixed effects",
+    size = sum(16 * plan.layout.width * plan.n_rows for plan in plans.values())
+    engine.require_space(size, "Sorting the rows by their fixed effects")
+    end_if_rehearsing(
+        f"one that sorts the rows by their fixed effects, in {engine.format_size(size)} of "
+        "scratch; then several over that copy, the first of which sets the regression's size"
     )
     room = engine.current_plan().task_bytes // (24 * max(p.layout.width for p in plans.values()))
     height = min(max(room, _LEAST_ROWS_A_FILE), _MOST_ROWS_A_FILE)

@@ -12,6 +12,7 @@ from streamsvd import engine
 from streamsvd.engine import Array, InputError, Journal, Table
 
 from .clusters import Clusters, lowest_keys
+from .rehearsal import note_need
 from .rows import Batch, Block, Folds, Names, as_names, show
 
 Total = TypeVar("Total")
@@ -193,7 +194,9 @@ class Study:
         plan = engine.current_plan()
         tasks = min(4 * plan.workers, self.table.shape[0] // 32_768 + 1)
         # A pass holds one partial sum for each task, and two more for each that is running.
-        plan.require(max((tasks + 2 * min(plan.threads, tasks)) * summed, held), purpose)
+        size = max((tasks + 2 * min(plan.threads, tasks)) * summed, held)
+        plan.require(size, purpose)
+        note_need(purpose, size)
 
 
 def _one_name(role: str, given: object) -> str | None:

@@ -60,3 +60,11 @@ class ClaytonCopula(Copula):
 
     family, _domain = CLAYTON, "above 0 and at most 20"
     _range, _excluded = (0, 20), (0,)
+
+
+FAMILIES: dict[str, type[Copula]] = {
+    "gaussian": GaussianCopula,
+    "clayton": ClaytonCopula,
+    "frank": FrankCopula,
+    "fgm": FGMCopula,
+}

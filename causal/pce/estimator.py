@@ -1,21 +1,22 @@
 """Localized principal causal effects (thesis, chapter 3)."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.engine import Array, InputError
+from streamsvd.engine import InputError, Location, Record
 
 from ..base import CausalEstimator
 from ..data.learners import is_learner
 from ..data.rows import Level, Names, as_names
 from ..data.study import Study
+from ..reporting import check_level
 from ..summaries import Summary
-from . import plots
+from . import joint, plots, saving
 from .copulas import Copula
 from .fit import PrincipalEffects, fit_effects
 from .settings import PCESettings
@@ -149,7 +150,8 @@ class LocalPCE(CausalEstimator):
             A column of sampling weights, such as a survey's.
         """
         outcome, treatment, intermediate = as_names([outcome, treatment, intermediate])
-        settings, pairs = PCESettings.of(self), _checked_strata(strata)
+        settings = PCESettings.of(self)
+        pairs = None if strata is None else joint.checked_strata(strata)
         given = [self.propensity_model] if isinstance(self.propensity_model, str) else []
         roles = {"outcome": [outcome], "treatment": [treatment], "intermediate": [intermediate]}
         roles |= {"covariates": as_names(covariates), "propensity_model": given}
@@ -169,24 +171,53 @@ class LocalPCE(CausalEstimator):
                 asked=(pairs, treated),
             )
             arms = Arms.of(study, settings, roles, treated)
-            fit = fit_effects(study, arms, arms.default_strata() if pairs is None else pairs)
+            pairs = arms.default_strata() if pairs is None else pairs
+            fit, concerns = fit_effects(study, arms, pairs)
+        return self._holding(fit)._conclude(table, arms.count, concerns)
+
+    def _holding(self, fit: PrincipalEffects) -> Self:
         self._fit, self.models_, self.nuisance_shift_ = fit, fit.models, fit.nuisance_shift
         self.effects_, self.diagnostics_, self.overlap_ = fit.effects, fit.diagnostics, fit.overlap
         self.estimand_, self.bandwidth_ = fit.estimand, fit.bandwidth
-        self.outcome_, self.treatment_, self.intermediate_ = outcome, treatment, intermediate
-        return self._conclude(table, arms.count, fit.concerns)
+        self.outcome_, self.treatment_ = fit.outcome, fit.treatment
+        self.intermediate_ = fit.intermediate
+        return self
+
+    def effect(
+        self, strata: ArrayLike | None = None, *, level: float | None = None, uniform: bool = False
+    ) -> pd.DataFrame:
+        """The rows of `effects_` for some of the fitted `strata`, by default all.
+
+        With `uniform`, each copula's intervals cover together, and not each alone. `level` is by
+        default the fit's.
+        """
+        return joint.effects_at(self._fitted(), strata, self._level(level), uniform)
+
+    def contrast(
+        self, first: ArrayLike, second: ArrayLike, *, level: float | None = None
+    ) -> pd.DataFrame:
+        """The effect in the fitted stratum `first`, a pair (m1, m0), less that in `second`.
+
+        Either may be a list of strata. The standard error counts the estimates' correlation.
+
+        Returns
+        -------
+        DataFrame
+            ``m1, m0, less_m1, less_m0, estimate, se, lower, upper, p_value``, for each copula.
+        """
+        return joint.contrasts(self._fitted(), first, second, self._level(level))
 
     def summary(self) -> Summary:
         """The estimates, what they estimate, and every warning of the fit.
 
         It prints as text, is a table in a notebook, and has ``to_frame()``.
         """
-        settings = self._fitted().settings
+        fit = self._fitted()
         target = {
             "localized": "the average effect over a window around each stratum, not at the point",
             "pointwise": "the effect at each point (m1, m0); the bandwidth shrinks with the rows",
         }[self.estimand_]
-        count = settings.n_bootstrap
+        count = fit.n_bootstrap
         errors = f"{count} bootstrap replicates" if count else "analytic"
         rows = self.diagnostics_[["effective_rows_1", "effective_rows_0"]].round().astype(int)
         shown = self.effects_.join(rows)
@@ -201,42 +232,57 @@ class LocalPCE(CausalEstimator):
         facts = {
             "Estimand": target,
             "Bandwidth": f"{self.bandwidth_:.4g}",
-            "Copula (assumed)": ", ".join(map(str, settings.copulas)),
+            "Copula (assumed)": ", ".join(map(str, fit.copulas)),
             "Rows used": f"{self._rows_used()}, of which {self.overlap_.treated.sum():,} treated",
-            "Intervals": f"{100 * settings.level:g}%, {errors}",
+            "Intervals": f"{100 * fit.level:g}%, {errors}",
         }
+        facts |= self._clusters(fit.degrees_of_freedom)
         return Summary.of(title, facts, {"Models": self.models_, "Effects": shown}, self._warnings)
 
     def plot_surface(self, copula: Copula | None = None, ax: Any = None) -> Any:
         """Map the estimates over (m0, m1), for one copula (the first by default)."""
         return plots.surface(self._fitted(), copula, ax)
 
-    def plot_dissociative(self, ax: Any = None) -> Any:
+    def plot_dissociative(self, ax: Any = None, *, uniform: bool = False) -> Any:
         """Plot the strata with m1 = m0, with intervals. A good surrogate has no effect there."""
-        return plots.dissociative(self._fitted(), ax)
+        return plots.dissociative(self._fitted(), uniform, ax)
 
-    def plot_associative(self, m0: float | None = None, ax: Any = None) -> Any:
+    def plot_associative(
+        self, m0: float | None = None, ax: Any = None, *, uniform: bool = False
+    ) -> Any:
         """Plot the strata that share `m0` (by default the commonest) along m1, with intervals."""
-        return plots.associative(self._fitted(), m0, ax)
+        return plots.associative(self._fitted(), m0, uniform, ax)
 
     def plot_overlap(self, ax: Any = None) -> Any:
         """Plot the distribution of the propensity in each arm."""
         return plots.overlap(self._fitted(), ax)
 
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the results to a Zarr folder, without the rows and without any learner."""
+        fit = self._fitted()
+        copula = fit.copulas if "copula" in fit.effects else fit.copulas[0]
+        state = {
+            "parameters": self._plain_parameters() | {"copula": copula},
+            "fit": saving.packed(fit),
+            "warnings": self._warnings,
+            "counts": [self.n_rows_, self.n_rows_dropped_, self.n_passes_],
+        }
+        saving.FORMAT.write(Location.of(path), Record(state=state), overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a fit that `save` wrote."""
+        state = saving.FORMAT.read(Location.of(path)).state
+        model = cls(**state["parameters"])._holding(saving.unpacked(state["fit"]))
+        model.n_rows_, model.n_rows_dropped_, model.n_passes_ = state["counts"]
+        model._warnings = state["warnings"]
+        return model
+
+    def _level(self, level: float | None) -> float:
+        level = self._fitted().level if level is None else level
+        check_level(level)
+        return level
+
     def _fitted(self) -> PrincipalEffects:
         check_is_fitted(self)
         return self._fit
-
-
-def _checked_strata(strata: ArrayLike | None) -> Array | None:
-    if strata is None:
-        return None
-    if isinstance(strata, pd.DataFrame) and {"m1", "m0"} <= set(strata.columns):
-        strata = strata[["m1", "m0"]]
-    try:
-        pairs = np.array(strata, float, ndmin=2)
-    except (TypeError, ValueError):
-        pairs = np.empty(0)
-    if pairs.shape[1:] != (2,) or not pairs.size or not np.isfinite(pairs).all():
-        raise InputError(f"strata must be pairs (m1, m0) of finite numbers, not {strata!r}.")
-    return pairs

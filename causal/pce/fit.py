@@ -10,6 +10,7 @@ import pandas as pd
 from streamsvd.engine import Array
 
 from ..data.learners import is_learner
+from ..data.rehearsal import end_if_rehearsing
 from ..data.study import Study
 from ..reporting import intervals
 from .bootstrap import bootstrap_errors
@@ -20,9 +21,8 @@ from .flexible import FlexibleModels
 from .flexible_sums import estimate_flexibly
 from .nuisances import ArmModels
 from .selection import choose_models
-from .settings import PCESettings
 from .setup import Arms
-from .sums import Estimates, Sums, block_sums, estimate
+from .sums import Estimates, Sums, block_sums, estimate, n_products
 from .windows import StratumWindows
 
 _MOST_NEWTON_PASSES = 8
@@ -30,29 +30,35 @@ _MOST_NEWTON_PASSES = 8
 
 @dataclass(frozen=True)
 class PrincipalEffects:
-    """A fit's results, which `LocalPCE` describes, and the columns that they are about."""
+    """A fit's results, which `LocalPCE` describes, and the columns that they are about.
 
-    settings: PCESettings
+    `correlations` are those of the estimates, indexed (copula, stratum, stratum), if they are few
+    enough to keep. `degrees_of_freedom` are for critical values, and infinite without clusters.
+    """
+
     outcome: str
     treatment: str
     intermediate: str
+    copulas: list[Copula]
+    estimand: str
+    level: float
+    n_bootstrap: int
     effects: pd.DataFrame
     diagnostics: pd.DataFrame
     overlap: pd.DataFrame
     models: pd.DataFrame
     bandwidth: float
     nuisance_shift: float | None
-    concerns: list[Warning]
-    #: For critical values; infinite without clusters.
-    degrees_of_freedom: float = np.inf
+    correlations: Array | None
+    degrees_of_freedom: float
 
     @property
-    def estimand(self) -> str:
-        return "pointwise" if self.settings.bandwidth == "pointwise" else "localized"
+    def n_strata(self) -> int:
+        return len(self.effects) // len(self.copulas)
 
 
-def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
-    """`strata` are pairs (m1, m0) in the data's units."""
+def fit_effects(study: Study, arms: Arms, strata: Array) -> tuple[PrincipalEffects, list[Warning]]:
+    """The results, and what to warn about. `strata` are pairs (m1, m0) in the data's units."""
     settings, layout = arms.settings, arms.layout
     _require_room(study, arms, len(settings.copulas) * len(strata))
     built_in = arms.built_in()
@@ -88,8 +94,11 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
     if poorer and supported.any():
         moved = np.abs(poorer[0].effect - found.effect).ravel()[supported]
         shift = float((moved / found.se.ravel()[supported]).max())
-    return PrincipalEffects(
-        settings=settings,
+    fit = PrincipalEffects(
+        copulas=settings.copulas,
+        estimand="pointwise" if settings.bandwidth == "pointwise" else "localized",
+        level=settings.level,
+        n_bootstrap=settings.n_bootstrap,
         outcome=layout.outcome,
         treatment=layout.treatment,
         intermediate=layout.intermediate,
@@ -99,14 +108,22 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> PrincipalEffects:
         models=_described(arms, flexible),
         bandwidth=float(bandwidth * unit),
         nuisance_shift=shift,
-        concerns=list(concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift)),
+        correlations=None if found.covariance is None else _as_correlations(found.covariance),
         degrees_of_freedom=found.degrees_of_freedom,
     )
+    return fit, list(concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift))
+
+
+def _as_correlations(covariances: Array) -> Array:
+    with np.errstate(all="ignore"):  # a stratum far from the data has none
+        scale = np.sqrt(covariances.diagonal(axis1=1, axis2=2))
+        return np.asarray(np.clip(covariances / scale[..., None] / scale[:, None], -1, 1))
 
 
 def _require_room(study: Study, arms: Arms, cases: int) -> None:
     width = arms.layout.width
     sums = (5 * width + 4) ** 2 + cases * 20 * (width + 2)
+    sums += n_products(len(arms.settings.copulas), cases // len(arms.settings.copulas))
     sums += arms.settings.n_bootstrap * (3 * (width + 2) ** 2 + 2 * cases)
     if (groups := groups_for(study.clusters, cases, 5 * width + 4)) is not None:
         sums += groups.n_groups * (4 * cases + 5 * width + 4)
@@ -150,6 +167,9 @@ def _estimate_linearly(
 
     Returns the first fit's sums, and the estimates of every fit.
     """
+    end_if_rehearsing(
+        "one for the effects" + ", and two for the bootstrap" * bool(arms.settings.n_bootstrap)
+    )
     cases = len(windows) * len(windows[0].strata)
     clusters = groups_for(study.clusters, cases, 5 * arms.layout.width + 4)
     for _ in range(_MOST_NEWTON_PASSES):

@@ -15,6 +15,7 @@ from streamsvd import engine
 from streamsvd.engine import Array, InputError
 
 from ..data.clusters import Clusters
+from ..data.rehearsal import end_if_rehearsing
 from ..data.rows import Batch
 from ..data.study import Study
 from .bootstrap import poisson_weights
@@ -36,6 +37,8 @@ from .sums import (
     WEIGHTS,
     Estimates,
     corrected_ratio,
+    empty_products,
+    n_products,
     overlap_sums,
 )
 from .windows import StratumWindows
@@ -58,11 +61,17 @@ def estimate_flexibly(
     size, cases = sum(models.sizes), len(windows) * len(windows[0].strata)
     replicates = arms.settings.n_bootstrap
     clusters = groups_for(study.clusters, cases, size)
-    by_group = clusters.n_groups * (4 * cases + size) if clusters else 0
+    joint = clusters.n_groups * (4 * cases + size) if clusters else 0
+    joint += n_products(len(windows), len(windows[0].strata))
     study.require_room(
         f"A fit with {size} parameters and {cases} strata (nuisances='by_arm' needs less)",
         summed=8
-        * (2 * size**2 + (size + replicates + TOTALS) * 2 * cases + replicates * size + by_group),
+        * (2 * size**2 + (size + replicates + TOTALS) * 2 * cases + replicates * size + joint),
+    )
+    end_if_rehearsing(
+        "one for the effects, after one to four for the models"
+        if arms.sampled
+        else "one, for the effects"
     )
     models = replace(models, given=learners[0])
     if arms.sampled:
@@ -131,7 +140,7 @@ def _sums(
     size, cases = sum(models.sizes), (len(grids), len(grids[0].windows.strata))
     # Each row's numerator and density meet a 1, its scores and its bootstrap weights.
     crossed, totals = np.zeros((*cases, 2, 1 + size + count)), np.zeros((*cases, TOTALS))
-    sums: Sums = {"crossed": crossed, "totals": totals}
+    sums: Sums = {"crossed": crossed, "totals": totals, "products": empty_products(cases, clusters)}
     by_group = None if clusters is None else GroupTerms.zeros(clusters, cases, size)
     for rows in block.tiles(max(200_000 // (size + count), 200)):
         tile = models.given.layout(rows)
@@ -151,6 +160,9 @@ def _sums(
                 both = np.stack([terms.numerator, terms.density], axis=1)
                 crossed[copula] += both @ columns[:, span].T
                 totals[copula] += _totals(terms)
+                if sums["products"] is not None:
+                    flat = both.reshape(2 * cases[1], -1)
+                    sums["products"][copula] += flat @ flat.T
                 if by_group is not None:
                     by_arm = (np.abs(terms.weight) * (terms.tile.arm == arm) for arm in range(2))
                     parts = [terms.numerator, terms.density, *by_arm]

@@ -29,6 +29,20 @@ CENTRES, WEIGHTS, SQUARED_WEIGHTS, NEARBY, TOTALS = 9, 11, 13, 15, 17
 NEARBY_BANDWIDTHS = 3
 _CELLS_IN_A_TILE = 12_000
 _STRATA_IN_A_TILE = 12
+_MOST_PRODUCTS = 640_000  # 400 strata under one copula
+
+
+def n_products(n_copulas: int, n_strata: int) -> int:
+    """The cross-products of all strata's numerators and densities; 0 if too many to keep."""
+    count = n_copulas * (2 * n_strata) ** 2
+    return count if count <= _MOST_PRODUCTS else 0
+
+
+def empty_products(cases: tuple[int, int], clusters: Clusters | None) -> Array | None:
+    """For each copula, indexed both ways by (stratum, A or D). Clusters' own sums replace them."""
+    if clusters is not None or not n_products(*cases):
+        return None
+    return np.zeros((cases[0], 2 * cases[1], 2 * cases[1]))
 
 
 def tile_height(copulas: Sequence[StratumWindows], nuisances: ArmModels) -> int:
@@ -98,13 +112,17 @@ def _sums(
         "by_design": np.zeros((*cases, _ROW_TERMS, width)),
         "by_score": np.zeros((*cases, 2, size)),
         "totals": np.zeros((*cases, TOTALS)),
+        "products": empty_products(cases, clusters),
     }
     if clusters is not None:
         sums["groups"] = GroupTerms.zeros(clusters, cases, size)
     pieces, height = in_tiles(copulas), tile_height(copulas, nuisances)
     # What no stratum affects is done on long runs: every NumPy call passes the GIL between threads.
     long_run = height if nuisances.outcome else max(height, 400_000 // size)
+    kept = 0 if sums["products"] is None else cases[1]
+    long_run = min(long_run, max(height, 250_000 // max(kept, 1)))
     for rows in block.tiles(long_run):
+        both = engine.pool.empty((kept, 2, len(rows)), float)
         tile = nuisances.layout(rows)
         share, outcome = nuisances.treated_share(tile), nuisances.outcome_lines(tile, pieces[0][2])
         scores = rows.weighted(_scores(tile, nuisances, share, outcome[0]))
@@ -128,6 +146,11 @@ def _sums(
                 if groups is not None:
                     by_arm = terms[D] + terms[A_BY_GAMMA], terms[D] - terms[A_BY_GAMMA + 1]
                     sums["groups"].add_terms(groups[span], copula, strata, [*terms[:2], *by_arm])
+                if kept:
+                    both[strata, :, span] = terms[:2].swapaxes(0, 1)
+            if strata.stop == kept:
+                flat = both.reshape(2 * kept, -1)
+                sums["products"][copula] += flat @ flat.T
     return sums
 
 
@@ -135,8 +158,8 @@ def _sums(
 class Estimates:
     """Arrays indexed (copula, stratum), in standardised units, and the Newton step in theta.
 
-    With clusters, the cross-products of the `influences`, over their last axis, are the effects'
-    covariance. They hold a correction for few clusters, which multiplies `se` by `widening`.
+    `covariance` is of each copula's effects, unless they are too many. The correction for few
+    clusters multiplies `se` by `widening`.
     """
 
     effect: Array
@@ -144,7 +167,7 @@ class Estimates:
     density: Array
     totals: Array
     step: Array
-    influences: Array | None = None
+    covariance: Array | None = None
     widening: Array | float = 1.0
     degrees_of_freedom: float = np.inf
 
@@ -187,7 +210,15 @@ def corrected_ratio(plain: Array, jacobians: Array, inverse: Array, sums: Sums) 
         variance = totals[..., AA] - 2 * effect * totals[..., AD] + effect**2 * totals[..., DD]
         variance += (loading * (2 * crossed + loading @ sums["score_products"])).sum(axis=-1)
         se = standard_errors(variance) / density
-    return Estimates(effect, se, density, totals, step)
+        if sums["products"] is None:
+            return Estimates(effect, se, density, totals, step)
+        count, factors = effect.shape[1], np.stack([np.ones_like(effect), -effect], axis=-1)
+        products = sums["products"].reshape(-1, count, 2, count, 2)
+        between = np.einsum("csa,csatb,ctb->cst", factors, products, factors)
+        mixed = loading @ crossed.mT
+        between += mixed + mixed.mT + loading @ sums["score_products"] @ loading.mT
+        covariance = between / density[..., None] / density[:, None]
+    return Estimates(effect, se, density, totals, step, covariance)
 
 
 def _clustered(found: Estimates, groups: GroupTerms, loading: Array) -> Estimates:
@@ -199,7 +230,7 @@ def _clustered(found: Estimates, groups: GroupTerms, loading: Array) -> Estimate
         found,
         se=np.linalg.norm(influences, axis=-1),
         totals=totals,
-        influences=influences,
+        covariance=influences @ influences.mT if n_products(*found.effect.shape) else None,
         widening=widening,
         degrees_of_freedom=groups.n_groups - 1,
     )

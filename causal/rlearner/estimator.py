@@ -1,6 +1,5 @@
 """The R-learner for a continuous treatment (thesis, chapter 4)."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -195,7 +194,16 @@ class RLearner(CausalEstimator):
             fits = fit_strata(study, settings, roles, groups)
         kinds = {name: table.kinds[name] for name in (treatment, *roles.strata, *roles.modifiers)}
         surfaces = {key: fit.surface for key, fit in fits.items()}
-        self._effects = Effects(outcome, treatment, roles.modifiers, roles.strata, kinds, surfaces)
+        self._effects = Effects(
+            outcome,
+            treatment,
+            roles.modifiers,
+            roles.strata,
+            kinds,
+            surfaces,
+            study.sampling.cluster,
+            study.sampling.weights,
+        )
         names = [{"stratum": describe_group(roles.strata, key)} if key else {} for key in fits]
         self.tuning_ = pd.DataFrame(
             [n | f.facts for n, f in zip(names, fits.values(), strict=True)]
@@ -286,7 +294,10 @@ class RLearner(CausalEstimator):
 
         Standard errors count the fit's error, with its correlations. They are for these very
         rows, or with `sampled` for a population that the rows were drawn from. ``rows`` is the
-        number averaged, and ``rows_outside`` the number that `effect` would flag. One pass.
+        number averaged, and ``rows_outside`` the number that lack similar rows. One pass.
+
+        If `x` has the fit's column of weights, the mean is weighted. After a fit with clusters,
+        `sampled` needs their column too.
         """
         effects, question = self._fitted(level), Question(x, t, grid)
         return segments.average_effects(effects, question, as_names(by), level, sampled, uniform)
@@ -378,22 +389,31 @@ class RLearner(CausalEstimator):
             f"{effects.treatment} = {show(self.reference)} (R-learner, method {self.method!r})"
         )
         facts = {"Modifiers": ", ".join(effects.columns) or "none", "Rows used": self._rows_used()}
+        facts |= self._clusters(effects.degrees_of_freedom)
         caption = f"Effects at typical values, with pointwise {100 * level:g}% intervals"
-        estimates = partial(queries.row_effects, effects, level=level)
         tables = {
             "Tuning": self.tuning_.loc[:, self.tuning_.any()],
-            caption: typical.at_typical_values(effects, estimates),
+            caption: typical.typical_estimates(effects, None, "effect", level),
         }
         return Summary.of(title, facts, tables, self._warnings)
 
     def plot_curves(
-        self, x: Any = None, *, level: float = 0.95, uniform: bool = False, ax: Any = None
+        self,
+        x: Any = None,
+        *,
+        slope: bool = False,
+        level: float = 0.95,
+        uniform: bool = False,
+        ax: Any = None,
     ) -> Any:
         """Plot a dose curve with its band for each row of `x`; by default, for typical rows.
 
-        With `uniform`, the bands of all the curves cover together.
+        With `slope` the curves are its derivatives, and with `uniform` the bands cover together.
+        `ax` may be several axes, one for each stratum.
         """
-        return plots.curves(self._fitted(level), x, level, uniform, ax)
+        return plots.curves(
+            self._fitted(level), x, "slope" if slope else "effect", level, uniform, ax
+        )
 
     def plot_surface(
         self, modifier: str | None = None, at: Mapping[str, Level] | None = None, ax: Any = None
@@ -423,17 +443,6 @@ class RLearner(CausalEstimator):
             setattr(model, name, state[key])
         model.tuning_ = pd.DataFrame(state["tuning"])
         return model
-
-    def _plain_parameters(self) -> dict[str, Any]:
-        """Parameters as JSON. An object becomes its description, so refitting with it fails."""
-
-        def plain(value: Any) -> Any:
-            return value.tolist() if isinstance(value, np.ndarray | np.generic) else repr(value)
-
-        parameters: dict[str, Any] = json.loads(
-            json.dumps(self.get_params(deep=False), default=plain)
-        )
-        return parameters
 
     def _estimates(self, question: Question, level: float, uniform: bool) -> Any:
         effects = self._fitted(level)

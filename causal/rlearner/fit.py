@@ -10,6 +10,7 @@ from streamsvd.engine import InputError
 
 from ..data.clusters import Clusters, spread_of_sums
 from ..data.identifiers import refuse_identifiers
+from ..data.rehearsal import end_if_rehearsing
 from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
@@ -61,6 +62,10 @@ def _cross_fitted(
     strata = dict(sorted(strata.items()))
     penalised = settings.method == "thesis" or bool(settings.rho)
     _require_room(study, list(strata.values()), penalised)
+    end_if_rehearsing(
+        "three, for the nuisances, the loss and the variance"
+        + ", and perhaps one for the noise" * bool(study.sampling.columns)
+    )
     if any(stratum.adjustment.sieves for stratum in strata.values()):
         sums = total("nuisances", {key: partial(nuisance_sums, s) for key, s in strata.items()})
         for key, stratum in strata.items():

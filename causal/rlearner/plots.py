@@ -14,60 +14,88 @@ from ..reporting import draw_surface, fit_view
 from .joint import level_of_band
 from .queries import Question, as_frame, row_effects, row_predictions, without_overlap_warnings
 from .support import Extent
-from .surface import Effects, Surface
-from .typical import MOST_CURVES, typical_rows
+from .surface import Effects, Measure, Surface
+from .typical import MOST_CURVES, typical_curves
 
-_LEGEND_INSIDE = 4
+_LEGEND_INSIDE, _MOST_IN_TITLE = 4, 3
 
 
-def curves(effects: Effects, x: Any, level: float, uniform: bool, ax: Any) -> Any:
-    """What is extrapolated, or far less sure than the rest, is dotted and sets no limit."""
-    rows = as_frame(x)
-    if x is None:
-        rows = pd.concat(typical_rows(effects).values(), ignore_index=True)
-    elif not isinstance(rows, pd.DataFrame) or len(rows) > MOST_CURVES:
+def curves(effects: Effects, x: Any, measure: Measure, level: float, uniform: bool, ax: Any) -> Any:
+    """What is extrapolated, or far less sure than the rest, has no band and sets no limit."""
+    rows = typical_curves(effects, None, measure).x if x is None else as_frame(x)
+    rows = pd.DataFrame({"row": [0.0]}) if rows is None else rows
+    if not isinstance(rows, pd.DataFrame) or len(rows) > MOST_CURVES:
         raise InputError(f"Give a DataFrame or dict of at most {MOST_CURVES} rows, one a curve.")
     grid, extent = effects.dose_grid, _largest(effects, {})[1].support.dose
     if extent.bins.degree == 2:  # a band closes at the reference
         grid = sorted({*grid, effects.reference})
-    question = Question(rows if rows.shape[1] else rows.assign(row=0.0), None, grid)
+    question = Question(rows, None, grid, measure)
     with without_overlap_warnings():
         each = level_of_band(effects, question, level) if uniform else level
         found = row_effects(effects, question, each)
-    atoms = {atom for fit in effects.surfaces.values() for atom in fit.support.dose.bins.atoms}
-    apart = np.array([extent.bins.degree < 2 or dose in atoms for dose in grid])
-    ax = engine.axes_or_new(ax, figsize=(6.4 + 2 * (len(rows) > _LEGEND_INSIDE), 4.8))
-    along = _positions(extent, grid, ax.xaxis)
-    ax.axhline(0, color="0.3", linewidth=0.8)
     found["sure"] = _is_sure(found)
-    varying = [name for name in effects.columns if len(rows) == 1 or rows[name].nunique() > 1]
-    for (row, curve), color in zip(found.groupby("row"), _colors(len(rows)), strict=True):
-        label = _listed({name: rows[name].iloc[row] for name in varying})
-        style: dict[str, Any] = {"color": color, "label": label}
-        if not apart.all():
-            smooth, t = curve[~apart], along[~apart]
-            solid = smooth[["estimate", "lower", "upper"]].where(smooth.sure, axis=0)
-            ax.plot(t, solid.estimate, **style)
-            ax.plot(t, smooth.estimate.where(_near(smooth.sure)), color=color, linestyle=":")
-            ax.fill_between(t, solid.lower, solid.upper, color=color, alpha=0.2, lw=0)
-            del style["label"]
-        if apart.any():
-            points, nudge = curve[apart], 0.01 * np.ptp(along) * (row - (len(rows) - 1) / 2)
-            reach = points.upper - points.estimate
-            ax.errorbar(along[apart] + nudge, points.estimate, reach, fmt="o", capsize=2, **style)
-    fit_view(ax, found[found.sure])
-    kind = "uniform band" if uniform else "interval"
-    ax.set_ylabel(engine.literal(f"{_label(effects)}, {100 * level:g}% {kind}"))
-    ax.set_title(
-        _listed({name: rows[name].iloc[0] for name in effects.columns if name not in varying}),
-        wrap=True,
-    )
-    if len(rows) > _LEGEND_INSIDE and varying:
-        columns = 1 + (len(rows) - 1) // MOST_CURVES
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", ncols=columns)
-    elif varying:
-        ax.legend()
+    what = _label(effects) if measure == "effect" else f"slope of {effects.outcome}"
+    label = engine.literal(f"{what}, {100 * level:g}% {'uniform band' if uniform else 'interval'}")
+    if not np.iterable(ax):
+        ax = engine.axes_or_new(ax, figsize=(6.4 + 2 * (len(rows) > _LEGEND_INSIDE), 4.8))
+        _draw_curves(ax, effects, rows, found, measure)
+        ax.set_ylabel(label)
+        return ax
+    strata = rows.groupby(effects.strata or np.zeros(len(rows)), sort=False).indices.values()
+    if len(axes := np.array(ax).ravel()) < len(strata):
+        raise InputError(f"ax has {len(axes)} axes, but these curves are of {len(strata)} strata.")
+    for own, members in zip(axes, strata, strict=False):
+        _draw_curves(own, effects, rows.iloc[members], found[found.row.isin(members)], measure)
+    axes[0].figure.supylabel(label, fontsize="medium")
     return ax
+
+
+def _draw_curves(
+    ax: Any, effects: Effects, rows: pd.DataFrame, found: pd.DataFrame, measure: Measure
+) -> None:
+    """`found` has the curve of each of the `rows` in turn."""
+    extent, count = _largest(effects, {})[1].support.dose, len(rows)
+    along = _positions(extent, found.t[: len(found) // count], ax.xaxis)
+    # Intervals at separate doses are moved apart, so that none hides another.
+    nudge = np.ptp(along) * min(0.02, 0.2 / count) * (extent.bins.degree < 2)
+    ax.axhline(0, color="0.3", linewidth=0.8)
+    varying = [name for name in effects.columns if rows[name].nunique() > 1]
+    for row, (_, curve) in enumerate(found.groupby("row")):
+        curve = curve.assign(along=along + nudge * (row - (count - 1) / 2))
+        values = {name: rows[name].iloc[row] for name in effects.columns}
+        label = _listed({name: values[name] for name in varying})
+        label += "" if (curve.sure & (curve.se > 0)).any() else " (too few rows)"
+        fitted = effects.surfaces.get(tuple(values[name] for name in effects.strata))
+        atoms = fitted.support.dose.bins.atoms if fitted and measure == "effect" else ()
+        apart = curve.t.isin(atoms) | (extent.bins.degree < 2)
+        _draw_curve(ax, curve[~apart], curve[apart], _color(row), label)
+    fit_view(ax, found[found.sure])
+    held = [name for name in effects.columns if name not in varying]
+    title = _listed({name: rows[name].iloc[0] for name in held[:_MOST_IN_TITLE]})
+    ax.set_title(title + ", ..." * (len(held) > _MOST_IN_TITLE), fontsize="medium")
+    if count > _LEGEND_INSIDE and varying:
+        columns = 1 + (count - 1) // 20
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", ncols=columns)
+    elif any(ax.get_legend_handles_labels()[1]):
+        ax.legend(fontsize="small")
+
+
+def _draw_curve(
+    ax: Any, smooth: pd.DataFrame, points: pd.DataFrame, color: Any, label: str
+) -> None:
+    """The part that is not sure is dotted, or has hollow markers."""
+    if len(smooth):
+        solid = smooth[["estimate", "lower", "upper"]].where(smooth.sure, axis=0)
+        ax.plot(smooth.along, solid.estimate, color=color, label=label)
+        ax.plot(smooth.along, smooth.estimate.where(_near(smooth.sure)), color=color, linestyle=":")
+        ax.fill_between(smooth.along, solid.lower, solid.upper, color=color, alpha=0.2, lw=0)
+    if len(points):
+        sure, unsure = points[points.sure], points[~points.sure]
+        style = {"color": color, "markersize": 4 if len(smooth) else 6}
+        named = None if len(smooth) else label
+        reach = sure.upper - sure.estimate
+        ax.errorbar(sure.along, sure.estimate, reach, fmt="o", capsize=2, label=named, **style)
+        ax.plot(unsure.along, unsure.estimate, "o", fillstyle="none", **style)
 
 
 def surface(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax: Any) -> Any:
@@ -80,10 +108,11 @@ def surface(effects: Effects, modifier: str | None, at: Mapping[str, Level], ax:
     rows = pd.DataFrame(held | {across.name: across.grid})
     with without_overlap_warnings():
         found = row_predictions(effects, Question(rows, None, along.grid))
+        sure = _is_sure(row_effects(effects, Question(rows, None, along.grid), 0.95))
     values = found.estimate.mask(found.outside).to_numpy().reshape(len(across.grid), -1)
     ax = engine.axes_or_new(ax)
     x, y = _positions(along, along.grid, ax.xaxis), _positions(across, across.grid, ax.yaxis)
-    draw_surface(ax, x, y, values, _label(effects))
+    draw_surface(ax, x, y, values, _label(effects), found.estimate[sure].abs().max())
     ax.set_title(_listed(held))
     return ax
 
@@ -120,16 +149,15 @@ def _is_sure(found: pd.DataFrame) -> pd.Series:
 
 
 def _near(sure: pd.Series) -> Array:
-    """Within a few steps of a sure dose, or anywhere on a curve that has none."""
-    near = sure.rolling(11, center=True, min_periods=1).max() > 0
-    return np.asarray(near | (not sure.any()))
+    """Within a few steps of a sure dose."""
+    return np.asarray(sure.rolling(7, center=True, min_periods=1).max() > 0)
 
 
-def _colors(count: int) -> list[Any]:
+def _color(position: int) -> Any:
     """The usual ten, and then their pale companions."""
     from matplotlib import colormaps
 
-    return [f"C{n}" if n < 10 else colormaps["tab20"]((2 * n + n // 10) % 20) for n in range(count)]
+    return f"C{position}" if position % 20 < 10 else colormaps["tab20"]((2 * position + 1) % 20)
 
 
 def _largest(effects: Effects, at: Mapping[str, Level]) -> tuple[dict[str, Level], Surface]:

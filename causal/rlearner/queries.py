@@ -66,9 +66,9 @@ class Query:
 
 
 def open_query(
-    effects: Effects, question: Question, extra: Sequence[str] = ()
+    effects: Effects, question: Question, extra: Sequence[str] = (), optional: Sequence[str] = ()
 ) -> tuple[Table, Query]:
-    """Check the question. The query reads the `extra` columns too."""
+    """Check the question. The query reads the `extra` columns too, and any of the `optional`."""
     x, t, grid, measure = question.x, question.t, question.listed_doses, question.measure
     if grid is not question.grid:
         t = None
@@ -81,6 +81,7 @@ def open_query(
             raise InputError(f"The effect depends on {', '.join(effects.columns)}: pass a table.")
         x = {"row": [0.0]}
     table = engine.as_table(as_frame(x))
+    extra = [*extra, *(name for name in optional if name in table.columns)]
     treatment, kind = effects.treatment, effects.kinds[effects.treatment]
     if t is not None and grid is not None:
         raise InputError("Give t or grid, not both.")

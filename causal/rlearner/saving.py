@@ -18,6 +18,16 @@ _SURFACE_KEYS = (
     "influences",
     "exposure",
 )
+_EFFECTS_KEYS = (
+    "outcome",
+    "treatment",
+    "modifiers",
+    "strata",
+    "kinds",
+    "surfaces",
+    "cluster",
+    "weights",
+)
 FORMAT = RecordFormat(
     "r-learner",
     [
@@ -27,9 +37,7 @@ FORMAT = RecordFormat(
         Form("Extent", Extent, ("bins", "limits", "grid", "typical")),
         Form("Support", Support, ("modifiers", "dose", "counts")),
         Form("Surface", Surface, _SURFACE_KEYS),
-        Form(
-            "Effects", Effects, ("outcome", "treatment", "modifiers", "strata", "kinds", "surfaces")
-        ),
+        Form("Effects", Effects, _EFFECTS_KEYS),
     ],
 )
 #: The estimator's attribute for each key of the state, besides ``parameters`` and ``tuning``.

@@ -1,8 +1,7 @@
 """Effects averaged over the rows of a table, or over each of its segments, in one pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,9 @@ import pandas as pd
 from streamsvd import engine
 from streamsvd.engine import Array, InputError
 
+from ..data.clusters import sums_by_code
 from ..data.rows import Batch, Block, Key
+from ..data.study import Sampling
 from ..reporting import OverlapWarning, intervals, standard_errors
 from ..simultaneous import DRAWS, largest_errors, level_for_each
 from ..splines.sparse_rows import SparseRows
@@ -21,6 +22,9 @@ from .surface import Effects, Surface
 Sums = dict[Any, Any]
 
 _MOST_SEGMENTS = 10_000
+_CELLS_AT_ONCE = 200_000
+# Clusters are dealt into this many groups, with sums for each segment and dose.
+_GROUPS, _MOST_CLUSTERED_AVERAGES = 512, 1000
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,79 @@ class Average:
 
 
 @dataclass(frozen=True)
+class Averaging:
+    """What a pass adds up. With `sampled`, that includes how the estimates vary between rows, or
+    between the clusters of `sampling`.
+    """
+
+    query: Query
+    by: list[str]
+    sampling: Sampling
+    sampled: bool
+
+    def block_sums(self, block: Block, start: int) -> dict[Key, Sums]:
+        rows, height = Batch.of(block, start), _CELLS_AT_ONCE // self.query.n_doses + 1
+        if (name := self.sampling.weights) is not None and not np.isfinite(rows[name]).all():
+            at = start + np.isfinite(rows[name]).argmin()
+            raise InputError(f"Column {name!r} has no finite weight in row {at} (counted from 0).")
+        segments: dict[Key, Sums] = {}
+        for segment, members in self.sampling(rows).grouped(self.by):
+            sums: Sums = {"rows": len(members), "strata": {}}
+            for key, surface, tile in self.query.effects.split(members):
+                for some in tile.where(surface.support.covers(tile)).tiles(height):
+                    sums = engine.add_up(sums, self._tile_sums(key, surface, some))
+            segments[segment] = sums
+            self._checked(segments)
+        return segments
+
+    def combine(self, first: dict[Key, Sums], second: dict[Key, Sums]) -> dict[Key, Sums]:
+        return self._checked(engine.add_up(first, second))
+
+    def _checked(self, segments: dict[Key, Sums]) -> dict[Key, Sums]:
+        most = _MOST_SEGMENTS
+        if self.sampling.cluster is not None:
+            most = max(_MOST_CLUSTERED_AVERAGES // self.query.n_doses, 1)
+        if len(segments) > most:
+            raise InputError(f"`by` gives more than {most:,} segments. Bin its columns.")
+        return segments
+
+    def _tile_sums(self, key: Key, surface: Surface, rows: Batch) -> Sums:
+        """The stratum's is the weighted sum of b(x), times the dose's functions if those vary."""
+        query, measure = self.query, self.query.measure
+        if query.grid is None:
+            rows = rows.where(surface.answers(query.doses(rows, 0), measure))
+            doses, covered = query.doses(rows, 0), np.ones(1, bool)
+            right, along = surface.along(doses, measure), np.empty(0)
+            thin = surface.thin_at(rows, doses, measure).sum()
+        else:
+            (covered, along), doses = _along_grid(query, surface), surface.doses(query.grid)
+            right, thin = SparseRows.of(np.ones((1, len(rows)))), np.zeros(query.n_doses)
+            bins = surface.support.dose.bin_of(doses.where(covered))
+            thin[covered] = surface.thin(rows, measure).sum(axis=0)[bins]
+        across, weights = surface.basis.modifiers(rows), rows.weights_or_ones
+        right = replace(right, value=rows.weighted(right.value))
+        total = np.zeros((across.size, right.size))
+        across.add_cross(right, total)
+        sums: Sums = {"strata": {key: total}, "thin": thin}
+        sums |= {"used": len(rows) * covered, "weight": weights.sum() * covered}
+        if not self.sampled:
+            return sums
+        curves = across.times(surface.coefficients)
+        if query.grid is None:
+            terms = np.vecdot(curves, right.dense())[:, None]
+        else:
+            terms = weights[:, None] * (curves @ along.T)
+        both = np.stack([terms, np.outer(weights, covered)], axis=1)
+        if rows.clusters is None:
+            return sums | {"products": _products(both)}
+        groups, flat = (
+            (rows.clusters * _GROUPS).astype(np.intp),
+            both.reshape(-1, 2 * query.n_doses),
+        )
+        return sums | {"groups": sums_by_code(groups, flat, _GROUPS).reshape(_GROUPS, 2, -1)}
+
+
+@dataclass(frozen=True)
 class Segments:
     """The sums of each segment. An `Average` is far larger, so each is made when it is needed."""
 
@@ -47,37 +124,47 @@ class Segments:
     sums: dict[Key, Sums]
 
     @classmethod
-    def of(cls, effects: Effects, question: Question, by: list[str]) -> "Segments":
-        table, query = open_query(effects, question, by)
+    def of(
+        cls, effects: Effects, question: Question, by: list[str], sampled: bool = False
+    ) -> "Segments":
+        cluster, weights = effects.cluster if sampled else None, effects.weights
+        table, query = open_query(effects, question, by, Sampling(cluster, weights).columns)
+        if cluster is not None and cluster not in query.columns:
+            raise InputError(
+                f"The fit's rows were sampled in clusters, so sampled=True needs their column "
+                f"{cluster!r} in this table too."
+            )
+        weights = weights if weights in query.columns else None
+        if weights is not None and table.kinds[weights] == "text":
+            raise InputError(f"Column {weights!r} is text, but weights must be numeric.")
+        averaging = Averaging(query, by, Sampling(cluster, weights), sampled)
         sums = table.fold_rows(
-            "average",
-            partial(_segment_sums, query, by),
-            query.columns,
-            lambda a, b: _check_segments(engine.add_up(a, b)),
-            row_bytes=200,
+            "average", averaging.block_sums, query.columns, averaging.combine, row_bytes=200
         )
+        if not sums:
+            raise InputError(f"No row has a positive weight in {weights!r}.")
         order = sorted(sums, key=lambda key: [(part is None, part) for part in key])
         return cls(query, by, {segment: sums[segment] for segment in order})
 
     def average(self, segment: Key) -> Average:
-        query, sums = self.query, self.sums[segment]
-        weights, (total, squares, used, thin) = {}, np.zeros((4, query.n_doses))
-        for key, part in sums["strata"].items():
+        query, sums, zeros = self.query, self.sums[segment], np.zeros(self.query.n_doses)
+        used, weight, thin = (sums.get(name, 0) + zeros for name in ("used", "weight", "thin"))
+        weights, estimate = {}, np.where(used > 0, 0, np.nan)
+        for key, total in sums["strata"].items():
             surface = query.effects.surfaces[key]
             if query.grid is None:
-                weights[key] = part["basis"].reshape(1, -1)
+                summed = total.reshape(1, -1)
             else:
-                weights[key] = np.kron(part["basis"].T, _along_grid(query, surface)[1])
-            total += weights[key] @ surface.coefficients.ravel()
-            squares, used, thin = (
-                squares + part["squares"],
-                used + part["used"],
-                thin + part["thin"],
-            )
-        with np.errstate(invalid="ignore", divide="ignore"):
-            estimate = total / used
-            sampling = (squares - total * estimate) / (used * np.maximum(used - 1, 1))
-        weights = {key: part / np.maximum(used, 1)[:, None] for key, part in weights.items()}
+                summed = np.kron(total.T, _along_grid(query, surface)[1])
+            weights[key] = summed / np.where(used > 0, weight, 1)[:, None]
+            estimate += weights[key] @ surface.coefficients.ravel()
+        products, units, sampling = sums.get("products"), used, zeros
+        if (groups := sums.get("groups")) is not None:
+            products, units = _products(groups), np.count_nonzero(groups[:, 1], axis=0)
+        if products is not None:
+            spread = products[0] - 2 * estimate * products[1] + estimate**2 * products[2]
+            with np.errstate(invalid="ignore", divide="ignore"):  # one unit shows no spread
+                sampling = np.where(units > 1, spread / weight**2 * units / (units - 1), np.nan)
         outside = thin + sums["rows"] - used
         return Average(weights, estimate, sampling, used.astype(int), outside.astype(int))
 
@@ -106,14 +193,14 @@ def average_effects(
     effects: Effects, question: Question, by: list[str], level: float, sampled: bool, uniform: bool
 ) -> pd.DataFrame:
     """The fit's error has mean zero whatever the rows, so their sampling adds to its variance."""
-    segments = Segments.of(effects, question, by)
+    segments = Segments.of(effects, question, by, sampled)
     if uniform and sampled:  # the sampling's correlations are not kept, so none is relied on
         level **= 1 / (len(segments.sums) * segments.query.n_doses)
     elif uniform:
         level = _level_of_band(segments, level)
 
     def columns(average: Average) -> Columns:
-        variance = effects.variances_of(average.weights) + sampled * average.sampling
+        variance = effects.variances_of(average.weights) + average.sampling
         se = np.where(average.rows > 0, standard_errors(variance), np.nan)
         return intervals(average.estimate, se, level, effects.degrees_of_freedom)
 
@@ -141,42 +228,8 @@ def _along_grid(query: Query, surface: Surface) -> tuple[Array, Array]:
     return covered, along
 
 
-def _segment_sums(query: Query, by: list[str], block: Block, start: int) -> dict[Key, Sums]:
-    segments: dict[Key, Sums] = {}
-    for segment, members in Batch.of(block, start).grouped(by):
-        strata: Sums = {}
-        for key, surface, tile in query.effects.split(members):
-            found = _tile_sums(query, surface, tile.where(surface.support.covers(tile)))
-            strata = engine.add_up(strata, {key: found})
-        segments[segment] = {"rows": len(members), "strata": strata}
-        _check_segments(segments)
-    return segments
-
-
-def _tile_sums(query: Query, surface: Surface, rows: Batch) -> Sums:
-    """The sum of b(x), times the dose's functions if those vary, and of the squared estimates."""
-    measure = query.measure
-    if query.grid is None:
-        rows = rows.where(surface.answers(query.doses(rows, 0), measure))
-        doses = query.doses(rows, 0)
-        right, used = surface.along(doses, measure), np.array([len(rows)])
-        thin = surface.thin_at(rows, doses, measure).sum()
-    else:
-        (covered, along), doses = _along_grid(query, surface), surface.doses(query.grid)
-        right, used = SparseRows.of(np.ones((1, len(rows)))), len(rows) * covered
-        thin, bins = np.zeros(query.n_doses), surface.support.dose.bin_of(doses.where(covered))
-        thin[covered] = surface.thin(rows, measure).sum(axis=0)[bins]
-    across, total = surface.basis.modifiers(rows), np.zeros((surface.basis.shape[0], right.size))
-    across.add_cross(right, total)
-    curves = across.times(surface.coefficients)
-    if query.grid is None:
-        squares = np.sum(np.einsum("ij,ij->i", curves, right.dense()) ** 2)
-    else:
-        squares = np.einsum("ij,ij->i", along @ (curves.T @ curves), along)
-    return {"basis": total, "squares": squares, "used": used, "thin": thin}
-
-
-def _check_segments(segments: dict[Key, Sums]) -> dict[Key, Sums]:
-    if len(segments) > _MOST_SEGMENTS:
-        raise InputError(f"`by` gives more than {_MOST_SEGMENTS:,} segments. Bin its columns.")
-    return segments
+def _products(both: Array) -> Array:
+    """From units' weighted estimates and weights, shaped (units, 2, doses), their sums of squares
+    and products.
+    """
+    return np.array([np.sum(both[:, i] * both[:, j], axis=0) for i, j in ((0, 0), (0, 1), (1, 1))])

@@ -12,7 +12,7 @@ from streamsvd.engine import Array, InputError
 
 from ..data.rows import Batch, Key, Level
 from ..reporting import standard_errors
-from ..simultaneous import normal_draws
+from ..simultaneous import DRAWS, normal_draws
 from ..splines.bases import Axis, EffectBasis
 from ..splines.sparse_rows import SparseRows
 from .support import Support
@@ -23,6 +23,8 @@ Measure = Literal["effect", "slope", "log slope"]
 NO_ESTIMATE = (np.nan, np.nan, 1.0, np.inf)
 # A product of dense matrices takes about this many terms in the time that a gather takes one.
 _DENSE_GAIN = 10
+# A variance this many times that of a well-known coefficient comes from the solver's ridge.
+_UNKNOWN = 1e8
 
 
 def as_column(values: Any) -> Any:
@@ -88,8 +90,12 @@ class Surface:
         inside, rows, doses = self._inside(rows, doses, measure)
         across, along = self.basis.modifiers(rows), self.along(doses, measure)
         out[inside, 0] = _bilinear(across, self.coefficients, along)
-        out[inside, 1] = standard_errors(_quadratic_forms(across, along, self.covariance))
-        out[inside, 2] = self.thin_at(rows, doses, measure)
+        variances = _quadratic_forms(across, along, self.covariance)
+        out[inside, 1] = standard_errors(variances)
+        # Each modifier may have rows at a dose, and yet their combination have none.
+        well_known = np.quantile(self.covariance.diagonal(), 0.1)
+        is_unknown = variances > _UNKNOWN * well_known * np.sum(along.value**2, axis=0)
+        out[inside, 2] = self.thin_at(rows, doses, measure) | is_unknown
         out[:, 3] = self.degrees_of_freedom or np.inf
         if measure == "effect":  # zero by definition, not by cancellation
             at_reference = doses.codes(self.basis.dose.name, [self.reference]) == 0
@@ -150,7 +156,10 @@ class Surface:
 
 @dataclass(frozen=True)
 class Effects:
-    """The surfaces of all strata. `kinds` says whether each column is "number" or "text"."""
+    """The surfaces of all strata. `kinds` says whether each column is "number" or "text".
+
+    `cluster` and `weights` are the fit's columns of those, if it had any.
+    """
 
     outcome: str
     treatment: str
@@ -158,6 +167,8 @@ class Effects:
     strata: list[str]
     kinds: dict[str, str]
     surfaces: dict[Key, Surface]
+    cluster: str | None = None
+    weights: str | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -210,6 +221,9 @@ class Effects:
 
     def simulated_errors(self) -> dict[Key, Array]:
         """Draws of the errors of every stratum's coefficients, each of shape (size, draws)."""
+        size = sum(surface.basis.size for surface in self.surfaces.values())
+        purpose = f"A uniform band from {size:,} coefficients"
+        engine.current_plan().require_locally(8 * size * DRAWS, purpose)
         return {
             key: normal_draws(surface.covariance, stream, surface.influences)
             for stream, (key, surface) in enumerate(self.surfaces.items(), 1)

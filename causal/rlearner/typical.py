@@ -1,15 +1,16 @@
 """The rows and doses at which a fit is shown when the user names none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from ..data.rows import Key, Level
-from .queries import Question, names_beside, without_overlap_warnings
+from .queries import Question, names_beside, row_effects, without_overlap_warnings
 from .support import Extent
-from .surface import Effects, Surface
+from .surface import Effects, Measure, Surface
 
-MOST_CURVES = 20
+MOST_CURVES = 50
 _MOST_DOSES = 12
 _ENOUGH_ROWS = 6
 
@@ -33,14 +34,41 @@ def typical_rows(effects: Effects) -> dict[Key, pd.DataFrame]:
     return found
 
 
-def at_typical_values(effects: Effects, ask: Callable[[Question], pd.DataFrame]) -> pd.DataFrame:
-    """The answers for each stratum's typical rows, at doses that are typical of that stratum."""
+def typical_curves(effects: Effects, doses: Sequence[Level] | None, measure: Measure) -> Question:
+    """All the typical rows, at the `doses` or on a fine grid."""
+    rows = pd.concat(typical_rows(effects).values(), ignore_index=True)
+    return Question(rows if effects.columns else None, None, doses or effects.dose_grid, measure)
+
+
+def estimates_at(effects: Effects, question: Question, level: float) -> pd.DataFrame:
+    """`row_effects` on a grid, labelled by the user's columns alone."""
+    with without_overlap_warnings():
+        return _labelled(effects, row_effects(effects, question, level))
+
+
+def typical_estimates(
+    effects: Effects, doses: Sequence[Level] | None, measure: Measure, level: float
+) -> pd.DataFrame:
+    def ask(question: Question) -> pd.DataFrame:
+        return row_effects(effects, replace(question, measure=measure), level)
+
+    return at_typical_values(effects, ask, doses)
+
+
+def at_typical_values(
+    effects: Effects, ask: Callable[[Question], pd.DataFrame], doses: Sequence[Level] | None = None
+) -> pd.DataFrame:
+    """The answers for each stratum's typical rows, at the `doses` or at a few typical of it."""
     frames = []
     with without_overlap_warnings():
         for key, rows in typical_rows(effects).items():
-            doses = _typical_doses(effects.surfaces[key])
-            frames.append(ask(Question(rows if effects.columns else None, None, doses)))
-    found = pd.concat(frames, ignore_index=True).drop(columns="row", errors="ignore")
+            grid = doses or _typical_doses(effects.surfaces[key])
+            frames.append(ask(Question(rows if effects.columns else None, None, grid)))
+    return _labelled(effects, pd.concat(frames, ignore_index=True))
+
+
+def _labelled(effects: Effects, found: pd.DataFrame) -> pd.DataFrame:
+    found = found.drop(columns="row", errors="ignore")
     (name,) = names_beside([effects.treatment], found.columns.drop("t")).values()
     return found.rename(columns={"t": name})
 

@@ -7,12 +7,12 @@ import click
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.outputs import check_outputs, save_plot, written
 from streamsvd.cli.reading import reading_options
 from streamsvd.engine import Array, InputError, Operator, Panel, Solver
 
 from .entries import RATINGS, id_panels, open_entries, read_pairs, saved_kind
 from .needs import Wanted
-from .outputs import check_outputs, save_plot, written
 
 
 @click.command()

@@ -10,6 +10,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.inputs import CommandInput, Needs
+from streamsvd.cli.outputs import check_outputs, save_plot, written
 from streamsvd.cli.reading import TABLE_OPTIONS, table_options
 from streamsvd.engine import (
     Array,
@@ -22,8 +23,6 @@ from streamsvd.engine import (
     Source,
     Table,
 )
-
-from .outputs import check_outputs, save_plot, written
 
 _LISTED = 8
 _MEAN_BINS = 20

@@ -7,11 +7,11 @@ import click
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.outputs import check_outputs, written
 from streamsvd.cli.reading import reading_options
 
 from .entries import AMOUNTS, id_panels, open_entries, read_ids, saved_kind
 from .needs import Wanted
-from .outputs import check_outputs, written
 
 
 @click.command()

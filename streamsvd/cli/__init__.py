@@ -15,7 +15,7 @@ _OWN_COMMANDS = ("info", "ingest", "svd")
 
 
 class _Commands(click.Group):
-    """Imports a command only when it is used. `inference` adds its own through entry points."""
+    """Imports a command only when it is used. The estimators add theirs through entry points."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*_OWN_COMMANDS, *entry_points(group="streamsvd.commands").names})
@@ -50,4 +50,4 @@ def _describe(error: Exception) -> str:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """Singular vectors, communities, completion and PCA for data larger than memory."""
+    """Singular vectors, communities, completion, PCA and causal effects, beyond memory."""

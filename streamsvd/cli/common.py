@@ -25,6 +25,7 @@ from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.export import require_output
+from streamsvd.storage.group import require_writable
 from streamsvd.storage.outputs import require_apart, require_file_place
 
 _RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
@@ -181,24 +182,30 @@ def check_outputs(
     inputs: Sequence[str],
     require: Callable[[Location, bool], object] = require_output,
     pictures: Sequence[str] = (),
+    stores: Mapping[str, str] | None = None,
 ) -> None:
     """Refuse, before any work, outputs that coincide, would destroy data, or fail `require`.
 
-    `pictures` are further outputs, which are single files of any format.
+    `pictures` are further outputs, which are single files of any format. So are `stores`, each
+    with its kind.
     """
     targets = [Location.of(output) for output in outputs if output is not None]
     files = [Location.of(picture) for picture in pictures]
+    folders = [(Location.of(store), kind) for store, kind in (stores or {}).items()]
+    everything = targets + files + [folder for folder, _ in folders]
     places = *inputs, setting("scratch"), setting("checkpoint")
     kept = [Location.of(place) for place in places if place is not None]
-    if any(target.exists() for target in targets + files):
+    if any(target.exists() for target in everything):
         for source in inputs:
             with suppress(InputError):  # a store has no such files, and the reader reports the rest
                 kept += [file.location for file in find_files(source)]
-    require_apart(targets + files, kept)
+    require_apart(everything, kept)
     for target in targets:
         require(target, overwrite)
     for file in files:
         require_file_place(file.for_writing(), overwrite)
+    for folder, kind in folders:
+        require_writable(folder, overwrite, kind)
 
 
 def say(text: str) -> None:

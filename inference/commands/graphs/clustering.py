@@ -9,6 +9,7 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.outputs import check_outputs, save_plot
 from streamsvd.datasets import BlockModel
 from streamsvd.engine import InputError, Operator, Scratch, Solver
 
@@ -20,7 +21,6 @@ from ...graphs.clustering.options import ClusteringOptions
 from ...graphs.clustering.results import Communities
 from ...graphs.clustering.tables import ClusterTables
 from ...graphs.graph import Graph
-from ..outputs import check_outputs, save_plot
 from .shared import (
     LISTED,
     graph_options,

@@ -99,6 +99,11 @@ def test_a_band_has_its_level_under_the_normal_law(model):
     assert_allclose(same.upper, model.effect(POINTS[:1], grid=asked["grid"], uniform=True).upper)
 
 
+def test_a_hump_is_undersmoothed_by_a_basis_that_can_follow_it():
+    hump = fit(draw(lambda rows: 0.5 * np.sin(3 * (rows.t - 1))), ())
+    assert hump.tuning_[["chosen_intervals", "intervals"]].iloc[0].tolist() == ["- x 1", "- x 3"]
+
+
 def test_answers_do_not_depend_on_where_they_are_computed(model, rows, cramped, client):
     def answers():
         some = rows[:600]
@@ -206,3 +211,43 @@ def test_fits_of_the_first_release_answer_all_but_sensitivity(path):
         assert model.slope(x, 0.4).se[0] > 0
     with pytest.raises(ss.InputError, match=r"release 0\.1\.0.*Fit it again"):
         model.sensitivity()
+
+
+@pytest.fixture(scope="module")
+def survey(rows):
+    """Twenty clusters that span both strata, in which the effect shifts together."""
+    rng = np.random.default_rng(3)
+    rows = rows.assign(town=rows.index % 20, w=rng.uniform(1, 3, len(rows)))
+    rows["y"] += rng.normal(size=20)[rows.town] * (rows.t - 1.5)
+    roles = {"outcome": "y", "treatment": "t", "modifiers": ["site", "x"]}
+    model = RLearner(1.5, nuisance_features=False)
+    return rows, model.fit(rows, **roles, cluster="town", weights="w")
+
+
+def test_clusters_tie_strata_together_and_set_the_degrees_of_freedom(survey):
+    model = survey[1]
+    effects, covariance = model.effect(POINTS, 1.8), model.covariance(POINTS, 1.8)
+    freedom = model._effects.degrees_of_freedom
+    assert 15 < freedom < 20
+    assert_allclose(effects.upper - effects.estimate, stats.t.ppf(0.975, freedom) * effects.se)
+    assert covariance.loc[7, 9] > 0.7 * effects.se[7] * effects.se[9]
+    assert_allclose(covariance.to_numpy().mean(), model.average_effect(POINTS, 1.8).se ** 2)
+    band = model.effect(POINTS, 1.8, uniform=True)
+    reach = stats.norm.ppf(stats.t.cdf((band.upper - band.estimate) / band.se, freedom)) * band.se
+    law = stats.multivariate_normal(cov=covariance, seed=0)
+    assert abs(law.cdf(reach, lower_limit=-reach) - 0.95) < 0.011
+
+
+def test_averages_follow_the_weights_and_the_clusters(survey):
+    rows, model = survey
+    some = rows[:100].assign(town=np.arange(100) // 20)
+    effects = model.effect(some, 1.8).estimate
+    fixed, sampled = (model.average_effect(some, 1.8, sampled=s).iloc[0] for s in (False, True))
+    assert_allclose(fixed.estimate, np.average(effects, weights=some.w))
+    totals = (some.w * (effects - fixed.estimate)).groupby(some.town).sum() / some.w.sum()
+    assert_allclose(sampled.se**2 - fixed.se**2, (totals**2).sum() * 5 / 4)
+    with pytest.raises(ss.InputError, match="needs their column 'town'"):
+        model.average_effect(POINTS, 1.8, sampled=True)
+    for weight in (-1, np.nan):
+        with pytest.raises(ss.InputError, match=r"'w' .* in row 0"):
+            model.average_effect(POINTS.assign(w=weight), 1.8)

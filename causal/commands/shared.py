@@ -1,0 +1,180 @@
+"""What ``dose`` and ``pce`` have in common: their table, options, plan, outputs and help."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+
+from streamsvd import engine
+from streamsvd.cli import common
+from streamsvd.cli.common import Command
+from streamsvd.cli.inputs import limit_fact
+from streamsvd.cli.outputs import check_outputs, written
+from streamsvd.cli.reading import TABLE_OPTIONS, reading_options
+from streamsvd.engine import InputError, MemoryArray, Table
+
+from ..data.rehearsal import rehearse
+from .flags import in_flags, naming_flags
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..summaries import Summary
+
+_READING = tuple(name for name in TABLE_OPTIONS if name != "table")
+_WRITING = ("output", "plot", "save", "overwrite")
+
+
+class GroupedCommand(click.Command):
+    """Its help lists the options under headings. `groups` has the command's own, by their names."""
+
+    def __init__(self, *arguments: Any, groups: Mapping[str, str], **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        own = {heading: tuple(names.split()) for heading, names in groups.items()}
+        own["Columns"] += ("categorical", "continuous", "cluster", "weights", "drop_missing")
+        own["Model"] += ("sample_size", "seed")
+        own["Estimates"] += ("level", "uniform")
+        self.groups = own | {"Outputs": _WRITING, "Reading the table": _READING}
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = (one for one in self.get_params(ctx) if isinstance(one, click.Option))
+        records = {one.name: one.get_help_record(ctx) or ("", "") for one in options}
+        sections = {heading: [*map(records.pop, names)] for heading, names in self.groups.items()}
+        for heading, rows in (sections | {"Running": [*records.values()]}).items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+def column_option(flag: str, text: str, required: bool = True) -> Callable[[Command], Command]:
+    return click.option(flag, metavar="COLUMN", required=required, help=text)
+
+
+def list_option(flag: str, text: str, metavar: str = "A,B,...") -> Callable[[Command], Command]:
+    """Words between commas. The flag may be repeated."""
+
+    def split(context: click.Context, option: click.Parameter, given: Iterable[str]) -> list[str]:
+        return [word for words in given for word in words.split(",") if word]
+
+    return click.option(flag, metavar=metavar, multiple=True, callback=split, help=text)
+
+
+def study_options(command: Command) -> Command:
+    """Add the options of both commands. `StudyOptions.take` gathers most of them."""
+    share = click.FloatRange(0, 1, min_open=True, max_open=True)
+    return common.with_options(
+        naming_flags(command),
+        click.argument("inputs", metavar="TABLE...", nargs=-1, required=True),
+        list_option("--categorical", "Numeric columns that are codes of categories."),
+        list_option("--continuous", "Columns of integers that are amounts, and not ids."),
+        column_option("--cluster", "Groups of rows that may depend on each other.", False),
+        column_option("--weights", "Sampling weights, such as a survey's.", False),
+        click.option("--drop-missing", is_flag=True, help="Leave out rows that have a gap."),
+        click.option(
+            "--sample-size",
+            type=click.IntRange(1),
+            default=200_000,
+            metavar="N",
+            help="About how many rows choose the models' terms [200,000].",
+        ),
+        click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]"),
+        click.option("--level", type=share, default=0.95, metavar="P", help="Coverage [0.95]."),
+        click.option("--uniform", is_flag=True, help="Make the intervals cover all together."),
+        click.option("-o", "--output", metavar="FILE", help="Write the estimates."),
+        click.option("--plot", metavar="PICTURE", help="Draw the estimates and the overlap."),
+        click.option("--save", metavar="STORE", help="Save the fit, to load in Python."),
+        common.overwrite_option,
+        lambda inner: reading_options(inner, _READING),
+        common.runtime_options,
+    )
+
+
+@dataclass(frozen=True)
+class StudyOptions:
+    """The options of both commands. `columns` and `settings` are for an estimator."""
+
+    inputs: tuple[str, ...]
+    reading: dict[str, Any]
+    columns: dict[str, Any]
+    settings: dict[str, Any]
+    output: str | None
+    plot: str | None
+    save: str | None
+    overwrite: bool
+
+    @classmethod
+    def take(cls, options: dict[str, Any], kind: str, roles: Iterable[str]) -> "StudyOptions":
+        """Take them out of `options`, and check the outputs. A saved fit is of this `kind`."""
+        reading = {name: options.pop(name) for name in _READING if name in options}
+        roles = [*roles, "categorical", "continuous", "cluster", "weights"]
+        settings = {"sample_size": options.pop("sample_size"), "random_state": options.pop("seed")}
+        settings["missing"] = "drop" if options.pop("drop_missing") else "raise"
+        columns = {role: options.pop(role) for role in roles}
+        taken = cls(options.pop("inputs"), reading, columns, settings, *map(options.pop, _WRITING))
+        stores = {taken.save: kind} if taken.save else {}
+        outputs = {"estimates": taken.output}
+        check_outputs(outputs, taken.plot, taken.overwrite, *taken.inputs, stores=stores)
+        return taken
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        return written({"estimates": self.output, "plot": self.plot, "fit": self.save})
+
+    def open_table(self) -> Table:
+        source = self.inputs[0] if len(self.inputs) == 1 else list(self.inputs)
+        table = engine.read_table(source, **self.reading)
+        for role, given in self.columns.items():
+            try:
+                engine.require_columns(
+                    [given] if isinstance(given, str) else given or [], table.columns
+                )
+            except InputError as error:
+                raise InputError(f"--{role}: {error}") from None
+        return table
+
+    def end_if_dry_run(self, table: Table, fit: Callable[[], object], estimates: str) -> None:
+        """The plan comes from the `fit` itself, which stops after its survey."""
+
+        def plan() -> dict[str, str]:
+            rehearsal, resources = rehearse(fit), engine.current_plan()
+            facts = {"table": f"{table.shape[0]:,} rows", "survey": "done"}
+            for stage, (purpose, size) in enumerate(rehearsal.needs.items(), 1):
+                facts[f"memory {stage}"] = f"{engine.format_size(size)}. {in_flags(purpose)}"
+            facts |= {"further passes": rehearsal.passes, "then": estimates}
+            facts["worker threads" if resources.on_cluster else "threads"] = str(resources.workers)
+            return facts | limit_fact() | self.outputs
+
+        common.end_if_dry_run(plan)
+
+    def write(self, estimates: "pd.DataFrame") -> None:
+        if self.output:
+            columns = {
+                name: column.to_numpy() if column.dtype.kind in "fiub" else column.to_numpy(object)
+                for name, column in estimates.items()
+            }
+            engine.write_columns(self.output, {n: MemoryArray(c) for n, c in columns.items()})
+
+    def report(self, summary: "Summary", tables: "Mapping[str, pd.DataFrame]") -> None:
+        """Print the `tables` in place of the summary's estimates. Its warnings have been shown."""
+        kept = dict([*summary.tables.items()][:-1])
+        common.say(summary.of(summary.heading, summary.facts, kept | dict(tables), []))
+        common.say("\n" + common.aligned(self.outputs))
+
+
+def as_level(table: Table, column: str, text: str, flag: str) -> str | float:
+    """A value of `column`, from the text that followed `flag`."""
+    if table.kinds[column] == "text":
+        return text
+    word = {"true": "1", "false": "0"}.get(text.lower(), text)
+    return as_number(word, f"{flag} is {text!r}, but column {column!r} holds numbers.")
+
+
+def as_number(text: str, complaint: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = np.nan
+    if not np.isfinite(number):
+        raise InputError(complaint)
+    return number
