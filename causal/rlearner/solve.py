@@ -12,6 +12,8 @@ from .ladder import THESIS_INTERVALS, Ladder, Rung
 
 THESIS_PENALTIES = np.arange(1, 101) * 0.005
 _TWO_RUNGS_FROM = 50_000
+# A second interval adds only an odd function of the dose, so it leaves a hump's bias as it was.
+_LEAST_INTERVALS = 3
 _RIDGE = 1e-10
 MOST_LEVERAGE = 0.99
 # GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
@@ -69,6 +71,10 @@ class Loss:
         best = self._best()
         steps = 0 if not undersmooth else 1 if self.count < _TWO_RUNGS_FROM else 2
         higher = min(best + steps, len(rungs) - 1)
+        doses = [basis.dose for basis in self.ladder.bases.values()]
+        if steps and doses[higher].degree == 2:
+            enough = (at for at, dose in enumerate(doses) if len(dose.knots) > _LEAST_INTERVALS)
+            higher = max(higher, next(enough, higher))
         fits = {
             index: self._penalised(rungs[index], rho, False) if rho else self._limit(rungs[index])
             for index in {best, higher}
