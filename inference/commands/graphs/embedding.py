@@ -85,7 +85,7 @@ def embed(
         return columns
 
     def needs(A: Operator) -> Iterator[Need]:
-        k = options.n_components or options.dimensions(A.shape)
+        k = options.n_components or options.default_dimensions(A.shape)
         numbers = k + k * (k + 1) // 2 if covariance and isinstance(k, int) else k
         if options.method == "diffusion":  # the basis, and the features that it becomes
             yield Need("diffusion", panels=2 * A.dtype.itemsize * k * max(A.shape))

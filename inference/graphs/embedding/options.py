@@ -39,16 +39,18 @@ class EmbeddingOptions:
             engine.require_count("n_components, unless 'auto' or 'elbow',", self.n_components, 1)
 
     def dimensions(self, shape: tuple[int, int]) -> Any:
-        """`n_components`, for a matrix of this shape."""
-        wanted = self.n_components
-        if wanted is None and self.method == "diffusion":
-            return min(2 ** round(math.log2(max(shape)) / 2), _MOST_FEATURES, *shape)
-        wanted = 2 if wanted is None else wanted
+        """`n_components` or its default, refused if it is too many for a matrix of this shape."""
+        wanted = self.n_components or self.default_dimensions(shape)
         if not isinstance(wanted, str) and wanted > min(shape):
             raise InputError(
                 f"n_components={wanted} is too many for a graph of {shape[0]} x {shape[1]} node(s)."
             )
         return wanted
+
+    def default_dimensions(self, shape: tuple[int, int]) -> int:
+        if self.method != "diffusion":
+            return 2
+        return min(1 << round(math.log2(max(*shape, 1)) / 2), _MOST_FEATURES, *shape)
 
     def _require_no_solve(self) -> None:
         if self.n_components in ("auto", "elbow"):

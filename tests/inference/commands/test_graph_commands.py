@@ -113,3 +113,9 @@ def test_embed_starts_from_a_saved_fit():
     assert "--model saved" in run("embed edges.txt --start monday.csv", status=1)
     run("embed edges.txt --start monday.zarr -o monday.zarr --overwrite", status=1)
     assert SpectralEmbedding.load("monday.zarr").method == "diffusion"
+
+
+@pytest.mark.parametrize(("method", "k"), [("adjacency", 2), ("diffusion", 32)])
+def test_embed_needs_no_number(method, k):
+    run(f"embed edges.txt --method {method} -o points.csv")
+    assert pd.read_csv("points.csv").shape[1] == 1 + k
