@@ -36,7 +36,10 @@ def measure(row, case):
     )
     path = _input(row.data, sizes)
     if " " in row.work:
-        words = [word.format(input=path, **options) for word in row.work.split()]
+        covariates = ",".join(f"x{at}" for at in range(1, sizes.get("covariates", 0)))
+        words = [
+            word.format(input=path, covariates=covariates, **options) for word in row.work.split()
+        ]
         command = [sys.executable, "-m", "streamsvd", *words]
     else:
         command = _call("calls", row.work, path, sizes | options)
@@ -65,7 +68,9 @@ def saved():
 def save(name, case, found):
     results = saved()
     results.setdefault(name, {})[case] = found
-    SAVED.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+    unfinished = SAVED.with_suffix(f".{os.getpid()}.partial")
+    unfinished.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+    unfinished.replace(SAVED)
 
 
 def markdown():
@@ -94,7 +99,7 @@ def _input(data, sizes):
     name = "-".join(["limits", data, *(f"{axis}{size}" for axis, size in sorted(sizes.items()))])
     path = DATA / (name + SUFFIXES.get(data, ".csv"))
     if not path.exists():
-        unfinished = path.with_stem(f"{name}-unfinished")
+        unfinished = path.with_stem(f"{name}-{os.getpid()}")
         subprocess.run(_call("inputs", data, unfinished, sizes), check=True)
         unfinished.rename(path)
     return path

@@ -86,6 +86,20 @@ ROWS = {
     "recommend": Row(
         "`recommend`", "recommend {input} -n {n} -o out.csv", "ratings", RATINGS, {"n": 10}
     ),
+    "dose": Row(
+        "`dose`",
+        "dose {input} --outcome y --treatment t --reference 0.5 --modifiers x0 "
+        "--confounders {covariates} -o out.csv --save fit.zarr",
+        "doses",
+        STUDY,
+    ),
+    "pce": Row(
+        "`pce`",
+        "pce {input} --outcome y --treatment z --intermediate m --covariates x0,{covariates} "
+        "--copula gaussian:0.5 -o out.csv --save fit.zarr",
+        "trial",
+        STUDY,
+    ),
     "eigh": Row("`eigh`", "eigh", "edges", GRAPH, {"k": 5}),
     "four-calls": Row("four `svd` calls at once", "four_calls", "edges", GRAPH),
     "clustering": Row("`SpectralClustering`", "clustering", "edges", GRAPH, {"k": 3}),

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from streamsvd import engine
 from streamsvd.engine import Need, Operator
 
 # A line of a file of ids, as a frame, as arrays and as positions.
 _BYTES_AN_ID = 64
+_BYTES_TO_SORT, _BYTES_IN_TILES = 52, 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,11 @@ class Wanted:
         yield fit_need(A.shape, count)
         size = model_bytes(A.shape, count)
         if self.lists and by_interest:
-            yield ranking_need(A.shape, RankingSettings().first_rank).beside(size)
+            counts = A.source.known_sums(0)  # none if counting would take a pass
+            n_entries = 0 if counts is None else engine.reduce_rows("count", np.sum, counts)
+            yield Need("copy of the pattern", panels=_BYTES_TO_SORT * n_entries).beside(size)
+            kept = size + _BYTES_IN_TILES * n_entries
+            yield ranking_need(A.shape, RankingSettings().first_rank).beside(kept)
         yield from (need.beside(size) for need in self.of_answers(A.shape))
         if self.model:
             yield Need("saved model", panels=size, written=size, output=self.model)
