@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamsvd.errors import InputError, StoreError
-from streamsvd.ingest.joining import Joined, Shift, Shifted, StoredAlready
+from streamsvd.ingest.joining import Joined, StoredAlready
 from streamsvd.ingest.pipeline import (
     Prepared,
     Recipe,
@@ -15,9 +15,9 @@ from streamsvd.ingest.pipeline import (
     is_mirrored,
     sort_prepared,
 )
+from streamsvd.ingest.shifted import Shift, Shifted
 from streamsvd.ingest.sorting import Merging, RepeatedEntry, sort_sizes
 from streamsvd.ingest.stages import Stages
-from streamsvd.ingest.writing import write_tiles
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scratch import Scratch, require_space
@@ -75,15 +75,15 @@ def _build(
             tiles = replace(tiles, values=_stored_values(earlier, name, merging))
         with stages.timed("count"):
             stored = Shifted(tiles, rows, columns, sorter.T if transpose else sorter)
-            joined, overlap = Joined.of(stored, runs, rule)
+            joined = Joined.of(stored, runs, rule)
         if not transpose:
-            if overlap.example and rule == "error":
+            if (overlap := joined.shared).example and rule == "error":
                 raise RepeatedEntry(*overlap.example)
             report, both_ways = _summary(earlier, prepared, new, overlap)
         with stages.timed("write"):
             halve = merging.weighted and report.get("directions") == "mirrored"
-            joined, folder = replace(joined, halve=halve), stages.fresh_folder("write")
-            write_tiles(writer, sorter, joined, recipe.dtype, folder, transpose=transpose)
+            folder = stages.fresh_folder("write")
+            replace(joined, halve=halve).write(writer, recipe.dtype, folder, transpose)
     with stages.timed("write"):
         for name, ids in prepared.ids.items():
             write_ids(writer, name, ids)

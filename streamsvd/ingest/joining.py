@@ -1,98 +1,33 @@
-"""A stored matrix and new sorted entries, read together as the keys of one larger matrix.
+"""The merge of a stored matrix with new sorted entries, a stripe after another.
 
-Ids are in ascending order, so new ones shift the stored rows and columns but never reorder them.
-The stored entries are read twice, to count and to merge, and are never copied to scratch.
+The stored entries are read twice and never copied to scratch. The first pass finds the new entries
+that are stored already, which says where each stripe will start.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import NamedTuple
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamsvd.ingest.runs import Runs, Window
-from streamsvd.ingest.sorting import RepeatedEntry, Sorter, merge_rule
+from streamsvd.ingest.shifted import Shifted
+from streamsvd.ingest.sorting import RepeatedEntry, merge_rule
 from streamsvd.ingest.stages import batches
-from streamsvd.kernels import sorting as kernels
-from streamsvd.kernels.spans import Array, cut
+from streamsvd.ingest.streams import Fragment, RowStream, join_fragments
+from streamsvd.ingest.writing import as_stored, repeat_counts
+from streamsvd.kernels import joining, sorting
+from streamsvd.kernels.spans import Array
+from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
-from streamsvd.runtime.scheduler import run
-from streamsvd.storage.arrays import Panel
-from streamsvd.storage.tiles import Tiles
+from streamsvd.runtime.scheduler import current_plan, run, stop_if_cancelled
+from streamsvd.storage.group import StoreWriter
+from streamsvd.storage.tiles import TileArrays, create_tiles
 
-# A task that writes reads whole cells, so each of its ends wastes this share of its work at most.
-_CELLS_A_TASK = 32
-
-
-class Shift(NamedTuple):
-    """The new `positions` of the stored rows, and how many of them are `before` each new tile."""
-
-    positions: Panel
-    before: Array
-
-    @classmethod
-    def of(cls, positions: Panel, length: int, tile_side: int) -> "Shift":
-        edges = np.arange(0, length + tile_side, tile_side)
-        spans = cut(slice(0, positions.shape[0]), 1 << 18)
-        counts = (positions.read(span.start, span.stop).searchsorted(edges) for span in spans)
-        return cls(positions, sum(counts, np.zeros(len(edges), np.int64)))
-
-
-@dataclass(frozen=True)
-class Shifted:
-    """One orientation of the stored matrix, under the keys of the larger one.
-
-    The values of `tiles` have a column for each of those of the new entries.
-    """
-
-    tiles: Tiles
-    rows: Shift
-    columns: Shift
-    sorter: Sorter
-
-    def blocks(self, low: int, high: int) -> Iterator[tuple[Array, Array]]:
-        """The keys from `low` up to `high`, in no order, and their values."""
-        _, across, height, width = self.sorter.bits
-        first, last = low >> (height + width), (high - 1) >> (height + width)
-        n_stripes, n_across = len(self.rows.before) - 1, len(self.columns.before) - 1
-        for stripe in range(first >> across, min((last >> across) + 1, n_stripes)):
-            tiles = np.clip(
-                [first - (stripe << across), last + 1 - (stripe << across)], 0, n_across
-            )
-            rows, columns = self.rows.before[stripe : stripe + 2], self.columns.before[tiles]
-            if rows[0] < rows[1] and columns[0] < columns[1]:
-                yield from self._rectangle(range(*rows), range(*columns), low, high)
-
-    def _rectangle(
-        self, rows: range, columns: range, low: int, high: int
-    ) -> Iterator[tuple[Array, Array]]:
-        (height, width), (n_rows, n_columns) = self.tiles.tile_shape, self.tiles.shape
-        left = columns.start // width * width
-        for top in range(rows.start // height * height, rows.stop, height):
-            new_rows = self.rows.positions.read(top, min(top + height, n_rows))
-            wanted = rows.start - top, rows.stop - top
-            for part in self.tiles.runs(top // height, range(left, columns.stop)):
-                values = np.empty((0, 0)) if part.values is None else part.values
-                # In a very sparse matrix, one chunk spans more columns than a task can hold.
-                groups = part.first_columns // max(self.sorter.capacity, width)
-                edges = [0, *(np.flatnonzero(np.diff(groups)) + 1), len(groups)]
-                for group in map(slice, edges, edges[1:]):
-                    firsts = part.first_columns[group] + left
-                    span = int(firsts[0]), min(int(firsts[-1]) + width, n_columns)
-                    keys = pool.empty((len(part.entries),), np.uint64)
-                    kept = np.empty((len(keys), values.shape[1]))
-                    count = kernels.shift_keys(
-                        (part.entries, values, part.starts[group], part.stops[group]),
-                        firsts - span[0],
-                        (new_rows, self.columns.positions.read(*span)),
-                        wanted,
-                        (np.uint64(low), np.uint64(high)),
-                        self.sorter.bits,
-                        keys,
-                        kept,
-                    )
-                    yield keys[:count], kept[:count]
+# Stored entries that are merged at a time, so that they stay in cache.
+_AT_A_TIME = 1 << 19
 
 
 class StoredAlready(NamedTuple):
@@ -103,122 +38,192 @@ class StoredAlready(NamedTuple):
     example: tuple[int, int] | None
 
 
-class _Cells(NamedTuple):
-    """Neighbouring cells: a window of the new entries, and the places that the cells fill."""
+class _Stretch(NamedTuple):
+    """A `window` of new entries within one `stripe`: how many are `added`, and which are not."""
 
+    stripe: int
     window: Window
-    places: range
+    added: int
+    shared: StoredAlready
 
 
 @dataclass(frozen=True)
 class Joined:
-    """`stored` and `new` entries in one order. An entry of both is merged by `repeats`.
+    """`stored` and `new` entries, of which an entry of both is merged by the rule `repeats`.
 
-    Cell ``i`` holds the keys from ``cuts[i]``, and ``below[i]`` distinct keys come before it.
-    With `halve`, the new values off the diagonal are halved.
+    Stripe ``i`` starts at entry ``starts[i]``. With `halve`, new values off the diagonal are
+    halved. The stored values have the same columns as the new ones.
     """
 
     stored: Shifted
     new: Runs
     repeats: str
-    cuts: Array
-    below: Array
+    stretches: Sequence[_Stretch]
+    starts: Array
     halve: bool = False
 
     @classmethod
-    def of(cls, stored: Shifted, new: Runs, repeats: str) -> tuple["Joined", StoredAlready]:
-        """Count the entries, in one pass."""
-        _, across, height, width = stored.sorter.bits
-        stripes = np.arange(len(stored.rows.before), dtype=np.uint64)
-        lows = [window.low for window in new.even_windows(stored.sorter.capacity // 2)]
-        cuts = np.union1d(stripes << np.uint64(across + height + width), np.array(lows, np.uint64))
-        census = _Census(replace(stored, tiles=replace(stored.tiles, values=None)), new)
-        windows = new.windows(cuts[:-1], cuts[1:])
-        counted = run("count", census.count, windows, task_bytes=stored.sorter.task_bytes)
-        firsts, sizes = zip(*(cell for cells, _ in counted for cell in cells), strict=True)
-        entries, loops, examples = zip(*(overlap for _, overlap in counted), strict=True)
-        edges, below = np.array([*firsts, cuts[-1]], np.uint64), np.cumsum([0, *sizes])
-        overlap = StoredAlready(sum(entries), sum(loops), next(filter(None, examples), None))
-        return cls(stored, new, repeats, edges, below), overlap
+    def of(cls, stored: Shifted, new: Runs, repeats: str) -> "Joined":
+        """The first pass."""
+        sorter, sizes = stored.sorter, stored.stripe_sizes()
+        shift = np.uint64(sum(sorter.bits[1:]))
+        lows = np.array([window.low for window in new.even_windows(sorter.capacity // 4)])
+        cuts = np.union1d(np.arange(len(sizes) + 1, dtype=np.uint64) << shift, lows)
+        windows, stripes = new.windows(cuts[:-1], cuts[1:]), (cuts[:-1] >> shift).astype(np.int64)
+        costs = (sizes / np.bincount(stripes))[stripes] + new.total / len(windows)
+        pattern = replace(stored, tiles=replace(stored.tiles, values=None))
+        items = [windows[group] for group in _shares(costs)]
+        found = run("count", partial(_look_up, pattern, new), items, task_bytes=sorter.task_bytes)
+        stretches = [stretch for some in found for stretch in some]
+        np.add.at(sizes, stripes, [stretch.added for stretch in stretches])
+        return cls(stored, new, repeats, stretches, np.append(0, sizes.cumsum()))
 
     @property
-    def total(self) -> int:
-        return int(self.below[-1])
+    def shared(self) -> StoredAlready:
+        entries, loops, examples = zip(*(one.shared for one in self.stretches), strict=True)
+        return StoredAlready(sum(entries), sum(loops), next(filter(None, examples), None))
 
-    def covering_windows(self, ranges: Sequence[range]) -> list[_Cells]:
-        firsts = self.below.searchsorted([places.start for places in ranges], "right") - 1
-        lasts = self.below.searchsorted([places.stop for places in ranges])
-        windows = self.new.windows(self.cuts[firsts], self.cuts[lasts])
-        return list(map(_Cells, windows, map(range, self.below[firsts], self.below[lasts])))
+    def write(
+        self, writer: StoreWriter, dtype: np.dtype[Any], folder: Location, transpose: bool
+    ) -> None:
+        """The second pass."""
+        sorter = self.stored.sorter
+        form = sorter.shape, sorter.tile, int(self.starts[-1])
+        weights, counted = dtype if sorter.merging.weighted else None, sorter.merging.keeps_counts
+        arrays = create_tiles(writer, *form, weights, transpose=transpose, repeats=counted)
+        stripes = [list(some) for _, some in groupby(self.stretches, lambda one: one.stripe)]
+        items = [stripes[group] for group in _shares(np.diff(self.starts) + sorter.tile[0])]
+        task = partial(replace(self, stretches=())._write_stripes, arrays, folder)
+        left = run("write", task, items, task_bytes=sorter.task_bytes)
+        for name in left[0]:
+            join_fragments(getattr(arrays, name), (part for some in left for part in some[name]))
 
-    def read(self, window: _Cells) -> tuple[Array, Array, int]:
-        bits, (low, high, _) = self.stored.sorter.bits, window.window
-        new_keys, new_values, _ = self.new.read(window.window)
+    def _write_stripes(
+        self, arrays: TileArrays, folder: Location, stripes: Sequence[Sequence[_Stretch]]
+    ) -> dict[str, list[Fragment]]:
+        first, height = stripes[0][0].stripe, self.stored.sorter.tile[0]
+        starts = {"offsets": first, "counts": first * height, "sums": first * height}
+        streams = {
+            name: RowStream(array, starts.get(name, int(self.starts[first])), folder)
+            for name, array in arrays._asdict().items()
+            if array is not None
+        }
+        own = replace(self, stored=self.stored.for_task())
+        for stretches in stripes:
+            own._write_stripe(stretches, arrays, streams)
+        return {name: stream.close() for name, stream in streams.items()}
+
+    def _write_stripe(
+        self, stretches: Sequence[_Stretch], arrays: TileArrays, streams: dict[str, RowStream]
+    ) -> None:
+        sorter, stripe = self.stored.sorter, stretches[0].stripe
+        _, across, height, width = bits = sorter.bits
+        n_rows = min(sorter.tile[0], sorter.shape[0] - (stripe << height))
+        counts, sums = np.zeros(n_rows, np.int64), np.zeros(n_rows)
+        tiles = np.arange(arrays.offsets.shape[1], dtype=np.uint64) + np.uint64(stripe << across)
+        edges, offsets = (
+            tiles << np.uint64(height + width),
+            np.full(len(tiles), self.starts[stripe]),
+        )
+        for stretch in stretches:
+            for keys, values in self._merged(stretch, int(edges[-1])):
+                stop_if_cancelled()
+                weights = None
+                if arrays.values is not None:
+                    streams["values"].put(weights := as_stored(values[:, 0], arrays.values.dtype))
+                if arrays.repeats is not None:
+                    streams["repeats"].put(repeat_counts(values[:, 1]))
+                entries = pool.empty(keys.shape, np.uint32)
+                joining.tile_entries(keys, weights, bits, entries, counts, sums)
+                streams["entries"].put(entries.view(np.uint16).reshape(-1, 2))
+                offsets += keys.searchsorted(edges)
+        streams["offsets"].put(offsets[None])
+        streams["counts"].put(counts)
+        streams["sums"].put(counts.astype(float) if arrays.values is None else sums)
+
+    def _merged(self, stretch: _Stretch, end: int) -> Iterator[tuple[Array, Array]]:
+        """The keys and values of a stretch in order, a few at a time. The stripe has an `end`."""
+        sorter, (low, high, _) = self.stored.sorter, stretch.window
+        new_keys, new_values, _ = self.new.read(stretch.window)
         if self.halve:
-            kernels.halve_off_diagonal(new_keys, new_values, bits)
-        keys = pool.empty((len(window.places) + len(new_keys),), np.uint64)
-        values, used = np.empty((len(keys), new_values.shape[1])), 0
-        for some_keys, some_values in self.stored.blocks(int(low), int(high)):
-            room = slice(used, used := used + len(some_keys))
-            keys[room], values[room] = some_keys, some_values
-        room = slice(used, used := used + len(new_keys))
-        keys[room], values[room] = new_keys, new_values
-        keys, values = keys[:used], values[:used]
-        kernels.sort_entries(keys, values)
-        if used > len(window.places):
-            self._merge(keys, values)
-        return keys[: len(window.places)], values[: len(window.places)], window.places.start
-
-    def _merge(self, keys: Array, values: Array) -> None:
-        if self.repeats != "mean":
-            kernels.merge_repeats(keys, values, merge_rule(self.repeats))
-            return
-        pairs = np.flatnonzero(keys[1:] == keys[:-1])
-        (old, n_old), (new, n_new) = values[pairs].T, values[pairs + 1].T
-        if not n_old.all():
-            key = int(keys[pairs[n_old.argmin()]])
-            raise RepeatedEntry(*kernels.key_position(key, self.stored.sorter.bits))
-        count = n_old + n_new
-        values[pairs + 1] = np.column_stack([(old * n_old + new * n_new) / count, count])
-        kernels.merge_repeats(keys, values, kernels.LAST)
-
-
-@dataclass(frozen=True)
-class _Census:
-    stored: Shifted
-    new: Runs
-
-    def count(self, window: Window) -> tuple[list[tuple[int, int]], StoredAlready]:
-        """The first key and the size of each cell of a window, which lies within one stripe."""
-        bits, keys = self.stored.sorter.bits, self.new.read(window)[0]
-        is_stored = np.zeros(len(keys), bool)
-        span = int(window.low), int(window.high)
-        cells = self._cells(*span, bits[2] + bits[3], keys, kernels.key_filter(keys), is_stored)
-        shared = keys[is_stored]
-        example = kernels.key_position(int(shared[0]), bits) if len(shared) else None
-        _, loops = kernels.transpose_keys(shared, np.empty((len(shared), 0)), bits, True)
-        return cells, StoredAlready(len(shared), loops, example)
-
-    def _cells(
-        self, low: int, high: int, shift: int, keys: Array, marks: Array, is_stored: Array
-    ) -> list[tuple[int, int]]:
-        """Count by tile and, within a tile that is too large for a cell, by row."""
-        first, row_shift = low >> shift, self.stored.sorter.bits[3]
-        sizes = np.zeros(((high - 1) >> shift) - first + 1, np.int64)
-        for block, _ in self.stored.blocks(low, high):
-            kernels.tally_keys(block, shift, first, sizes, keys, marks, is_stored)
-        part = slice(*keys.searchsorted(np.array([low, high], np.uint64)))
-        added = (keys[part][~is_stored[part]].view(np.int64) >> shift) - first
-        sizes += np.bincount(added, minlength=len(sizes))
-        capacity, cells = self.stored.sorter.capacity, []
-        groups = batches(sizes.tolist(), capacity / _CELLS_A_TASK)
-        starts = [max((first + group.start) << shift, low) for group in groups]
-        for group, (start, stop) in zip(groups, pairwise([*starts, high]), strict=True):
-            size = int(sizes[group].sum())
-            if size > capacity // 4 and shift > row_shift:
-                start = max((first + group.start + int(sizes[group].argmax())) << shift, low)
-                stop = min(((start >> shift) + 1) << shift, stop)
-                cells += self._cells(start, stop, row_shift, keys, marks, is_stored)
+            sorting.halve_off_diagonal(new_keys, new_values, sorter.bits)
+        tile, room = sorter.tile[0] * sorter.tile[1], max(sorter.capacity // 2, sorter.tile[1])
+        n_tiles = len(self.stored.columns.before) - 1
+        per_tile = (self.starts[stretch.stripe + 1] - self.starts[stretch.stripe]) / n_tiles
+        step = max(int(min(_AT_A_TIME, room / 2) / max(per_tile, 1)), 1) * tile
+        last = min(int(high), end)
+        spans = [(start, min(start + step, last)) for start in range(int(low), last, step)][::-1]
+        while spans:
+            start, stop = span = spans.pop()
+            part = slice(*new_keys.searchsorted(np.array(span, np.uint64)))
+            if (found := self._merge(span, room, new_keys[part], new_values[part])) is None:
+                spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
             else:
-                cells.append((start, size))
-        return cells
+                yield self._without_repeats(*found) if stretch.shared.entries else found
+
+    def _merge(
+        self, span: tuple[int, int], room: int, new_keys: Array, new_values: Array
+    ) -> tuple[Array, Array] | None:
+        """None if more than `room` stored entries are in the `span` of keys."""
+        bits, n_columns = self.stored.sorter.bits, new_values.shape[1]
+        chunk = getattr(self.stored.tiles.entries, "chunk_rows", 0)
+        size = room + max(chunk, len(new_keys)) + 1
+        keys, spare = pool.empty((size,), np.uint64), pool.empty((chunk,), np.uint64)
+        values = pool.empty((size, n_columns), np.float64)
+        sources = pool.empty((size,), np.int64) if n_columns else None
+        edges, used = [np.zeros(1, np.int64)], 0
+        for moved, stored in self.stored.pieces(*span):
+            reach = (int(moved.columns[-1]) >> bits[3]) - (int(moved.columns[0]) >> bits[3])
+            stops = np.empty(len(moved.starts) + reach, np.int64)
+            count = joining.gather_moved(moved, bits, span, spare, keys[used:], sources, stops)
+            edges.append(stops[:count] + used)
+            added = int(stops[count - 1]) if count else 0
+            if stored is not None and sources is not None:
+                values[used : used + added] = stored[sources[:added]]
+            if (used := used + added) > room:
+                return None
+
+        bounds, total = np.concatenate(edges), used + len(new_keys)
+        order = np.argsort(keys[bounds[:-1]])
+        starts, stops = bounds[order], bounds[order + 1]
+        if len(new_keys):
+            keys[used:total], values[used:total] = new_keys, new_values
+            starts, stops = np.append(starts, used), np.append(stops, total)
+        merged = pool.empty((size,), np.uint64)
+        joining.merge_segments(keys, starts, stops, merged, sources)
+        kept = slice(1, total + 1)
+        return merged[kept], values[kept] if sources is None else values[sources[kept]]
+
+    def _without_repeats(self, keys: Array, values: Array) -> tuple[Array, Array]:
+        rule = merge_rule(self.repeats)
+        if self.repeats == "mean":
+            pairs, rule = np.flatnonzero(keys[1:] == keys[:-1]), sorting.LAST
+            (old, n_old), (new, n_new) = values[pairs].T, values[pairs + 1].T
+            if not n_old.all():
+                key = int(keys[pairs[n_old.argmin()]])
+                raise RepeatedEntry(*sorting.key_position(key, self.stored.sorter.bits))
+            both = n_old + n_new
+            values[pairs + 1] = np.column_stack([(old * n_old + new * n_new) / both, both])
+        count = sorting.merge_repeats(keys, values, rule)
+        return keys[:count], values[:count]
+
+
+def _shares(costs: Array) -> list[slice]:
+    return batches(costs.tolist(), current_plan().share(costs.sum(), 1, rounds=4))
+
+
+def _look_up(stored: Shifted, new: Runs, windows: Sequence[Window]) -> list[_Stretch]:
+    bits, stored, stretches = stored.sorter.bits, stored.for_task(), []
+    for window in windows:
+        stop_if_cancelled()
+        keys = new.read(window)[0]
+        is_stored = np.zeros(len(keys), bool)
+        for moved, _ in stored.pieces(int(keys[0]), int(keys[-1]) + 1) if len(keys) else ():
+            joining.find_stored(moved, bits, keys, is_stored)
+        shared = keys[is_stored]
+        example = sorting.key_position(int(shared[0]), bits) if len(shared) else None
+        _, loops = sorting.transpose_keys(shared, np.empty((len(shared), 0)), bits, True)
+        found = StoredAlready(len(shared), loops, example)
+        stripe = int(window.low) >> sum(bits[1:])
+        stretches.append(_Stretch(stripe, window, len(keys) - len(shared), found))
+    return stretches

@@ -4,11 +4,12 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamsvd.errors import InputError
+from streamsvd.ingest.runs import Runs, Window
 from streamsvd.ingest.sorting import Sorter
 from streamsvd.kernels.sorting import Bits, halve_off_diagonal, split_keys
 from streamsvd.kernels.spans import Array, cut
@@ -17,17 +18,6 @@ from streamsvd.runtime.scheduler import run
 from streamsvd.storage.arrays import ChunkedArray
 from streamsvd.storage.group import StoreWriter
 from streamsvd.storage.tiles import TileArrays, create_tiles
-
-
-class OrderedEntries(Protocol):
-    """Entries in the order of the tile format, to be read as those of `Runs` are."""
-
-    @property
-    def total(self) -> int: ...
-
-    def covering_windows(self, ranges: Sequence[range]) -> Sequence[object]: ...
-
-    def read(self, window: Any) -> tuple[Array, Array, int]: ...
 
 
 class _Written(NamedTuple):
@@ -49,7 +39,7 @@ class _Written(NamedTuple):
 def write_tiles(
     writer: StoreWriter,
     sorter: Sorter,
-    runs: OrderedEntries,
+    runs: Runs,
     dtype: np.dtype[Any],
     folder: Location,
     *,
@@ -85,13 +75,13 @@ def write_tiles(
 @dataclass(frozen=True)
 class _Orientation:
     arrays: TileArrays
-    runs: OrderedEntries
+    runs: Runs
     bits: Bits
     halve: bool
     gaps: bool
     folder: Location
 
-    def write_entries(self, item: tuple[range, object]) -> _Written:
+    def write_entries(self, item: tuple[range, Window]) -> _Written:
         places, window = item
         keys, values, below = self.runs.read(window)
         part = slice(places.start - below, places.stop - below)
@@ -99,18 +89,11 @@ class _Orientation:
         if self.halve:
             halve_off_diagonal(keys, values, self.bits)
         if self.arrays.values is not None:
-            with np.errstate(over="ignore"):
-                stored = values[:, 0].astype(self.arrays.values.dtype)
-            if np.isinf(stored).any() if self.gaps else not np.isfinite(stored).all():
-                raise InputError(
-                    f"A weight, or a sum of repeated ones, is too large for {stored.dtype}. "
-                    "Rescale the weights, or pass dtype='float64'."
-                )
+            stored = as_stored(values[:, 0], self.arrays.values.dtype, self.gaps)
             self.arrays.values.write(places.start, stored)
             values[:, 0] = stored  # so that degrees are the sums of what is stored
         if self.arrays.repeats is not None:
-            # 0 stands for a count that is not known.
-            self.arrays.repeats.write(places.start, values[:, 1] * (values[:, 1] < 2**32))
+            self.arrays.repeats.write(places.start, repeat_counts(values[:, 1]))
 
         entries, sums = np.empty(len(keys), np.uint32), np.empty(len(keys))
         tiles, rows = np.empty((len(keys), 2), np.int64), np.empty((len(keys), 2), np.int32)
@@ -147,6 +130,22 @@ class _Orientation:
                 sums[local] += row_sums[part]
         self.arrays.counts.write(wanted.start, counts)
         self.arrays.sums.write(wanted.start, sums)
+
+
+def as_stored(values: Array, dtype: np.dtype[Any], gaps: bool = False) -> Array:
+    with np.errstate(over="ignore"):
+        stored = values.astype(dtype)
+    if np.isinf(stored).any() if gaps else not np.isfinite(stored).all():
+        raise InputError(
+            f"A weight, or a sum of repeated ones, is too large for {stored.dtype}. "
+            "Rescale the weights, or pass dtype='float64'."
+        )
+    return stored
+
+
+def repeat_counts(counts: Array) -> Array:
+    """0 stands for a count that is not known."""
+    return np.where(counts < 2**32, counts, 0).astype(np.uint32)
 
 
 def _whole_chunks(array: ChunkedArray, about: int) -> list[range]:

@@ -15,7 +15,7 @@ ADD, LARGEST, LAST = range(3)
 
 
 @kernel(forceinline=True)
-def _key(row: int, column: int, bits: Bits) -> int:
+def key_of(row: int, column: int, bits: Bits) -> int:
     _, tile_columns, height, width = bits
     tile = (row >> height) << tile_columns | column >> width
     return (tile << height | row & ((1 << height) - 1)) << width | column & ((1 << width) - 1)
@@ -38,7 +38,7 @@ def make_keys(
     for index in range(len(rows)):
         row, column = rows[index], columns[index]
         moves = fold & (row > column)
-        key = _key(column if moves else row, row if moves else column, bits)
+        key = key_of(column if moves else row, row if moves else column, bits)
         keys[index] = key << 1 | moves if sided else key
 
 
@@ -69,7 +69,7 @@ def transpose_keys(keys: Array, values: Array, bits: Bits, keep_diagonal: bool) 
         row, column = key_position(np.int64(keys[index]), bits)  # type: ignore[arg-type]
         diagonal += row == column
         if keep_diagonal or row != column:
-            keys[np.uint64(kept)] = _key(column, row, swapped)
+            keys[np.uint64(kept)] = key_of(column, row, swapped)
             for part in range(values.shape[1]):
                 values[kept, part] = values[index, part]
             kept += 1
@@ -138,67 +138,3 @@ def sort_entries(keys: Array, values: Array) -> None:
         order &= np.uint64((1 << number_bits) - 1)
         keys[:] = keys.take(order.view(np.int64))
         values[:] = values.take(order.view(np.int64), axis=0)
-
-
-@kernel
-def shift_keys(
-    tiles: tuple[Array, Array, Array, Array],
-    first_columns: Array,
-    positions: tuple[Array, Array],
-    rows: tuple[int, int],
-    span: tuple[np.uint64, np.uint64],
-    bits: Bits,
-    keys: Array,
-    kept: Array,
-) -> int:
-    """The keys in `span`, and values, of the `rows` of some tiles that move to new `positions`.
-
-    `tiles` has their entries, values, starts and stops. Returns the number of keys.
-    """
-    (entries, values, starts, stops), (new_rows, new_columns) = tiles, positions
-    count = np.uint64(0)
-    for tile in range(len(starts)):
-        columns, own = new_columns[first_columns[tile] :], entries[starts[tile] : stops[tile], 0]
-        start = starts[tile] + np.searchsorted(own, rows[0])
-        stop = starts[tile] + np.searchsorted(own, rows[1])
-        for entry in range(np.uint64(start), np.uint64(stop)):
-            row, column = new_rows[entries[entry, 0]], columns[entries[entry, 1]]
-            keys[count] = key = np.uint64(_key(row, column, bits))
-            for part in range(values.shape[1]):
-                kept[count, part] = values[entry, part]
-            count += np.uint64(key - span[0] < span[1] - span[0])
-    return np.int64(count)  # type: ignore[return-value]
-
-
-@kernel(forceinline=True)
-def _filter_bit(key: np.uint64, n_words: int) -> tuple[np.uint64, np.uint64]:
-    mixed = key * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(26)
-    word = (mixed >> np.uint64(6)) * np.uint64(n_words) >> np.uint64(32)
-    return word, np.uint64(1) << (mixed & np.uint64(63))
-
-
-@kernel
-def key_filter(keys: Array) -> Array:
-    """A bit for each of `keys`, which under 1% of other keys share."""
-    marks = np.zeros(2 * len(keys) + 1, np.uint64)
-    for key in keys:
-        word, bit = _filter_bit(key, len(marks))
-        marks[word] |= bit
-    return marks
-
-
-@kernel
-def tally_keys(
-    keys: Array, shift: int, first: int, sizes: Array, others: Array, marks: Array, found: Array
-) -> None:
-    """Count `keys` by their bits from `shift` up, and note which sorted `others` are `found`.
-
-    `marks` is the `key_filter` of the others.
-    """
-    for key in keys:
-        sizes[np.uint64((np.int64(key) >> shift) - first)] += 1
-        word, bit = _filter_bit(key, len(marks))
-        if marks[word] & bit:
-            at = np.searchsorted(others, key)
-            if at < len(others) and others[at] == key:
-                found[at] = True
