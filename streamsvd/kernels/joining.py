@@ -79,6 +79,21 @@ def _between(numbers: Array, low: np.uint64, high: np.uint64) -> np.uint64:
 
 
 @kernel
+def _place(
+    entries: Array, rows: Array, columns: Array, height: np.uint64, width: np.uint64, keys: Array
+) -> None:
+    """The keys of a tile's entries, counted from the start of their new stripe."""
+    pairs, row_mask = entries.reshape(-1).view(np.uint32), (_U(1) << height) - _U(1)
+    # Where no new id falls among the columns, they all move alike and need no look-up.
+    first, alike = _U(columns[0]), columns[-1] - columns[0] == len(columns) - 1
+    for entry in range(_U(len(pairs))):
+        row, local = _U(rows[np.uint16(pairs[entry])]), _U(pairs[entry]) >> _U(16)
+        column = first + local if alike else _U(columns[local])
+        upper = column >> width << height | row & row_mask
+        keys[entry] = upper << width | column & (_U(1) << width) - _U(1)
+
+
+@kernel
 def gather_moved(
     moved: Moved,
     bits: Bits,
@@ -94,16 +109,11 @@ def gather_moved(
     """
     rows, (_, tile_columns, height, width) = moved.rows, bits
     count, n_segments, size = _U(0), 0, 1 << (height + width)
-    row_mask, column_mask = _U((1 << height) - 1), _U((1 << width) - 1)
     for tile in range(len(moved.starts)):
         start, entries, columns = _wanted(moved, tile)
         if not len(entries):
             continue
-        # In a loop of their own, the look-ups need not wait for each other.
-        for entry in range(_U(len(entries))):
-            row, column = _U(rows[entries[entry, 0]]), _U(columns[entries[entry, 1]])
-            upper = column >> _U(width) << _U(height) | row & row_mask
-            spare[entry] = upper << _U(width) | column & column_mask
+        _place(entries, rows, columns, _U(height), _U(width), spare)
         base = (np.int64(rows[entries[0, 0]]) >> height << tile_columns) * size
         for across in range(columns[0] >> width, (columns[-1] >> width) + 1):
             low, high = max(across * size, span[0] - base), min((across + 1) * size, span[1] - base)
