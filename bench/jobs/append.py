@@ -9,7 +9,6 @@ from bench import graphs
 from bench.harness import DATA
 
 TITLE = "1% more edges for G2, with 0.5% more nodes whose ids shift every row"
-TARGETS = {"one ingest": 3}
 GRAPH = "G2"
 
 
@@ -30,26 +29,40 @@ def new_edges(name):
     return path
 
 
-def _timed(edges, **options):
+def _ingest(edges, **options):
     import streamsvd as ss
 
     start = time.perf_counter()
     A = ss.read_edgelist(edges, store=DATA / f"{GRAPH}-grown.zarr", **options)
     stages = " + ".join(f"{stage} {seconds:.1f}" for stage, seconds in A.report["seconds"].items())
-    return {"seconds": time.perf_counter() - start, "of_which": stages}
+    return A, {"case": "ingest", "seconds": time.perf_counter() - start, "of_which": stages}
+
+
+def _solve(A, start=None):
+    """The leading eigenvectors of the regularised Laplacian, to the default tolerance."""
+    import streamsvd as ss
+
+    began, degrees = time.perf_counter(), A.sum(axis=1)
+    scale = ((degrees + degrees.mean()) ** -0.5).astype(np.float32)
+    found = ss.eigh(A.scale(scale, scale), graphs.N_BLOCKS, which="largest", rng=0, start=start)
+    seconds = time.perf_counter() - began
+    return found, {"case": "solve", "seconds": seconds, "passes": found.n_passes}
 
 
 def grow():
-    """The append, and then the ingest that would replace the store without it."""
+    """One process gives all the rows, since each step needs what the last one left."""
     old, new = graphs.text_file(GRAPH), new_edges(GRAPH)
-    _timed(old, overwrite=True)
-    rows = [{"contender": "append"} | _timed(new, append=True)]
-    rows.append({"contender": "one ingest"} | _timed([old, new], overwrite=True, header=False))
+    earlier, _ = _solve(_ingest(old, overwrite=True)[0])
+    A, appended = _ingest(new, append=True)
+    warm, cold = _solve(A, earlier)[1], _solve(A)[1]
+    del A, earlier
+    whole = _ingest([old, new], overwrite=True, header=False)[1]
     shutil.rmtree(DATA / f"{GRAPH}-grown.zarr")
-    return rows
+    afresh = {"contender": "streamsvd, from nothing"}
+    return [appended, whole | afresh, warm, cold | afresh]
 
 
-CONTENDERS = {"append": grow}
+CONTENDERS = {"streamsvd": grow}
 
 
 def prepare():
