@@ -114,7 +114,7 @@ def gather_moved(
         if not len(entries):
             continue
         _place(entries, rows, columns, _U(height), _U(width), spare)
-        base = (np.int64(rows[entries[0, 0]]) >> height << tile_columns) * size
+        base = (int(rows[entries[0, 0]]) >> height << tile_columns) * size
         for across in range(columns[0] >> width, (columns[-1] >> width) + 1):
             low, high = max(across * size, span[0] - base), min((across + 1) * size, span[1] - base)
             if low >= high:
