@@ -9,7 +9,7 @@ import numpy as np
 
 from streamsvd.engine import Array, InputError
 
-from ..data.clusters import spread_of_sums, sums_by_code
+from ..data.clusters import sums_by_code
 from ..data.features import pseudo_inverse
 from ..data.fixed_effects import LEVELS, FixedEffects
 from ..data.rows import MOST_CONFINED_SHARE, Batch, Key
@@ -196,11 +196,11 @@ def _solved(
 def _tuned(settings: RLearnerSettings, model: WithinModel, census: LevelCensus) -> Tuning:
     ladder = model.stratum.ladder
     freedom = census.n_used - sum(_level_counts(model.effects, census)) - model.rank
-    loss = Loss(ladder, freedom, model.gram, None)
+    loss = Loss(ladder, freedom, model.gram, None, is_uneven=True)
     if (pilot := loss.pilot()) is not None:
-        clusters = noise_groups(model.study.clusters, [ladder.fine.size])
-        sums = model.scores(ladder.fine, pilot, clusters, False)
-        loss = replace(loss, noise=spread_of_sums(sums.scores, sums.sizes))
+        clusters = noise_groups(model.study.clusters, [pilot.basis.size])
+        sums = model.scores(pilot.basis, pilot.coefficients, clusters, False)
+        loss = loss.with_noise(pilot, sums.scores, sums.sizes)
     return loss.tune(0.0, settings.undersmooth)
 
 

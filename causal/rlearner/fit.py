@@ -8,7 +8,7 @@ import numpy as np
 
 from streamsvd.engine import InputError
 
-from ..data.clusters import Clusters, spread_of_sums
+from ..data.clusters import Clusters
 from ..data.identifiers import refuse_identifiers
 from ..data.rehearsal import end_if_rehearsing
 from ..data.rows import Batch, Key
@@ -83,7 +83,7 @@ def _cross_fitted(
         }
 
     found = total("loss", {key: partial(loss_sums, s, penalised) for key, s in strata.items()})
-    noises = {}
+    pilots, noises = {}, {}
     if groups_for_noise is not None:
         pilots = {key: _loss(s, found[key]).pilot() for key, s in strata.items() if not s.hidden}
         noisy = {
@@ -95,9 +95,9 @@ def _cross_fitted(
     tunings = {}
     for key, stratum in strata.items():
         support = replace(stratum.support, counts=found[key]["counts"])
-        loss = _loss(stratum, found[key])
-        if key in noises:
-            loss = replace(loss, noise=spread_of_sums(noises[key].scores, noises[key].sizes))
+        loss = replace(_loss(stratum, found[key]), is_uneven=bool(study.sampling.columns))
+        if (pilot := pilots.get(key)) is not None:
+            loss = loss.with_noise(pilot, noises[key].scores, noises[key].sizes)
         tunings[key], hidden = _tune(settings, stratum, loss, found.pop(key))
         adjustment = stratum.adjustment
         if hidden is None:  # they are functions of the fine residuals
@@ -108,6 +108,8 @@ def _cross_fitted(
     clusters, jackknife = None, False
     if study.clusters is not None:
         clusters, jackknife = variance_groups(study.clusters, [f.basis.size for f in fits.values()])
+        cells = sum(fit.basis.size * (1 + jackknife * fit.basis.size) for fit in fits.values())
+        study.require_room("Summing by cluster", summed=8 * clusters.n_groups * cells)
     visitors = {
         k: partial(variance_sums, s, fits[k], clusters, jackknife) for k, s in strata.items()
     }

@@ -25,11 +25,15 @@ THESIS_INTERVALS = (2, 3, 4, 5)
 
 @dataclass(frozen=True)
 class Ladder:
-    """`fine` contains all the `bases`. `tuned` is False if nothing was left to choose."""
+    """`fine` contains all the `bases`. `tuned` is False if nothing was left to choose.
+
+    Each of the `spans` is the least basis that contains its rung and all those below.
+    """
 
     fine: EffectBasis
     bases: dict[Rung, EffectBasis]
     tuned: bool
+    spans: dict[Rung, EffectBasis]
 
 
 def build_ladder(
@@ -81,7 +85,8 @@ def build_ladder(
         distinct = {basis: rung for rung, basis in reversed(ladder.items())}
         ladder = {rung: ladder[rung] for rung in sorted(distinct.values())}
     tunable = any(variable.fixed is None for variable in (dose, *modifiers))
-    return Ladder(fine, ladder, settings.n_intervals is None and tunable)
+    spans = {rung: basis(rungs[: rungs.index(rung) + 1]) for rung in ladder}
+    return Ladder(fine, ladder, settings.n_intervals is None and tunable, spans)
 
 
 def _capped(variable: Variable, rungs: Sequence[Rung], axis: int) -> list[int]:

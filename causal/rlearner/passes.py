@@ -21,7 +21,7 @@ from .clustered import ClusterSums
 from .ladder import Ladder
 from .nuisances import Adjustment
 from .sample import within
-from .solve import MOST_LEVERAGE, SieveFit
+from .solve import MOST_LEVERAGE, Pilot, SieveFit
 from .support import Support
 
 Sums = dict[str, Any]
@@ -92,14 +92,14 @@ def loss_sums(stratum: Stratum, with_penalty: bool, rows: Batch) -> Sums:
     return sums
 
 
-def noise_sums(stratum: Stratum, clusters: Clusters, pilot: Array, rows: Batch) -> ClusterSums:
-    """An extra pass for tuning: the scores on the fine basis, at the `pilot` coefficients."""
-    basis, nuisances = stratum.ladder.fine, stratum.adjustment.nuisances
+def noise_sums(stratum: Stratum, clusters: Clusters, pilot: Pilot, rows: Batch) -> ClusterSums:
+    """An extra pass for tuning: the `pilot`'s scores."""
+    basis, nuisances = pilot.basis, stratum.adjustment.nuisances.on(pilot.basis.dose)
     sums = ClusterSums.zeros(clusters, basis.size, False)
     for tile, fold_of, design in stratum.tiles(rows):
         residuals = _rooted(tile, nuisances.residuals(tile, fold_of, design))
         modifiers = basis.modifiers(tile)
-        errors = _errors(residuals, modifiers.times(pilot))
+        errors = _errors(residuals, modifiers.times(pilot.coefficients))
         _add_scores(sums, clusters, basis, tile, modifiers, residuals, errors)
     return sums
 

@@ -1,12 +1,14 @@
 """Tuning and solving the R-loss from its statistics, without touching the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, eigh
 
 from streamsvd.engine import Array
 
+from ..data.clusters import spread_of_sums
 from ..splines.bases import EffectBasis
 from .ladder import THESIS_INTERVALS, Ladder, Rung
 
@@ -21,6 +23,8 @@ MOST_LEVERAGE = 0.99
 _CURVE_PENALTY = 4
 # Where a surface's noise is measured from clusters or weights, that measure is noisy too.
 _SURFACE_PENALTY = 3
+# A higher rung is worse than the chosen one if its error is larger by this many rows' variance.
+_CLEARLY_WORSE = 4
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,24 @@ class Tuning:
     short: bool
 
 
+class Pilot(NamedTuple):
+    """The lowest rung's fit, whose errors measure the noise of the rungs up to `top`. It is written
+    in a `basis` that contains those.
+    """
+
+    top: Rung
+    basis: EffectBasis
+    coefficients: Array
+
+
 @dataclass(frozen=True)
 class Loss:
     """On the fine basis: `gram` is of (d, r), and `penalty` is Q, if a penalty needs it.
 
     A single curve, or rows with weights or clusters, also have `noise`: the covariance of the sum
-    of d e, for the errors of a pilot fit.
+    of d e, for the errors of a pilot fit. If there is a `top`, it is on that rung's span, and no
+    higher rung is chosen. Weights and clusters also hide more bias from tuning, so a loss that
+    `is_uneven` climbs further.
     """
 
     ladder: Ladder
@@ -64,33 +80,43 @@ class Loss:
     gram: Array
     penalty: Array | None
     noise: Array | None = None
+    is_uneven: bool = False
+    top: Rung | None = None
 
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise."""
         rungs = list(self.ladder.bases)
         best = self._best()
         steps = 0 if not undersmooth else 1 if self.count < _TWO_RUNGS_FROM else 2
-        higher = min(best + steps, len(rungs) - 1)
+        higher = min(best + (2 if undersmooth and self.is_uneven else steps), len(rungs) - 1)
         doses = [basis.dose for basis in self.ladder.bases.values()]
         if steps and doses[higher].degree == 2:
             enough = (at for at, dose in enumerate(doses) if len(dose.knots) > _LEAST_INTERVALS)
             higher = max(higher, next(enough, higher))
+        # Not every rung contains the last: a symmetric bump can fit worse on 4 intervals than on 3.
+        if best < higher < len(rungs) - 1:
+            errors = self._error(rungs[best]), self._error(rungs[higher])
+            higher += errors[1] > errors[0] * (1 + _CLEARLY_WORSE / self.count)
         fits = {
             index: self._penalised(rungs[index], rho, False) if rho else self._limit(rungs[index])
             for index in {best, higher}
         }
         return Tuning(fits[best], fits[higher], rho, self.ladder.tuned and higher < best + steps)
 
-    def pilot(self) -> Array | None:
-        """The fit on the lowest rung, written in the fine basis, whose errors measure the `noise`.
-
-        None if that rung wins even as if the rows were independent and alike.
+    def pilot(self) -> Pilot | None:
+        """For the rungs up to the one that wins as if the rows were independent and alike; None if
+        that is the lowest.
         """
-        rungs = list(self.ladder.bases)
-        if len(rungs) == 1 or self._best() == 0:
+        rungs, best = list(self.ladder.bases), self._best()
+        if not best:
             return None
-        fit, fine = self._limit(rungs[0]), self.ladder.fine
-        return np.reshape(fine.refinement(fit.basis) @ fit.coefficients.ravel(), fine.shape)
+        fit, span = self._limit(rungs[0]), self.ladder.spans[rungs[best]]
+        coefficients = span.refinement(fit.basis) @ fit.coefficients.ravel()
+        return Pilot(rungs[best], span, coefficients.reshape(span.shape))
+
+    def with_noise(self, pilot: Pilot, scores: Array, sizes: Array) -> "Loss":
+        """From the `pilot`'s sums of d e in groups of clusters, and the groups' weights."""
+        return replace(self, noise=spread_of_sums(scores, sizes), top=pilot.top)
 
     def tune_as_thesis(self, rho: float | None, undersmooth: bool) -> Tuning:
         """Sizes and penalty by GCV. Undersmoothing (scenario B) adds a function to each axis."""
@@ -106,7 +132,10 @@ class Loss:
 
     def _best(self) -> int:
         rungs = list(self.ladder.bases)
-        scores = [self._limit_score(rung) for rung in rungs] if len(rungs) > 1 else [0.0]
+        if len(rungs) == 1:
+            return 0
+        top = self.top or rungs[-1]
+        scores = [self._limit_score(rung) if rung <= top else np.inf for rung in rungs]
         # The top rung is kept for undersmoothing, unless it wins by more than uneven noise could.
         scores[-1] *= 1 + (10 + self.ladder.bases[rungs[-1]].size) / self.count
         return int(np.argmin(scores))
@@ -119,13 +148,19 @@ class Loss:
     def _gcv(self, explained: Array, df: Array | int) -> Array:
         return np.asarray((self.gram[-1, -1] - explained) / (1 - df / self.count) ** 2)
 
+    def _error(self, rung: Rung) -> float:
+        gram, cross = self._on(rung)
+        explained = cho_solve(cho_factor(gram + np.diag(_ridge(gram))), cross) @ cross
+        return float(self.gram[-1, -1] - explained)
+
     def _limit_score(self, rung: Rung) -> float:
         gram, cross = self._on(rung)
         factor = cho_factor(gram + np.diag(_ridge(gram)))
         explained = cho_solve(factor, cross) @ cross
         if self.noise is None:
             return float(self._gcv(explained, len(gram)))
-        lift = self.ladder.fine.refinement(self.ladder.bases[rung]).T
+        span = self.ladder.spans[self.top] if self.top else self.ladder.fine
+        lift = span.refinement(self.ladder.bases[rung]).T
         by_chance = np.trace(cho_solve(factor, lift @ (lift @ self.noise).T))
         price = _CURVE_PENALTY if self.ladder.fine.modifiers.size == 1 else _SURFACE_PENALTY
         return float(self.gram[-1, -1] - explained + price * by_chance)

@@ -128,7 +128,7 @@ def test_copies_of_a_row_in_its_cluster_add_nothing():
     x, t, noise = rng.normal(size=(3, 400))
     rows = pd.DataFrame({"row": np.arange(400), "x": x, "z": x[::-1], "t": t, "y": t + x + noise})
     options = ROLES | {"confounders": ["x", "z"]}
-    once = RLearner(0.0).fit(rows, **options)
+    once = RLearner(0.0, n_intervals=3).fit(rows, **options)
     copied = RLearner(0.0).fit(rows.loc[rows.index.repeat(12)], cluster="row", **options)
     assert_allclose(at_one(copied).se, at_one(once).se, rtol=0.2)
     facts = copied.tuning_.iloc[0]
