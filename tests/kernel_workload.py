@@ -66,6 +66,8 @@ def operators():
     with dask.config.set({"streamsvd.workspace": 100_000}):
         A @ np.ones((203, 40))  # too wide for a whole stripe
     ss.as_operator(sp.csr_array(np.ones((3, 9001), np.float32))) @ np.ones(9001, np.float32)
+    path = sp.diags_array([1, 1], offsets=[1, -1], shape=(301, 301), dtype=np.float32).tocsr()
+    ss.eigh(path, 3, which="largest", rng=0)  # without a gap, so through a filter
     np.save("wide.npy", rng.normal(size=(3, 1001)))
     ss.open("wide.npy").T[:100].to_numpy()
 

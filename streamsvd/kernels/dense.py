@@ -1,5 +1,6 @@
 """Products of tall, thin blocks. BLAS spends most of such a product packing its operands."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from streamsvd.kernels.vectors import Lanes, add_scaled, element, lanes_of, load
 
 _WIDEST = 32
 _FEWEST_ROWS = 2048
+_JOINED_CELLS = 1 << 18
 # Rows that are summed in the blocks' own precision before joining a float64 total.
 _KERNEL_RUN, _BLAS_RUN = 256, 2048
 
@@ -46,6 +48,20 @@ def add_product(out: Array, block: Array, weights: Array, fresh: bool = False) -
             out[rows] += block[rows] @ weights
 
 
+def set_joined_product(out: Array, blocks: Sequence[Array], weights: Array) -> None:
+    """``out = [blocks...] @ weights`` through BLAS, which is best given them side by side."""
+    weights = np.ascontiguousarray(weights, out.dtype)
+    step = max(_JOINED_CELLS // len(weights), 64)
+    for low in range(0, len(out), step):
+        rows = slice(low, low + step)
+        np.matmul(np.concatenate([block[rows] for block in blocks], axis=1), weights, out=out[rows])
+
+
+def suits_kernel(block: Array) -> bool:
+    """Whether products with this block as their result are quicker here than in BLAS."""
+    return len(block) >= _FEWEST_ROWS and 0 < block.shape[1] <= _WIDEST and block.shape[1] % 8 == 0
+
+
 @kernel
 def column_extremes(block: Array) -> Array:
     """Each column's greatest entry and, below, its least negated; neither is less than 0."""
@@ -69,9 +85,7 @@ def _lanes(vectors: Array, scalars: Array) -> Lanes:
     """The vector that divides `vectors`' rows, or nothing if BLAS is the better choice."""
     width = vectors.shape[1]
     suitable = (
-        len(vectors) >= _FEWEST_ROWS
-        and 0 < width <= _WIDEST
-        and width % 8 == 0
+        suits_kernel(vectors)
         and vectors.dtype == scalars.dtype
         and vectors.flags.c_contiguous
         and scalars.flags.c_contiguous

@@ -29,17 +29,22 @@ def vector_width(width: int, dtype: np.dtype[Any]) -> int:
     return 1 << max(width - 1, 0).bit_length() if width < line else -(-width // line) * line
 
 
+def lanes_for(width: int, dtype: np.dtype[Any]) -> Lanes:
+    """The vectors in which a row of a `vector_width` is taken."""
+    return lanes_of(min(width, _CACHE_LINE // dtype.itemsize))
+
+
 def add_tiles_product(run: Any, swapped: bool, X: Array, out: Array) -> None:
     """Add a run of tiles times `X` to `out`; both are contiguous and of a `vector_width`.
 
     `out` may be float64 where `X` is float32.
     """
     width = X.shape[1]
-    lanes = min(width, _CACHE_LINE // X.itemsize)
-    wide = None if width == lanes else width
+    lanes = lanes_for(width, X.dtype)
+    wide = None if width == len(lanes) else width
     entries, values, starts, stops, first_columns = run
     _add_tiles_product(
-        entries, values, starts, stops, first_columns, int(swapped), X, out, lanes_of(lanes), wide
+        entries, values, starts, stops, first_columns, int(swapped), X, out, lanes, wide
     )
 
 

@@ -1,7 +1,7 @@
 """Sparse matrices as tiles, in memory or in a store."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from streamsvd.kernels.products import add_rounded, add_tiles_product, vector_wi
 from streamsvd.kernels.spans import Array, length, overlaps
 from streamsvd.kernels.tiling import cut_band, expand_tiles, tile_csr_stripe
 from streamsvd.operators.forms import PIECE
-from streamsvd.operators.reads import Block, Fold, fold_bands
+from streamsvd.operators.reads import NO_DATA, Block, Fold, fold_bands
 from streamsvd.operators.source import Entries, EntryReader, Reader, Source, Traits, Walk
 from streamsvd.operators.traversal import Route
 from streamsvd.panels.algebra import take_columns, widen
@@ -83,6 +83,16 @@ class Tiled(Source):
 
     def product(self, X: Panel) -> Panel:
         """Straight from the tiles, which is several times faster than listing their entries."""
+        return take_columns(self.finished_product(X), slice(0, X.shape[1]))
+
+    def finished_product(
+        self,
+        X: Panel,
+        rows: Mapping[str, Panel] = NO_DATA,
+        finish: Callable[[Array, Mapping[str, Array], Array], None] | None = None,
+        output: Output | None = None,
+    ) -> Panel:
+        """``A X`` padded to a `vector_width`, or the `output` that `finish` makes of that."""
         tiles, swapped, padded = self.tiles, self.tiles.swapped, vector_width(X.shape[1], X.dtype)
         height, costs = self._bands(Walk(0, 16 * padded))
 
@@ -110,9 +120,9 @@ class Tiled(Source):
 
         lengths = {} if tiles.counts is None else {"lengths": tiles.counts}
         sums = Output(padded, X.dtype)
-        fold = Fold("product", visit, sums, lengths, {"operand": widen(X, padded)})
-        (product,), _ = fold_bands(fold, self.shape, tiles.tile_shape[1], route)
-        return take_columns(product, slice(0, X.shape[1]))
+        fold = Fold("product", visit, sums, {**rows, **lengths}, {"operand": widen(X, padded)})
+        fold = fold._replace(finish=finish, outputs=[output] if output else [])
+        return fold_bands(fold, self.shape, tiles.tile_shape[1], route).panels[0]
 
     def known_sums(self, power: int) -> Panel | None:
         known = self.tiles.counts if power == 0 or self.traits.unweighted else None

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamsvd.kernels.dense import add_product, cross_product, scale_block
+from streamsvd.kernels.dense import (
+    add_product,
+    cross_product,
+    scale_block,
+    set_joined_product,
+    suits_kernel,
+)
 from streamsvd.kernels.random import fill_normal
 from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import Output, lazy, materialise, reduce_rows, sweep
@@ -87,7 +93,7 @@ def cross(left: Sequence[Panel], right: Panel) -> Array:
     def on_block(rows: Array, *blocks: Array) -> Array:
         return np.vstack([cross_product(block, rows) for block in blocks])
 
-    total: Array = sweep("project", on_block, [right, *left]).total
+    total: Array = sweep("project", on_block, [right, *left], spread=True).total
     return total
 
 
@@ -99,11 +105,14 @@ def combine_columns(panels: Sequence[Panel], *weights: Array) -> list[Panel]:
             set_product(out, blocks[: len(panels)], matrix)
 
     outputs = [Output(matrix.shape[1], panels[0].dtype) for matrix in weights]
-    return sweep("rotate", on_block, panels, outputs).panels
+    return sweep("rotate", on_block, panels, outputs, spread=True).panels
 
 
 def set_product(out: Array, blocks: Sequence[Array], weights: Array) -> None:
     """``out = [blocks...] @ weights``. Later blocks whose weights are all zero are not read."""
+    if len(blocks) > 1 and not suits_kernel(out):
+        set_joined_product(out, blocks, weights)
+        return
     first = 0
     for block in blocks:
         part = weights[first : first + block.shape[1]]

@@ -86,7 +86,9 @@ def _transform(
         set_product(out, inputs, weights)
         return np.vstack([cross_product(block, out) for block in blocks[1:]]) if measure else None
 
-    swept = sweep("orthogonalise", on_block, [Y, *basis], [Output(Y.shape[1], Y.dtype)])
+    swept = sweep(
+        "orthogonalise", on_block, [Y, *basis], [Output(Y.shape[1], Y.dtype)], spread=True
+    )
     return swept.panels[0], swept.total
 
 

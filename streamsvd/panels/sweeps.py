@@ -24,6 +24,8 @@ Shares = Sequence[Sequence[slice]]
 #: What one task keeps from band to band, such as decoded chunks.
 Memo = dict[Any, Any]
 _BLOCK_BYTES = 1 << 25
+# Less than this is swept in the time that it takes to hand it to a thread.
+_LEAST_BYTES_A_THREAD = 1 << 22
 
 
 class Output(NamedTuple):
@@ -65,12 +67,14 @@ def sweep(
     *,
     combine: Combine = add_up,
     work_bytes: int = 0,
+    spread: bool = False,
 ) -> Swept:
     """Call ``function(*input_blocks, *output_blocks)`` on every block of rows.
 
     It fills the output blocks, which start uninitialised, and may return something small; those
     returns are combined in row order into `total`. `work_bytes` is its own memory for each row.
-    For row numbers, add `Positions` to the inputs.
+    For row numbers, add `Positions` to the inputs. With `spread`, a panel of few blocks is cut
+    evenly among the threads, so the rounding of sums depends on their number.
     """
 
     def on_band(rows: slice, _: Memo, *blocks: Array) -> Any:
@@ -80,7 +84,8 @@ def sweep(
         size = work_bytes + sum(map(_lazy_row_bytes, inputs)) + panel_bytes((), outputs)
         n_rows = inputs[0].shape[0]
         assert all(panel.shape[0] == n_rows for panel in inputs)
-        shares = share_out(n_rows, block_height(size))
+        height = block_height(size)
+        shares = share_out(n_rows, _even_height(n_rows, height, size) if spread else height)
         return sweep_bands(name, on_band, shares, outputs, combine=combine)
 
 
@@ -182,6 +187,15 @@ def materialise(name: str, panel: Panel) -> Panel:
 def map_rows(name: str, function: Callable[..., Array], *inputs: Panel) -> Panel:
     """The panel ``function(*blocks)``, computed now."""
     return materialise(name, lazy(function, *inputs))
+
+
+def _even_height(n_rows: int, height: int, bytes_a_row: int) -> int:
+    plan = current_plan()
+    threads = min(plan.workers, n_rows * bytes_a_row // _LEAST_BYTES_A_THREAD)
+    if plan.on_cluster or threads < 2 or n_rows > 4 * threads * height:
+        return height
+    bands = math.ceil(n_rows / height / threads) * threads
+    return min(math.ceil(n_rows / bands / 8) * 8, height)
 
 
 def _lazy_row_bytes(panel: Panel) -> int:

@@ -1,6 +1,5 @@
 """Restarted block Krylov, for eigenpairs and singular triplets."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +10,7 @@ from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, identity
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
+from streamsvd.solvers.filtered import solve_with_filters
 from streamsvd.solvers.lanczos import (
     BasisSize,
     Squared,
@@ -20,7 +20,7 @@ from streamsvd.solvers.lanczos import (
     iterate,
 )
 from streamsvd.solvers.problem import Problem, Solution
-from streamsvd.solvers.warm import Warm, solve_from, warm_blocks
+from streamsvd.solvers.warm import WARM, solve_from, warm_blocks
 from streamsvd.storage.arrays import MemoryArray, Panel
 
 
@@ -47,7 +47,7 @@ class BlockKrylov:
             require_count("width", self.width, 1)
 
     def footprint(self, A: Operator, k: int) -> tuple[int, int]:
-        blocks, size = _blocks(self._width(A, k), k), min(A.shape)
+        blocks, size = BasisSize.of(self._width(A, k), k), min(A.shape)
         if _is_small(size, blocks):
             return size, 3 * size
         return blocks.width, blocks.width * (blocks.most + blocks.kept + 1)
@@ -81,13 +81,13 @@ class BlockKrylov:
     def _solve(self, form: Symmetric, start: Panel | None = None) -> Solution:
         problem, size = form.problem, form.A.shape[1]
         width = self._width(form.A, problem.k)
-        if problem.recorder.stage == f"{form.name} {_above(problem.k)}":
+        if (problem.recorder.stage or "").endswith(f"{form.name} {_above(problem.k)}"):
             width = _above(problem.k)
-        while not _is_small(size, blocks := _blocks(width, problem.k)):
+        while not _is_small(size, blocks := BasisSize.of(width, problem.k)):
             usable = start is not None and start.shape[1] == width
-            found = iterate(
-                form, start if start and usable else problem.sketch(size, width), blocks
-            )
+            first = start if start and usable else problem.sketch(size, width)
+            may_filter = form.sides == 1 and form.A.traits.cheap_passes
+            found = (solve_with_filters if may_filter else iterate)(form, first, blocks)
             if not (found.converged and _may_lack_copies(form, found, width)):
                 return found
             width = _above(problem.k)
@@ -117,27 +117,18 @@ def _from_earlier(form: Symmetric) -> Solution | None:
         return None
     if _is_small(form.A.shape[1], warm_blocks(problem.k)):
         return None
-    if not (problem.recorder.stage or Warm.name).startswith(Warm.name):
+    if not (problem.recorder.stage or WARM).startswith(WARM):
         return None
     vectors = earlier.left
     if isinstance(form, Squared) and form.A is problem.A:
         vectors = earlier.right or form.A.T.apply(vectors)
-    try:
-        return solve_from(form, vectors)
-    except TooSteepError as error:
-        error.start = None  # these vectors have not been shown to be the leading ones
-        raise
+    return solve_from(form, vectors)
 
 
 def _above(k: int) -> int:
     """A width a little above `k` that fills whole vectors."""
     wanted = k + max(2, k // 8)
     return 8 if wanted <= 8 else -(-wanted // 16) * 16
-
-
-def _blocks(width: int, k: int) -> BasisSize:
-    kept = max(math.ceil(1.25 * k / width) + 1, 3)
-    return BasisSize(width, kept, 2 * kept)
 
 
 def _is_small(size: int, blocks: BasisSize) -> bool:

@@ -1,0 +1,99 @@
+"""A job's CSR copy of a small sparse matrix, for recurrences whose panels stay in cache.
+
+Tiles pay where rows of the operand come from main memory. Where they do not, it is several times
+quicker to sum each row in a register and finish it there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from streamsvd.kernels.products import lanes_for, vector_width
+from streamsvd.kernels.recurrence import LOOK_AHEAD, list_by_row, term_from_rows
+from streamsvd.kernels.spans import Array
+from streamsvd.operators.source import Source
+from streamsvd.operators.sparse import Tiled
+from streamsvd.operators.traversal import one_pass
+from streamsvd.runtime.memory import pool
+from streamsvd.runtime.scheduler import job, run
+
+_CACHE_BYTES = 1 << 25
+_MOST_ENTRIES = 1 << 25
+# In entries, of which a row costs this many. Less is done sooner than it is handed to a thread.
+_LEAST_WORK_A_TASK, _WORK_A_ROW = 1 << 19, 4
+
+
+def suits_compressed_rows(A: Source, width: int, dtype: np.dtype[np.floating]) -> bool:
+    """Whether panels of this width are one vector wide and in cache, and all fits in memory."""
+    if not isinstance(A, Tiled) or A.tiles.counts is None or A.tiles.swapped:
+        return False
+    padded = vector_width(width, dtype)
+    panel_bytes = A.shape[0] * padded * dtype.itemsize
+    small = panel_bytes <= _CACHE_BYTES and A.tiles.nnz <= _MOST_ENTRIES
+    with job("filter") as running:
+        copy_bytes = 0 if (CompressedRows, A) in running.copies else 12 * A.tiles.nnz
+        has_room = running.plan.holds_panel(3 * panel_bytes + copy_bytes)
+    return small and has_room and padded == len(lanes_for(padded, dtype))
+
+
+@dataclass(frozen=True)
+class CompressedRows:
+    """Row i has the entries ``ends[i]:ends[i + 1]``. Each of `shares` is a task's rows."""
+
+    ends: Array
+    columns: Array
+    values: Array | None
+    shares: list[tuple[int, int]]
+
+    @classmethod
+    def of(cls, A: Tiled) -> "CompressedRows":
+        with job("filter") as running:
+            if (cls, A) not in running.copies:
+                running.copies[cls, A] = cls._copied(A, running.plan.threads)
+            copy: CompressedRows = running.copies[cls, A]
+            return copy
+
+    @classmethod
+    def _copied(cls, A: Tiled, threads: int) -> "CompressedRows":
+        tiles, n_rows, height = A.tiles, A.shape[0], A.tiles.tile_shape[0]
+        assert tiles.counts is not None
+        ends = np.zeros(n_rows + 1, np.int64)
+        np.cumsum(tiles.counts.read(0, n_rows), out=ends[1:])
+        columns = pool.empty((tiles.nnz + LOOK_AHEAD,), np.int32)
+        columns[tiles.nnz :] = 0
+        values = pool.empty((0 if tiles.values is None else tiles.nnz,), A.dtype)
+
+        def fill(top: int) -> None:
+            free = ends[top : top + height].copy()
+            for part in tiles.runs(top // height, range(A.shape[1])):
+                list_by_row(*part, free, columns, values)
+
+        run("copy", fill, range(0, n_rows, height), local=True)
+        work = ends + _WORK_A_ROW * np.arange(n_rows + 1)
+        tasks = max(min(threads, work[-1] // _LEAST_WORK_A_TASK), 1)
+        cuts = np.searchsorted(work, np.linspace(0, work[-1], tasks + 1)).tolist()
+        return cls(ends, columns, None if tiles.values is None else values, list(pairwise(cuts)))
+
+    def last_term(self, X: Array, factors: Array, recurrence: Sequence[Array]) -> Array:
+        """See `polynomial_product`. Each term but the first two takes the place of an old one."""
+        last = before = X
+        lanes = lanes_for(X.shape[1], X.dtype)
+        for weights in recurrence:
+            out = pool.empty(X.shape, X.dtype) if before is X else before
+            matrix = self.ends, self.columns, self.values, factors
+            term = partial(term_from_rows, weights, *matrix, last, before, out)
+            with one_pass("filter"):
+                if len(self.shares) == 1:
+                    term(*self.shares[0], lanes)
+                else:
+                    run(
+                        "filter",
+                        lambda rows, term=term: term(*rows, lanes),
+                        self.shares,
+                        local=True,
+                    )
+            before, last = last, out
+        return last

@@ -1,0 +1,251 @@
+"""Lanczos on a polynomial of the matrix, for spectra without a gap where products are cheap.
+
+Plain steps come first, and show where the spectrum lies. Whenever a filter promises much less work,
+the solve locks the leading pairs that have converged and starts again from its best vectors. A last
+product with the matrix itself gives the values and the residuals.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from streamsvd.errors import NotFiniteError
+from streamsvd.kernels.spans import Array
+from streamsvd.operators.recurrence import stored_entries
+from streamsvd.panels.algebra import combine_columns, cross, set_product
+from streamsvd.panels.sweeps import Output, sweep
+from streamsvd.runtime.memory import pool
+from streamsvd.solvers.chebyshev import Costs, Filter, Outlook
+from streamsvd.solvers.lanczos import (
+    BasisSize,
+    Ritz,
+    Symmetric,
+    TooSteepError,
+    answer,
+    grow,
+    iterate,
+)
+from streamsvd.solvers.problem import Solution
+from streamsvd.storage.arrays import Panel
+
+_FEWEST_STEPS = 4
+# After these steps, a solve for several blocks of values estimates where the last one is.
+_SURVEY_STEPS = 8
+# A true residual is seldom more than this part of its bound, over the filter's degree.
+_USUAL_SHARE = 0.6
+_ASSUMED_ENTRIES_A_ROW = 40
+
+
+def solve_with_filters(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
+    """The leading pairs of a one-sided `form`, through as many filters as pay."""
+    stage = _Filtered(form, blocks)
+    resumed = form.problem.recorder.stage == stage.stage(blocks)
+    found: Solution | _Filtered | None = stage if resumed else _plain_steps(form, start, blocks)
+    del stage
+    with suppress(NotFiniteError, TooSteepError):
+        while isinstance(found, _Filtered):
+            found = found.run()
+    if isinstance(found, Solution):
+        return found
+    del found
+    # The spectrum was not as it seemed, or rounding in the filter kept the residuals too large.
+    form.notes, form.resumes = {"unfiltered": True}, False
+    return iterate(form, start, blocks)
+
+
+def _plain_steps(form: Symmetric, start: Panel, blocks: BasisSize) -> "Solution | _Filtered":
+    form.notes, form.watched = {}, (_SURVEY_STEPS,)
+    for ritz in grow(form, start, blocks):
+        if ritz.is_whole or "lowest" not in form.notes:  # a restart forgets this end
+            lowest = ritz.values.argmin()
+            form.notes["lowest"] = float(ritz.values[lowest] - 2 * ritz.misfit[lowest])
+        if len(ritz.values) >= form.k:
+            residuals, converged = form.verdict(ritz)
+            if converged or form.out_of_passes:
+                break
+        if ritz.step >= _FEWEST_STEPS and "unfiltered" not in form.notes:
+            form.notes["last"] = _last_by_density(form, ritz)
+            outlook = _outlook(form, form.notes, blocks.width, ritz.values, ritz.misfit)
+            if outlook and (following := _next_stage(form, form, blocks, outlook, ritz)):
+                return following
+    return answer(form, ritz, residuals, converged)
+
+
+class _Filtered(Symmetric):
+    """A polynomial of the `plain` form. Without a `start`, it is the one in the checkpoint."""
+
+    def __init__(self, plain: Symmetric, blocks: BasisSize, start: Panel | None = None) -> None:
+        super().__init__(plain.problem, plain.A)
+        self.plain, self.width, self.name = plain, blocks.width, f"filtered {plain.name}"
+        # The list hands the start over, so that it is freed with the first restart.
+        self.resumes, self._start = start is None, [start]
+
+    @property
+    def filter(self) -> Filter:
+        return Filter(*self.notes["filter"])
+
+    @property
+    def k(self) -> int:
+        return self.problem.k - len(self.notes["locked values"])
+
+    @property
+    def out_of_passes(self) -> bool:
+        needed = (self.filter.degree + 1) * self.plain.passes_a_product
+        return self.problem.n_passes + needed > self.problem.max_passes
+
+    def multiply(self, side: int, X: Panel) -> Panel:
+        return self.plain.multiply_polynomial(X, self.filter.recurrence())
+
+    def is_due(self, step: int, size: int, width: int) -> bool:
+        if size < self.k + min(self.k // 2, 3 * width):
+            return step == 2  # to see whether the filter's range is as expected
+        return step % 2 == 0 or super().is_due(step, size, width)
+
+    def run(self) -> "Solution | _Filtered | None":
+        """Go on to the answer or to a better filter; or give up."""
+        k, plain = self.problem.k, self.plain
+        blocks = BasisSize.of(self.width, k)
+        for ritz in grow(self, self._start.pop(), blocks):
+            values, bounds = self._estimates(ritz)
+            likely = bounds[:k] * self.notes["share"]
+            if len(values) >= k and (plain.judge(values, likely)[1] or self.out_of_passes):
+                found = _measured(plain, self._vectors(ritz), values[k:])
+                if self.out_of_passes or (found.converged and self._locked_rightly(values)):
+                    return found
+                if found.converged or self.notes["share"] >= 1:
+                    break
+                self.notes["share"] *= 4
+                del found
+            if not ritz.is_whole and abs(ritz.values[self.k - 1]) <= 1:
+                break  # the filter lifts too few values
+            # A value seen below the interval is only a sign of where the spectrum ends.
+            seen = float(self.filter.sources(np.minimum(ritz.values.min(), -1)))
+            self.notes["lowest"] = min(self.notes["lowest"], 2 * seen - self.filter.low)
+            outlook = _outlook(plain, self.notes, self.width, values, bounds)
+            assert outlook is not None
+            fits = outlook.still_fits(self.filter, k - self.k)
+            informed = ritz.step >= _FEWEST_STEPS and self.k <= 2 * self.width
+            if not fits or informed or not ritz.is_whole:
+                following = _next_stage(plain, self, blocks, outlook, ritz)
+                if following or not fits:
+                    return following
+        return None
+
+    def _estimates(self, ritz: Ritz) -> tuple[Array, Array]:
+        """The matrix's own values, with bounds on their residuals but for rounding."""
+        values = self.filter.sources(ritz.values)
+        if self.plain.is_mirrored:
+            reach, lifted = np.abs(values) - self.filter.low, np.abs(ritz.values)
+        else:
+            values = np.maximum(values, self.filter.high)
+            reach, lifted = values - self.filter.low, ritz.values
+        bounds = reach * np.minimum(ritz.misfit / np.maximum(lifted - 1, 1e-30), 1)
+        bounds[lifted <= 1] = reach[lifted <= 1] / self.notes["share"]
+        return np.r_[self.notes["locked values"], values], np.r_[
+            self.notes["locked misfit"], bounds
+        ]
+
+    def _locked_rightly(self, values: Array) -> bool:
+        """Copies beyond a block's width come late, and may push a locked value out."""
+        sizes = np.abs(values) if self.plain.is_mirrored else values
+        last = float(sizes[self.problem.k - 1])
+        slack = self.plain.allowed_misfit(last, float(np.abs(values).max()))
+        return bool(sizes[: self.problem.k].min() >= last - slack)
+
+    def _vectors(self, ritz: Ritz) -> Panel:
+        """The locked vectors, and the others filtered once more, which needs no product."""
+        wanted, n_locked = slice(0, self.k), self.problem.k - self.k
+        images = [ritz.on_target[:, wanted] * ritz.values[wanted], ritz.on_block[:, wanted]]
+        weights = np.pad(np.linalg.qr(np.vstack(images))[0], (n_locked, 0))
+        weights[:n_locked, :n_locked] = np.eye(n_locked)
+        return combine_columns([*self.locked, *ritz.target, ritz.block], weights)[0]
+
+
+def _last_by_density(form: Symmetric, ritz: Ritz) -> float | None:
+    """A size that `k` values or more are likely to exceed, long before the basis can hold them.
+
+    The first block is random, so its weight on a Ritz vector estimates how many values that one
+    stands for. They lie on either side of it, as far as the next block of Ritz values.
+    """
+    n_rows, width = ritz.block.shape
+    if form.k <= width or ritz.step != _SURVEY_STEPS or not ritz.is_whole:
+        return None
+    counts = np.cumsum(np.sum(ritz.on_target[:width] ** 2, axis=0)) * n_rows / width
+    place = int(np.searchsorted(counts, 1.2 * form.k)) + width // 2
+    sizes = np.abs(ritz.values) if form.is_mirrored else ritz.values
+    return float(sizes[place]) if place < len(sizes) else None
+
+
+def _outlook(
+    plain: Symmetric, notes: dict[str, Any], width: int, values: Array, misfit: Array
+) -> Outlook | None:
+    """From Ritz values of the matrix itself; None if they say nothing yet of the last one."""
+    k, last = plain.k, notes["last"]
+    sizes = np.abs(values) if plain.is_mirrored else values
+    if len(sizes) > k + width and (last is None or sizes[k - 1] >= last):
+        last, beyond = float(sizes[k - 1]), float(sizes[k + width - 1])
+    elif last is not None:
+        below = sizes[min(int(np.count_nonzero(sizes >= last)) + width, len(sizes)) - 1]
+        beyond = last - float(last - below) * min(width / k, 1)
+    else:
+        return None
+    lowest = None if plain.is_mirrored else max(notes["lowest"], plain.least_value)
+    allowed = plain.allowed_misfit(last, float(max(np.abs(values).max(), -(lowest or 0))))
+    return Outlook(
+        sizes[:k], misfit[:k], last, beyond, lowest, allowed, plain.problem.eps, k, width
+    )
+
+
+def _next_stage(
+    plain: Symmetric, current: Symmetric, blocks: BasisSize, outlook: Outlook, ritz: Ritz
+) -> _Filtered | None:
+    """Lanczos with a better filter than the `current` one, if there is any."""
+    problem, A, width = plain.problem, plain.A, blocks.width
+    entries = stored_entries(A.source) or _ASSUMED_ENTRIES_A_ROW * A.shape[0]
+    costs = Costs.of(A.shape, entries, width * A.dtype.itemsize, blocks.kept * width * 3 // 2)
+    costs = costs._replace(product=costs.product * plain.passes_a_product)
+    left = (problem.max_passes - problem.n_passes) // plain.passes_a_product
+    in_use = current.filter if isinstance(current, _Filtered) else None
+    earlier = current.notes.get("locked values", [])
+    if (choice := outlook.better_filter(in_use, len(earlier), costs, left)) is None:
+        return None
+    chosen, n_locked = choice
+    to_lock, others = np.hsplit(ritz.on_target, [n_locked - len(earlier)])
+    # Every vector that is wanted has a part in the new first block.
+    used = others[:, : max(int(np.count_nonzero(outlook.values[n_locked:] >= outlook.last)), width)]
+    folded = used @ np.eye(width)[np.arange(used.shape[1]) % width]
+    start, *locked = combine_columns(ritz.target, folded, *([to_lock] if to_lock.size else []))
+    following = _Filtered(plain, blocks, start)
+    following.locked = [*current.locked, *locked]
+    signs = np.sign(ritz.values[: to_lock.shape[1]]) if plain.is_mirrored else 1
+    following.notes = {
+        "filter": chosen,
+        "locked values": [*earlier, *(signs * outlook.values[len(earlier) : n_locked]).tolist()],
+        "locked misfit": outlook.residuals[:n_locked].tolist(),
+        "lowest": current.notes["lowest"],
+        "last": outlook.last,
+        "share": _USUAL_SHARE / chosen.degree,
+    }
+    return following
+
+
+def _measured(form: Symmetric, vectors: Panel, further: Array) -> Solution:
+    """The pairs within the orthonormal `vectors`, with residuals from a product of their own."""
+    image = form.multiply(0, vectors)
+    values, rotation, _ = form.decompose(cross([vectors], image))
+    weights = np.vstack([-rotation * values, rotation])
+
+    def on_block(rows: Array, images: Array, out: Array) -> Array:
+        misfit = pool.empty(out.shape, out.dtype)
+        set_product(out, [rows], rotation)
+        set_product(misfit, [rows, images], weights)
+        return np.asarray(np.einsum("ij,ij->j", misfit, misfit, dtype=np.float64))
+
+    output = Output(vectors.shape[1], vectors.dtype)
+    swept = sweep(
+        "rotate", on_block, [vectors, image], [output], work_bytes=output.row_bytes, spread=True
+    )
+    values = np.r_[values, further[:1]]
+    residuals, converged = form.judge(values, np.sqrt(swept.total))
+    return form.problem.solution(values, swept.panels[0], None, residuals, converged)
