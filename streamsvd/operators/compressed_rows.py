@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -80,20 +81,19 @@ class CompressedRows:
     def last_term(self, X: Array, factors: Array, recurrence: Sequence[Array]) -> Array:
         """See `polynomial_product`. Each term but the first two takes the place of an old one."""
         last = before = X
-        lanes = lanes_for(X.shape[1], X.dtype)
         for weights in recurrence:
             out = pool.empty(X.shape, X.dtype) if before is X else before
-            matrix = self.ends, self.columns, self.values, factors
-            term = partial(term_from_rows, weights, *matrix, last, before, out)
+            operands = weights, self.ends, self.columns, self.values, factors, last, before, out
             with one_pass("filter"):
-                if len(self.shares) == 1:
-                    term(*self.shares[0], lanes)
+                if len(self.shares) == 1:  # a stage would take longer to set up than to run
+                    _term(operands, self.shares[0])
                 else:
-                    run(
-                        "filter",
-                        lambda rows, term=term: term(*rows, lanes),
-                        self.shares,
-                        local=True,
-                    )
+                    run("filter", partial(_term, operands), self.shares, local=True)
             before, last = last, out
         return last
+
+
+def _term(operands: tuple[Any, ...], rows: tuple[int, int]) -> None:
+    out = operands[-1]
+    arguments = *operands, *rows, lanes_for(out.shape[1], out.dtype)
+    term_from_rows(*arguments)

@@ -24,7 +24,7 @@ from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import MemoryArray, Panel
 
 
-class Weights(NamedTuple):
+class TermWeights(NamedTuple):
     """The next term is ``product * (A Y) + last * Y + before * (the term before Y)``."""
 
     product: float
@@ -32,7 +32,7 @@ class Weights(NamedTuple):
     before: float
 
 
-def polynomial_product(A: Source, X: Panel, recurrence: Sequence[Weights]) -> Panel:
+def polynomial_product(A: Source, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:
     """The last term, where the first is `X`. Each of the others takes one pass."""
     inner, left, right = _unscaled(A)
     if right is None:
@@ -47,7 +47,7 @@ def polynomial_product(A: Source, X: Panel, recurrence: Sequence[Weights]) -> Pa
     return materialise("scale", lazy(partial(_without_scale, at_zero), scaled, right, X))
 
 
-def gram_polynomial_product(A: Source, X: Panel, recurrence: Sequence[Weights]) -> Panel:
+def gram_polynomial_product(A: Source, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:
     """The same for ``A' A``, at two passes a term."""
     inner, left, right = _unscaled(A.T)
     return _last_term(A if right is None else Scaled(A, right, None), inner, left, X, recurrence)
@@ -72,7 +72,11 @@ def _times(first: Panel | None, second: Panel | None) -> Panel | None:
 
 
 def _last_term(
-    first: Source | None, A: Source, factors: Panel | None, X: Panel, recurrence: Sequence[Weights]
+    first: Source | None,
+    A: Source,
+    factors: Panel | None,
+    X: Panel,
+    recurrence: Sequence[TermWeights],
 ) -> Panel:
     """For the matrix ``diag(factors) A first``."""
     width = vector_width(X.shape[1], X.dtype)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamsvd.kernels.spans import Array
-from streamsvd.operators.recurrence import Weights
+from streamsvd.operators.recurrence import TermWeights
 
 # The degrees are odd, so that a value below the interval can never pass for a leading one.
 _DEGREES = (3, 5, 7, 9, 13, 17, 23, 31, 45, 63)
@@ -39,10 +39,13 @@ class Filter(NamedTuple):
         half = (self.high - self.low) / 2
         return np.asarray(self.low + half + half * np.copysign(positions, filtered))
 
-    def recurrence(self) -> list[Weights]:
+    def recurrence(self) -> list[TermWeights]:
         scale = 2 / (self.high - self.low)
         shift = -scale * (self.high + self.low) / 2
-        return [Weights(scale, shift, 0), *[Weights(2 * scale, 2 * shift, -1)] * (self.degree - 1)]
+        return [
+            TermWeights(scale, shift, 0),
+            *[TermWeights(2 * scale, 2 * shift, -1)] * (self.degree - 1),
+        ]
 
 
 class Costs(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.recurrence import Weights, gram_polynomial_product, polynomial_product
+from streamsvd.operators.recurrence import TermWeights, gram_polynomial_product, polynomial_product
 from streamsvd.panels.algebra import combine_columns
 from streamsvd.panels.orthogonal import extend
 from streamsvd.solvers.problem import Problem, Solution
@@ -103,7 +103,7 @@ class Symmetric:
     def multiply(self, side: int, X: Panel) -> Panel:
         return self.problem.symmetric_product(X)
 
-    def multiply_polynomial(self, X: Panel, recurrence: Sequence[Weights]) -> Panel:
+    def multiply_polynomial(self, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:
         return polynomial_product(self.A.source, X, recurrence)
 
     def decompose(self, projected: Array) -> tuple[Array, Array, Array]:
@@ -138,7 +138,7 @@ class Squared(Symmetric):
     def multiply(self, side: int, X: Panel) -> Panel:
         return self.A.gram(X)
 
-    def multiply_polynomial(self, X: Panel, recurrence: Sequence[Weights]) -> Panel:
+    def multiply_polynomial(self, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:
         return gram_polynomial_product(self.A.source, X, recurrence)
 
     def allowed_misfit(self, value: float, norm: float) -> float:

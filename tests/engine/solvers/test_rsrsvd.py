@@ -87,6 +87,7 @@ def test_passes_are_the_reads_of_the_store(
     monkeypatch.setattr(
         ChunkedArray, "chunk", lambda self, index: reads.append(self.location) or chunk(self, index)
     )
+    monkeypatch.setattr("streamsvd.operators.compressed_rows._MOST_ENTRIES", 0)  # as if too large
     result = function(A, k=3, solver=solver, rng=0)
     assert sum(str(read).endswith("entries") for read in reads) == result.n_passes
     assert passes in (None, result.n_passes)
