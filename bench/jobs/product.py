@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from bench import graphs
 from bench.harness import best_of
 
-TITLE = "G1 times 16 float32 columns"
-TARGETS = {"Intel MKL": 4}
+TITLE = "G1 times a NumPy array of 16 float32 columns"
+TARGETS = {"Intel MKL": 4, "SciPy": 15}
 
 
 def prepare():
@@ -18,20 +19,21 @@ def prepare():
     graphs.csr("G1")
 
 
-def timed(multiply, nnz, repeats=7):
+def timed(multiply, nnz, repeats=7, aligned=True):
     from streamsvd.runtime.memory import pool
 
-    operand = pool.empty((graphs.SIZES["G1"][0], 16), np.float32)  # aligned, for everyone
+    allocate = pool.empty if aligned else np.empty  # peers get an aligned array too
+    operand = allocate((graphs.SIZES["G1"][0], 16), np.float32)
     operand[:] = np.random.default_rng(0).standard_normal(operand.shape, np.float32)
     seconds, _ = best_of(repeats, lambda: multiply(operand))
     return {"seconds": seconds, "ns_an_entry": seconds / nnz * 1e9}
 
 
-def cached():
+def cached(aligned=True):
     import streamsvd as ss
 
     A = ss.open(graphs.store("G1"))
-    return timed(A.__matmul__, A.nnz)
+    return timed(A.__matmul__, A.nnz, aligned=aligned)
 
 
 def streamed():
@@ -58,7 +60,8 @@ def scipy():
 
 
 CONTENDERS = {
-    "streamsvd": cached,
+    "streamsvd": partial(cached, aligned=False),
+    "streamsvd, aligned array": cached,
     "streamsvd, never cached": streamed,
     "Intel MKL": mkl,
     "SciPy": scipy,

@@ -1,5 +1,7 @@
 """The headline solve. Each peer has the cheapest setting found that reaches the accuracy."""
 
+from importlib.util import find_spec
+
 import numpy as np
 
 from bench import graphs
@@ -109,3 +111,5 @@ CONTENDERS = {
     "scikit-learn randomized_svd": scikit_learn,
     "Dask svd_compressed": dask_compressed,
 }
+if find_spec("primme") is None:
+    del CONTENDERS["PRIMME"]

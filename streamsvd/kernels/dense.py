@@ -62,15 +62,19 @@ def suits_kernel(block: Array) -> bool:
     return len(block) >= _FEWEST_ROWS and 0 < block.shape[1] <= _WIDEST and block.shape[1] % 8 == 0
 
 
-@kernel
 def column_extremes(block: Array) -> Array:
     """Each column's greatest entry and, below, its least negated; neither is less than 0."""
-    high, low = np.zeros(block.shape[1], block.dtype), np.zeros(block.shape[1], block.dtype)
+    extremes = np.zeros((2, block.shape[1]), block.dtype)
+    _raise_extremes(block, *extremes)
+    return extremes
+
+
+@kernel
+def _raise_extremes(block: Array, high: Array, low: Array) -> None:
     for row in range(block.shape[0]):
         for column in range(block.shape[1]):
             high[column] = max(high[column], block[row, column])
             low[column] = max(low[column], -block[row, column])
-    return np.vstack((high, low))
 
 
 @kernel

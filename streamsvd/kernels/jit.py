@@ -16,7 +16,7 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     """Compile a serial loop that releases the GIL. It checks bounds if NUMBA_BOUNDSCHECK is 1."""
 
     def compiled(function: Function) -> Function:
-        jit = {"nogil": True, "error_model": "numpy"} | options
+        jit = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
         # The cache does not tell a checked build from an unchecked one.
         cache = not numba.config.BOUNDSCHECK
         try:

@@ -1,5 +1,6 @@
 """Holding rows of panels in memory for random access, within the plan."""
 
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from streamsvd.runtime.scheduler import current_plan, shared_in_process
 from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
 
 _FILL_BYTES = 1 << 22
+_CACHE_LINE = 64
 
 
 def windows(panels: Sequence[Panel], n_rows: int, multiple: int, output: int) -> list[slice]:
@@ -73,4 +75,9 @@ class _Loading:
 
 
 def _in_place(panel: Panel) -> bool:
-    return isinstance(panel, MemoryArray) and panel.array.flags.c_contiguous
+    """NumPy does not align its arrays, and a row across two cache lines is slow to fetch."""
+    if not (isinstance(panel, MemoryArray) and panel.array.flags.c_contiguous):
+        return False
+    alignment = math.gcd(row_bytes(panel), _CACHE_LINE)
+    is_cached = panel.array.nbytes < _FILL_BYTES // 4
+    return is_cached or alignment < _CACHE_LINE // 2 or panel.array.ctypes.data % alignment == 0

@@ -4,14 +4,40 @@ import sys
 import time
 from typing import Any
 
+from numba.core import event
+
 from streamsvd.runtime.settings import setting
+
+
+def _is_wanted() -> bool:
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return watched if setting("progress") is None else bool(setting("progress"))
+
+
+class _CompilingNotice(event.Listener):  # type: ignore[misc]
+    """Explains, once, the seconds that a first run spends. Cached kernels raise no event."""
+
+    given = False
+
+    def on_start(self, compiling: event.Event) -> None:
+        ours = compiling.data["dispatcher"].py_func.__module__.startswith("streamsvd.")
+        if ours and not self.given and _is_wanted():
+            from tqdm import tqdm
+
+            self.given = True
+            tqdm.write("Compiling for this machine. Later runs will reuse the result.", sys.stderr)
+
+    def on_end(self, compiled: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompilingNotice())
 
 
 class Progress:
     def __init__(self, job: str) -> None:
         wanted = setting("progress")
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self._enabled = watched if wanted is None else wanted
+        self._enabled = _is_wanted()
         # Unless it was asked for, a bar is only worth showing to someone who is waiting.
         self._shown_from = time.monotonic() + (0 if wanted else 0.5)
         self._job = job
