@@ -11,6 +11,7 @@ from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
 from streamsvd.operators.source import Source, Traits
 from streamsvd.readers.edges.edgelist import edge_recipe, first_rows, read_edgelist
+from streamsvd.readers.edges.history import require_appendable
 from streamsvd.readers.edges.mtx import mtx_recipe, read_mtx
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.samples import FirstRows
@@ -27,6 +28,7 @@ from streamsvd.solvers.costs import estimate
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rank import CANDIDATES
+from streamsvd.storage.group import Store, is_store
 
 Planner = Callable[[Operator], dict[str, str]]
 
@@ -111,17 +113,24 @@ class CommandInput:
         options = self._edge_options()
         files = find_files(self.source, encoding=options.encoding)
         is_mtx = self.format == "mtx"
-        recipe = mtx_recipe(files[0], options.dtype) if is_mtx else edge_recipe(files, options)
+        earlier = None
+        if self.reading.get("append") and is_store(place := Location.of(self.reading["store"])):
+            require_appendable(earlier := Store(place))
+        if is_mtx:
+            recipe = mtx_recipe(files[0], options.dtype)
+        else:
+            recipe = edge_recipe(files, options, earlier=earlier)
+        store_bytes = recipe.store_bytes + (earlier.nbytes if earlier else 0)
         require_space(recipe.scratch_bytes, "This ingest")
         if self.reading.get("store") is not None:
-            require_space(recipe.store_bytes, "The store", Location.of(self.reading["store"]))
+            require_space(store_bytes, "The store", Location.of(self.reading["store"]))
         input_bytes = sum(file.size or 0 for file in files)
         facts = {
             "input": f"{format_size(input_bytes)}, about {recipe.records:,} records",
             "passes": "1 over the input",
             **limit_fact(),
             "scratch": f"about {format_size(recipe.scratch_bytes)} in {scratch_place()}",
-            "store": f"about {format_size(recipe.store_bytes)}",
+            "store": f"about {format_size(store_bytes)}",
         }
         if needs is not None and all(recipe.shape):
             return facts | require_needs(needs(_blank_matrix(recipe.shape, recipe.dtype)))

@@ -117,7 +117,8 @@ def _read_table(source: Any) -> Labelled:
     try:
         links = engine.read_edgelist(source, bipartite=True, dtype="float64", **columns, **text)
     except InputError as error:
-        raise InputError(f"start needs the columns id and cluster. {error}") from None
+        problem = "start could not be read as a table with the columns id and cluster."
+        raise InputError(f"{problem} {error}") from None
     if links.col_labels.dtype.kind != "i":
         raise InputError("The clusters in start must be whole numbers.")
     if links.nnz > links.shape[0]:

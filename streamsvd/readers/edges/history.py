@@ -95,15 +95,15 @@ class IngestHistory:
             found.append("Its edges had weights, and the new ones have none.")
         elif old != new:
             found += [
-                f"It has {name}={getattr(earlier, name)!r}, not {getattr(self, name)!r}."
+                f"It has {name}={getattr(earlier, name)!r} and this has {name}={given!r}."
                 for name in ("duplicates", "symmetrize")
-                if getattr(earlier, name) != getattr(self, name)
+                if getattr(earlier, name) != (given := getattr(self, name))
             ]
         for name in _COLUMNS:
             was, now = earlier.columns[name], self.columns[name]
             comparable = type(was) is type(now) and "auto" not in (was, now)
             if comparable and str(was).casefold() != str(now).casefold():
-                found.append(f"It has {name}={was!r}, not {now!r}.")
+                found.append(f"It has {name}={was!r} and this has {name}={now!r}.")
         return found
 
     def with_input(

@@ -150,7 +150,7 @@ def test_rules_under_which_only_new_pairs_can_join(store, options, message):
     ("options", "message"),
     [
         ({"directed": False}, "It is directed, not undirected: pass directed=True"),
-        ({"duplicates": "max"}, "It has duplicates='auto', not 'max'"),
+        ({"duplicates": "max"}, "It has duplicates='auto' and this has duplicates='max'"),
         ({"weight": None}, "had weights"),
         ({"dtype": "float32"}, "dtype is float64, not float32"),
         ({"source": "target", "target": "source"}, "would go the other way"),
@@ -281,6 +281,7 @@ def test_the_command(store, tmp_path):
 
     assert ingest("1.txt", "1 2\n2 3\n", "--append", "--directed").exit_code == 0
     assert "pass --directed" in ingest("2.txt", "0 2\n", "--append").output
+    assert "pass --directed" in ingest("2.txt", "0 2\n", "--append", "--dry-run").output
     assert "--overwrite" in ingest("2.txt", "0 2\n", "--append", "--overwrite").output
     assert ingest("2.txt", "0 2\n", "--append", "--directed").exit_code == 0
     assert ss.open(store).nnz == 3
