@@ -47,8 +47,8 @@ ROWS = {
     "cluster": Row("`cluster -k`", "cluster {input} -k {k} -o out.csv", "edges", GRAPH, {"k": 3}),
     "communities": Row("`cluster`", "cluster {input} -o out.csv", "edges", GRAPH),
     "embed": Row(
-        "`embed --covariance`",
-        "embed {input} -k {k} --tol 0.1 --covariance -o out.parquet",
+        "`embed --covariance --plugin general`",
+        "embed {input} -k {k} --tol 0.1 --covariance --plugin general -o out.parquet",
         "edges",
         GRAPH,
         {"k": 2},
