@@ -2,7 +2,8 @@
 
 Both solvers are asked for the same relative residual. The worst that each reached is shown, and so
 is its last value, which is too low if it has missed one. The public graphs that are marked as set
-aside had no part in choosing the solver's settings.
+aside had no part in choosing the solver's settings. R-MAT takes minutes, so it runs only if
+STREAMSVD_BENCH_CASE names it.
 """
 
 import os
@@ -82,8 +83,14 @@ def file(name):
     return DATA / f"hard-{''.join(filter(str.isalnum, name))}.npz"
 
 
+def chosen():
+    wanted = os.environ.get("STREAMSVD_BENCH_CASE", "")
+    names = [name for name in MATRICES if (wanted in name if wanted else name != "R-MAT")]
+    return {name: MATRICES[name] for name in names}
+
+
 def prepare():
-    for name, (make, _) in MATRICES.items():
+    for name, (make, _) in chosen().items():
         if not file(name).exists():
             sp.save_npz(file(name), make(), compressed=False)
 
@@ -91,9 +98,7 @@ def prepare():
 def measure(eigenpairs):
     warnings.simplefilter("ignore")
     rows = []
-    for name, (_, counts) in MATRICES.items():
-        if os.environ.get("STREAMSVD_BENCH_CASE", "") not in name:
-            continue
+    for name, (_, counts) in chosen().items():
         A = sp.load_npz(file(name))
         for k in counts:
             solve = partial(eigenpairs, A, k)

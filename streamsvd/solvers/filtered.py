@@ -5,6 +5,7 @@ the solve locks the leading pairs that have converged and starts again from its 
 product with the matrix itself gives the values and the residuals.
 """
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -30,8 +31,11 @@ from streamsvd.solvers.problem import Solution
 from streamsvd.storage.arrays import Panel
 
 _FEWEST_STEPS = 4
-# After these steps, a solve for several blocks of values estimates where the last one is.
+# By now, values before a clear gap have risen out of the rest, and would gain little from a filter.
 _SURVEY_STEPS = 8
+_CLEAR_GAP = 0.25
+# Where a step costs this many products, a filter does no harm even to those, and need not wait.
+_CHEAP_PRODUCTS = 6
 # A true residual is seldom more than this part of its bound, over the filter's degree.
 _USUAL_SHARE = 0.6
 _ASSUMED_ENTRIES_A_ROW = 40
@@ -50,12 +54,19 @@ def solve_with_filters(form: Symmetric, start: Panel, blocks: BasisSize) -> Solu
         return found
     del found
     # The spectrum was not as it seemed, or rounding in the filter kept the residuals too large.
-    form.notes, form.resumes = {"unfiltered": True}, False
+    form.notes, form.resumes = {}, False
     return iterate(form, start, blocks)
 
 
 def _plain_steps(form: Symmetric, start: Panel, blocks: BasisSize) -> "Solution | _Filtered":
-    form.notes, form.watched = {}, (_SURVEY_STEPS,)
+    costs = _costs(form, blocks)
+    survey = min(_SURVEY_STEPS, blocks.at_first(form.k).most)  # before any restart
+    patience = _FEWEST_STEPS
+    if costs.step <= _CHEAP_PRODUCTS * costs.product:
+        # A second block of values rises later, and a short survey may not have seen its gap.
+        unseen = form.k > blocks.width and survey < _SURVEY_STEPS
+        patience = _SURVEY_STEPS + _FEWEST_STEPS * unseen
+    form.notes, form.watched = {"patience": patience}, (survey,)
     for ritz in grow(form, start, blocks):
         if ritz.is_whole or "lowest" not in form.notes:  # a restart forgets this end
             lowest = ritz.values.argmin()
@@ -64,8 +75,10 @@ def _plain_steps(form: Symmetric, start: Panel, blocks: BasisSize) -> "Solution 
             residuals, converged = form.verdict(ritz)
             if converged or form.out_of_passes:
                 break
-        if ritz.step >= _FEWEST_STEPS and "unfiltered" not in form.notes:
-            form.notes["last"] = _last_by_density(form, ritz)
+        form.notes["last"], has_gap = _last_by_density(form, ritz, survey)
+        if has_gap and "patience" in form.notes:  # plain steps should finish within this many
+            form.notes["patience"] = 4 * form.k // blocks.width + 12
+        if ritz.step >= form.notes.get("patience", math.inf):
             outlook = _outlook(form, form.notes, blocks.width, ritz.values, ritz.misfit)
             if outlook and (following := _next_stage(form, form, blocks, outlook, ritz)):
                 return following
@@ -162,19 +175,25 @@ class _Filtered(Symmetric):
         return combine_columns([*self.locked, *ritz.target, ritz.block], weights)[0]
 
 
-def _last_by_density(form: Symmetric, ritz: Ritz) -> float | None:
+def _last_by_density(form: Symmetric, ritz: Ritz, step: int) -> tuple[float | None, bool]:
     """A size that `k` values or more are likely to exceed, long before the basis can hold them.
 
     The first block is random, so its weight on a Ritz vector estimates how many values that one
-    stands for. They lie on either side of it, as far as the next block of Ritz values.
+    stands for. They lie on either side of it, as far as the next block of Ritz values. Also says
+    whether a clear gap shows near value `k`.
     """
     n_rows, width = ritz.block.shape
-    if form.k <= width or ritz.step != _SURVEY_STEPS or not ritz.is_whole:
-        return None
+    if form.k <= width or ritz.step != step or not ritz.is_whole:
+        return None, False
     counts = np.cumsum(np.sum(ritz.on_target[:width] ** 2, axis=0)) * n_rows / width
     place = int(np.searchsorted(counts, 1.2 * form.k)) + width // 2
     sizes = np.abs(ritz.values) if form.is_mirrored else ritz.values
-    return float(sizes[place]) if place < len(sizes) else None
+    if place >= len(sizes):
+        return None, False
+    before = int(np.searchsorted(counts, 0.7 * form.k))
+    gap = sizes[before] - ritz.misfit[before] - sizes[place]
+    spread = sizes[place] - ritz.values.min()
+    return float(sizes[place]), bool(gap > _CLEAR_GAP * spread)
 
 
 def _outlook(
@@ -197,14 +216,18 @@ def _outlook(
     )
 
 
+def _costs(plain: Symmetric, blocks: BasisSize) -> Costs:
+    A, width = plain.A, blocks.width
+    entries = stored_entries(A.source) or _ASSUMED_ENTRIES_A_ROW * A.shape[0]
+    costs = Costs.of(A.shape, entries, width * A.dtype.itemsize, blocks.kept * width * 3 // 2)
+    return costs._replace(product=costs.product * plain.passes_a_product)
+
+
 def _next_stage(
     plain: Symmetric, current: Symmetric, blocks: BasisSize, outlook: Outlook, ritz: Ritz
 ) -> _Filtered | None:
     """Lanczos with a better filter than the `current` one, if there is any."""
-    problem, A, width = plain.problem, plain.A, blocks.width
-    entries = stored_entries(A.source) or _ASSUMED_ENTRIES_A_ROW * A.shape[0]
-    costs = Costs.of(A.shape, entries, width * A.dtype.itemsize, blocks.kept * width * 3 // 2)
-    costs = costs._replace(product=costs.product * plain.passes_a_product)
+    problem, width, costs = plain.problem, blocks.width, _costs(plain, blocks)
     left = (problem.max_passes - problem.n_passes) // plain.passes_a_product
     in_use = current.filter if isinstance(current, _Filtered) else None
     earlier = current.notes.get("locked values", [])
