@@ -6,7 +6,7 @@ nav:
   - index.md
   - Data: [edge-lists.md, matrices.md, tables.md]
   - Engine: [solvers.md, memory.md, clusters.md]
-  - Estimators: [clustering.md, embedding.md, completion.md, recommendations.md, pca.md, recipes.md, local-pce.md, r-learner.md]
+  - Estimators: [clustering.md, embedding.md, completion.md, recommendations.md, pca.md, recipes.md, local-pce.md, r-learner.md, panels-and-surveys.md]
   - Background: [performance.md, thesis.md, design.md, store-format.md]
   - api.md
 markdown_extensions: [tables, fenced_code]

@@ -49,7 +49,7 @@ class CausalEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _rows_left_out(self) -> dict[str, int]:
         """How many, for each reason."""
-        return {"dropped for missing values": self.n_rows_dropped_}
+        return {"dropped for missing values or zero weights": self.n_rows_dropped_}
 
     def _rows_used(self) -> str:
         left_out, total = self._rows_left_out(), self.n_rows_ + self.n_rows_dropped_

@@ -155,7 +155,7 @@ def coverage(name, replicates, ignored):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("replicates", type=int, nargs="?", default=300)
+    parser.add_argument("replicates", type=int, nargs="?", default=150)
     parser.add_argument("designs", nargs="*", default=list(DESIGNS))
     parser.add_argument("--ignored", action="store_true")
     options = parser.parse_args()

@@ -119,7 +119,7 @@ def fit_within(
         sums, has_others = {"clusters": scores}, len(models) > 1
         found = finish(settings, model.stratum, tunings[key], sums, has_others, lost)
         facts = {"fixed_effects": sum(counts), "singletons": census.n_rows - census.n_used}
-        fits[key] = replace(found, facts=found.facts | facts)
+        fits[key] = replace(found, facts=found.facts | facts, cluster=cluster)
     return fits
 
 

@@ -87,7 +87,7 @@ class RLearner(CausalEstimator):
         the columns learned, the terms for an effect that varies with the predicted dose, and
         ``nuisance_shift``, the standard errors by which poorer nuisances move the effect.
     n_rows_, n_rows_dropped_, n_passes_ : int
-        Complete rows, rows with missing values, and passes over the table.
+        Complete rows, rows with missing values or a weight of 0, and passes over the table.
     """
 
     def __init__(
@@ -158,7 +158,8 @@ class RLearner(CausalEstimator):
         modifiers
             Columns that the effect may vary with; none gives a plain dose-response curve.
         confounders
-            Further columns to adjust for. Modifiers are always adjusted for.
+            Further columns to adjust for. Modifiers are always adjusted for. One or two categorical
+            ones may have any number of levels, and are absorbed as fixed effects.
         categorical
             Numeric columns that are codes of categories. Text columns always are categories.
         fold
@@ -201,7 +202,7 @@ class RLearner(CausalEstimator):
             roles.strata,
             kinds,
             surfaces,
-            study.sampling.cluster,
+            study.sampling.cluster or next(iter(fits.values())).cluster,
             study.sampling.weights,
         )
         names = [{"stratum": describe_group(roles.strata, key)} if key else {} for key in fits]

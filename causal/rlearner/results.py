@@ -20,11 +20,15 @@ _MOST_DOUBT = 0.4
 
 @dataclass(frozen=True)
 class StratumFit:
-    """A surface, its row of `RLearner.tuning_`, and what to warn about, by its cause."""
+    """A surface, its row of `RLearner.tuning_`, and what to warn about, by its cause.
+
+    `cluster` is the column that fixed effects were clustered by.
+    """
 
     surface: Surface
     facts: dict[str, Any]
     concerns: dict[str, Warning]
+    cluster: str | None = None
 
 
 def finish(
