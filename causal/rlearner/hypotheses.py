@@ -27,6 +27,8 @@ from .surface import Effects, Surface
 Contrasts = dict[Key, Array]
 
 _DOSE_POWERS, _MODIFIER_POWERS = 4, 2
+# A contrast that rests on a row or two can have a tiny sandwich variance by chance.
+_LEAST_OF_EVEN = 0.5
 
 
 @engine.job("tests")
@@ -162,6 +164,12 @@ def _rows_near(surface: Surface, grid: list[str | float]) -> Array:
     return counts
 
 
+def _variances_under_even_noise(surface: Surface, weights: Array) -> Array:
+    if surface.exposure is None:
+        return np.zeros(len(weights))
+    return np.asarray(surface.bias_scales(weights) ** 2 / surface.support.counts[-1].sum())
+
+
 def _test(effects: Effects, parts: list[Contrasts]) -> tuple[float, int, float] | None:
     """The largest t, the number of contrasts and the p-value; None without a contrast."""
     edges = np.cumsum([0, *(len(next(iter(part.values()))) for part in parts)])
@@ -173,7 +181,8 @@ def _test(effects: Effects, parts: list[Contrasts]) -> tuple[float, int, float] 
             weights[key][low:high] = block
     estimates = sum(w @ effects.surfaces[key].coefficients.ravel() for key, w in weights.items())
     covariance = effects.covariance_of(weights)
-    se = standard_errors(covariance.diagonal())
+    even = sum(_variances_under_even_noise(effects.surfaces[key], w) for key, w in weights.items())
+    se = standard_errors(np.maximum(covariance.diagonal(), _LEAST_OF_EVEN * even))
     statistic = float(np.max(np.abs(estimates) / np.where(se > 0, se, np.inf)))
     least = 2 * stdtr(effects.degrees_of_freedom, -statistic)
     return statistic, count, p_value_of_least(largest_errors_of(covariance), count, least)

@@ -145,6 +145,12 @@ def test_tests_reject_what_is_false_and_nothing_else(response, rejected):
     assert (found.p_value.drop(rejected) > 0.01).all()
 
 
+def test_two_rows_that_happen_to_agree_reject_nothing():
+    rows = draw(lambda rows: 0, n=600).assign(t=lambda rows: np.where(rows.t > 1.5, "b", "a"))
+    rows.loc[:1, ["t", "x", "y"]] = "rare", 0.5, 0.75  # within the noise of 0.5
+    assert fit(rows, (), "a").tests().p_value["no effect"] > 0.05
+
+
 @pytest.fixture(scope="module")
 def confounded():
     """A binary treatment whose nuisances are the least-squares ones, and a hidden column."""
