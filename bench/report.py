@@ -20,6 +20,7 @@ CHARTED = {
     "pipeline_g2": "G2 text to clusters, in 1 GB",
     "dense_svd": "D1 solve, in 1 GB",
     "ingest": "ingest",
+    "hard_spectra": "no gap",
     "corners": "solve",
     "dense_in_memory": "dense solve",
     "pca": "PCA",

@@ -95,5 +95,5 @@ class CompressedRows:
 
 def _term(operands: tuple[Any, ...], rows: tuple[int, int]) -> None:
     out = operands[-1]
-    arguments = *operands, *rows, lanes_for(out.shape[1], out.dtype)
+    arguments: tuple[Any, ...] = (*operands, *rows, lanes_for(out.shape[1], out.dtype))
     term_from_rows(*arguments)
