@@ -21,7 +21,7 @@ def chosen_plugin(found: Embedding, plugin: str) -> str:
     if plugin != "auto":
         return plugin
     clear = abs(found.solve.next_value or 0) <= _CLEAR_GAP * abs(found.solve.values[-1])
-    return "general" if clear and found.options.method == "adjacency" else "refits"
+    return "pooled" if clear and found.options.method == "adjacency" else "refits"
 
 
 def covariances(found: Embedding, graph: Graph, plugin: str, side: int) -> dict[str, Panel]:

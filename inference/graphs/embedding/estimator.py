@@ -17,7 +17,7 @@ from ..graph import Graph
 from . import drawing, saving
 from .covariances import chosen_plugin, covariances, ellipse_shapes, key
 from .neighbours import nearest
-from .options import EmbeddingOptions
+from .options import EmbeddingOptions, require_ellipses
 from .positions import Embedding, embed_graph
 
 _SIDES = ("rows", "columns", "senders", "receivers")
@@ -52,11 +52,12 @@ class SpectralEmbedding(Saveable, GraphEstimator):
     scaled
         Whether to multiply each unit vector by the square root of its value's magnitude.
     plugin
-        How covariances are estimated. ``"refits"`` embeds ``24 + 4 k`` redrawn graphs. The formulas
-        ``"general"`` (any weights, one pass) and ``"graph"`` (entries of 0 and 1, no pass) assume
-        that only noise follows the last value. ``"auto"`` is ``"general"`` where the next value is
-        at most a third of the last, and otherwise ``"refits"``. Each keeps ``k (k + 1) / 2``
-        numbers a node, in a panel, from its first use.
+        How covariances are estimated. ``"refits"`` embeds ``24 + 4 k`` redrawn graphs. The thesis's
+        formulas ``"general"`` (any weights) and ``"graph"`` (entries of 0 and 1) assume that only
+        noise follows the last value. So does ``"pooled"``, which is ``"general"`` steadied for
+        nodes with few edges. ``"auto"`` is ``"pooled"`` where the next value is at most a third of
+        the last, and otherwise ``"refits"``. Each keeps ``k (k + 1) / 2`` numbers a node, in a
+        panel, from its first use.
     regularization
         This times the mean degree is added to every degree of the Laplacian. Diffusion adds a
         quarter of that.
@@ -151,7 +152,8 @@ class SpectralEmbedding(Saveable, GraphEstimator):
             ``id``, ``rank`` from 1, ``neighbour`` and the Euclidean ``distance``.
         """
         engine.require_count("n", n, 1)
-        index, other = self._side(side), self._side(among or side)
+        index = self._side(side)
+        other = index if among is None else self._side(among, "among")
         return nearest(self._found, self._positions(ids, index), n, index, other)
 
     def covariance(self, ids: Any = None, side: str = "rows") -> Any:
@@ -236,9 +238,7 @@ class SpectralEmbedding(Saveable, GraphEstimator):
     @cached_property
     def _graph(self) -> Graph | None:
         """`fit` sets it. Like any cached property, it is left out of a pickle."""
-        if self._matrix is None:
-            return None
-        return Graph(engine.as_operator(self._matrix), self.kind_ == "bipartite")
+        return None
 
     def _adopt(self, found: Embedding, known: dict[str, Panel], n_passes: int) -> Self:
         arrays = [engine.to_array(points) for points in found.points]
@@ -247,7 +247,7 @@ class SpectralEmbedding(Saveable, GraphEstimator):
         self._bare, self._found = replace(found, points=()), found
         if all(isinstance(array, np.ndarray) for array in arrays):
             del self._found
-        self._panels, self._matrix = known, None
+        self._panels = known
         self.n_components_, self.rotation_ = found.solve.k, found.rotation
         self._record(found.solve, found.kind, n_passes)
         return self
@@ -270,9 +270,9 @@ class SpectralEmbedding(Saveable, GraphEstimator):
         model.n_features_in_ = model.receiver_embedding_.shape[0]
         return model
 
-    def _side(self, side: str) -> int:
+    def _side(self, side: str, name: str = "side") -> int:
         check_is_fitted(self)
-        engine.require_choice("side", side, _SIDES)
+        engine.require_choice(name, side, _SIDES)
         return 0 if side in ("rows", "senders") or len(self._bare.ids) == 1 else -1
 
     def _table(self, side: str) -> dict[str, Panel]:
@@ -302,6 +302,18 @@ class SpectralEmbedding(Saveable, GraphEstimator):
 
     def _covariances(self, side: int) -> Panel:
         plugin = chosen_plugin(self._found, self.plugin)
+        stranded = self._graph is None and key(plugin, side) not in self._panels
+        if stranded and self.plugin == "auto" and key("pooled", side) in self._panels:
+            engine.warn(
+                "This embedding was stored before its refits were made, so these covariances are "
+                "those of plugin='pooled', which may be too small for this graph. Call "
+                "covariance before saving or pickling."
+            )
+            plugin = "pooled"
+        return self._estimated(plugin, side)
+
+    def _estimated(self, plugin: str, side: int) -> Panel:
+        require_ellipses(self._bare.options.method, plugin)
         if key(plugin, side) not in self._panels:
             if self._graph is None:
                 raise InputError(
@@ -321,13 +333,12 @@ class SpectralEmbedding(Saveable, GraphEstimator):
         return ellipse_shapes(centres, matrices[:, plane][:, :, plane], level)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the covariances or, if they would take refits, the graph's entries."""
-        pending = {}
+        """A pickle holds covariances in place of the graph, but makes no refits for them."""
         if hasattr(self, "_bare") and self._graph and self.n_components_ <= _MOST_PICKLED:
             with suppress(InputError, ResourceError):
-                if not self._has_ellipses_at_hand(0):
-                    pending["_matrix"] = self._graph.A.to_scipy()
-                else:
-                    for side in ("rows", "columns"):
-                        self._covariances(self._side(side))
-        return super().__getstate__() | pending
+                for side in map(self._side, ("rows", "columns")):
+                    if self._has_ellipses_at_hand(side):
+                        self._covariances(side)
+                    elif self.plugin == "auto":
+                        self._estimated("pooled", side)
+        return super().__getstate__()

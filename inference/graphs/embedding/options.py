@@ -10,7 +10,7 @@ from streamsvd.engine import InputError, Solver
 from ..graph import require_regularization
 
 METHODS = ("adjacency", "regularized", "diffusion")
-PLUGINS = ("auto", "refits", "general", "graph")
+PLUGINS = ("auto", "refits", "pooled", "general", "graph")
 _MOST_FEATURES = 128
 
 
@@ -69,7 +69,7 @@ def require_ellipses(method: str, plugin: str) -> None:
         raise InputError(
             "Diffusion features have no covariances. Use method='adjacency' or 'regularized'."
         )
-    if method == "regularized" and plugin in ("general", "graph"):
+    if method == "regularized" and plugin not in ("auto", "refits"):
         raise InputError(
             f"plugin={plugin!r} is a formula for the adjacency matrix, not for a Laplacian. Use "
             "plugin='refits'."

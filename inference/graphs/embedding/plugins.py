@@ -22,6 +22,7 @@ from ...lowrank.moments import (
     unpack,
 )
 from ..graph import Graph
+from .pooling import column_totals, edge_counts, pooled
 from .positions import Embedding, scale_columns
 
 # The solver's error, as a share of the statistical one, beyond which coverage falls by a point.
@@ -31,7 +32,7 @@ _NEAR_THE_NOISE = 0.4
 
 
 def plug_in(found: Embedding, graph: Graph, side: int, plugin: str) -> Panel:
-    """Packed covariances of one side. One pass for the general plug-in, none for the other."""
+    """Packed covariances of one side, by the plug-in ``"pooled"``, ``"general"`` or ``"graph"``."""
     values, (rows, columns) = found.solve.values.astype(float), np.tril_indices(found.solve.k)
     A = graph.A.T if side else graph.A
     own = found.vectors(side)
@@ -44,8 +45,10 @@ def plug_in(found: Embedding, graph: Graph, side: int, plugin: str) -> Panel:
         moments = _bernoulli_moments(A, fit, others)
     else:
         moments = residual_moments(A, fit, others, others)
-    totals = engine.reduce_rows("covariance", lambda block: block.sum(0, dtype=float), moments)
+    totals = column_totals(moments)
     _check_assumptions(found.solve, np.sqrt(np.abs(totals[rows == columns])) / np.abs(values))
+    if plugin == "pooled":
+        moments = pooled(moments, A, edge_counts(A), found.solve.k)
     factors, rotation = found.scales / values, found.rotation
     packed = scale_columns(moments, factors[rows] * factors[columns])
     if rotation is None:

@@ -15,29 +15,29 @@ from streamsvd.engine import Array, Operator, Output, Panel, Positions, TieWarni
 
 from ...lowrank.moments import outer_rows
 from ..graph import Graph
+from .pooling import column_totals, edge_counts, pooled
 from .positions import Embedding, best_rotation, embed_graph, times
 
 _TOLERANCE = 1e-3
 
 
 def refit(found: Embedding, graph: Graph) -> list[Panel]:
-    """Packed covariances of each side: the mean square of the refits' distance from the fit."""
+    """Packed covariances of each side, from the refits' mean square distance from the fit."""
     k, seed = found.solve.k, found.options.random_state
     count = 24 + 4 * k
-    # Hotelling's law: ellipses from so few draws need widening to hold 95%.
-    spare = count - k + 1
-    weight = k * fdtri(k, spare, 0.95) / spare / chdtri(k, 0.05)
     options = replace(found.options, solver=None, tol=_TOLERANCE, max_passes=None)
     totals: list[list[Panel]] = [[] for _ in found.points]
 
     def add(point: Array, moved: Array, *blocks: Array) -> None:
         *earlier, out = blocks
-        np.multiply(outer_rows(moved - point), weight, out=out)
+        np.divide(outer_rows(moved - point), count, out=out)
         if earlier:
             out += earlier[0]
 
     output = Output(k * (k + 1) // 2, found.points[0].dtype)
-    chances = _chances(graph)
+    sides = (graph.A, graph.A.T)
+    edges = [edge_counts(A) for A in sides]
+    chances = _chances(graph, edges)
     for draw in range(count):
         redrawn = Graph(_redrawn(graph, chances, seed + 2 * draw), graph.bipartite)
         with warnings.catch_warnings(action="ignore", category=TieWarning):
@@ -47,23 +47,27 @@ def refit(found: Embedding, graph: Graph) -> list[Panel]:
             inputs = [found.points[side], times(points[side], rotation), *total]
             swept = engine.sweep("refit", add, inputs, [output], work_bytes=output.row_bytes)
             totals[side] = swept.panels
-    return [total[0] for total in totals]
+    # Hotelling's law: ellipses from so few draws need widening to hold 95%.
+    spare = count - k + 1
+    widening = count * k * fdtri(k, spare, 0.95) / spare / chdtri(k, 0.05)
+    return [
+        pooled(total[0], sides[side], edges[side], k, widening) for side, total in enumerate(totals)
+    ]
 
 
-def _chances(graph: Graph) -> list[dict[str, Panel]]:
-    """For each side, its factors of an entry's chance to be stored, and of its expected value."""
+def _chances(graph: Graph, edges: list[Panel]) -> list[dict[str, Panel]]:
+    """For each side, its factors of an entry's chance to be an edge, and of its expected value."""
     total = np.inf if graph.weights.n_negative else graph.weights.total
-    count = graph.A.nnz
 
     def factors(sums: Panel, whole: float) -> Panel:
         return engine.map_rows("degrees", partial(np.multiply, whole**-0.5), sums)
 
     return [
         {
-            f"{name}_count": factors(A.row_sums(0), count),
+            f"{name}_count": factors(counts, float(column_totals(counts))),
             f"{name}_weight": factors(A.row_sums(), total),
         }
-        for name, A in (("row", graph.A), ("column", graph.A.T))
+        for name, A, counts in zip(("row", "column"), (graph.A, graph.A.T), edges, strict=True)
     ]
 
 

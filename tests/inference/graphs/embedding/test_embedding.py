@@ -116,7 +116,8 @@ def test_spilled_distributed_and_pickled_results_agree(cramped, client):
         assert_allclose(by_each_plugin(spilled), expected, atol=1e-7)
     assert_allclose(by_each_plugin(pickle.loads(pickle.dumps(spilled))), expected, atol=1e-7)
     assert_allclose(
-        pickle.loads(pickle.dumps(fit(matrix))).covariance(side="receivers"), expected[0]
+        pickle.loads(pickle.dumps(fit(matrix))).covariance(side="receivers"),
+        fit(matrix).covariance(side="receivers"),
     )
     with client.as_current():
         assert_allclose(by_each_plugin(fit(matrix)), expected, atol=1e-7)

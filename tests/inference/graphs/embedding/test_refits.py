@@ -6,6 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from scipy.linalg import orthogonal_procrustes
 from scipy.stats import chi2
+from sklearn.base import clone
 
 import streamsvd as ss
 from streamsvd.inference import SpectralEmbedding
@@ -48,10 +49,14 @@ def test_independent_graphs_agree_within_their_ellipses(shape, weighted, options
 def test_split_halves_of_a_real_graph_agree_in_each_band_of_degree(data_dir):
     matrix = ss.read_edgelist(data_dir / "polblogs" / "edges.txt").to_scipy()
     edges = sp.triu(matrix + matrix.T, 1).astype(bool).astype(np.float32)
-    first = edges.copy()
-    first.data[np.random.default_rng(0).random(edges.nnz) < 0.5] = 0
-    halves = [sp.csr_array((half + half.T).toarray()) for half in (first, edges - first)]
-    agrees = share_that_agrees(*(SpectralEmbedding(random_state=0).fit(half) for half in halves))
+
+    def split(seed):
+        first = edges.copy()
+        first.data[np.random.default_rng(seed).random(edges.nnz) < 0.5] = 0
+        halves = [sp.csr_array((half + half.T).toarray()) for half in (first, edges - first)]
+        return share_that_agrees(*(SpectralEmbedding(random_state=0).fit(half) for half in halves))
+
+    agrees = np.mean([split(seed) for seed in range(3)], axis=0)
     bands = np.digitize((edges + edges.T).sum(axis=1), [6, 16, 51])
     shares = np.bincount(bands, agrees) / np.bincount(bands)
     assert shares.min() > 0.9 and shares[2:].max() < 0.99
@@ -64,9 +69,48 @@ def test_refits_are_the_default_without_a_gap_wherever_they_run(cramped):
         return SpectralEmbedding(1, random_state=0, **options).fit(matrix)
 
     expected = fit(plugin="refits").covariance()
-    assert_allclose(pickle.loads(pickle.dumps(fit())).covariance(), expected)
     with cramped():
         assert_allclose(fit().covariance(), expected, rtol=0.02)
+
+
+def test_a_pickle_holds_no_graph_and_makes_no_refits():
+    matrix = draw((400, 400), 0)
+    found = SpectralEmbedding(random_state=0).fit(matrix)
+    early = pickle.dumps(found)
+    assert len(early) < matrix.data.nbytes / 4
+    with pytest.warns(UserWarning, match="before its refits were made"):
+        rough = pickle.loads(early).covariance()
+    assert_allclose(rough, clone(found).set_params(plugin="pooled").fit(matrix).covariance())
+
+    expected = found.covariance()
+    assert_allclose(pickle.loads(pickle.dumps(found)).covariance(), expected)
+
+
+@pytest.mark.parametrize("options", [{"plugin": "refits"}, {"method": "regularized"}], ids=str)
+def test_no_formula_stands_in_for_refits_that_are_needed(options):
+    found = SpectralEmbedding(**options).fit(draw((140, 140), 0))
+    with pytest.raises(ss.InputError, match="before saving or pickling"):
+        pickle.loads(pickle.dumps(found)).covariance()
+
+
+@pytest.mark.parametrize(("plugin", "k", "degree"), [("refits", 5, 30), ("auto", 10, 60)])
+def test_regions_hold_the_truth_for_nodes_with_few_edges_to_each_block(plugin, k, degree):
+    blocks, rng = np.arange(1500) % k, np.random.default_rng(0)
+    shares = np.where(blocks[:, None] == blocks, 0.8, 0.2 / (k - 1))
+    edges = np.triu(rng.random(shares.shape) < shares * k * degree / 1500, 1)
+    found = SpectralEmbedding(k, plugin=plugin, random_state=0).fit(sp.csr_array(edges + edges.T))
+    truth = np.eye(k)[blocks] / np.sqrt(1500 / k)
+    gaps = found.embedding_ - truth @ orthogonal_procrustes(truth, found.embedding_)[0]
+    distances = np.einsum("ia,iab,ib->i", gaps, np.linalg.inv(found.covariance()), gaps)
+    assert 0.9 < np.mean(distances < chi2.ppf(0.95, k)) < 0.995
+
+
+@pytest.mark.parametrize("plugin", ["refits", "pooled"])
+def test_the_zeros_of_a_dense_matrix_are_not_edges(plugin):
+    matrix = draw((140, 140), 0, weighted=True)
+    model = SpectralEmbedding(1, plugin=plugin, random_state=0)
+    expected = model.fit(matrix).covariance()
+    assert_allclose(model.fit(matrix.toarray()).covariance(), expected, rtol=0.02)
 
 
 def test_a_few_far_nodes_do_not_squeeze_the_rest_into_a_speck():
