@@ -63,11 +63,11 @@ def by_band(matrix, **options):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # the general plug-in warns where it does not hold
-    print_header("graph", "share", *SETTINGS)
+    print_header("graph", "nodes", *SETTINGS)
     for name in sys.argv[1:] or GRAPHS:
         matrix = simple_graph(name)[1]
         agreeing, covered = zip(
             *(by_band(matrix, **each) for each in SETTINGS.values()), strict=True
         )
-        print_row(name, "agrees", *agreeing)
+        print_row(name, "agreeing", *agreeing)
         print_row("", "covered", *covered)

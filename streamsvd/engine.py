@@ -13,6 +13,7 @@ from streamsvd.operators.forms import as_entries
 from streamsvd.operators.lazy.sums import standardise
 from streamsvd.operators.pattern import Pattern, tiled
 from streamsvd.operators.reads import Block, Fold
+from streamsvd.operators.recurrence import polynomial_product
 from streamsvd.operators.source import Entries, EntryReader, Reader, Source, Traits, Walk
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
@@ -69,6 +70,7 @@ from streamsvd.storage.ids import Ids, Positions, find_ids
 
 # Solvers
 from streamsvd.solvers.api import MAX_PASSES, default_tolerance, eigh, svd
+from streamsvd.solvers.chebyshev import Filter
 from streamsvd.solvers.costs import solve_need, vectors_need
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.costs import plan as plan_solve

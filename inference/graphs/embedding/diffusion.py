@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, MemoryArray, Output, Panel
+from streamsvd.engine import Array, MemoryArray, Operator, Output, Panel
 
 from ..graph import Graph, degree_factors
 
@@ -26,6 +26,21 @@ _SHARE_OF_REGULARIZATION = 0.25
 _CENTRING = 0.5
 # Directions with less than this times the median variance are mostly noise, and stay short.
 _RIDGE = 1.5
+
+
+class _BothWays(engine.Source):
+    """The adjacency matrix of all nodes, with every edge in both directions."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__((graph.n_nodes,) * 2, graph.A.dtype, graph.A.traits.products_only)
+        self.graph = graph
+
+    @property
+    def T(self) -> engine.Source:
+        return self
+
+    def product(self, X: Panel) -> Panel:
+        return self.graph.neighbour_sums(X)
 
 
 def diffuse(
@@ -59,12 +74,14 @@ def _converge(graph: Graph, factors: Panel, strips: list[Panel], seed: int) -> A
     The strips hold ``D^(-1/2)`` times the orthonormal basis, so that products need no scaling.
     """
     roots = engine.map_rows("degrees", _reciprocal, factors)
+    adjacency = graph.A if graph.kind == "undirected" else Operator(_BothWays(graph))
+    walk = adjacency.scale(engine.map_rows("degrees", np.square, factors)).source
     values = np.zeros(1)
     for turn in range(_MOST_ROUNDS):
         basis: list[Panel] = []
-        found, cutoff = [], _CUTOFF * max(values.min(), 0)
+        found, damping = [], engine.Filter(-1, _CUTOFF * max(values.min(), 0), _DEGREE)
         for number in range(len(strips)):
-            filtered = _filtered(graph, factors, strips[number], cutoff)
+            filtered = engine.polynomial_product(walk, strips[number], damping.recurrence())
             basis.append(engine.extend(basis, engine.scale_rows(filtered, roots), seed).block)
             del filtered
             strips[number] = engine.scale_rows(basis[-1], factors)
@@ -75,20 +92,6 @@ def _converge(graph: Graph, factors: Panel, strips: list[Panel], seed: int) -> A
         if turn and values.sum() - earlier.sum() < _LEAST_GAIN * np.abs(values).sum():
             break
     return values
-
-
-def _filtered(graph: Graph, factors: Panel, strip: Panel, cutoff: float) -> Panel:
-    """The strip times a polynomial in the random walk that is small from -1 to `cutoff`."""
-    middle, radius = (cutoff - 1) / 2, (cutoff + 1) / 2
-    output = Output(strip.shape[1], strip.dtype)
-    previous = current = engine.materialise("scale", strip)
-    for degree in range(_DEGREE):
-        gain, memory = (2 / radius, 1.0) if degree else (1 / radius, 0.0)
-        step = partial(_chebyshev_step, gain, middle, memory)
-        inputs = [factors, graph.neighbour_sums(current), current, previous]
-        previous, current = current, engine.sweep("filter", step, inputs, [output]).panels[0]
-        del inputs
-    return current
 
 
 def _smooth(graph: Graph, strips: list[Panel]) -> None:
@@ -143,21 +146,3 @@ def _inverse_norms(rows: Array) -> Array:
 
 def _unit_rows(rows: Array) -> Array:
     return np.asarray(rows * _inverse_norms(rows)[:, None])
-
-
-@engine.kernel
-def _chebyshev_step(
-    gain: float,
-    middle: float,
-    memory: float,
-    factors: Array,
-    sums: Array,
-    current: Array,
-    previous: Array,
-    out: Array,
-) -> None:
-    for row in range(out.shape[0]):
-        share = float(factors[row]) ** 2
-        for column in range(out.shape[1]):
-            walked = share * sums[row, column] - middle * current[row, column]
-            out[row, column] = gain * walked - memory * previous[row, column]
