@@ -1,5 +1,6 @@
 """A day's edges join G2, and the solve starts from the day before's."""
 
+import os
 import shutil
 import time
 
@@ -29,11 +30,30 @@ def new_edges(name):
     return path
 
 
-def _ingest(edges, **options):
+def scattered_edges(name):
+    """The same edges for a store whose ids are doubled. New nodes have odd ids, all over."""
+    path = DATA / f"{name}-scattered.txt"
+    if not path.exists():
+        ids, n_nodes = np.loadtxt(new_edges(name), np.int64), graphs.SIZES[name][0]
+        places = np.random.default_rng(2).permutation(n_nodes)
+        np.savetxt(path, np.where(ids < 0, 2 * places[ids] + 1, 2 * ids), "%d", "\t")
+    return path
+
+
+def _append_scattered(A):
+    doubled, store = 2 * A.row_ids, DATA / f"{GRAPH}-doubled.zarr"
+    A.with_ids(doubled, doubled).to_zarr(store, overwrite=True)
+    row = _ingest(scattered_edges(GRAPH), store, append=True)[1]
+    shutil.rmtree(store)
+    return row | {"contender": "streamsvd, new ids scattered"}
+
+
+def _ingest(edges, store=None, **options):
     import streamsvd as ss
 
+    os.sync()  # so that no step waits for the writes of the one before
     start = time.perf_counter()
-    A = ss.read_edgelist(edges, store=DATA / f"{GRAPH}-grown.zarr", **options)
+    A = ss.read_edgelist(edges, store=store or DATA / f"{GRAPH}-grown.zarr", **options)
     stages = " + ".join(f"{stage} {seconds:.1f}" for stage, seconds in A.report["seconds"].items())
     return A, {"case": "ingest", "seconds": time.perf_counter() - start, "of_which": stages}
 
@@ -52,18 +72,19 @@ def _solve(A, start=None):
 def grow():
     """One process gives all the rows, since each step needs what the last one left."""
     old, new = graphs.text_file(GRAPH), new_edges(GRAPH)
-    earlier, _ = _solve(_ingest(old, overwrite=True)[0])
+    A = _ingest(old, overwrite=True)[0]
+    scattered, (earlier, _) = _append_scattered(A), _solve(A)
     A, appended = _ingest(new, append=True)
     warm, cold = _solve(A, earlier)[1], _solve(A)[1]
     del A, earlier
     whole = _ingest([old, new], overwrite=True, header=False)[1]
     shutil.rmtree(DATA / f"{GRAPH}-grown.zarr")
     afresh = {"contender": "streamsvd, from nothing"}
-    return [appended, whole | afresh, warm, cold | afresh]
+    return [appended, scattered, whole | afresh, warm, cold | afresh]
 
 
 CONTENDERS = {"streamsvd": grow}
 
 
 def prepare():
-    graphs.text_file(GRAPH), new_edges(GRAPH)
+    graphs.text_file(GRAPH), scattered_edges(GRAPH)

@@ -39,10 +39,11 @@ def append_to(earlier: Store, recipe: Recipe) -> Store:
     place = earlier.location
     sort_sizes(recipe.records, recipe.merging)  # refuses too low a memory limit
     require_space(recipe.scratch_bytes + 24 * sum(earlier.attributes["shape"]), "This append")
-    require_space(earlier.nbytes + recipe.store_bytes, "The larger store", place)
     with write_store(place, KIND, overwrite=True) as writer, Scratch("ingest") as folder:
         if Store(place).attributes != earlier.attributes:
             raise StoreError(f"Another writer has just changed {place}. Append again.")
+        # Only now has the room been freed that a killed append left in use.
+        require_space(earlier.nbytes + recipe.store_bytes, "The larger store", place)
         stages = Stages(folder)
         prepared = recipe.prepare(stages)
         try:

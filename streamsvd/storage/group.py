@@ -8,7 +8,7 @@ import re
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from streamsvd.kernels.spans import Array
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
+from streamsvd.runtime.flushing import flushing
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.scheduler import job, run
@@ -196,8 +197,11 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
                 require_visible(staging / "probe", "the folder to write")
                 (staging / "probe").remove()
                 writer = StoreWriter(staging, kind)
-                yield writer
-                writer._seal()
+                # The old data goes only once the new would survive a power cut.
+                is_replacing = staging.is_local and is_store(location)
+                with flushing(staging.path) if is_replacing else nullcontext():
+                    yield writer
+                    writer._seal()
             except BaseException:
                 staging.remove()
                 raise
@@ -342,10 +346,6 @@ def _publish(staging: Location, location: Location, replaced: Location) -> None:
 
 
 def _replace(staging: Location, location: Location, replaced: Location) -> None:
-    if staging.is_local:  # the old data goes only once the new would survive a power cut
-        for file in staging.filesystem.find(staging.path):
-            with open(file, "r+b") as written:
-                os.fsync(written.fileno())
     _move(location, replaced)
     try:
         _move(staging, location)

@@ -1,0 +1,55 @@
+"""Getting a folder's files onto the disk while the rest are still being computed."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+_LEAST_PAUSE = 0.05
+# Listing a folder of many files takes at most this share of the time.
+_LISTING_SHARE = 0.05
+
+
+@contextmanager
+def flushing(folder: str) -> Iterator[None]:
+    """When the block succeeds, every file in `folder` is on the disk."""
+    done = threading.Event()
+
+    def keep_up() -> None:
+        flushed, pause = set[str](), _LEAST_PAUSE
+        while not done.wait(pause):
+            start = time.perf_counter()
+            new = _whole_files(folder) - flushed
+            pause = max((time.perf_counter() - start) / _LISTING_SHARE, _LEAST_PAUSE)
+            for file in new:
+                if done.is_set():
+                    return
+                _flush(file)
+            flushed |= new
+
+    with ThreadPoolExecutor(1) as thread:
+        early = thread.submit(keep_up)
+        try:
+            yield
+        finally:
+            done.set()
+    early.result()  # the system reports a failed write only once
+    # All of them, since a task that was repeated has replaced its files. Clean ones cost little.
+    for file in _whole_files(folder):
+        _flush(file)
+
+
+def _whole_files(folder: str) -> set[str]:
+    return {
+        os.path.join(place, name)
+        for place, _, names in os.walk(folder)
+        for name in names
+        if not name.endswith(".partial")
+    }
+
+
+def _flush(file: str) -> None:
+    with open(file, "r+b") as written:
+        os.fsync(written.fileno())
