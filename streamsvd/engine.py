@@ -10,6 +10,7 @@ from streamsvd.operators.base import Operator
 from streamsvd.operators.copying import sparse_copy
 from streamsvd.operators.digests import columns_digest, entries_digest
 from streamsvd.operators.forms import as_entries
+from streamsvd.operators.labels import are_one_set
 from streamsvd.operators.lazy.sums import standardise
 from streamsvd.operators.pattern import Pattern, tiled
 from streamsvd.operators.reads import Block, Fold

@@ -93,7 +93,7 @@ def survey(A: Operator) -> Survey:
     rows = Counts.of(engine.lazy(np.ravel, row_counts))
     # Shifted so that no observed entry is zero, which makes the pattern count too.
     symmetric = A.symmetric or (
-        (A.shape[0] == A.shape[1] and not engine.first_difference(A.row_labels, A.col_labels))
+        engine.are_one_set(A.row_labels, A.col_labels)
         and Observed(A, values.low - deviation, deviation).is_symmetric()
     )
     extremes = extremes_of(A)

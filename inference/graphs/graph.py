@@ -22,7 +22,7 @@ class Weights(NamedTuple):
 class Graph:
     """The nodes of a bipartite graph are the rows, then the columns.
 
-    A matrix is bipartite if it is not square, or its rows and columns have ids of their own. A
+    A matrix is bipartite if it was read as such, or its rows and columns differ in their ids. A
     dense rectangle is more often points or edges, so it needs `bipartite` to be stated.
     Construction takes a pass for the degrees, and one for symmetry, unless they are stored.
     """
@@ -33,9 +33,7 @@ class Graph:
         if A.traits.dense and not bipartite:
             A = _as_adjacency(A)
         if bipartite is None:
-            bipartite = (
-                not square or engine.first_difference(A.row_labels, A.col_labels) is not None
-            )
+            bipartite = not engine.are_one_set(A.row_labels, A.col_labels)
         elif not (bipartite or square):
             raise InputError(f"A {A.shape[0]} x {A.shape[1]} matrix can only be a bipartite graph.")
         if 0 in A.shape:

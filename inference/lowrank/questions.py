@@ -41,8 +41,7 @@ def fit_journal(kind: str, A: Operator, parameters: Mapping[str, Any]) -> Journa
 
     def identity() -> dict[str, object]:
         # Equal ids on both sides make a square matrix a graph.
-        square = A.shape[0] == A.shape[1]
-        square = square and not engine.first_difference(A.row_labels, A.col_labels)
+        square = engine.are_one_set(A.row_labels, A.col_labels)
         return {"the data": [*engine.entries_digest(A), square], **settings}
 
     return Journal.of(kind, identity, parameters.get("random_state"))

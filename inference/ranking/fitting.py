@@ -71,7 +71,7 @@ def fit(A: Operator, settings: RankingSettings, journal: Journal) -> Interest:
     penalties = Penalties(**_FIRST | given, strength=strength_of(A))
     picks, most = Picks.of(A), min(*A.shape, settings.max_rank)
     rank = min(settings.first_rank, *A.shape)
-    square = A.shape[0] == A.shape[1] and not engine.first_difference(A.row_labels, A.col_labels)
+    square = engine.are_one_set(A.row_labels, A.col_labels)
     symmetric = square and A.is_symmetric()
     skips_own = symmetric or A.row_labels is A.col_labels
 

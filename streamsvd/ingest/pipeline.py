@@ -15,6 +15,7 @@ from streamsvd.ingest.runs import Runs
 from streamsvd.ingest.sorting import Block, Loader, Merging, RepeatedEntry, Sorter, sort_sizes
 from streamsvd.ingest.stages import Stages, batches
 from streamsvd.ingest.writing import write_tiles
+from streamsvd.panels.rearranging import are_two_sides
 from streamsvd.runtime.checkpoint import checkpoint
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import return_freed_memory
@@ -258,6 +259,8 @@ def _build(writer: StoreWriter, recipe: Recipe, prepared: Prepared, stages: Stag
         report["resumed_after"] = stages.resumed[-1]
     report["seconds"] = stages.seconds
     describe_matrix(writer, shape, recipe.dtype, report=report, shared_ids=len(prepared.ids) == 1)
+    if are_two_sides(*prepared.ids.values()):
+        writer.attributes["two_sides"] = True
     if prepared.history:
         writer.attributes["history"] = prepared.history | {"both_ways": found.mirrored}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from streamsvd.errors import InputError
 from streamsvd.panels.arrays import first_difference
-from streamsvd.panels.rearranging import origin, stack
+from streamsvd.panels.rearranging import are_two_sides, origin, stack
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import Positions
 
@@ -12,6 +12,13 @@ from streamsvd.storage.ids import Positions
 def has_ids(labels: Panel) -> bool:
     """Whether these name something, and are not just positions, or a selection of those."""
     return not isinstance(origin(labels), Positions)
+
+
+def are_one_set(rows: Panel, columns: Panel) -> bool:
+    """Whether row i and column i are the same thing, as in the adjacency matrix of a graph."""
+    if rows.shape != columns.shape or are_two_sides(rows, columns):
+        return False
+    return first_difference(rows, columns) is None
 
 
 def agreed(sides: Sequence[Panel], what: str, advice: str) -> Panel:

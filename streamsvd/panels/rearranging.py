@@ -42,6 +42,11 @@ def origin(panel: Panel) -> Panel:
     return origin(panel.source) if isinstance(panel, _Taken) else panel
 
 
+def are_two_sides(*ids: Panel) -> bool:
+    """Whether these ids come from both sides of a graph that was read as bipartite."""
+    return len({getattr(origin(panel), "side", None) for panel in ids} - {None}) > 1
+
+
 def nearby_groups(index: Array, reach: int) -> Iterator[tuple[Array, slice]]:
     """Group the items of `index` that are not negative into spans of at most `reach`."""
     order = np.flatnonzero(index >= 0)

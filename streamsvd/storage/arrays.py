@@ -107,6 +107,7 @@ class ChunkedArray:
         self.checksums = checksums
         self.token = uuid.uuid4().hex
         self.keep_alive: object = None  # the owner of the folder, if that is temporary
+        self.side: str | None = None  # see `read_ids`
         self._cached = False
 
     @property

@@ -36,6 +36,7 @@ class TextIds:
 
     offsets: Panel
     text: Panel
+    side: str | None = None  # see `read_ids`
     dtype = np.dtype(object)
 
     @property
@@ -132,10 +133,20 @@ def _write_pieces(array: ChunkedArray, pieces: Iterable[Array]) -> None:
 
 
 def read_ids(store: Store, name: str, length: int) -> Panel:
-    """The ids stored as `name`, or positions if there are none."""
+    """The ids stored as `name`, or positions if there are none.
+
+    Those of a bipartite graph have a `side`, since user 7 is not film 7.
+    """
+    structure = store.attributes.get("report", {}).get("structure")
+    is_bipartite = structure == "bipartite" or store.attributes.get("two_sides")
+    side = name if is_bipartite else None
     if f"{name}/text" in store:
-        return TextIds(store[f"{name}/offsets"], store[f"{name}/text"])
-    return store[name] if name in store else Positions(length)
+        return TextIds(store[f"{name}/offsets"], store[f"{name}/text"], side)
+    if name not in store:
+        return Positions(length)
+    ids = store[name]
+    ids.side = side
+    return ids
 
 
 def encode_text(names: Any) -> TextIds:
