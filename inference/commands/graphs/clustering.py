@@ -49,6 +49,7 @@ from .shared import (
 @common.choice_option("--assign-labels", choices.ASSIGNMENTS)
 @common.choice_option("--which", choices.ORDERS, "Eigenvalues.")
 @click.option("--max-refinements", type=click.IntRange(0), help="Block-model rounds at most [20].")
+@click.option("--multilevel/--no-multilevel", default=True, help="Without it, eigenvectors alone.")
 @click.option("--tol", type=float, default=1e-3, show_default=True)
 @graph_options
 def cluster(

@@ -41,8 +41,8 @@ def plan_communities(graph: Graph, options: ClusteringOptions, started: bool) ->
 
 
 def _search(graph: Graph, options: ClusteringOptions, earlier: Partition | None) -> Communities:
-    if options.as_published:
-        return _as_published(graph, options)
+    if not options.may_move_nodes:
+        return _spectral_alone(graph, options)
     if options.resolution is not None:
         network, seed = read_network(graph), engine.draw_seed(options.random_state)
         resolution, labels = float(options.resolution), earlier.labels if earlier else None
@@ -71,24 +71,25 @@ def _check(graph: Graph, options: ClusteringOptions) -> None:
             raise InputError(f"n_clusters={k} is too many: only {n_linked} node(s) have edges.")
 
 
-def _as_published(graph: Graph, options: ClusteringOptions) -> Communities:
+def _spectral_alone(graph: Graph, options: ClusteringOptions) -> Communities:
     if isinstance(options.n_clusters, str):
-        spectrum = _count_as_published(graph, options)
+        spectrum = _count_values(graph, options)
         fit = spectral.cluster(graph, options, max(spectrum.k, 1), spectrum)
     else:
         fit = spectral.cluster(graph, options, options.n_clusters)
     return results.from_spectral(graph, fit, blocks.block_matrix(graph, fit.partition))
 
 
-def _count_as_published(graph: Graph, options: ClusteringOptions) -> spectral.RoughSolve:
+def _count_values(graph: Graph, options: ClusteringOptions) -> spectral.RoughSolve:
     spectrum = spectral.survey(graph, options, engine.CANDIDATES)
     if spectrum.is_cut_short and planning.can_solve(graph, options, MANY_VALUES, MANY_VALUES):
         spectrum = spectral.survey(graph, options, MANY_VALUES)
+    advice = "Give a number of clusters, or use the default method with its multilevel stage."
     if spectrum.is_cut_short:
         engine.warn(
-            f"At least {spectrum.k} eigenvalues stand above the noise, and method='adjacency' "
-            "looks no further. Give a number of clusters, or use the default method."
+            f"At least {spectrum.k} eigenvalues stand above the noise, and the spectral stage "
+            f"looks no further. {advice}"
         )
     if spectrum.k < 2 and options.n_clusters == "auto":
-        spectral.warn_of_no_structure("Give a number of clusters, or use the default method.")
+        spectral.warn_of_no_structure(advice)
     return spectrum

@@ -60,9 +60,12 @@ class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type
         Rounds of refinement at most; by default 20, or 0 for ``method="adjacency"``.
     n_init
         Random starts of K-means at most, for ``method="adjacency"``.
+    multilevel
+        False leaves out the multilevel stage, for a graph whose nodes do not fit in memory. Nodes
+        that the eigenvectors do not reach then have the label -1.
     bipartite
-        By default, true if a sparse matrix is not square, or the columns have ids of their own. A
-        dense rectangle needs True.
+        By default, true if a sparse matrix is not square, was read as bipartite, or its columns
+        have other ids than its rows. A dense rectangle needs True.
     solver, tol, max_passes
         As for `streamsvd.eigh`.
     random_state
@@ -110,6 +113,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type
         regularization: float = 1.0,
         max_refinements: int | None = None,
         n_init: int = 10,
+        multilevel: bool = True,
         bipartite: bool | None = None,
         solver: Solver | None = None,
         tol: float = 1e-3,
@@ -125,6 +129,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type
         self.regularization = regularization
         self.max_refinements = max_refinements
         self.n_init = n_init
+        self.multilevel = multilevel
         self.bipartite = bipartite
         self.solver = solver
         self.tol = tol
@@ -140,7 +145,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type
             The clusters of an earlier state of the graph: a fit, the path of a saved one, or a
             table or file with the columns ``id`` and ``cluster``. Nodes are matched by id; an
             array of labels, by position. Clusters keep their numbers, and keep their nodes
-            unless a search from nothing does better.
+            unless a search from nothing does clearly better.
         """
         options = ClusteringOptions(**self.get_params(deep=False))
         if isinstance(start, SpectralClustering):

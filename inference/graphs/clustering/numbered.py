@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..multilevel.contraction import contract
 from ..multilevel.moves import Climber, Grouping
 from ..multilevel.network import Network, read_network
 from ..multilevel.planted import Planted
-from . import blocks, planning, results, spectral
+from . import blocks, results, spectral
 from .kmeans import Partition
 from .options import ClusteringOptions
 from .planning import MANY_VALUES
@@ -28,11 +29,19 @@ _CLEAR_LEAD = 0.02
 
 
 class _Answer(NamedTuple):
-    """Labels, with -1 for crumbs; their resolution unless they are spectral; and any such fit."""
+    """Labels, with -1 for crumbs; their resolution unless they are spectral; and any such fit.
+
+    The crumbs join the cluster `host`, or else the smallest, where they spoil least.
+    """
 
     labels: Array
     resolution: float | None
     fit: SpectralFit | None
+    host: int | None = None
+
+    def with_crumbs(self, k: int) -> Array:
+        host = np.argmin(_sizes(self.labels, k)) if self.host is None else self.host
+        return np.where(self.labels < 0, np.int32(host), self.labels)
 
 
 def find_numbered(
@@ -50,19 +59,18 @@ def find_numbered(
         sizes = fit.partition.sizes
         k = len(sizes) or k
         is_whole = spectral.has_gap(fit.solve) and sizes.sum() == n_linked and sizes.all()
-        if is_whole or not planning.can_move_nodes(graph, earlier is not None):
-            if not is_whole:
-                planning.warn_of_no_moves()
+        if is_whole:
             return results.from_spectral(graph, fit, blocks.block_matrix(graph, fit.partition))
 
     network = read_network(graph)
-    labels, resolution, fit = _label_pieces(graph, options, network, k, fit, earlier)
-    # The pieces that are left over join the smallest cluster, where they spoil least.
-    placed, sizes = labels >= 0, _sizes(labels, k)
-    labels[~placed] = np.argmin(sizes)
-    if (n_left := n_linked - int(sizes.sum())) > sizes.min():
+    answer = _label_pieces(graph, options, network, k, fit, earlier)
+    placed, sizes = answer.labels >= 0, _sizes(answer.labels, k)
+    labels, resolution, fit = answer.with_crumbs(k), answer.resolution, answer.fit
+    n_own = int(sizes.min() if answer.host is None else sizes[answer.host])
+    del answer
+    if (n_left := n_linked - int(sizes.sum())) > n_own:
         engine.warn(
-            f"One cluster is no community: {n_left:,} of its {n_left + int(sizes.min()):,} nodes "
+            f"One cluster is no community: {n_left:,} of its {n_left + n_own:,} nodes "
             "are in separate pieces that got no cluster of their own. They have a confidence of 0. "
             "To avoid this, give no number of clusters, or cluster the largest component."
         )
@@ -81,29 +89,40 @@ def _label_pieces(
     fit: SpectralFit | None,
     earlier: Partition | None,
 ) -> _Answer:
-    """k clusters, each within one piece. They follow the `earlier` ones, if that is no worse."""
+    """k clusters, each within one piece. They follow the `earlier` ones, if that costs little."""
     pieces = merging.Pieces.of(network, k)
-    if pieces.sizeable.sum() >= k:
-        return _Answer(pieces.largest(k), None, fit)
-    fresh = _fresh(graph, options, network, pieces, k, fit)
+    if are_pieces := pieces.sizeable.sum() >= k:
+        fresh = _Answer(pieces.largest(k), None, fit)
+    else:
+        fresh = _fresh(graph, options, network, pieces, k, fit)
     if earlier is None:
         return fresh
     score = partial(_modularities, network, k, fresh.resolution or 1.0)
+    before, price = engine.load(earlier.labels), continuing.PRICE
     rivals: Iterable[Array | None] = []
     if fresh.resolution is not None:
         climber = Climber(np.random.default_rng(0), fresh.resolution)
-        before = engine.load(earlier.labels)
         rivals = continuing.continued_exactly(network, before, fresh.labels, pieces, k, climber)
-    elif fit is not None and len(earlier.sizes) == k and not spectral.has_gap(fit.solve):
+    elif fit and len(earlier.sizes) == k and not (are_pieces or spectral.has_gap(fit.solve)):
         fit = spectral.refined(graph, options, earlier, fit.solve, keep_all=True)
         rivals = [_within_pieces(network, fit, pieces, k)]
         if fit.is_signed:
-            score = partial(_evidence, graph, k)
-    bar = score(fresh.labels)
-    for labels in rivals:
-        if labels is not None and (score(labels) >= bar).all():
-            return _Answer(labels, fresh.resolution, fit)
+            score, price = partial(_evidence, graph, k), 0
+    bar = score(fresh) - price
+    answers = (_Answer(labels, fresh.resolution, fit) for labels in rivals if labels is not None)
+    for answer in chain(answers, [fresh]):
+        for host in dict.fromkeys([_earlier_host(before, answer.labels), None]):
+            if (score(hosted := answer._replace(host=host)) >= bar).all():
+                return hosted
     return fresh
+
+
+def _earlier_host(before: Array, labels: Array) -> int | None:
+    """The cluster that has most of the nodes beside which the crumbs were `before`."""
+    if not len(held := before[(labels < 0) & (before >= 0)]):
+        return None
+    beside = labels[(labels >= 0) & (before == np.bincount(held).argmax())]
+    return int(np.bincount(beside).argmax()) if len(beside) else None
 
 
 def _fresh(
@@ -135,15 +154,14 @@ def _within_pieces(
     return merging.keep_apart(network, adopted, pieces, k)
 
 
-def _modularities(network: Network, k: int, resolution: float, labels: Array) -> Array:
-    """At 1 and at the `resolution`, once the crumbs have joined the smallest cluster."""
-    whole = np.where(labels < 0, np.int32(np.argmin(_sizes(labels, k))), labels)
-    inside, expected = Planted.of(contract(network, whole, k))
+def _modularities(network: Network, k: int, resolution: float, answer: _Answer) -> Array:
+    """At 1 and at the `resolution`."""
+    inside, expected = Planted.of(contract(network, answer.with_crumbs(k), k))
     return np.array([inside - expected, inside - resolution * expected])
 
 
-def _evidence(graph: Graph, k: int, labels: Array) -> Array:
-    return _scores(graph, labels, k)[1:]
+def _evidence(graph: Graph, k: int, answer: _Answer) -> Array:
+    return _scores(graph, answer.labels, k)[1:]
 
 
 def _scores(graph: Graph, labels: Array, k: int) -> Array:

@@ -28,6 +28,7 @@ class ClusteringOptions:
     regularization: float = 1.0
     max_refinements: int | None = None
     n_init: int = 10
+    multilevel: bool = True
     bipartite: bool | None = None
     solver: Solver | None = None
     tol: float = 1e-3
@@ -58,8 +59,12 @@ class ClusteringOptions:
         return bool(self.n_components or self.solver or self.which != "auto")
 
     @property
+    def may_move_nodes(self) -> bool:
+        return self.multilevel and not self.as_published
+
+    @property
     def may_move_nodes_alone(self) -> bool:
-        return not (self.as_published or self.steers_the_solver)
+        return self.may_move_nodes and not self.steers_the_solver
 
     def _check_resolution(self) -> None:
         value = self.resolution
@@ -73,6 +78,8 @@ class ClusteringOptions:
             )
         if self.as_published:
             raise InputError("method='adjacency' has no resolution. Give a number of clusters.")
+        if not self.multilevel:
+            raise InputError("A resolution needs the multilevel stage. Leave out multilevel=False.")
         if self.steers_the_solver:
             raise InputError(
                 "A resolution uses no eigenvectors, so it cannot go with n_components, solver or "

@@ -1,10 +1,4 @@
-"""What each stage of a clustering needs, so that a refusal comes before any work.
-
-A stage that the answer can do without is left out if it does not fit, and never refused.
-"""
-
-from collections.abc import Callable
-from functools import partial
+"""What each stage of a clustering needs, so that a refusal comes before any work."""
 
 from streamsvd import engine
 from streamsvd.engine import ResourceError, RsRSVD
@@ -20,21 +14,25 @@ FEW_VALUES, MANY_VALUES = 15, 100
 
 
 def plan_clustering(graph: Graph, options: ClusteringOptions, started: bool) -> dict[str, str]:
-    """Facts about the stages. Refuses if one that is needed cannot fit."""
+    """Facts about the stages. Refuses if one that may be needed cannot fit."""
     k = options.n_clusters
     many = not isinstance(k, str) and k > MANY_VALUES
     if options.resolution is not None or (many and options.may_move_nodes_alone):
         limit = engine.format_size(engine.current_plan().memory_limit)
         return {"memory limit": limit} | require_moves(graph, started)
     if isinstance(k, str):
-        unaided = k == "auto" and not options.as_published
+        unaided = k == "auto" and options.may_move_nodes
         k = min(FEW_VALUES if unaided else engine.CANDIDATES, *graph.A.shape)
     facts = require_spectral(graph, options, k, options.n_components or k)
-    if options.as_published:
+    if not options.may_move_nodes:
         return facts
-    if can_move_nodes(graph, started):
+    try:
         return facts | require_moves(graph, started)
-    return facts | {"multilevel stage": "left out, for lack of memory or scratch"}
+    except ResourceError as error:
+        raise ResourceError(
+            f"{error}\nOr pass multilevel=False (--no-multilevel) for the spectral stage alone, "
+            "which suits a graph in one piece with a few clear communities."
+        ) from None
 
 
 def require_spectral(
@@ -61,25 +59,9 @@ def require_moves(graph: Graph, started: bool) -> dict[str, str]:
     return {"multilevel stage": f"{nodes} of memory, and about {edges} of memory or scratch"}
 
 
-def can_move_nodes(graph: Graph, started: bool) -> bool:
-    return _is_met(partial(require_moves, graph, started))
-
-
 def can_solve(graph: Graph, options: ClusteringOptions, k: int, n_vectors: int) -> bool:
-    n_vectors = min(n_vectors, *graph.A.shape)
-    return _is_met(partial(require_spectral, graph, options, k, n_vectors))
-
-
-def warn_of_no_moves() -> None:
-    engine.warn(
-        "The multilevel stage might improve these clusters, but it does not fit, so nodes that the "
-        "eigenvectors do not reach have the label -1. Raise memory_limit, or give more scratch."
-    )
-
-
-def _is_met(require: Callable[[], object]) -> bool:
     try:
-        require()
+        require_spectral(graph, options, k, min(n_vectors, *graph.A.shape))
     except ResourceError:
         return False
     return True

@@ -61,8 +61,6 @@ class _SpectralRival(NamedTuple):
 def find_unaided(
     graph: Graph, options: ClusteringOptions, earlier: Partition | None
 ) -> Communities:
-    if not planning.can_move_nodes(graph, earlier is not None):
-        return _spectral_alone(graph, options)
     large = graph.A.nnz > _LARGE
     if large and chance.triangle_excess(graph) < _MANY_TRIANGLES:
         glance = spectral.survey(graph, options, FEW_VALUES, briefly=True)
@@ -90,7 +88,8 @@ def find_unaided(
     looks_planted = not large and found.resolution != 1 and FEW_VALUES <= len(sizes) < MANY_VALUES
     if spectrum and spectrum.is_cut_short and (looks_planted or not is_real):
         count = len(sizes) + _SPARE_VALUES if is_real else MANY_VALUES
-        if planning.can_solve(graph, options, count, count):
+        # With no multilevel answer to fall back on, too few values would give a wrong number.
+        if not is_real or planning.can_solve(graph, options, count, count):
             spectrum = spectral.survey(graph, options, count)
     if spectrum and spectrum.k > 1 and (spectrum.has_gap() or not is_real):
         rival = _SpectralRival.of(graph, options, spectrum)
@@ -106,17 +105,6 @@ def find_unaided(
     return replace(results.from_hierarchy(graph, network, found), solve=solve)
 
 
-def _spectral_alone(graph: Graph, options: ClusteringOptions) -> Communities:
-    spectrum = spectral.survey(graph, options, FEW_VALUES)
-    if spectrum.is_cut_short and planning.can_solve(graph, options, MANY_VALUES, MANY_VALUES):
-        spectrum = spectral.survey(graph, options, MANY_VALUES)
-    fit = spectral.cluster(graph, options, max(spectrum.k, 1), spectrum)
-    matrix = blocks.block_matrix(graph, fit.partition)
-    if not spectrum.has_gap(CLEAR_GAP) or _leaves_some_out(matrix):
-        planning.warn_of_no_moves()
-    return results.from_spectral(graph, fit, matrix)
-
-
 def _leaves_some_out(matrix: Array) -> bool:
     return bool(matrix[-1].any() or matrix[:, -1].any())
 
@@ -128,9 +116,6 @@ def _completed(graph: Graph, found: _SpectralRival, network: Network | None = No
     """
     fit, matrix, _ = found
     if network is None and not _leaves_some_out(matrix):
-        return results.from_spectral(graph, fit, matrix)
-    if network is None and not planning.can_move_nodes(graph, started=False):
-        planning.warn_of_no_moves()
         return results.from_spectral(graph, fit, matrix)
     network = network or read_network(graph)
     labels = merging.adopt(network, engine.load(fit.partition.labels))

@@ -1,4 +1,4 @@
-"""Communities that stay near earlier ones, wherever a fresh search has found nothing better.
+"""Communities that stay near earlier ones, unless a fresh search does clearly better.
 
 A real graph has many partitions that are about as good, and a search ends in any of them.
 """
@@ -17,6 +17,8 @@ from .scales import modularity, polish
 
 #: What the calling process holds for each node, beyond what a fresh search does.
 MORE_BYTES_A_NODE = 12
+#: The modularity that following a start may cost. Searches from nothing differ by as much.
+PRICE = 0.005
 _MOST_ROUNDS, _MOST_TRIES = 8, 2
 # A gain below this share of a community's volume may be the rounding of its weights.
 _ROUNDING = 1e-5
@@ -25,8 +27,8 @@ _CLEAR_SHARE, _CLEAR_MODULARITY = 0.02, 0.001
 
 
 def continued(network: Network, earlier: Array, fresh: Array, climber: Climber) -> Array:
-    """The `earlier` labels, with -1 for new nodes, improved; or else the better `fresh` ones."""
-    bar = modularity(network, Grouping.of_numbered(fresh), climber.resolution)
+    """The `earlier` labels, with -1 for new nodes, improved; or `fresh` if clearly better."""
+    bar = modularity(network, Grouping.of_numbered(fresh), climber.resolution) - PRICE
     for eager in (False, True):
         found = _with_better_parts(network, earlier, fresh, climber, eager)
         found = climber.climb(network, found.labels)
@@ -47,8 +49,13 @@ def continued_exactly(
             found = connected_pieces(network, found.labels, earlier + 1)
         return merge_down(network, found, pieces, k, climber.resolution)
 
-    if pieces.counted(connected_pieces(network, earlier + 1)).sum() < k:
+    # Crumbs would make the cluster that held them look too large to stay in.
+    earlier = np.where(fresh < 0, np.int32(-1), earlier)
+    if pieces.counted(found := connected_pieces(network, earlier + 1)).sum() < k:
         return
+    # Below the graph's own number of communities, any split gains, and merging back scrambles all.
+    found = climber.move(network, as_k(found).labels, keeps_count=True)
+    yield pieces.labels(as_k(found))
     for eager in (False, True):
         found = as_k(_with_better_parts(network, earlier, fresh, climber, eager))
         for _ in range(_MOST_TRIES):

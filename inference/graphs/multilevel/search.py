@@ -30,7 +30,7 @@ def find_hierarchy(
 ) -> Hierarchy:
     """Connected communities at a `resolution`, or at the scale that the graph suggests.
 
-    They stay near the `earlier` labels where that costs nothing.
+    They stay near the `earlier` labels where that costs little.
     """
 
     def first_level(climber: Climber) -> State:

@@ -11,12 +11,14 @@ import scipy.sparse as sp
 from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from pandas.testing import assert_frame_equal
+from sklearn.metrics import adjusted_rand_score
 
 import streamsvd as ss
 from streamsvd import engine
 from streamsvd.cli import main
 from streamsvd.inference import SpectralClustering
-from streamsvd.inference.graphs.clustering import cluster_graph, kmeans, planning, spectral
+from streamsvd.inference.graphs.clustering import cluster_graph, kmeans, planning
+from streamsvd.inference.graphs.graph import Graph
 from streamsvd.inference.graphs.multilevel import continuing
 from streamsvd.inference.graphs.multilevel.moves import Grouping
 from streamsvd.inference.graphs.multilevel.network import network_of
@@ -29,11 +31,11 @@ def fit(A, start=None, **options):
     return SpectralClustering(random_state=0, **options).fit(A, start=start)
 
 
-def cliques(*members):
-    """In a ring."""
+def cliques(*members, more=()):
+    """In a ring, and `more` edges."""
     inside = [(a, b) for ids in members for a in ids for b in ids if a < b]
     ring = [(members[at - 1][0], ids[1]) for at, ids in enumerate(members)]
-    return ss.read_edgelist(inside + ring)
+    return ss.read_edgelist([*inside, *ring, *more])
 
 
 def by_id(found):
@@ -96,7 +98,7 @@ def test_nodes_keep_their_numbers_and_no_start_does_harm(days, search):
 
     n_nodes = days[1].shape[0]
     for start in (before, np.zeros(n_nodes, int), rng.integers(6, size=n_nodes)):
-        assert quality(fit(days[1], start, **options)) >= quality(cold) - 1e-9
+        assert quality(fit(days[1], start, **options)) >= quality(cold) - 0.005
 
 
 @pytest.mark.parametrize("options", [{}, {"resolution": 1}, {"n_clusters": 5}])
@@ -178,6 +180,8 @@ def test_the_command_starts_from_what_was_written(tmp_path, monkeypatch, name):
     ("given", "module", "name", "value", "message"),
     [
         ("-k 150", planning, "BYTES_A_NODE", 10**12, "Moving the nodes"),
+        ("-k 5", planning, "BYTES_A_NODE", 10**12, "--no-multilevel"),
+        ("-k auto", planning, "BYTES_A_NODE", 10**12, "--no-multilevel"),
         ("--resolution 2", planning, "BYTES_A_NODE", 10**12, "Moving the nodes"),
         ("-k 150 --method adjacency", kmeans, "sample_bytes", lambda *_: 10**14, "K-means"),
         ("-k 5", kmeans, "sample_bytes", lambda *_: 10**14, "K-means"),
@@ -194,13 +198,41 @@ def test_a_dry_run_refuses_what_a_run_would_before_any_work(
         assert outcome.exit_code == 1 and message in outcome.output
 
 
-@pytest.mark.parametrize("k", ["auto", 6])
-def test_a_stage_that_does_not_fit_is_left_out_and_not_refused_late(days, monkeypatch, k):
+@pytest.mark.parametrize("k", ["auto", 3])
+def test_the_spectral_stage_runs_alone_only_when_asked(monkeypatch, k):
     monkeypatch.setattr(planning, "BYTES_A_NODE", 10**12)
-    monkeypatch.setattr(spectral, "can_solve", lambda *_: False)
-    monkeypatch.setattr(planning, "can_solve", lambda *_: False)
-    with pytest.warns(UserWarning, match="multilevel stage might improve"):
-        assert fit(days[1], n_clusters=k).modularity_ > 0.5
+    A = ss.read_edgelist((model := ss.datasets.BlockModel(90, 1500, 3)).edges())
+    with pytest.raises(ss.ResourceError, match=r"needs a memory limit(.|\n)*multilevel=False"):
+        fit(A, n_clusters=k)
+    labels = fit(A, n_clusters=k, multilevel=False).labels_
+    assert adjusted_rand_score(model.labels[A.row_ids], labels) == 1
+    with pytest.raises(ss.InputError, match="needs the multilevel stage"):
+        fit(A, resolution=1, multilevel=False)
+
+
+def test_crumbs_stay_in_their_cluster_when_another_becomes_the_smallest():
+    def graph(*sizes):
+        groups = [range(100 * at, 100 * at + size) for at, size in enumerate(sizes)]
+        pairs = [(1000 + 2 * at, 1001 + 2 * at) for at in range(7)]
+        return cliques(*groups, more=pairs)
+
+    before = by_id(fit(graph(40, 41, 42), n_clusters=3))
+    after = by_id(fit(graph(42, 41, 42), before, n_clusters=3))
+    assert (after[before.index] == before).all()
+
+
+@pytest.mark.parametrize("names", [int, "n{}".format])
+def test_a_bipartite_list_stays_so_when_both_sides_have_the_same_ids(tmp_path, names):
+    """Users of one group watch the films that have the ids of the other."""
+    pairs = [(names(a), names(b)) for a in range(8) for b in range(8) if a // 4 != b // 4]
+    A = ss.read_edgelist(pairs, bipartite=True, store=tmp_path / "read.zarr")
+    A.map(np.log1p).to_zarr(tmp_path / "derived.zarr")
+    stored = [ss.open(tmp_path / name) for name in ("read.zarr", "derived.zarr")]
+    for B in (*stored, A.T * 2, A[1:, 1:], pickle.loads(pickle.dumps(A))):
+        assert Graph(B).kind == "bipartite"
+    assert Graph(A, bipartite=False).kind == "undirected"
+    found = fit(A, n_clusters=2)
+    assert_array_equal(found.column_labels_, 1 - found.labels_)
 
 
 def test_k_means_takes_a_smaller_sample_where_memory_is_short(cramped, monkeypatch):
