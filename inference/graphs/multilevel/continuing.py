@@ -10,7 +10,7 @@ import numpy as np
 from streamsvd.engine import Array
 
 from .contraction import contract
-from .merging import Pieces, merge_down
+from .merging import Pieces, adopt, merge_down
 from .moves import Climber, Grouping, connected_pieces
 from .network import Network, singletons
 from .scales import modularity, polish
@@ -54,7 +54,8 @@ def continued_exactly(
     if pieces.counted(found := connected_pieces(network, earlier + 1)).sum() < k:
         return
     # Below the graph's own number of communities, any split gains, and merging back scrambles all.
-    found = climber.move(network, as_k(found).labels, keeps_count=True)
+    found = as_k(_numbered(adopt(network, _largest_parts(found, earlier))))
+    found = climber.move(network, found.labels, keeps_count=True)
     yield pieces.labels(as_k(found))
     for eager in (False, True):
         found = as_k(_with_better_parts(network, earlier, fresh, climber, eager))
@@ -66,6 +67,15 @@ def continued_exactly(
             )
             found = as_k(climber.move(network, parts.then(upper).labels, keeps_count=True))
             yield pieces.labels(found)
+
+
+def _largest_parts(parts: Grouping, labels: Array) -> Array:
+    """`labels`, with -1 outside the largest of the `parts` that each is in."""
+    owners, by_size = parts.lift(labels), np.argsort(-parts.totals(), kind="stable")
+    largest = by_size[np.unique(owners[by_size], return_index=True)[1]]
+    names = np.full(parts.n_groups, -1, np.int32)
+    names[largest] = owners[largest]
+    return np.asarray(names[parts.labels])
 
 
 def _with_better_parts(

@@ -19,9 +19,9 @@ from streamsvd.cli import main
 from streamsvd.inference import SpectralClustering
 from streamsvd.inference.graphs.clustering import cluster_graph, kmeans, planning
 from streamsvd.inference.graphs.graph import Graph
-from streamsvd.inference.graphs.multilevel import continuing
-from streamsvd.inference.graphs.multilevel.moves import Grouping
-from streamsvd.inference.graphs.multilevel.network import network_of
+from streamsvd.inference.graphs.multilevel import continuing, merging
+from streamsvd.inference.graphs.multilevel.moves import Climber, Grouping
+from streamsvd.inference.graphs.multilevel.network import network_of, read_network
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 SEARCHES = {"auto": {}, "resolution": {"resolution": 1.5}, "six": {"n_clusters": 6}}
@@ -208,6 +208,18 @@ def test_the_spectral_stage_runs_alone_only_when_asked(monkeypatch, k):
     assert adjusted_rand_score(model.labels[A.row_ids], labels) == 1
     with pytest.raises(ss.InputError, match="needs the multilevel stage"):
         fit(A, resolution=1, multilevel=False)
+
+
+def test_a_stray_part_of_an_earlier_cluster_does_not_merge_two_others():
+    """The first two cliques gain more by merging than the stray pair does by going home."""
+    groups = [range(at, at + 8) for at in range(0, 80, 10)]
+    A = cliques(*groups, more=[(a, 10 + a) for a in range(8)] + [(40, 99), (41, 98), (98, 99)])
+    start = np.append(np.repeat(np.arange(8), 8), [7, 7])
+    with engine.job("cluster"):
+        network = read_network(Graph(A))
+        pieces, climber = merging.Pieces.of(network, 8), Climber(np.random.default_rng(0), 0.1)
+        labels = next(continuing.continued_exactly(network, start, start, pieces, 8, climber))
+    assert adjusted_rand_score(np.append(start[:-2], [4, 4]), labels) == 1
 
 
 def test_crumbs_stay_in_their_cluster_when_another_becomes_the_smallest():
