@@ -142,6 +142,7 @@ def speed():
         "fit": lambda: model.fit(rows, **roles),
         "effect at each row's dose": lambda: model.effect(rows),
         "effect at one dose": lambda: model.effect(rows, 0.7),
+        "uniform band at each row's dose": lambda: model.effect(rows, uniform=True),
     }.items():
         start = time.process_time()
         work()

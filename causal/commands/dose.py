@@ -1,6 +1,7 @@
 """The command ``dose``."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -103,7 +104,7 @@ def dose(
         base = as_level(table, treatment, reference, "--reference")
         model = RLearner(base, **study.settings, **options)
         fit = partial(model.fit, table, **study.columns)
-        study.end_if_dry_run(table, fit, "estimates, tests and the plot, which read no rows")
+        study.end_if_dry_run(table, fit)
         effects = fit()._fitted()
         if study.save:
             model.save(study.save, overwrite=study.overwrite)
@@ -116,8 +117,10 @@ def dose(
         tables["Tests"] = model.tests().reset_index()
         if strength is not None:
             confounder = sensitivity.Confounder.of(strength)
-            bounds = partial(sensitivity.row_bounds, effects, confounder=confounder, level=level)
-            caption = f"Effects under a hidden confounder of strength {strength:g}"
+            if uniform and slope:
+                each = joint.level_of_band(effects, replace(curves, measure="effect"), level)
+            bounds = partial(sensitivity.row_bounds, effects, confounder=confounder, level=each)
+            caption = f"Effects under a hidden confounder of strength {strength:g}, with {kind}"
             tables[caption] = typical.at_typical_values(effects, bounds, doses)
         if study.plot:
             _draw(effects, curves.measure, level, uniform, study.plot)

@@ -127,7 +127,7 @@ def pce(
         settings: dict[str, Any] = {"bandwidth": bandwidth} | study.settings | options
         model = LocalPCE(copulas if len(copulas) > 1 else copulas[0], **settings)
         fit = partial(model.fit, table, strata=strata or None, treated=arm, **study.columns)
-        study.end_if_dry_run(table, fit, "intervals, contrasts and the plot, which read no rows")
+        study.end_if_dry_run(table, fit)
         fit()
         if study.save:
             model.save(study.save, overwrite=study.overwrite)

@@ -16,7 +16,7 @@ from streamsvd.cli.reading import TABLE_OPTIONS, reading_options
 from streamsvd.engine import InputError, MemoryArray, Table
 
 from ..data.rehearsal import rehearse
-from .flags import in_flags, naming_flags
+from .flags import naming_flags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -133,17 +133,15 @@ class StudyOptions:
                 raise InputError(f"--{role}: {error}") from None
         return table
 
-    def end_if_dry_run(self, table: Table, fit: Callable[[], object], estimates: str) -> None:
+    def end_if_dry_run(self, table: Table, fit: Callable[[], object]) -> None:
         """The plan comes from the `fit` itself, which stops after its survey."""
 
         def plan() -> dict[str, str]:
             rehearsal, resources = rehearse(fit), engine.current_plan()
-            facts = {"table": f"{table.shape[0]:,} rows", "survey": "done"}
-            for stage, (purpose, size) in enumerate(rehearsal.needs.items(), 1):
-                facts[f"memory {stage}"] = f"{engine.format_size(size)}. {in_flags(purpose)}"
-            facts |= {"further passes": rehearsal.passes, "then": estimates}
+            facts = {"table": f"{table.shape[0]:,} rows", "further passes": rehearsal.passes}
             facts["worker threads" if resources.on_cluster else "threads"] = str(resources.workers)
-            return facts | limit_fact() | self.outputs
+            stages = engine.require_needs([engine.Need("estimation", memory=rehearsal.memory)])
+            return facts | limit_fact() | stages | self.outputs
 
         common.end_if_dry_run(plan)
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass
 class Rehearsal:
-    """The bytes that each stage needs at once, by its purpose, and the passes still to come."""
+    """The most bytes that any stage needs at once, and the passes still to come."""
 
-    needs: dict[str, int] = field(default_factory=dict)
+    memory: int = 0
     passes: str = ""
 
 
@@ -32,9 +32,9 @@ def rehearse(fit: Callable[[], object]) -> Rehearsal:
     return rehearsal
 
 
-def note_need(purpose: str, size: int) -> None:
+def note_need(size: int) -> None:
     if rehearsal := _current.get():
-        rehearsal.needs[purpose] = size
+        rehearsal.memory = max(rehearsal.memory, size)
 
 
 def end_if_rehearsing(passes: str) -> None:

@@ -196,7 +196,7 @@ class Study:
         # A pass holds one partial sum for each task, and two more for each that is running.
         size = max((tasks + 2 * min(plan.threads, tasks)) * summed, held)
         plan.require(size, purpose)
-        note_need(purpose, size)
+        note_need(size)
 
 
 def _one_name(role: str, given: object) -> str | None:

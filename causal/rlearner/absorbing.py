@@ -98,6 +98,7 @@ def fit_within(
         if group.sample.clusters is None:
             group.pieces[:] = [replace(group.sample, clusters=group.sample.keys(cluster))]
         samples[key] = StratumSample.of(settings, roles, key, group, study)
+        _require_least_room(study, settings, roles, samples[key])
         effects[key] = FixedEffects.of(absorbed, group.sample, group.count)
         nested[key] = [_is_nested(group.sample, name) for name in absorbed]
         plans[key] = _sort_plan(study, roles, samples[key], effects[key])
@@ -121,6 +122,20 @@ def fit_within(
         facts = {"fixed_effects": sum(counts), "singletons": census.n_rows - census.n_used}
         fits[key] = replace(found, facts=found.facts | facts, cluster=cluster)
     return fits
+
+
+def _require_least_room(
+    study: Study, settings: RLearnerSettings, roles: Roles, sample: StratumSample
+) -> None:
+    """Before the sort, refuse a regression that is too large whatever the sorted rows show."""
+    modifiers = [v for name in roles.modifiers if (v := sample.covariates[name]).varies]
+    basis = build_ladder(settings, sample, modifiers, sample.group.count, most_tuned=0).fine
+    _require_room(study, basis.size + len(sample.covariates))
+
+
+def _require_room(study: Study, size: int) -> None:
+    purpose = f"A regression on {size:,} columns (lower n_intervals or nuisance_intervals)"
+    study.require_room(purpose, summed=16 * size**2, held=64 * size**2)
 
 
 def _is_nested(sample: Batch, name: str) -> bool:
@@ -179,9 +194,7 @@ def _solved(
         support=Support.of(modifiers, sample.dose, count),
         probe=sample.rows.take(np.arange(1)),
     )
-    size = design_size(stratum)
-    purpose = f"A regression on {size:,} columns (lower n_intervals or nuisance_intervals)"
-    study.require_room(purpose, summed=16 * size**2, held=64 * size**2)
+    _require_room(study, design_size(stratum))
     model = WithinModel.solved(study, stratum, effects)
     if model.left < 1e-8:
         raise InputError(

@@ -41,8 +41,15 @@ class ClusterSums(NamedTuple):
         """
         if self.grams is None:
             return self.n_groups - 1
-        leverages = np.tensordot(self.grams, fit.bread)
-        return max(round(leverages.sum() ** 2 / np.sum(leverages**2)) - 1, 1)
+        return _freedom(np.tensordot(self.grams, fit.bread)[:, None])
+
+    def local_freedom(self, fit: SieveFit) -> int:
+        """As `degrees_of_freedom`, for a typical coefficient. Few clusters may have rows in one
+        small part of a surface, and a band must hold there too.
+        """
+        if self.grams is None:
+            return self.n_groups - 1
+        return _freedom(np.einsum("gij,ij->gi", fit.bread @ self.grams, fit.bread))
 
     def influences(self, fit: SieveFit, n_rows: int, lost: int) -> Array:
         """Rows whose cross-products are the covariance of the coefficients.
@@ -63,6 +70,13 @@ class ClusterSums(NamedTuple):
         along /= 1 - np.minimum(leverages, MOST_LEVERAGE)
         moves = np.einsum("gij,gj->gi", axes, along) @ root.T
         return np.asarray(moves * np.sqrt(inflation * (count - 1) / count))
+
+
+def _freedom(shares: Array) -> int:
+    """Satterthwaite's, from each group's share in some variances: the upper quartile of those."""
+    with np.errstate(invalid="ignore"):
+        even = shares / shares.sum(axis=0)
+    return max(round(np.nanquantile(1 / np.sum(even**2, axis=0), 0.75)) - 1, 1)
 
 
 def noise_groups(clusters: Clusters | None, sizes: list[int]) -> Clusters:

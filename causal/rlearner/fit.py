@@ -25,10 +25,12 @@ from .passes import Stratum, Sums, assemble, loss_sums, noise_sums, nuisance_sum
 from .results import StratumFit, finish
 from .sample import StratumSample, no_variation
 from .settings import RLearnerSettings, Roles
-from .solve import Loss, Tuning
+from .solve import Loss, SieveFit, Tuning
 from .support import Support
 
 _PROBE_ROWS, _ROWS_FOR_LINE = 1000, 20_000
+# A fit for slopes doubles the work of the last pass, so large strata do without.
+_FINER_SLOPES_BELOW = 50_000
 
 
 def fit_strata(
@@ -92,17 +94,18 @@ def _cross_fitted(
             if pilot is not None
         }
         noises = total("noise", noisy) if noisy else {}
-    tunings = {}
+    tunings, for_slopes = {}, {}
     for key, stratum in strata.items():
         support = replace(stratum.support, counts=found[key]["counts"])
         loss = replace(_loss(stratum, found[key]), is_uneven=bool(study.sampling.columns))
         if (pilot := pilots.get(key)) is not None:
             loss = loss.with_noise(pilot, noises[key].scores, noises[key].sizes)
         tunings[key], hidden = _tune(settings, stratum, loss, found.pop(key))
-        adjustment = stratum.adjustment
-        if hidden is None:  # they are functions of the fine residuals
-            adjustment = adjustment.on(tunings[key].undersmoothed.basis.dose)
-        strata[key] = replace(stratum, support=support, adjustment=adjustment, hidden=hidden)
+        stratum = replace(stratum, support=support, hidden=hidden)
+        strata[key] = _narrowed(stratum, tunings[key].undersmoothed)
+        if (finer := tunings[key].for_slopes) is not None:
+            unchecked = replace(stratum, adjustment=replace(stratum.adjustment, check=None))
+            for_slopes[key] = _narrowed(unchecked, finer), finer
 
     fits = {key: tuning.undersmoothed for key, tuning in tunings.items()}
     clusters, jackknife = None, False
@@ -111,13 +114,35 @@ def _cross_fitted(
         cells = sum(fit.basis.size * (1 + jackknife * fit.basis.size) for fit in fits.values())
         study.require_room("Summing by cluster", summed=8 * clusters.n_groups * cells)
     visitors = {
-        k: partial(variance_sums, s, fits[k], clusters, jackknife) for k, s in strata.items()
+        key: partial(_last_sums, stratum, fits[key], for_slopes.get(key), clusters, jackknife)
+        for key, stratum in strata.items()
     }
     found = total("variance", visitors)
     return {
         key: finish(settings, stratum, tunings[key], found.pop(key), len(strata) > 1)
         for key, stratum in strata.items()
     }
+
+
+def _narrowed(stratum: Stratum, fit: SieveFit) -> Stratum:
+    """With nuisances for the `fit`'s dose alone, unless hidden modifiers need the fine ones."""
+    if stratum.hidden is not None:
+        return stratum
+    return replace(stratum, adjustment=stratum.adjustment.on(fit.basis.dose))
+
+
+def _last_sums(
+    stratum: Stratum,
+    fit: SieveFit,
+    for_slopes: tuple[Stratum, SieveFit] | None,
+    clusters: Clusters | None,
+    jackknife: bool,
+    rows: Batch,
+) -> Sums:
+    sums = variance_sums(stratum, fit, clusters, jackknife, rows)
+    if for_slopes is not None:  # only independent rows have one
+        sums["for slopes"] = variance_sums(*for_slopes, None, False, rows)
+    return sums
 
 
 def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) -> Stratum:
@@ -200,4 +225,7 @@ def _tune(
     if hidden is not None:
         loss = replace(loss, gram=hidden.gram)
         tuning = loss.tune(settings.rho or 0.0, settings.undersmooth)
+    is_clustered = stratum.probe.clusters is not None
+    if settings.undersmooth and not is_clustered and loss.count < _FINER_SLOPES_BELOW:
+        tuning = loss.with_slopes(tuning)
     return tuning, hidden

@@ -11,7 +11,7 @@ from streamsvd.engine import Array
 
 from ..data.rows import Batch, Block, Key
 from ..reporting import standard_errors
-from ..simultaneous import DRAWS, largest_errors, level_for_each
+from ..simultaneous import largest_errors
 from .queries import DENSE_ROWS, Query, Question, open_query
 from .surface import Effects
 
@@ -43,12 +43,12 @@ def covariance_of_rows(effects: Effects, question: Question) -> pd.DataFrame:
 def level_of_band(effects: Effects, question: Question, level: float) -> float:
     """The level for each interval at which all those asked about cover together. One pass."""
     table, query = open_query(effects, question)
-    draws = effects.simulated_errors()
+    draws = query.effects.simulated_errors(table.shape[0] * query.n_doses)
 
     def visit(block: Block, start: int) -> tuple[Array, int]:
-        found = np.zeros(DRAWS), 0
+        found = np.zeros(next(iter(draws.values())).shape[1]), 0
         for key, _, weights in _weights(query, block, start):
-            se = standard_errors(effects.variances_of({key: weights}))
+            se = standard_errors(query.effects.variances_of({key: weights}))
             found = combine(found, (largest_errors(weights, draws[key], se), (se > 0).sum()))
         return found
 
@@ -56,7 +56,7 @@ def level_of_band(effects: Effects, question: Question, level: float) -> float:
         return np.maximum(first[0], second[0]), first[1] + second[1]
 
     largest, count = table.fold_rows("band", visit, query.columns, combine, row_bytes=200)
-    return level_for_each(largest, count, level)
+    return effects.level_in_band(largest, count, level)
 
 
 def _weights(query: Query, block: Block, start: int) -> Iterator[tuple[Key, Array, Array]]:

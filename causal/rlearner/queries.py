@@ -68,8 +68,12 @@ class Query:
 def open_query(
     effects: Effects, question: Question, extra: Sequence[str] = (), optional: Sequence[str] = ()
 ) -> tuple[Table, Query]:
-    """Check the question. The query reads the `extra` columns too, and any of the `optional`."""
+    """Check the question. The query reads the `extra` columns too, and any of the `optional`.
+
+    Its `effects` are those that estimate the question's measure.
+    """
     x, t, grid, measure = question.x, question.t, question.listed_doses, question.measure
+    effects = effects.for_measure(measure)
     if grid is not question.grid:
         t = None
     if measure != "effect" and any(fit.basis.dose.degree == 0 for fit in effects.surfaces.values()):

@@ -1,6 +1,6 @@
 """One stratum's result: its surface, the facts of its tuning, and what to warn about."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..reporting import BiasWarning, OverlapWarning
 from .passes import Stratum, Sums, assemble
 from .settings import RLearnerSettings
 from .solve import SieveFit, Tuning
-from .surface import Surface
+from .surface import FinerFit, Surface
 
 _THIN_SHARE = 0.02
 _MOST_DOUBT = 0.4
@@ -41,18 +41,15 @@ def finish(
 ) -> StratumFit:
     """From the last pass's `sums`. Uncrossed nuisances took `lost` degrees of freedom."""
     fit, chosen, adjustment = tuning.undersmoothed, tuning.chosen, stratum.adjustment
-    filling = assemble(fit.basis, sums.get("filling", {}), fit.basis.shape[1])[:-1, :-1]
     used, influences, freedom = int(stratum.support.counts[-1].sum()), None, None
-    reference, covariance, hidden = settings.reference, fit.covariance(filling), stratum.hidden
+    reference, hidden = settings.reference, stratum.hidden
+    covariance = _covariance(stratum, fit, sums)
     if (by_cluster := sums.get("clusters")) is not None:
         influences = by_cluster.influences(fit, used, lost)
         covariance, freedom = (
             covariance + influences.T @ influences,
             by_cluster.degrees_of_freedom(fit),
         )
-    if hidden is not None:
-        curve = stratum.ladder.fine.refinement(fit.basis).toarray()
-        covariance += hidden.sampling_covariance(curve, fit.coefficients.ravel())
     surface = Surface(
         reference=reference if isinstance(reference, str) else float(reference),
         support=stratum.support,
@@ -63,8 +60,12 @@ def finish(
         chosen_coefficients=chosen.coefficients,
         exposure=fit.exposure,
         degrees_of_freedom=freedom,
+        local_freedom=None if by_cluster is None else by_cluster.local_freedom(fit),
         influences=influences if has_others else None,
     )
+    if (finer := tuning.for_slopes) is not None:
+        covariance = _covariance(stratum, finer, sums["for slopes"])
+        surface = replace(surface, finer=FinerFit(finer.basis, finer.coefficients, covariance))
     shift = _shift(surface, stratum.probe, fit, sums["shift"]) if adjustment.check else np.nan
     facts = {
         "rows": used,
@@ -80,6 +81,16 @@ def finish(
     }
     facts |= {} if freedom is None else {"degrees_of_freedom": freedom}
     return StratumFit(surface, facts, _concerns(stratum, tuning, surface, shift))
+
+
+def _covariance(stratum: Stratum, fit: SieveFit, sums: Sums) -> Array:
+    """Of the coefficients, but for the part that is summed by cluster."""
+    filling = assemble(fit.basis, sums.get("filling", {}), fit.basis.shape[1])[:-1, :-1]
+    covariance = fit.covariance(filling)
+    if stratum.hidden is not None:
+        curve = stratum.ladder.fine.refinement(fit.basis).toarray()
+        covariance += stratum.hidden.sampling_covariance(curve, fit.coefficients.ravel())
+    return covariance
 
 
 def _concerns(

@@ -4,7 +4,7 @@ from streamsvd.engine import Form, RecordFormat
 
 from ..splines.bases import Axis, EffectBasis, Sieve
 from .support import Extent, Support
-from .surface import Effects, Surface
+from .surface import Effects, FinerFit, Surface
 
 _SURFACE_KEYS = (
     "reference",
@@ -17,6 +17,8 @@ _SURFACE_KEYS = (
     "degrees_of_freedom",
     "influences",
     "exposure",
+    "finer",
+    "local_freedom",
 )
 _EFFECTS_KEYS = (
     "outcome",
@@ -36,6 +38,7 @@ FORMAT = RecordFormat(
         Form("EffectBasis", EffectBasis, ("modifiers", "dose")),
         Form("Extent", Extent, ("bins", "limits", "grid", "typical")),
         Form("Support", Support, ("modifiers", "dose", "counts")),
+        Form("FinerFit", FinerFit, ("basis", "coefficients", "covariance")),
         Form("Surface", Surface, _SURFACE_KEYS),
         Form("Effects", Effects, _EFFECTS_KEYS),
     ],

@@ -14,7 +14,7 @@ from ..data.clusters import sums_by_code
 from ..data.rows import Batch, Block, Key
 from ..data.study import Sampling
 from ..reporting import OverlapWarning, intervals, standard_errors
-from ..simultaneous import DRAWS, largest_errors, level_for_each
+from ..simultaneous import largest_errors
 from ..splines.sparse_rows import SparseRows
 from .queries import Columns, Query, Question, open_query
 from .surface import Effects, Surface
@@ -194,8 +194,10 @@ def average_effects(
 ) -> pd.DataFrame:
     """The fit's error has mean zero whatever the rows, so their sampling adds to its variance."""
     segments = Segments.of(effects, question, by, sampled)
+    effects = segments.query.effects
     if uniform and sampled:  # the sampling's correlations are not kept, so none is relied on
-        level **= 1 / (len(segments.sums) * segments.query.n_doses)
+        count = len(segments.sums) * segments.query.n_doses
+        level = effects.level_in_band(np.empty(0), count, level)
     elif uniform:
         level = _level_of_band(segments, level)
 
@@ -209,14 +211,15 @@ def average_effects(
 
 def _level_of_band(segments: Segments, level: float) -> float:
     effects = segments.query.effects
-    draws, largest, count = effects.simulated_errors(), np.zeros(DRAWS), 0
+    draws = effects.simulated_errors(len(segments.sums) * segments.query.n_doses)
+    largest, count = np.zeros(next(iter(draws.values())).shape[1]), 0
     for average in map(segments.average, segments.sums):
         if weights := average.weights:
             se = standard_errors(effects.variances_of(weights))
             errors = np.vstack([draws[key] for key in weights])
             found = largest_errors(np.hstack([*weights.values()]), errors, se)
             largest, count = np.maximum(largest, found), count + int((se > 0).sum())
-    return level_for_each(largest, count, level)
+    return effects.level_in_band(largest, count, level)
 
 
 def _along_grid(query: Query, surface: Surface) -> tuple[Array, Array]:

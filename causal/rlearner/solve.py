@@ -47,12 +47,16 @@ class SieveFit:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The fit that predicts best, and the one for intervals. `short` means the ladder ran out."""
+    """The fit that predicts best, the one for intervals, and any finer one for slopes.
+
+    `short` means the ladder ran out.
+    """
 
     chosen: SieveFit
     undersmoothed: SieveFit
     rho: float
     short: bool
+    for_slopes: SieveFit | None = None
 
 
 class Pilot(NamedTuple):
@@ -117,6 +121,15 @@ class Loss:
     def with_noise(self, pilot: Pilot, scores: Array, sizes: Array) -> "Loss":
         """From the `pilot`'s sums of d e in groups of clusters, and the groups' weights."""
         return replace(self, noise=spread_of_sums(scores, sizes), top=pilot.top)
+
+    def with_slopes(self, tuning: Tuning) -> Tuning:
+        """With a fit on the next rung, since a derivative shows more of the basis's bias."""
+        basis, bases = tuning.undersmoothed.basis, self.ladder.bases
+        rung = next((rung for rung in bases if bases[rung].dose.size > basis.dose.size), None)
+        if rung is None:
+            return tuning
+        fit = self._penalised(rung, tuning.rho, False) if tuning.rho else self._limit(rung)
+        return replace(tuning, for_slopes=fit)
 
     def tune_as_thesis(self, rho: float | None, undersmooth: bool) -> Tuning:
         """Sizes and penalty by GCV. Undersmoothing (scenario B) adds a function to each axis."""

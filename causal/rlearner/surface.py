@@ -1,18 +1,19 @@
 """A fitted effect surface: all that predictions need, without the data."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from scipy.special import stdtr, stdtrit
 
 from streamsvd import engine
 from streamsvd.engine import Array, InputError
 
 from ..data.rows import Batch, Key, Level
 from ..reporting import standard_errors
-from ..simultaneous import DRAWS, normal_draws
+from ..simultaneous import count_draws, level_for_each, normal_draws
 from ..splines.bases import Axis, EffectBasis
 from ..splines.sparse_rows import SparseRows
 from .support import Support
@@ -36,12 +37,22 @@ def as_column(values: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class FinerFit:
+    """What takes the place of a `Surface`'s fit where its basis is too coarse for slopes."""
+
+    basis: EffectBasis
+    coefficients: Array
+    covariance: Array
+
+
+@dataclass(frozen=True)
 class Surface:
     """One stratum's fit for intervals, with its covariance, and its fit for prediction.
 
-    Critical values are Student's on `degrees_of_freedom`, which is None without clusters. Where
-    clusters may span strata, `influences` has each group of clusters' part in the coefficients'
-    error, shaped (groups, coefficients): see `Effects.covariance_of`.
+    Critical values are Student's on `degrees_of_freedom`, which is None without clusters. A band
+    takes the `local_freedom` of a small part of the surface. Where clusters may span strata,
+    `influences` has each group of clusters' part in the coefficients' error, shaped (groups,
+    coefficients): see `Effects.covariance_of`.
 
     `exposure` is the residual sum of squares times the inverse Gram matrix of the loss, which
     bounds what an omitted variable can do to the coefficients. Release 0.1.0 did not save it.
@@ -57,6 +68,13 @@ class Surface:
     degrees_of_freedom: int | None = None
     influences: Array | None = None
     exposure: Array | None = None
+    finer: FinerFit | None = None
+    local_freedom: int | None = None
+
+    def for_measure(self, measure: Measure) -> "Surface":
+        if measure == "effect" or self.finer is None:
+            return self
+        return replace(self, **vars(self.finer), exposure=None, finer=None)
 
     def doses(self, values: Sequence[Level] | Array) -> Batch:
         return Batch(np.arange(len(values)), {self.basis.dose.name: as_column(values)})
@@ -193,6 +211,20 @@ class Effects:
         """For critical values: the least of any stratum, and infinite without clusters."""
         return min(surface.degrees_of_freedom or np.inf for surface in self.surfaces.values())
 
+    def level_in_band(self, largest: Array, count: int, level: float) -> float:
+        """`level_for_each`, raised so that it has the critical value of the local freedom."""
+        each, freedom = level_for_each(largest, count, level), self.degrees_of_freedom
+        local = min(surface.local_freedom or np.inf for surface in self.surfaces.values())
+        if count < 2 or local >= freedom:
+            return each
+        tail = stdtr(freedom, stdtrit(local, (1 - each) / 2))
+        return float(1 - 2 * max(tail, np.finfo(float).eps))
+
+    def for_measure(self, measure: Measure) -> "Effects":
+        """With the fits that estimate this `measure`."""
+        surfaces = {key: surface.for_measure(measure) for key, surface in self.surfaces.items()}
+        return replace(self, surfaces=surfaces)
+
     def covariance_of(self, weights: Mapping[Key, Array]) -> Array:
         """Of estimates that add up, over strata, `weights` (estimates, size) times coefficients.
 
@@ -219,13 +251,11 @@ class Effects:
                 earlier = engine.add_up(earlier, by_group)
         return total
 
-    def simulated_errors(self) -> dict[Key, Array]:
+    def simulated_errors(self, n_estimates: int) -> dict[Key, Array]:
         """Draws of the errors of every stratum's coefficients, each of shape (size, draws)."""
-        size = sum(surface.basis.size for surface in self.surfaces.values())
-        purpose = f"A uniform band from {size:,} coefficients"
-        engine.current_plan().require_locally(8 * size * DRAWS, purpose)
+        count = count_draws([fit.basis.size for fit in self.surfaces.values()], n_estimates)
         return {
-            key: normal_draws(surface.covariance, stream, surface.influences)
+            key: normal_draws(surface.covariance, count, stream, surface.influences)
             for stream, (key, surface) in enumerate(self.surfaces.items(), 1)
         }
 

@@ -86,6 +86,7 @@ def _typical_doses(surface: Surface) -> list[Level]:
     doses = [value for value in dose.grid if value != reference]
     if len(doses) <= _MOST_DOSES:
         return doses
-    return sorted(value for value in dose.typical[:3] if value != reference) or [
-        doses[len(doses) // 2]
-    ]
+    common = {value for value in dose.typical[:3] if value != reference}
+    if len(common) < 2:  # most rows are at the reference
+        common |= {float(f"{doses[len(doses) * fifth // 5]:.3g}") for fifth in (2, 3)}
+    return sorted(common)

@@ -14,6 +14,7 @@ from streamsvd.cli import main
 from streamsvd.operators.table.table import Table
 
 DOSE = "dose rows.csv --outcome y --treatment t --reference 0.5"
+ABSORBING = "--confounders town --categorical town --cluster town"
 PCE = "pce rows.parquet --outcome y --treatment z --intermediate m --copula gaussian:0.5"
 
 
@@ -53,6 +54,12 @@ def test_dose_gives_what_the_estimator_does(run, rows):
     assert "uniform band" in Path("out.svg").read_text()
 
 
+def test_bounds_widen_the_intervals_that_are_printed_above_them(run):
+    lines = run(f"{DOSE} --grid 0.2,0.8 --uniform --strength 0").output.splitlines()
+    effect, bounds = (line.split() for line in lines if line.strip().startswith("0.8 "))
+    assert effect[3:5] == bounds[4:6]
+
+
 def test_dose_gives_slopes_and_takes_categories(run):
     assert run(f"{DOSE} --slope -q -o out.parquet").output == ""
     assert abs(pd.read_parquet("out.parquet").estimate.mean() - 1) < 0.5
@@ -84,13 +91,13 @@ def test_a_dry_run_makes_only_the_survey_and_writes_nothing(run, command, monkey
     monkeypatch.setattr(Table, "fold_rows", noting)
     result = run(f"{command} --dry-run -o out.csv --plot out.png --save fit.zarr")
     assert result.exit_code == 0 and passes == ["survey"]
-    for text in ("1,200 rows", "--sample-size", "further passes", "out.png", "fit.zarr"):
+    for text in ("1,200 rows", "of memory", "further passes", "out.png", "fit.zarr"):
         assert text in result.output
     assert sorted(path.name for path in Path().iterdir()) == ["rows.csv", "rows.parquet"]
 
 
 def test_a_dry_run_plans_the_sort_that_fixed_effects_need(run):
-    result = run(f"{DOSE} --confounders town --categorical town --cluster town --dry-run")
+    result = run(f"{DOSE} {ABSORBING} --dry-run")
     assert "sorts the rows by their fixed effects" in result.output
 
 
@@ -105,6 +112,7 @@ def test_a_dry_run_plans_the_sort_that_fixed_effects_need(run):
         (f"{DOSE} --modifiers y", "given as --outcome and as --modifiers"),
         (f"{DOSE} --modifiers town,z --categorical town,z", "--no-stratify"),
         (f"{DOSE} --modifiers x --intervals 60", "--sieve additive, or fewer --intervals"),
+        (f"{DOSE} {ABSORBING} --modifiers x --intervals 60", "fewer --intervals"),
         (f"{DOSE} --confounders unit_id", "pass --categorical unit_id. If"),
         (f"{DOSE} --treatment arm --slope", "--slope needs a numeric dose"),
         (f"{DOSE} -o rows.csv --overwrite", "is an input"),

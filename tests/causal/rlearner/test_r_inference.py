@@ -11,6 +11,7 @@ from scipy import stats
 
 import streamsvd as ss
 from streamsvd.causal import OverlapWarning, RLearner
+from streamsvd.runtime.plan import Plan
 
 RELEASED = Path(__file__).parents[2] / "fixtures" / "v1"
 POINTS = pd.DataFrame({"site": ["a", "a", "b"], "x": [0.3, 0.7, 0.5]}, index=[7, 8, 9])
@@ -39,7 +40,8 @@ def model(rows):
 
 
 @pytest.mark.parametrize("t", [1.2, 1.5, 1.83])
-def test_a_slope_is_the_limit_of_differences(model, t):
+def test_a_slope_is_the_limit_of_differences(rows, t):
+    model = fit(rows, n_intervals=3)
     step, slope = 1e-4, model.slope(POINTS, t)
     ends = {"x": POINTS, "grid": [t - step, t + step]}
     differences = np.kron(np.eye(3), [-1, 1]) / (2 * step)
@@ -50,6 +52,16 @@ def test_a_slope_is_the_limit_of_differences(model, t):
     logged = model.slope(POINTS, t, log_dose=True)
     assert_allclose(logged[["estimate", "se"]], t * slope[["estimate", "se"]])
     assert_allclose(model.average_slope(POINTS, t).estimate, slope.estimate.mean())
+
+
+@pytest.mark.parametrize("modifiers", [(), ("site", "x")])
+def test_tuned_slopes_are_those_of_the_next_finer_basis(rows, modifiers):
+    tuned = fit(rows, modifiers, average="weighted")
+    assert set(tuned.tuning_.intervals.str[-1]) == {"3"}
+    finer = fit(rows, modifiers, average="weighted", n_intervals=4)
+    asked = {"x": POINTS, "grid": [1.2, 1.5, 1.8], "uniform": True}
+    assert_frame_equal(tuned.slope(**asked), finer.slope(**asked), rtol=1e-4)
+    assert_frame_equal(tuned.average_slope(**asked), finer.average_slope(**asked), rtol=1e-4)
 
 
 def test_slopes_of_few_values_codes_and_categories(rows):
@@ -97,6 +109,20 @@ def test_a_band_has_its_level_under_the_normal_law(model):
     assert_frame_equal(model.effect(POINTS[:1], 1.8, uniform=True), alone)
     same = model.average_effect(POINTS[:1], grid=asked["grid"], uniform=True)
     assert_allclose(same.upper, model.effect(POINTS[:1], grid=asked["grid"], uniform=True).upper)
+
+
+def test_without_room_for_draws_bands_and_tests_are_sidaks(model, monkeypatch):
+    asked = {"x": POINTS, "grid": [1.2, 1.8]}
+    simulated = model.tests()
+    monkeypatch.setattr(Plan, "allows_locally", lambda plan, size: False)
+    wider = model.effect(**asked, level=0.95 ** (1 / 6))
+    assert_frame_equal(model.effect(**asked, uniform=True), wider)
+    assert (model.tests().p_value >= simulated.p_value).all()
+
+
+def test_a_dose_that_is_mostly_the_reference_is_summarised_at_several_others(rows):
+    rare = fit(rows.assign(t=rows.t.where(rows.index % 12 == 0, 0)), (), 0)
+    assert rare.summary().to_frame().estimate.count() >= 2
 
 
 def test_a_hump_is_undersmoothed_by_a_basis_that_can_follow_it():
@@ -201,6 +227,7 @@ def test_a_saved_fit_keeps_its_bounds_and_tests(model, tmp_path):
     model.save(tmp_path / "fit.zarr")
     loaded = RLearner.load(tmp_path / "fit.zarr")
     assert_frame_equal(loaded.sensitivity(), model.sensitivity())
+    assert_frame_equal(loaded.slope(POINTS, 1.8), model.slope(POINTS, 1.8))
     assert_frame_equal(loaded.tests(), model.tests())
 
 
@@ -239,7 +266,9 @@ def test_clusters_tie_strata_together_and_set_the_degrees_of_freedom(survey):
     assert covariance.loc[7, 9] > 0.7 * effects.se[7] * effects.se[9]
     assert_allclose(covariance.to_numpy().mean(), model.average_effect(POINTS, 1.8).se ** 2)
     band = model.effect(POINTS, 1.8, uniform=True)
-    reach = stats.norm.ppf(stats.t.cdf((band.upper - band.estimate) / band.se, freedom)) * band.se
+    local = min(surface.local_freedom for surface in model._effects.surfaces.values())
+    assert 5 < local < freedom
+    reach = stats.norm.ppf(stats.t.cdf((band.upper - band.estimate) / band.se, local)) * band.se
     law = stats.multivariate_normal(cov=covariance, seed=0)
     assert abs(law.cdf(reach, lower_limit=-reach) - 0.95) < 0.011
 
