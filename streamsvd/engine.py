@@ -43,7 +43,7 @@ from streamsvd.panels.journal import Journal
 from streamsvd.panels.moments import Moments
 from streamsvd.panels.orthogonal import extend, orthonormalise
 from streamsvd.panels.pickling import SelfContained
-from streamsvd.panels.saving import Saveable, loaded, plain_parameters
+from streamsvd.panels.saving import Saveable, plain_parameters
 from streamsvd.panels.rearranging import stack, take, take_rows
 from streamsvd.panels.sweeps import (
     Output,

@@ -13,9 +13,10 @@ from streamsvd import engine
 from streamsvd.engine import (
     Array,
     InputError,
-    Location,
     Panel,
     Pattern,
+    Record,
+    Saveable,
     SelfContained,
     Solver,
     plain_parameters,
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 Order = Literal["interest", "rating"]
 
 
-class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
+class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
     """Estimate the missing entries of a nearly low-rank matrix, with intervals.
 
     An entry is missing if it is absent from a sparse matrix or an edge list, or is NaN. A stored
@@ -56,6 +57,8 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
 
     The default method takes about 10 passes and then two a sweep. It keeps about
     ``rank ** 2 / 2`` numbers for each row and column, in scratch if they do not fit in memory.
+    What `save` writes says which entries were observed, for `recommend`, but not their values,
+    unless it is a full covariance model.
 
     Parameters
     ----------
@@ -109,6 +112,8 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     shape_, symmetric_, n_observed_, n_iter_, n_passes_, converged_
         What the fit found and took.
     """
+
+    _FORMAT = saving.FORMAT
 
     def __init__(
         self,
@@ -241,31 +246,6 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
             model, seen = fold_in(model, fitted.prior, fitted.seen, names, entries)
         return self._adopt(replace(fitted, model=model, seen=seen))
 
-    def save(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        overwrite: bool = False,
-        storage_options: dict[str, Any] | None = None,
-    ) -> None:
-        """Write the model as a Zarr store, whole or not at all.
-
-        It holds which entries were observed, for `recommend`, but not their values, unless it
-        is a full covariance model. Of the parameters,
-        `solver` and a `random_state` that is not an integer are left out.
-        """
-        check_is_fitted(self)
-        given = plain_parameters(self.get_params(deep=False))
-        saving.write(Location.of(path, storage_options), self._fitted, given, overwrite)
-
-    @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
-    ) -> Self:
-        """Read what `save` wrote. Arrays too large for memory stay in the store."""
-        fitted, parameters = saving.read(Location.of(path, storage_options))
-        return cls(**parameters)._adopt(fitted)
-
     def plot_calibration(self, ax: Any = None) -> Any:
         """The share of held-out entries within their intervals, against the stated level."""
         check_is_fitted(self)
@@ -310,6 +290,14 @@ class MatrixCompletion(SelfContained, BaseEstimator):  # type: ignore[misc]
     def _model(self) -> Model:
         check_is_fitted(self)
         return self._fitted.model
+
+    def _as_record(self) -> Record:
+        check_is_fitted(self)
+        return saving.as_record(self._fitted, plain_parameters(self.get_params(deep=False)))
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Self:
+        return cls(**record.facts["parameters"])._adopt(saving.from_record(record))
 
     def _adopt(self, fitted: saving.Fitted) -> Self:
         model, report = fitted.model, fitted.report

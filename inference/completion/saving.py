@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.engine import Form, Location, Pattern, Record, RecordFormat, loaded
+from streamsvd.engine import Form, Pattern, Record, RecordFormat
 
 from ..lowrank.sides import Side
 from ..ranking import saving as ranking
@@ -38,7 +38,7 @@ class Fitted:
     interest: Interest | None = None
 
 
-def write(location: Location, fitted: Fitted, parameters: dict[str, Any], overwrite: bool) -> None:
+def as_record(fitted: Fitted, parameters: dict[str, Any]) -> Record:
     model, prior, validation = fitted.model, fitted.prior, fitted.validation
     layouts, panels = fitted.seen.as_panels("seen")
     facts = _MODEL.split(model) | {
@@ -55,12 +55,10 @@ def write(location: Location, fitted: Fitted, parameters: dict[str, Any], overwr
         parts.append(ranking.as_record(fitted.interest, _INTEREST))
     for more_facts, more_panels in parts:
         facts, panels = facts | more_facts, panels | more_panels
-    FORMAT.write(location, Record(facts, panels), overwrite)
+    return Record(facts, panels)
 
 
-def read(location: Location) -> tuple[Fitted, dict[str, Any]]:
-    """The model and its parameters. Arrays are read now if there is room, and otherwise on use."""
-    record = loaded(FORMAT.read(location))
+def from_record(record: Record) -> Fitted:
     facts = record.facts
     low, high = facts["bounds"]
     model = _MODEL.build(
@@ -79,4 +77,4 @@ def read(location: Location) -> tuple[Fitted, dict[str, Any]]:
         validation = _VALIDATION.build(scores, coverage=coverage)
     seen = Pattern.from_panels("seen", facts["seen"], record.panels)
     interest = ranking.from_record(record, _INTEREST) if f"{_INTEREST}model" in facts else None
-    return Fitted(model, seen, prior, validation, facts["report"], interest), facts["parameters"]
+    return Fitted(model, seen, prior, validation, facts["report"], interest)

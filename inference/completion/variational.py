@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Journal, Need, Panel, RsRSVD, Solver, TieWarning
+from streamsvd.engine import Array, Journal, Need, Panel, ResourceError, RsRSVD, Solver, TieWarning
 
 from ..lowrank.observed import Observed
 from ..lowrank.regressions import TermLayout, pack
-from ..lowrank.sides import Counts, Side, has_room_to_grow
+from ..lowrank.sides import Counts, Side
 from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update
 from .survey import Survey
@@ -89,8 +89,7 @@ class Variational:
             if self.rank is not None or room >= self._most or not _fills(state, room):
                 return state
             room = min(2 * room + 2, self._most)
-            if not has_room_to_grow(fit_need(data.shape, room), state.rank):
-                return state
+            _require_room_to_grow(data.shape, state.rank, room)
 
     def caution(self, state: State) -> str | None:
         """What to say if `max_rank` held the fit back."""
@@ -171,6 +170,16 @@ def fit_need(shape: tuple[int, int], rank: int) -> Need:
     """A sweep holds the state that it reads and the one that it writes, beside an earlier fit."""
     memory = engine.current_plan().threads * TermLayout(rank + 1, np.float32).solving_bytes
     return Need(f"completion of rank {rank}", memory, 3 * model_bytes(shape, rank))
+
+
+def _require_room_to_grow(shape: tuple[int, int], rank: int, larger: int) -> None:
+    """To keep the smaller fit would make the answer depend on the machine."""
+    try:
+        engine.require_needs([fit_need(shape, larger)])
+    except ResourceError as error:
+        raise ResourceError(
+            f"The data supports more than {rank} factors. {error} Or give a rank, such as {rank}."
+        ) from None
 
 
 def as_model(state: State, data: Observed, facts: Survey) -> Model:

@@ -68,13 +68,3 @@ class Side:
         unseen = {key: np.array(row) for key, row in record.facts[f"unseen_{name}"].items()}
         panels = {key: record.panels[f"{name}/{key}"] for key in unseen}
         return cls(record.panels[f"{name}_ids"], panels, unseen)
-
-
-def has_room_to_grow(larger: engine.Need, rank: int) -> bool:
-    """Whether a fit of this `rank` can try a `larger` one. If not, it warns and the fit stands."""
-    if not (is_met := larger.is_met):
-        engine.warn(
-            f"The data may support more than {rank} factors, but memory or scratch has no room for "
-            f"a {larger.stage}. Raise memory_limit, or set scratch to a larger disk."
-        )
-    return is_met

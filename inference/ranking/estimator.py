@@ -11,7 +11,16 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from streamsvd import engine
-from streamsvd.engine import Array, Ids, Location, Panel, Pattern, SelfContained, plain_parameters
+from streamsvd.engine import (
+    Array,
+    Ids,
+    Panel,
+    Pattern,
+    Record,
+    Saveable,
+    SelfContained,
+    plain_parameters,
+)
 
 from ..lowrank.observed import unobserved_ids
 from ..lowrank.questions import (
@@ -33,7 +42,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
+class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
     """List the columns that each row is most likely to pick next, from clicks, counts or ratings.
 
     A positive entry shows interest, and a larger one shows more. Every other cell counts, with
@@ -42,7 +51,8 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
 
     The fit is weighted alternating least squares, started from an SVD. A sweep takes six passes,
     and a fit of large data 5 to 11 sweeps. It keeps four arrays of `rank` numbers for each row
-    and column, in scratch if they do not fit in memory.
+    and column, in scratch if they do not fit in memory. What `save` writes says which entries
+    were observed and which were positive, but not their values.
 
     Parameters
     ----------
@@ -78,6 +88,8 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
     shape_, n_observed_, n_passes_
         What the fit found and took.
     """
+
+    _FORMAT = saving.FORMAT
 
     def __init__(
         self,
@@ -215,29 +227,6 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
         grown = changed(grown, superseded=np.union1d(model.superseded, rows[rows >= 0]))
         return self._adopt(grown, history, self._report)
 
-    def save(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        overwrite: bool = False,
-        storage_options: dict[str, Any] | None = None,
-    ) -> None:
-        """Write the model as a Zarr store, whole or not at all.
-
-        It holds which entries were observed and which were positive, but not their values.
-        """
-        model, location = self._model, Location.of(path, storage_options)
-        facts = {"report": self._report, "parameters": plain_parameters(self.get_params())}
-        saving.write(location, model, self._history, facts, overwrite)
-
-    @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
-    ) -> Self:
-        """Read what `save` wrote. Arrays too large for memory stay in the store."""
-        model, history, facts = saving.read(Location.of(path, storage_options))
-        return cls(**facts["parameters"])._adopt(model, history, facts["report"])
-
     @property
     def row_ids_(self) -> Array:
         return np.asarray(engine.to_array(self._current(self._model.rows.ids)))
@@ -283,6 +272,17 @@ class Recommender(SelfContained, BaseEstimator):  # type: ignore[misc]
             engine.Positions(self.shape_[0]),
         )
         return engine.take(panel, kept)
+
+    def _as_record(self) -> Record:
+        model, parameters = self._model, plain_parameters(self.get_params())
+        facts = {"report": self._report, "parameters": parameters}
+        return saving.with_history(model, self._history, facts)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Self:
+        model, facts = saving.from_record(record), record.facts
+        history = saving.history_in(record, model)
+        return cls(**facts["parameters"])._adopt(model, history, facts["report"])
 
     def _adopt(self, model: Interest, history: History, report: dict[str, int]) -> Self:
         self._interest, self._history, self._report = model, history, report

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvd.engine import Form, Location, Panel, Pattern, Record, RecordFormat, loaded
+from streamsvd.engine import Form, Panel, Pattern, Record, RecordFormat
 
 from ..lowrank.sides import Side
 from .als import Axes, Penalties, Weighting
@@ -62,22 +62,17 @@ def from_record(record: Record, prefix: str = "") -> Interest:
     )
 
 
-def write(
-    location: Location, model: Interest, history: History, more: dict[str, Any], overwrite: bool
-) -> None:
-    """`more` is JSON, which `read` returns among the facts."""
+def with_history(model: Interest, history: History, more: dict[str, Any]) -> Record:
+    """A whole `Recommender`. `more` is JSON, which joins the facts."""
     facts, panels = as_record(model)
     for name, pattern in ("seen", history.seen), ("disliked", history.disliked):
         facts[name], parts = pattern.as_panels(name)
         panels |= parts
-    FORMAT.write(location, Record(facts | more, panels), overwrite)
+    return Record(facts | more, panels)
 
 
-def read(location: Location) -> tuple[Interest, History, dict[str, Any]]:
-    record = loaded(FORMAT.read(location))
-    model, facts = from_record(record), dict(record.facts)
-    seen = Pattern.from_panels("seen", facts["seen"], record.panels)
-    if "disliked" not in facts:
-        return model, History.without_dislikes(seen, (len(model.rows), len(model.columns))), facts
-    disliked = Pattern.from_panels("disliked", facts["disliked"], record.panels)
-    return model, History(seen, disliked), facts
+def history_in(record: Record, model: Interest) -> History:
+    seen = Pattern.from_panels("seen", record.facts["seen"], record.panels)
+    if "disliked" not in record.facts:
+        return History.without_dislikes(seen, (len(model.rows), len(model.columns)))
+    return History(seen, Pattern.from_panels("disliked", record.facts["disliked"], record.panels))

@@ -9,7 +9,6 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Journal
 
-from ..lowrank.sides import has_room_to_grow
 from .als import Factors, Objective, Penalties, first_factors, ranking_need
 from .holdout import Holdout, Marks
 from .picks import Picks, Strength
@@ -97,7 +96,12 @@ class Trials:
             if not best.marks.beats(self._leading(best, best.rank // 2), share=share):
                 break
             rank = min(2 * best.rank, most)
-            if not has_room_to_grow(ranking_need(self.picks.matrix.shape, rank), best.rank):
+            if not (need := ranking_need(self.picks.matrix.shape, rank)).is_met:
+                engine.warn(
+                    f"The data may support more than {best.rank} factors, but memory or scratch "
+                    f"has no room for a {need.stage}. Raise memory_limit, or set scratch to a "
+                    "larger disk."
+                )
                 break
             larger = self.trial(rank, best.penalties)
             if not larger.marks.beats(best.marks):

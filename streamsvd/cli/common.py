@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from streamsvd.cli.inputs import CommandInput, Needs, Planner, least_matrix, limit_fact
+from streamsvd.cli.inputs import CommandInput, Needs, least_matrix, limit_fact
 from streamsvd.cli.reading import Command as Command
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
@@ -142,21 +142,22 @@ def load_input(
     sources: str | tuple[str, ...],
     table: bool = False,
     needs: Needs | None = None,
-    planner: Planner | None = None,
     **reading: Any,
 ) -> Operator:
     """Open INPUT: a store, an array, a Matrix Market file, or edge lists read with `reading`.
 
     With `table`, it is rows of numbers. `needs` gives the command's stages for a matrix, which
     are refused here if they cannot run. Under ``--dry-run`` this prints the plan, and the command
-    ends. A command whose plan needs a look at the data gives a `planner` instead.
+    ends. Without `needs` it ends only before an ingest, and leaves the rest to `end_if_dry_run`.
     """
     context = click.get_current_context()
     found = CommandInput([sources] if isinstance(sources, str) else list(sources), reading, table)
     k = next((context.params[name] for name in _RANK_NAMES if name in context.params), None)
-    if needs is not None and found.is_ingested:
-        require_needs(needs(least_matrix(k)))
-    end_if_dry_run(lambda: found.plan(k, context.meta.get("solver"), needs, planner))
+    if found.is_ingested:
+        require_needs(needs(least_matrix(k)) if needs else [])
+        end_if_dry_run(lambda: found.ingest_plan(k, needs))
+    elif needs is not None:
+        end_if_dry_run(lambda: found.plan(k, context.meta.get("solver"), needs))
     A = found.load()
     if needs is not None:
         require_needs(needs(A))

@@ -30,8 +30,6 @@ from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rank import CANDIDATES
 from streamsvd.storage.group import Store, is_store
 
-Planner = Callable[[Operator], dict[str, str]]
-
 _STORE_OPTIONS = ("store", "overwrite")
 
 #: A command's stages after it has opened a matrix.
@@ -91,25 +89,17 @@ class CommandInput:
         known = EdgeOptions.__annotations__
         return EdgeOptions(**{name: self.reading[name] for name in self.reading if name in known})
 
-    def plan(
-        self,
-        k: int | str | None,
-        solver: Solver | None,
-        needs: Needs | None = None,
-        planner: Planner | None = None,
-    ) -> dict[str, str]:
-        """What reading this would take, and `needs` or else a solve. Refuses what cannot fit."""
-        if not self.is_ingested:
-            A = self.load()
-            if planner is not None:
-                return A.facts() | planner(A)
-            stages = None if needs is None else require_needs(needs(A))
-            if stages is not None and "solve" not in stages:
-                return A.facts() | limit_fact() | stages
-            count = min(k if isinstance(k, int) else CANDIDATES, *A.shape)
-            planned = estimate(A, count, solver or BlockKrylov())
-            planned.require()
-            return A.facts() | planned.facts() | (stages or {})
+    def plan(self, k: int | str | None, solver: Solver | None, needs: Needs) -> dict[str, str]:
+        """What `needs` would take of an input that is not ingested. Refuses what cannot fit."""
+        A = self.load()
+        stages = require_needs(needs(A))
+        if "solve" not in stages:
+            return A.facts() | limit_fact() | stages
+        count = min(k if isinstance(k, int) else CANDIDATES, *A.shape)
+        return A.facts() | estimate(A, count, solver or BlockKrylov()).facts() | stages
+
+    def ingest_plan(self, k: int | str | None, needs: Needs | None) -> dict[str, str]:
+        """What an ingest would take, and `needs` too if the shape is known before it."""
         options = self._edge_options()
         files = find_files(self.source, encoding=options.encoding)
         is_mtx = self.format == "mtx"

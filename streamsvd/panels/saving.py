@@ -36,7 +36,7 @@ class Saveable:
         cls, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
     ) -> Self:
         """Read what `save` wrote. Arrays too large for memory stay in the store."""
-        return cls._from_record(loaded(cls._FORMAT.read(Location.of(path, storage_options))))
+        return cls._from_record(_loaded(cls._FORMAT.read(Location.of(path, storage_options))))
 
     def _as_record(self) -> Record:
         raise NotImplementedError
@@ -46,7 +46,7 @@ class Saveable:
         raise NotImplementedError
 
 
-def loaded(record: Record) -> Record:
+def _loaded(record: Record) -> Record:
     """`record` with its arrays read now if there is room, the smallest first."""
     panels = dict(record.panels)
     with job("load") as running:

@@ -4,6 +4,7 @@ import importlib
 import io
 import pickle
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,26 +35,26 @@ class Lent:
     """A function for a Dask graph. Its pickle refers to scratch.
 
     The graph keeps the function, and so its files, for as long as it may be computed. A pickle
-    brings credentials only if it may be on its way to a worker: while a client is open, or if it
-    `has_travelled` with them to a scheduler.
+    brings credentials only if Dask makes it to send to a scheduler or a worker.
     """
 
-    def __init__(self, function: Callable[..., Any], has_travelled: bool = False) -> None:
-        self.function, self.has_travelled = function, has_travelled
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_sent = self.has_travelled or _has_open_client()
-        parcel = pack(Lent(self.function, is_sent), substitute=False)
-        return Parcel.open, (parcel if is_sent else Parcel(parcel.payload, pickle.dumps([])),)
+        parcel = pack(self, substitute=False)
+        return Parcel.open, (parcel if _is_sending() else Parcel(parcel.payload, pickle.dumps([])),)
 
 
-def _has_open_client() -> bool:
-    """The one that computes a graph need not be the current one."""
-    clients = sys.modules["distributed"].Client._instances if "distributed" in sys.modules else ()
-    return any(client.status == "running" for client in list(clients))
+def _is_sending() -> bool:
+    """Only its callers tell a pickle for the wire from a user's, or from one that is spilled."""
+    callers = {
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    }
+    return "distributed.protocol.pickle" in callers and "distributed.spill" not in callers
 
 
 def guard_of(array: Any) -> Transient | None:
@@ -77,7 +78,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if hasattr(kind, "by_reference"):
             return value.by_reference()
         if kind is Lent:
-            return Lent, (value.function, value.has_travelled)
+            return Lent, (value.function,)
         if kind is Secret:
             self.secrets.append((value.handle, value.options, value.text))
         if isinstance(value, getattr(sys.modules.get("fsspec"), "AbstractFileSystem", ())):

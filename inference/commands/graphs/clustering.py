@@ -11,7 +11,7 @@ from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.outputs import check_outputs, save_plot
 from streamsvd.datasets import BlockModel
-from streamsvd.engine import InputError, Operator, Scratch, Solver
+from streamsvd.engine import InputError, Scratch, Solver
 
 from ...graphs.clustering import options as choices
 from ...graphs.clustering.communities import find_communities, plan_communities
@@ -74,18 +74,22 @@ def cluster(
     outputs = [output, column_output]
     check_outputs({}, plot, reading["overwrite"], *inputs)
 
-    def plan(A: Operator) -> dict[str, str]:
-        return plan_communities(Graph(A, options.bipartite), options, start is not None)
-
     with engine.job("cluster") as running:
         earlier = None
         if start is not None:
             common.check_outputs([*outputs, describe], reading["overwrite"], [start])
             earlier = read_start(start)
-        A = open_graph(inputs, [*outputs, describe], planner=plan, **reading)
+        A = open_graph(inputs, [*outputs, describe], **reading)
         first_pass, graph = running.passes, Graph(A, options.bipartite)
         if column_output and not graph.bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")
+        stages = engine.require_needs(
+            engine.vectors_need(A, 1, path, slice(side, side + 1))
+            for side, path in enumerate(outputs)
+        )
+        common.end_if_dry_run(
+            lambda: A.facts() | plan_communities(graph, options, start is not None) | stages
+        )
         found = find_communities(graph, options, earlier)
         tables = ClusterTables.of(graph, found)
         write_tables(outputs, [tables.nodes(side, details) for side in (0, -1)])

@@ -171,7 +171,20 @@ def test_no_error_shows_a_password_or_a_token(failing):
             assert outcome.exit_code == 1 and SECRET not in outcome.output
 
 
-def test_a_returned_dask_array_brings_its_secret_only_to_a_cluster(private, request):
+@pytest.fixture
+def spill_everything():
+    def spill(dask_worker):
+        while dask_worker.data.fast:
+            dask_worker.data.evict()
+        files = Path(dask_worker.local_directory, "storage").iterdir()
+        return b"".join(file.read_bytes() for file in files)
+
+    return spill
+
+
+def test_a_returned_dask_array_brings_its_secret_only_to_a_cluster(
+    private, request, spill_everything
+):
     from distributed import Client
 
     array = ss.open(f"{private[0]}/m.zarr", private[1]).to_dask()
@@ -180,6 +193,14 @@ def test_a_returned_dask_array_brings_its_secret_only_to_a_cluster(private, requ
     assert_allclose(pickle.loads(pickled).compute(scheduler="sync"), M)
     with Client(request.getfixturevalue("cluster"), set_as_default=False) as client:
         assert_allclose(client.compute(array).result(), M)
+        assert SECRET.encode() not in cloudpickle.dumps(array)
+        # The array's source is a value in its graph, which a worker that is short of room spills.
+        (source,) = (value for value in dict(array.dask).values() if hasattr(value, "read"))
+        held = client.submit(lambda: source)
+        assert held.exception() is None
+        spilled = b"".join(client.run(spill_everything).values())
+        assert b"Parcel" in spilled and SECRET.encode() not in spilled
+        assert_allclose(client.submit(lambda found: found[:5], held).result(), M[:5])
 
 
 def test_options_from_the_environment_leave_dasks_configuration():

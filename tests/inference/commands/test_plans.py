@@ -38,6 +38,8 @@ def refusal(line, monkeypatch):
         ("svd ratings.zarr -k 5 -o out.parquet", "output of rows and columns"),
         ("pca ratings.zarr -o out.csv", "output of rows"),
         ("pca ratings.zarr --loadings out.csv", "output of columns"),
+        ("cluster ratings.zarr -k 3 -o out.csv", "output of rows"),
+        ("cluster ratings.zarr --column-output out.csv", "output of columns"),
         ("embed ratings.zarr -o out.csv", "output of rows"),
         ("complete ratings.zarr -o out.zarr", "saved model"),
         ("complete ratings.zarr --recommendations out.csv", "table of lists"),
@@ -80,10 +82,13 @@ def test_the_ranking_after_a_completion_is_in_its_plan(monkeypatch, cramped):
         assert "The ranking of rank 64" in refusal(line.replace("40", "2"), monkeypatch)
 
 
-def test_a_rank_that_has_no_room_to_grow_stays_as_it_is(monkeypatch, cramped):
+def test_a_completion_never_settles_for_the_rank_that_there_is_room_for(monkeypatch, cramped):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(150, 20)) @ rng.normal(size=(20, 120))
     X[rng.random(X.shape) < 0.2] = np.nan
     monkeypatch.setattr(Location, "free_bytes", lambda _: 500_000)
-    with cramped(10**6), pytest.warns(UserWarning, match="no room for a completion of rank 30"):
-        assert MatrixCompletion(tol=0.1, standardize=False, random_state=0).fit(X).rank_ == 14
+    with (
+        cramped(10**6),
+        pytest.raises(ss.ResourceError, match=r"than 14 factors.*of rank 30 needs"),
+    ):
+        MatrixCompletion(tol=0.1, standardize=False, random_state=0).fit(X)

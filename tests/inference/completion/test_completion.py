@@ -300,7 +300,8 @@ def test_a_model_of_version_1_still_loads():
 
 def test_a_newer_or_damaged_model_is_refused(named, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "FORMAT", replace(saving.FORMAT, version=saving.FORMAT.version + 1))
+        newer = replace(saving.FORMAT, version=saving.FORMAT.version + 1)
+        patch.setattr(MatrixCompletion, "_FORMAT", newer)
         named[2].save(tmp_path / "new.zarr")
     with pytest.raises(ss.StoreError, match="Upgrade"):
         MatrixCompletion.load(tmp_path / "new.zarr")
