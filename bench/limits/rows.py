@@ -53,6 +53,13 @@ ROWS = {
         GRAPH,
         {"k": 2},
     ),
+    "embed-default": Row(
+        "`embed --covariance`",
+        "embed {input} -k {k} --tol 0.1 --covariance -o out.parquet",
+        "edges",
+        GRAPH,
+        {"k": 2},
+    ),
     "diffusion": Row(
         "`embed --method diffusion`",
         "embed {input} --method diffusion -k {k} -o out.parquet",

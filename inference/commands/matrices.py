@@ -9,10 +9,10 @@ from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.outputs import check_outputs, save_plot, written
 from streamsvd.cli.reading import reading_options
-from streamsvd.engine import Array, InputError, Operator, Panel, Solver
+from streamsvd.engine import Array, InputError, Panel, Solver
 
 from .entries import RATINGS, id_panels, open_entries, read_pairs, saved_kind
-from .needs import Wanted
+from .needs import NO_GAPS, Wanted
 
 
 @click.command()
@@ -66,6 +66,7 @@ def complete(
     .csv, .tsv, .parquet or .zarr.
     """
     from ..completion import MatrixCompletion, saving
+    from ..completion.predictions import find_gaps
 
     if pairs and not predictions:
         raise click.UsageError("--pairs needs --predictions.")
@@ -79,6 +80,8 @@ def complete(
     wanted = Wanted(output, recommendations, n, predictions=predictions, pairs=pairs)
     with engine.job("complete"):
         if saved_kind(inputs) == saving.FORMAT.kind:
+            if predictions and not pairs:
+                raise InputError(NO_GAPS)
             model, A = MatrixCompletion.load(inputs[0]), None
             common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
             names = model.id_columns_
@@ -88,9 +91,11 @@ def complete(
             names = A.report.get("id_columns", ())
         if "source" in reading and not names:
             names = str(reading["source"]), str(reading.get("target"))
-        asked: Panel | tuple[Array, Array] | None = _gaps(A) if predictions and not pairs else None
+        asked: Panel | tuple[Array, Array] | None = None
         if pairs:
             asked = read_pairs(pairs, names, id_panels(model if A is None else A))
+        elif predictions and A is not None:
+            asked = find_gaps(A)
         if A is not None:
             model = MatrixCompletion(rank, method=method, solver=solver, random_state=seed).fit(A)
         if recommendations:
@@ -106,11 +111,3 @@ def complete(
     facts = {"matrix": f"{shape}, {model.n_observed_:,} observed", "rank": model.rank_}
     facts |= {"passes": model.n_passes_, "validation": model.validation_ or "too few entries"}
     common.say(common.aligned(facts | written(outputs | {"plot": plot})))
-
-
-def _gaps(A: Operator | None) -> Panel:
-    from ..completion.predictions import find_gaps
-
-    if A is None or not A.traits.dense:
-        raise InputError("--predictions needs --pairs, unless INPUT is a table with gaps.")
-    return find_gaps(A)

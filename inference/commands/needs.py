@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Need, Operator
+from streamsvd.engine import InputError, Need, Operator
 
+NO_GAPS = "--predictions needs --pairs, unless INPUT is a table with gaps."
 # A line of a file of ids, as a frame, as arrays and as positions.
 _BYTES_AN_ID = 64
 _BYTES_TO_SORT, _BYTES_IN_TILES = 52, 16
@@ -30,6 +31,9 @@ class Wanted:
         from ..ranking.als import ranking_need
         from ..ranking.fitting import RankingSettings
 
+        fills_gaps = self.predictions and not self.pairs
+        if fills_gaps and not A.traits.dense:
+            raise InputError(NO_GAPS)
         count = rank if isinstance(rank, int) else FIRST_RANK
         yield fit_need(A.shape, count)
         size = model_bytes(A.shape, count)
@@ -42,7 +46,7 @@ class Wanted:
         yield from (need.beside(size) for need in self.of_answers(A.shape))
         if self.model:
             yield Need("saved model", panels=size, written=size, output=self.model)
-        if self.predictions and not self.pairs and A.traits.dense:
+        if fills_gaps:
             yield self._predictions(math.prod(A.shape) - A.nnz).beside(size)
 
     def of_ranking(self, A: Operator, rank: int | str) -> Iterator[Need]:

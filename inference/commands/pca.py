@@ -9,7 +9,7 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
-from streamsvd.cli.inputs import CommandInput, Needs
+from streamsvd.cli.inputs import CommandInput, Needs, require_rank
 from streamsvd.cli.outputs import check_outputs, save_plot, written
 from streamsvd.cli.reading import TABLE_OPTIONS, table_options
 from streamsvd.engine import (
@@ -122,7 +122,7 @@ def pca(
         model = TruncatedSVD(count, random_state=seed, **shared)
 
     def needs(A: Operator) -> Iterator[Need]:
-        A = A.T if transpose else A
+        require_rank(count, A := A.T if transpose else A)
         yield Need("summary of the features", BYTES_A_FEATURE * A.shape[1])
         k, samples = count if isinstance(count, int) else "auto", A.shape[0]
         if variable and variable < A.shape[1]:

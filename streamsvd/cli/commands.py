@@ -58,6 +58,12 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
         load_input(inputs, needs=needs, **reading).to_zarr(store, overwrite=overwrite)
         say(aligned(_describe(open_path(store))))
     else:
+
+        def require_place(place: Location, replaces: bool) -> None:
+            if replaces or not is_store(place):  # or else it is only read
+                require_writable(place, True)
+
+        check_outputs([store], append or reading["overwrite"], inputs, require_place)
         say(aligned(_describe(load_input(inputs, store=store, **reading))))
 
 

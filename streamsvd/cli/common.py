@@ -153,6 +153,7 @@ def load_input(
     context = click.get_current_context()
     found = CommandInput([sources] if isinstance(sources, str) else list(sources), reading, table)
     k = next((context.params[name] for name in _RANK_NAMES if name in context.params), None)
+    k = int(k) if isinstance(k, float) and k.is_integer() else k  # it might have been a share
     if found.is_ingested:
         require_needs(needs(least_matrix(k)) if needs else [])
         end_if_dry_run(lambda: found.ingest_plan(k, needs))

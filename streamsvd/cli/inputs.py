@@ -95,7 +95,8 @@ class CommandInput:
         stages = require_needs(needs(A))
         if "solve" not in stages:
             return A.facts() | limit_fact() | stages
-        count = min(k if isinstance(k, int) else CANDIDATES, *A.shape)
+        require_rank(k, A)
+        count = k if isinstance(k, int) else min(CANDIDATES, *A.shape)
         return A.facts() | estimate(A, count, solver or BlockKrylov()).facts() | stages
 
     def ingest_plan(self, k: int | str | None, needs: Needs | None) -> dict[str, str]:
@@ -127,6 +128,12 @@ class CommandInput:
         if k is not None:
             facts["solve"] = "depends on the number of nodes: ingest first, then plan on the store"
         return facts
+
+
+def require_rank(k: object, A: Operator) -> None:
+    if isinstance(k, int) and k > (most := min(A.shape)):
+        shape = "{:,} x {:,}".format(*A.shape)
+        raise InputError(f"-k {k} is too many for a {shape} matrix. Choose at most {most}.")
 
 
 def least_matrix(k: object) -> Operator:

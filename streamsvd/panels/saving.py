@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from streamsvd.errors import StoreError
 from streamsvd.panels.arrays import load
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, total_bytes
+from streamsvd.storage.group import Store, require_writable
 from streamsvd.storage.records import Record, RecordFormat
 
 
@@ -29,7 +32,12 @@ class Saveable:
 
         Parameters that are objects, such as a solver or a random generator, are left out.
         """
-        self._FORMAT.write(Location.of(path, storage_options), self._as_record(), overwrite)
+        location, record = Location.of(path, storage_options), self._as_record()
+        require_writable(location, overwrite, self._FORMAT.kind)
+        with job("write"):
+            with suppress(FileNotFoundError, StoreError):  # there is no sound store to replace
+                Store(location).copy_out(".+")  # a large fit that was loaded still reads from it
+            self._FORMAT.write(location, record, overwrite)
 
     @classmethod
     def load(

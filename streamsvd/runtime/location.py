@@ -237,13 +237,14 @@ class Location:
 
     def free_bytes(self) -> float:
         """Room left on the disk that holds this path. An object store has no end."""
-        return shutil.disk_usage(self._nearest_folder()).free if self.is_local else float("inf")
+        return shutil.disk_usage(self.nearest_existing()).free if self.is_local else float("inf")
 
     def disk(self) -> int | str:
         """What the places on one disk have in common."""
-        return os.stat(self._nearest_folder()).st_dev if self.is_local else str(self)
+        return os.stat(self.nearest_existing()).st_dev if self.is_local else str(self)
 
-    def _nearest_folder(self) -> str:
+    def nearest_existing(self) -> str:
+        """This local path if it exists, or else the nearest one around it that does."""
         folder = self.url
         while not os.path.exists(folder):
             if folder == os.path.dirname(folder):

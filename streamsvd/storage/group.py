@@ -25,7 +25,12 @@ from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
-from streamsvd.storage.outputs import note_input, require_not_input, require_overwrite
+from streamsvd.storage.outputs import (
+    note_input,
+    require_not_input,
+    require_overwrite,
+    require_writable_folder,
+)
 
 FORMAT_VERSION = 2
 _MARKER = "zarr.json"
@@ -239,6 +244,7 @@ def require_writable(location: Location, overwrite: bool, kind: str = "sparse") 
     location = location.for_writing()
     if location.is_local and os.path.ismount(location.path):
         raise InputError(f"{location} is a mount point. Name a new folder inside it.")
+    require_writable_folder(location)
     if is_store(location):
         if kind not in _MATRICES:
             require_not_input(location / _MARKER, kind, location)

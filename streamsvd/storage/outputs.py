@@ -46,13 +46,22 @@ def require_file_place(file: Location, overwrite: bool, role: str = "result") ->
         folder = os.path.dirname(file.path)
         if not os.path.isdir(folder):
             raise InputError(f"Cannot write {file}: there is no folder {folder}.")
-        if not os.access(folder, os.W_OK):
-            raise InputError(f"Cannot write {file}: the folder {folder} is read-only.")
+    require_writable_folder(file)
     if file.exists():
         if file.is_folder():
             raise InputError(f"{file} is a folder, so it is left alone.")
         require_not_input(file, role)
         require_overwrite(file, overwrite)
+
+
+def require_writable_folder(output: Location) -> None:
+    """Refuse a local output that could not be made, with any folders that it lacks."""
+    if output.is_local:
+        folder = Location(os.path.dirname(output.path)).nearest_existing()
+        if not os.path.isdir(folder):
+            raise InputError(f"Cannot write {output}: {folder} is not a folder.")
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"Cannot write {output}: the folder {folder} is read-only.")
 
 
 def require_overwrite(existing: Location, overwrite: bool) -> None:

@@ -72,14 +72,12 @@ def cluster(
     given = {name: reading.pop(name) for name in names & set(reading)}
     options = ClusteringOptions(bipartite=reading.get("bipartite"), random_state=seed, **given)
     outputs = [output, column_output]
-    check_outputs({}, plot, reading["overwrite"], *inputs)
+    named = {"output": output, "column output": column_output, "described": describe}
+    check_outputs(named, plot, reading["overwrite"], *inputs, *filter(None, [start]))
 
     with engine.job("cluster") as running:
-        earlier = None
-        if start is not None:
-            common.check_outputs([*outputs, describe], reading["overwrite"], [start])
-            earlier = read_start(start)
-        A = open_graph(inputs, [*outputs, describe], **reading)
+        earlier = None if start is None else read_start(start)
+        A = open_graph(inputs, [], **reading)
         first_pass, graph = running.passes, Graph(A, options.bipartite)
         if column_output and not graph.bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")

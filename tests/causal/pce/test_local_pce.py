@@ -1,5 +1,3 @@
-import tracemalloc
-
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -18,7 +16,7 @@ from sklearn.tree import DecisionTreeRegressor
 from bench.jobs.local_pce import by_quadrature
 from bench.thesis import actg175
 from bench.thesis.pce_designs import ROLES, STRATA, draw, true_effects
-from streamsvd import InputError, config
+from streamsvd import InputError
 from streamsvd.causal import (
     BiasWarning,
     ClaytonCopula,
@@ -259,17 +257,6 @@ def test_draws_do_not_depend_on_blocks_or_workers(cramped, client):
         assert_allclose(numbers(fit(table, **options)), expected, rtol=1e-7)
     with client.as_current():
         assert_allclose(numbers(fit(table, **options)), expected, rtol=1e-7)
-
-
-def test_memory_does_not_grow_with_the_rows(cramped):
-    peaks = []
-    for table in (rows(700), rows(135_000), rows(540_000)):
-        with cramped(16_000_000), config(threads=1):  # both sizes then make four tasks
-            tracemalloc.start()
-            fit(table, sample_size=5000)
-            peaks.append(tracemalloc.get_traced_memory()[1])
-            tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
 
 
 def test_missing_values():

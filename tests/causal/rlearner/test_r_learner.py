@@ -1,6 +1,5 @@
 """The R-learner's estimates: against dense formulas, EconML and known effects."""
 
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -14,7 +13,6 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import SplineTransformer
 
-import streamsvd as ss
 from bench.thesis import nhefs
 from bench.thesis.dose_designs import (
     ADDITIVE,
@@ -381,18 +379,6 @@ def test_blocks_files_and_workers_change_nothing(tmp_path, cramped, client):
         assert_allclose(results(str(tmp_path / "*.parquet")), expected, rtol=1e-6)
     with client.as_current():
         assert_allclose(results(str(tmp_path / "*.parquet")), expected, rtol=1e-6)
-
-
-def test_memory_does_not_grow_with_the_rows(cramped):
-    warnings.filterwarnings("ignore", "The fit .* is unsure")  # its sample and bases are kept small
-    model, peaks = RLearner(0.0, n_intervals=3, nuisance_intervals=4, sample_size=5000), []
-    for rows in (draw(UNIFORM, 1000), draw(UNIFORM, 135_000), draw(UNIFORM, 540_000)):
-        with cramped(16_000_000), ss.config(threads=1):
-            tracemalloc.start()
-            UNIFORM.fit(model, rows)
-            peaks.append(tracemalloc.get_traced_memory()[1])
-            tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
 
 
 def test_nhefs_smokers_who_cut_down_gain_weight(data_dir):

@@ -92,7 +92,7 @@ def stopped(fit, saves, **given):
 @FITS
 def test_a_fit_that_is_stopped_again_and_again_ends_as_an_unbroken_one(fit, tmp_path):
     whole, expected = fit()
-    saves = {completion: 3, ranking: 5}.get(fit, 1)
+    saves = {completion: 5, ranking: 9}.get(fit, 1)
     with ss.config(checkpoint=tmp_path):
         attempts = (stopped(fit, saves) for _ in range(20))
         assert next(attempts) is None
@@ -127,7 +127,8 @@ def test_a_fit_without_a_seed_goes_on_with_the_one_that_it_drew(folder):
 
 def test_a_spilled_fit_on_workers_resumes(folder, client, cramped):
     def fit():
-        return MatrixCompletion(2, tol=0.5, random_state=0).fit(ratings()).row_factors_
+        model = MatrixCompletion(2, max_iter=2, validation_fraction=0, random_state=0)
+        return model.fit(ratings()).row_factors_
 
     expected = fit()
     with cramped():

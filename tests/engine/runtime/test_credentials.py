@@ -200,7 +200,8 @@ def test_a_returned_dask_array_brings_its_secret_only_to_a_cluster(
         assert held.exception() is None
         spilled = b"".join(client.run(spill_everything).values())
         assert b"Parcel" in spilled and SECRET.encode() not in spilled
-        assert_allclose(client.submit(lambda found: found[:5], held).result(), M[:5])
+        rows = client.submit(lambda found: found.read(slice(0, 200), slice(0, 6)), held)
+        assert_allclose(rows.result(), M[:200])
 
 
 def test_options_from_the_environment_leave_dasks_configuration():

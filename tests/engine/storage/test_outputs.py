@@ -216,3 +216,23 @@ def test_a_finished_store_that_cannot_be_moved_is_kept(monkeypatch, held):
         ss.read_edgelist("parts", store="g.zarr", overwrite=True)
     shutil.copytree(str(refusal.value).rpartition(" is ")[2][:-1], "new.zarr")
     assert ss.open("g.zarr").nnz == old < ss.open("new.zarr").nnz
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("table", ["-o", "--column-output", "--describe"])
+def test_a_plot_that_is_also_a_table_is_refused(table, refused):
+    os.symlink("o.csv", "o.png")
+    refused(f"cluster parts {table} o.csv --plot o.png", "are one file")
+
+
+def test_a_fit_that_still_reads_its_store_outlives_saving_over_it(cramped):
+    rng = np.random.default_rng(0)
+    X = np.where(rng.random((300, 30)) < 0.7, rng.normal(size=(300, 1)) * np.ones(30), np.nan)
+    first = MatrixCompletion(1, tol=0.5, standardize=False).fit(X)
+    first.save("model.zarr")
+    with cramped(2000):
+        model = MatrixCompletion.load("model.zarr")
+    model.fold_in(300, [1, 2], [0.5, 0.4]).save("model.zarr", overwrite=True)
+    for found in model, MatrixCompletion.load("model.zarr"):
+        assert found.shape_ == (301, 30)
+        assert found.predict(7, 3) == pytest.approx(first.predict(7, 3))

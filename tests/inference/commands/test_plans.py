@@ -1,5 +1,8 @@
 """A command's plan covers all its stages, and what it refuses is refused before the work."""
 
+import os
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -92,3 +95,26 @@ def test_a_completion_never_settles_for_the_rank_that_there_is_room_for(monkeypa
         pytest.raises(ss.ResourceError, match=r"than 14 factors.*of rank 30 needs"),
     ):
         MatrixCompletion(tol=0.1, standardize=False, random_state=0).fit(X)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("svd narrow.npy -k 4", "1 to 3|at most 3"),
+        ("pca narrow.npy -k 4", "at most 3"),
+        ("complete ratings.csv --predictions out.csv", "needs --pairs"),
+        ("complete ratings.zarr --predictions out.csv", "needs --pairs"),
+        ("cluster square.npy --column-output out.csv", "for bipartite graphs"),
+        ("ingest pairs.csv narrow.npy", "not a streamsvd store"),
+        ("ingest pairs.csv new.zarr --scratch new.zarr/work", "would be lost"),
+        ("recommend ratings.zarr --model pairs.csv/out.zarr", "is not a folder"),
+    ],
+)
+def test_a_dry_run_refuses_what_the_run_would(line, message):
+    np.save("narrow.npy", np.ones((9, 3)))
+    np.save("square.npy", 1 - np.eye(9))
+    before = sorted(os.listdir())
+    for more in ["--dry-run"], []:
+        outcome = CliRunner().invoke(main, [*line.split(), *more])
+        assert outcome.exit_code == 1 and re.search(message, outcome.output), outcome.output
+    assert sorted(os.listdir()) == before
