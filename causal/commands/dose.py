@@ -89,11 +89,14 @@ def dose(
     TABLE is CSV or Parquet, with a row for each unit. The estimates are curves for typical values
     of the modifiers, from the R-learner. FILE ends in .csv, .tsv, .parquet or .zarr.
     """
+    from ..reporting import OverlapWarning, check_level
     from ..rlearner import joint, saving, sensitivity, typical
     from ..rlearner.estimator import RLearner
 
     roles = ["outcome", "treatment", "modifiers", "confounders"]
     study = StudyOptions.take(options, saving.FORMAT.kind, roles)
+    check_level(level)
+    confounder = None if strength is None else sensitivity.Confounder.of(strength)
     with engine.job("dose"):
         table, treatment = study.open_table(), study.columns["treatment"]
         if slope and (
@@ -110,13 +113,19 @@ def dose(
             model.save(study.save, overwrite=study.overwrite)
         curves = typical.typical_curves(effects, doses, "slope" if slope else "effect")
         each = joint.level_of_band(effects, curves, level) if uniform else level
-        study.write(typical.estimates_at(effects, curves, each))
+        estimates = typical.estimates_at(effects, curves, each)
+        if doses and (unknown := int(estimates.estimate.isna().sum())):
+            engine.warn(
+                f"{unknown:,} of {len(estimates):,} estimates are missing, as their dose of --grid "
+                f"is beyond the fitted values of {treatment!r}.",
+                OverlapWarning,
+            )
+        study.write(estimates)
         shown = typical.typical_estimates(effects, doses, curves.measure, each)
         kind = f"{'uniform' if uniform else 'pointwise'} {100 * level:g}% intervals"
         tables = {f"{'Slopes' if slope else 'Effects'} at typical values, with {kind}": shown}
         tables["Tests"] = model.tests().reset_index()
-        if strength is not None:
-            confounder = sensitivity.Confounder.of(strength)
+        if confounder is not None:
             if uniform and slope:
                 each = joint.level_of_band(effects, replace(curves, measure="effect"), level)
             bounds = partial(sensitivity.row_bounds, effects, confounder=confounder, level=each)

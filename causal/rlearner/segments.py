@@ -90,7 +90,7 @@ class Averaging:
         else:
             (covered, along), doses = _along_grid(query, surface), surface.doses(query.grid)
             right, thin = SparseRows.of(np.ones((1, len(rows)))), np.zeros(query.n_doses)
-            bins = surface.support.dose.bin_of(doses.where(covered))
+            bins = surface.bins_of(doses.where(covered), measure)
             thin[covered] = surface.thin(rows, measure).sum(axis=0)[bins]
         across, weights = surface.basis.modifiers(rows), rows.weights_or_ones
         right = replace(right, value=rows.weighted(right.value))

@@ -152,7 +152,14 @@ class Surface:
 
     def thin_at(self, rows: Batch, doses: Batch, measure: Measure) -> Array:
         """`thin` for each row at its own dose."""
-        return self.thin(rows, measure)[np.arange(len(rows)), self.support.dose.bin_of(doses)]
+        return self.thin(rows, measure)[np.arange(len(rows)), self.bins_of(doses, measure)]
+
+    def bins_of(self, doses: Batch, measure: Measure) -> Array:
+        """The bins whose rows inform the `measure`. Rows at an atom say nothing of the slope."""
+        extent = self.support.dose
+        if measure != "effect":
+            extent = replace(extent, bins=replace(extent.bins, atoms=()))
+        return extent.bin_of(doses)
 
     def _inside(self, rows: Batch, doses: Batch, measure: Measure) -> tuple[Array, Batch, Batch]:
         inside = self.support.covers(rows) & self.answers(doses, measure)

@@ -106,6 +106,8 @@ def test_a_dry_run_plans_the_sort_that_fixed_effects_need(run):
     [
         (f"{DOSE} --reference 7", "--reference is 7.0, outside the data"),
         (f"{DOSE} --reference low", "--reference is 'low', but column 't' holds numbers"),
+        (f"{DOSE} --strength nan", "--strength is nan"),
+        (f"{DOSE} --level nan", "--level is nan"),
         (f"{DOSE} --grid 0.1,high", "--grid is 'high'"),
         (f"{DOSE} --confounders x,nothing", "--confounders: "),
         (f"{DOSE} --confounders gappy", "pass --drop-missing to use"),
@@ -135,6 +137,7 @@ def test_a_dry_run_makes_each_refusal_and_names_the_flag(run, command, message):
 @pytest.mark.filterwarnings("default")
 def test_a_warning_is_shown_once(run):
     assert run(f"{PCE} --stratum 0,0 --stratum 90,0").output.count("No estimate for") == 1
+    assert run(f"{DOSE} --grid 0.2,90").output.count("1 of 2 estimates are missing") == 1
 
 
 @pytest.mark.parametrize("command", ["dose", "pce"])

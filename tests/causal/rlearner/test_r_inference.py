@@ -77,6 +77,16 @@ def test_slopes_of_few_values_codes_and_categories(rows):
     assert list(words.tests().index) == ["no effect"]
 
 
+def test_rows_at_a_common_dose_do_not_support_the_slope_there(rows):
+    sides = rows[(rows.t - 1.5).abs() > 0.2]
+    gapped = fit(pd.concat([sides, rows[:500].assign(t=1.5)]), (), 1.2)
+    assert not gapped.effect(t=1.5).outside[0]
+    with pytest.warns(OverlapWarning):
+        assert gapped.slope(t=1.5).outside[0]
+    with pytest.warns(OverlapWarning):
+        assert gapped.average_slope(t=1.5).rows_outside[0] == 1
+
+
 def test_the_covariance_agrees_with_the_errors_of_effects_and_averages(model):
     covariance = model.covariance(POINTS, 1.8)
     assert list(covariance.index) == list(covariance.columns) == [7, 8, 9]
