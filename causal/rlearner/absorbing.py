@@ -209,7 +209,7 @@ def _solved(
 def _tuned(settings: RLearnerSettings, model: WithinModel, census: LevelCensus) -> Tuning:
     ladder = model.stratum.ladder
     freedom = census.n_used - sum(_level_counts(model.effects, census)) - model.rank
-    loss = Loss(ladder, freedom, model.gram, None, is_uneven=True)
+    loss = Loss(ladder, freedom, model.gram, None)
     if (pilot := loss.pilot()) is not None:
         clusters = noise_groups(model.study.clusters, [pilot.basis.size])
         sums = model.scores(pilot.basis, pilot.coefficients, clusters, False)

@@ -97,7 +97,7 @@ def _cross_fitted(
     tunings, for_slopes = {}, {}
     for key, stratum in strata.items():
         support = replace(stratum.support, counts=found[key]["counts"])
-        loss = replace(_loss(stratum, found[key]), is_uneven=bool(study.sampling.columns))
+        loss = _loss(stratum, found[key])
         if (pilot := pilots.get(key)) is not None:
             loss = loss.with_noise(pilot, noises[key].scores, noises[key].sizes)
         tunings[key], hidden = _tune(settings, stratum, loss, found.pop(key))
@@ -207,9 +207,10 @@ def _loss(stratum: Stratum, sums: Sums) -> Loss:
     if np.trace(gram[:-1, :-1]) < 1e-8 * count:
         raise no_variation(fine.dose.name, stratum.label)
     penalty = assemble(fine, sums["penalty"], fine.dose.size)[:-1, :-1] if sums["penalty"] else None
-    size = fine.dose.size
-    noise = stratum.hidden.noise(sums["hidden"])[1:size, 1:size] if stratum.hidden else None
-    return Loss(stratum.ladder, count, gram, penalty, noise)
+    if (hidden := stratum.hidden) is None:
+        return Loss(stratum.ladder, count, gram, penalty)
+    noise = hidden.noise(sums["hidden"])[1 : fine.dose.size, 1 : fine.dose.size]
+    return Loss(stratum.ladder, count, gram, penalty, noise, hidden.clusters is not None)
 
 
 def _tune(

@@ -13,18 +13,15 @@ from ..splines.bases import EffectBasis
 from .ladder import THESIS_INTERVALS, Ladder, Rung
 
 THESIS_PENALTIES = np.arange(1, 101) * 0.005
-_TWO_RUNGS_FROM = 50_000
-# A second interval adds only an odd function of the dose, so it leaves a hump's bias as it was.
+# A second interval adds only an odd function, so it leaves a hump's bias as it was.
 _LEAST_INTERVALS = 3
 _RIDGE = 1e-10
 MOST_LEVERAGE = 0.99
 # GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
 # fit in three would climb on noise alone, and its intervals would be both wide and off centre.
-_CURVE_PENALTY = 4
-# Where a surface's noise is measured from clusters or weights, that measure is noisy too.
-_SURFACE_PENALTY = 3
-# A higher rung is worse than the chosen one if its error is larger by this many rows' variance.
-_CLEARLY_WORSE = 4
+_CURVE_PENALTY, _SURFACE_PENALTY = 4, 2
+# Noise that is measured from clusters or weights is less sure, so a coefficient then costs more.
+_GROUPED_SURCHARGE = 1
 
 
 @dataclass(frozen=True)
@@ -75,8 +72,7 @@ class Loss:
 
     A single curve, or rows with weights or clusters, also have `noise`: the covariance of the sum
     of d e, for the errors of a pilot fit. If there is a `top`, it is on that rung's span, and no
-    higher rung is chosen. Weights and clusters also hide more bias from tuning, so a loss that
-    `is_uneven` climbs further.
+    higher rung is chosen. `is_grouped` says that it was measured from groups of rows.
     """
 
     ladder: Ladder
@@ -84,28 +80,25 @@ class Loss:
     gram: Array
     penalty: Array | None
     noise: Array | None = None
-    is_uneven: bool = False
+    is_grouped: bool = False
     top: Rung | None = None
 
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
-        """Choose a rung by GCV, and climb above it so that the bias falls below the noise."""
+        """Choose a rung by GCV, and climb above it so that the bias falls below the noise.
+
+        The climb doubles the intervals. A smaller step only moves the knots, and may fit worse.
+        """
         rungs = list(self.ladder.bases)
-        best = self._best()
-        steps = 0 if not undersmooth else 1 if self.count < _TWO_RUNGS_FROM else 2
-        higher = min(best + (2 if undersmooth and self.is_uneven else steps), len(rungs) - 1)
-        doses = [basis.dose for basis in self.ladder.bases.values()]
-        if steps and doses[higher].degree == 2:
-            enough = (at for at, dose in enumerate(doses) if len(dose.knots) > _LEAST_INTERVALS)
-            higher = max(higher, next(enough, higher))
-        # Not every rung contains the last: a symmetric bump can fit worse on 4 intervals than on 3.
-        if best < higher < len(rungs) - 1:
-            errors = self._error(rungs[best]), self._error(rungs[higher])
-            higher += errors[1] > errors[0] * (1 + _CLEARLY_WORSE / self.count)
+        best = higher = rungs[self._best()]
+        if undersmooth:
+            wanted = max(2 * best[0], _LEAST_INTERVALS)
+            higher = next((rung for rung in rungs if rung[0] >= wanted), rungs[-1])
         fits = {
-            index: self._penalised(rungs[index], rho, False) if rho else self._limit(rungs[index])
-            for index in {best, higher}
+            rung: self._penalised(rung, rho, False) if rho else self._limit(rung)
+            for rung in {best, higher}
         }
-        return Tuning(fits[best], fits[higher], rho, self.ladder.tuned and higher < best + steps)
+        short = undersmooth and self.ladder.tuned and higher[0] < 2 * best[0]
+        return Tuning(fits[best], fits[higher], rho, short)
 
     def pilot(self) -> Pilot | None:
         """For the rungs up to the one that wins as if the rows were independent and alike; None if
@@ -120,7 +113,7 @@ class Loss:
 
     def with_noise(self, pilot: Pilot, scores: Array, sizes: Array) -> "Loss":
         """From the `pilot`'s sums of d e in groups of clusters, and the groups' weights."""
-        return replace(self, noise=spread_of_sums(scores, sizes), top=pilot.top)
+        return replace(self, noise=spread_of_sums(scores, sizes), is_grouped=True, top=pilot.top)
 
     def with_slopes(self, tuning: Tuning) -> Tuning:
         """With a fit on the next rung, since a derivative shows more of the basis's bias."""
@@ -161,11 +154,6 @@ class Loss:
     def _gcv(self, explained: Array, df: Array | int) -> Array:
         return np.asarray((self.gram[-1, -1] - explained) / (1 - df / self.count) ** 2)
 
-    def _error(self, rung: Rung) -> float:
-        gram, cross = self._on(rung)
-        explained = cho_solve(cho_factor(gram + np.diag(_ridge(gram))), cross) @ cross
-        return float(self.gram[-1, -1] - explained)
-
     def _limit_score(self, rung: Rung) -> float:
         gram, cross = self._on(rung)
         factor = cho_factor(gram + np.diag(_ridge(gram)))
@@ -176,6 +164,7 @@ class Loss:
         lift = span.refinement(self.ladder.bases[rung]).T
         by_chance = np.trace(cho_solve(factor, lift @ (lift @ self.noise).T))
         price = _CURVE_PENALTY if self.ladder.fine.modifiers.size == 1 else _SURFACE_PENALTY
+        price += _GROUPED_SURCHARGE * self.is_grouped
         return float(self.gram[-1, -1] - explained + price * by_chance)
 
     def _limit(self, rung: Rung) -> SieveFit:
