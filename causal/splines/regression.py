@@ -1,7 +1,7 @@
 """The built-in nuisance regression: its terms, and its cross-fitted coefficients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -144,23 +144,32 @@ def choose_sieves(
             terms[term] = finer
         return terms.get(term) == finer
 
-    screen, refined = Screen(variables, sample), True
-    while refined:
-        residuals = _residuals(_sieve(variables, terms), sample, targets)
-        left: Patterns = {}
-        if not residuals[1:].any() and np.ptp(targets[1:], axis=1).any():
-            return Choice(_sieve(variables, terms), determines_dose=True)
-        for patterns in screen.patterns(residuals):
-            left |= patterns
-            ranked = sorted(patterns, key=lambda term: -patterns[term].max())
-            # Correlated variables echo a strong term faintly, so weak ones wait for the next round.
-            least = 0.0
-            for term in ranked:
-                most = products if len(term) > 1 else limit(variables[term[0]])
-                if patterns[term].max() >= least and refine(term, most):
-                    least = least or 0.1 * patterns[term].max()
-            if refined := least > 0:
-                break
+    def settle(rows: Batch) -> Patterns | None:
+        """Refine the terms. Returns the patterns left, or None if nothing is left of the dose."""
+        refined = True
+        while refined:
+            residuals = _residuals(_sieve(variables, terms), rows, targets)
+            left: Patterns = {}
+            if not residuals[1:].any() and np.ptp(targets[1:], axis=1).any():
+                return None
+            for patterns in screen.patterns(residuals):
+                left |= patterns
+                # Correlated variables echo a strong term faintly, so weak ones wait a round.
+                least = 0.0
+                for term in sorted(patterns, key=lambda term: -patterns[term].max()):
+                    most = products if len(term) > 1 else limit(variables[term[0]])
+                    if patterns[term].max() >= least and refine(term, most):
+                        least = least or 0.1 * patterns[term].max()
+                if refined := least > 0:
+                    break
+        return left
+
+    screen = Screen(variables, sample)
+    if (left := settle(replace(sample, weights=None))) is None:
+        return Choice(_sieve(variables, terms), determines_dose=True)
+    # The rows as they are have more power, but sampling by dose or outcome can hide a pattern.
+    if sample.weights is not None:
+        settle(sample)
     # A pattern left in both the outcome and the dose biases by about this many standard errors.
     biases = {t: np.sqrt(z[0] * z[1:].max() * n_rows) / len(sample) for t, z in left.items()}
     worst = max(biases, key=lambda term: biases[term], default=None)
@@ -193,19 +202,18 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
 
 
 def _residuals(sieve: Sieve, sample: Batch, targets: Array) -> Array:
-    """Each of length 1. The outcome's also leaves out what the dose explains."""
-    tiles = list(
-        Batch(np.arange(len(sample)), sample.columns).tiles(1_000_000 // sieve.entries | 1)
-    )
-    gram, cross = np.zeros((sieve.size, sieve.size)), np.zeros((sieve.size, len(targets)))
+    """Times any weights, and of length 1. The outcome's also leaves out what the dose explains."""
+    numbered = replace(sample, index=np.arange(len(sample)))
+    tiles = list(numbered.tiles(1_000_000 // sieve.entries | 1))
+    sums = FoldSums.zeros(Folds(1, 0), sieve, len(targets))
     for tile in tiles:
-        design = sieve(tile)
-        design.add_cross(design, gram)
-        design.add_cross(SparseRows.of(targets[:, tile.index]), cross)
-    coefficients = _ridge_solve(sieve, symmetric(gram), cross)
+        own = SparseRows.of(targets[:, tile.index])
+        sums.add(sieve(tile), own, np.zeros(len(tile), np.intp), tile.weights)
+    coefficients = _ridge_solve(sieve, symmetric(sums.grams[0]), sums.crosses[0])
     residuals = targets - np.concatenate([sieve(tile).times(coefficients) for tile in tiles]).T
-    products = residuals @ residuals.T
+    products = sample.weighted(residuals) @ residuals.T
     residuals[0] -= products[0, 1:] @ pseudo_inverse(products[1:, 1:]) @ residuals[1:]
+    residuals = sample.weighted(residuals)
     # What is left of an exact fit is rounding error, whose patterns mean nothing.
     lengths = np.linalg.norm(residuals, axis=1, keepdims=True)
     exact = lengths <= 1e-5 * np.linalg.norm(targets, axis=1, keepdims=True)
