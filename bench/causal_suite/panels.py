@@ -69,6 +69,70 @@ def panel_doses(n_units, n_periods, rng, n=4000):
     return pd.DataFrame({"g": g, "period": period, "x": x, "t": t, "y": y})
 
 
+def saturating(t):
+    return 0.6 * np.tanh(1.5 * t)
+
+
+def independent_doses(rng, n=3000):
+    x, e, noise = rng.normal(size=(3, n))
+    t = 0.5 * x + e
+    return pd.DataFrame({"x": x, "t": t, "y": np.sin(x) + saturating(t) + noise})
+
+
+def lopsided_doses(rng, n=3000):
+    """Of 12 clusters, the largest has some 15 times the rows of the least. Each has its slope."""
+    sizes = 1.28 ** np.arange(12)
+    g = rng.choice(12, n, p=sizes / sizes.sum())
+    x = shared_noise(g, 0.2, rng)
+    t = 0.5 * x + shared_noise(g, 0.3, rng)
+    y = np.sin(x) + saturating(t) + rng.normal(0, 0.2, 12)[g] * t + shared_noise(g, 0.3, rng)
+    return pd.DataFrame({"g": g, "x": x, "t": t, "y": y})
+
+
+def attrition_doses(rng, n_units=40, n_periods=30):
+    """Units enter late and leave early. Doses and errors are random walks."""
+    shape = n_units, n_periods
+    g, period = np.indices(shape).reshape(2, -1)
+    walks = rng.normal(0, 0.25, (2, *shape)).cumsum(axis=2).reshape(2, -1)
+    unit, shock, x = rng.normal(size=n_units)[g], np.sin(period), rng.normal(size=len(g))
+    t = 0.4 * (unit + shock + x) + walks[0]
+    y = 2 * unit + shock + np.sin(x) + saturating(t) + walks[1]
+    first, length = rng.integers([[0], [3]], [[10], [n_periods]], (2, n_units))[:, g]
+    rows = pd.DataFrame({"g": g, "period": period, "x": x, "t": t, "y": y})
+    return rows[(first <= period) & (period < first + length)]
+
+
+def staged_doses(rng, n=30_000):
+    """A survey of 80 clusters with lognormal weights, which favours rows with large errors."""
+    g = memberships(n, 80, rng)
+    x, noise = shared_noise(g, 0.2, rng), shared_noise(g, 0.1, rng)
+    t = 0.5 * x + shared_noise(g, 0.1, rng)
+    chance = np.minimum(0.06 * np.exp(0.5 * noise * np.sign(t) + 0.8 * rng.normal(size=n)), 1)
+    rows = pd.DataFrame({"g": g, "x": x, "t": t, "y": np.sin(x) + saturating(t) + noise})
+    return rows.assign(w=1 / chance)[rng.random(n) < chance]
+
+
+def masked_doses(rng, n=3000):
+    """A product confounds the population. Rows are sampled by dose and outcome so that the sample
+    shows no sign of it: the weights are the ratio of the two laws.
+    """
+    x, z, t, noise = rng.normal(size=(4, n))
+    product = 0.8 * np.tanh(x) * np.tanh(z)
+    weights = np.exp(product * (t + noise) - product**2)
+    return pd.DataFrame({"x": x, "z": z, "t": t, "y": x + 0.5 * t + noise, "w": weights})
+
+
+def regional_doses(rng, n=3000):
+    """A product confounds where z is positive: half the population, but a tenth of the sample."""
+    x, z, e, noise = rng.normal(size=(4, n))
+    is_rare = rng.random(n) < 0.1
+    z = np.where(is_rare, 1, -1) * np.abs(z)
+    product = 0.6 * is_rare * x * z
+    t = product + e
+    rows = pd.DataFrame({"x": x, "z": z, "t": t, "y": product + 0.5 * t + noise})
+    return rows.assign(w=np.where(is_rare, 9, 1))
+
+
 def strata_rows(g, arm_share, rng):
     x = shared_noise(g, 0.2, rng)
     z = (0.4 * x + shared_noise(g, arm_share, rng) > 0).astype(int) if arm_share < 1 else g % 2
@@ -94,18 +158,18 @@ def strata_truth():
     return 1 + (mean + (STRATA - mean) @ gain.T) @ [1, -1]
 
 
-def dose_fit(rows, modifiers=(), absorbed=(), **sampling):
+def dose_fit(rows, modifiers=(), absorbed=(), truth=None, **sampling):
     model = RLearner(0.0).fit(
         rows,
         outcome="y",
         treatment="t",
         modifiers=modifiers,
-        confounders=["x", *absorbed],
+        confounders=[*rows.columns.intersection(["x", "z"]), *absorbed],
         categorical=absorbed,
         **sampling,
     )
     found = model.effect({"x": 0.5}, grid=DOSES)
-    return found, curve(DOSES) + 0.15 * DOSES * bool(absorbed)
+    return found, truth(DOSES) if truth else curve(DOSES) + 0.15 * DOSES * bool(absorbed)
 
 
 def strata_fit(rows, n_bootstrap=0, **sampling):
@@ -117,6 +181,8 @@ def strata_fit(rows, n_bootstrap=0, **sampling):
 CLUSTERED, WEIGHTED = {"cluster": "g"}, {"weights": "w"}
 MODIFIED = partial(dose_fit, modifiers="x")
 ONE_WAY = partial(MODIFIED, absorbed=["g", "period"])
+SATURATING = partial(dose_fit, truth=saturating)
+STRAIGHT = partial(dose_fit, truth=lambda t: 0.5 * t)
 #: How to draw the rows, how to fit them, and what to say of their sampling.
 DESIGNS = {
     "curve_30": (partial(clustered_doses, 30, 0.5), dose_fit, CLUSTERED),
@@ -138,6 +204,13 @@ DESIGNS = {
     ),
     "strata_1000": (partial(clustered_strata, 1000, 1), strata_fit, CLUSTERED),
     "strata_weighted": (surveyed_strata, strata_fit, WEIGHTED),
+    # These were written after the corrections were set.
+    "independent": (independent_doses, SATURATING, {}),
+    "lopsided_12": (lopsided_doses, SATURATING, CLUSTERED),
+    "attrition_40": (attrition_doses, partial(SATURATING, absorbed=["g", "period"]), CLUSTERED),
+    "staged_80": (staged_doses, SATURATING, CLUSTERED | WEIGHTED),
+    "masked": (masked_doses, STRAIGHT, WEIGHTED),
+    "regional": (regional_doses, STRAIGHT, WEIGHTED),
 }
 
 

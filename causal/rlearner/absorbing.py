@@ -196,11 +196,11 @@ def _solved(
     )
     _require_room(study, design_size(stratum))
     model = WithinModel.solved(study, stratum, effects)
-    if model.left < 1e-8:
+    if model.left < 1e-8 or Loss(ladder, count, model.gram, None).lacks_dose:
         raise InputError(
             f"The fixed effects of {_listed(effects)} and the covariates determine the treatment "
             f"{roles.treatment!r}{sample.label}, so no effect can be told from theirs. The "
-            "treatment must vary within their levels."
+            "treatment must vary within their levels, and be no mere sum of their effects."
         )
     _require_freedom(effects, sample.label, freedom, 2 * (model.rank + 1))
     return model, census

@@ -8,11 +8,18 @@ from streamsvd import engine
 from streamsvd.engine import Array
 
 from ..data.clusters import GROUP_CELLS, Clusters
-from .solve import MOST_LEVERAGE, SieveFit
+from ..data.features import block_diagonal
+from .solve import SieveFit
+
+# If the other clusters have less than this share of a direction's squares, they have none.
+_LEAST_OF_OTHERS = 1e-6
 
 
 class ClusterSums(NamedTuple):
-    """For each group of clusters: its weight, the sum of d e, and for a jackknife that of d d'."""
+    """For each group of clusters: its weight, the sum of d e, and for a jackknife that of d d'.
+
+    After the effect's columns, d may have orthonormal ones that the jackknife is to refit too.
+    """
 
     sizes: Array
     scores: Array
@@ -41,7 +48,8 @@ class ClusterSums(NamedTuple):
         """
         if self.grams is None:
             return self.n_groups - 1
-        return _freedom(np.tensordot(self.grams, fit.bread)[:, None])
+        size = fit.basis.size
+        return _freedom(np.tensordot(self.grams[:, :size, :size], fit.bread)[:, None])
 
     def local_freedom(self, fit: SieveFit) -> int:
         """As `degrees_of_freedom`, for a typical coefficient. Few clusters may have rows in one
@@ -49,26 +57,33 @@ class ClusterSums(NamedTuple):
         """
         if self.grams is None:
             return self.n_groups - 1
-        return _freedom(np.einsum("gij,ij->gi", fit.bread @ self.grams, fit.bread))
+        grams = self.grams[:, : fit.basis.size, : fit.basis.size]
+        return _freedom(np.einsum("gij,ij->gi", fit.bread @ grams, fit.bread))
 
     def influences(self, fit: SieveFit, n_rows: int, lost: int) -> Array:
         """Rows whose cross-products are the covariance of the coefficients.
 
         With `grams`, each is how far the fit moves without that cluster (CR3). Otherwise it is
-        the first-order move (CR1). Either allows for `lost` degrees of freedom of the nuisances.
+        the first-order move (CR1). Either allows for `lost` degrees of freedom of the nuisances,
+        less those that have columns here.
         """
-        count, spare = self.n_groups, n_rows - fit.basis.size
-        inflation = spare / max(spare - lost, 1)
+        count, size = self.n_groups, fit.basis.size
+        spare, refitted = n_rows - size, self.scores.shape[1] - size
+        inflation = spare / max(spare - (lost - refitted), 1)
         if self.grams is None:
             inflation *= (n_rows - 1) / spare * count / (count - 1)
             return np.asarray(self.scores @ fit.bread * np.sqrt(inflation))
         scale = np.sqrt(np.maximum(np.diag(fit.bread), 1e-300))
         values, vectors = np.linalg.eigh(fit.bread / np.outer(scale, scale))
         root = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))
-        leverages, axes = np.linalg.eigh(root.T @ self.grams @ root)
-        along = np.einsum("gij,gi->gj", axes, self.scores @ root)
-        along /= 1 - np.minimum(leverages, MOST_LEVERAGE)
-        moves = np.einsum("gij,gj->gi", axes, along) @ root.T
+        whitened = np.linalg.lstsq(root, fit.coefficients.ravel())[0]
+        whole = block_diagonal([root, np.eye(refitted)])
+        leverages, axes = np.linalg.eigh(whole.T @ self.grams @ whole)
+        along = np.einsum("gij,gi->gj", axes, self.scores @ whole)
+        along /= np.maximum(1 - leverages, _LEAST_OF_OTHERS)
+        # What rests on one cluster alone is lost with it, although its residuals show no error.
+        along = np.where(1 - leverages < _LEAST_OF_OTHERS, whitened @ axes[:, :size], along)
+        moves = np.einsum("gij,gj->gi", axes[:, :size], along) @ root.T
         return np.asarray(moves * np.sqrt(inflation * (count - 1) / count))
 
 

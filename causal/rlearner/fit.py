@@ -28,7 +28,9 @@ from .settings import RLearnerSettings, Roles
 from .solve import Loss, SieveFit, Tuning
 from .support import Support
 
-_PROBE_ROWS, _ROWS_FOR_LINE = 1000, 20_000
+_ROWS_FOR_LINE = 20_000
+# A curve's pilot is fitted to the probe. Its error adds up within a cluster, and passes for noise.
+_PROBE_ROWS, _CLUSTERED_PROBE_ROWS = 1000, 10_000
 # A fit for slopes doubles the work of the last pass, so large strata do without.
 _FINER_SLOPES_BELOW = 50_000
 
@@ -154,6 +156,7 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
         sample.group.count,
     )
     is_curve = settings.averages_population and ladder.fine.modifiers.size == 1
+    probed = _CLUSTERED_PROBE_ROWS if is_curve and sample.rows.clusters is not None else _PROBE_ROWS
     return Stratum(
         label=sample.label,
         count=sample.group.count,
@@ -162,7 +165,7 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
         ladder=ladder,
         adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
         support=Support.of(modifiers, sample.dose, sample.group.count),
-        probe=sample.rows.take(np.arange(0, len(sample.rows), len(sample.rows) // _PROBE_ROWS + 1)),
+        probe=sample.rows.take(np.arange(0, len(sample.rows), len(sample.rows) // probed + 1)),
         dose_line=_dose_line(sample) if is_curve else None,
     )
 
@@ -204,13 +207,14 @@ def _loss(stratum: Stratum, sums: Sums) -> Loss:
     gram = assemble(fine, sums["loss"], fine.dose.size - 1)
     if not np.isfinite(gram).all():
         raise InputError(f"The outcome or its predictions overflow{stratum.label}. Rescale them.")
-    if np.trace(gram[:-1, :-1]) < 1e-8 * count:
-        raise no_variation(fine.dose.name, stratum.label)
     penalty = assemble(fine, sums["penalty"], fine.dose.size)[:-1, :-1] if sums["penalty"] else None
+    loss = Loss(stratum.ladder, count, gram, penalty)
+    if np.trace(gram[:-1, :-1]) < 1e-8 * count or loss.lacks_dose:
+        raise no_variation(fine.dose.name, stratum.label)
     if (hidden := stratum.hidden) is None:
-        return Loss(stratum.ladder, count, gram, penalty)
+        return loss
     noise = hidden.noise(sums["hidden"])[1 : fine.dose.size, 1 : fine.dose.size]
-    return Loss(stratum.ladder, count, gram, penalty, noise, hidden.clusters is not None)
+    return replace(loss, noise=noise, is_grouped=hidden.clusters is not None)
 
 
 def _tune(

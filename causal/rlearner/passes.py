@@ -21,10 +21,12 @@ from .clustered import ClusterSums
 from .ladder import Ladder
 from .nuisances import Adjustment
 from .sample import within
-from .solve import MOST_LEVERAGE, Pilot, SieveFit
+from .solve import Pilot, SieveFit
 from .support import Support
 
 Sums = dict[str, Any]
+
+_MOST_LEVERAGE = 0.99
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def variance_sums(
                 if not basis.modifiers.reduced:
                     slots = _slots(basis.modifiers, cell, basis.shape[1])
                     inverse = inverse[np.ix_(slots, slots)]
-                scale /= 1 - np.minimum(np.einsum("ij,ij->i", d @ inverse, d), MOST_LEVERAGE)
+                scale /= 1 - np.minimum(np.einsum("ij,ij->i", d @ inverse, d), _MOST_LEVERAGE)
             products *= scale[:, None]
             _add_gram(sums["filling"], cell, products)
     return sums

@@ -54,6 +54,8 @@ class StratumSample:
                 break
             spare //= 2
         _check_dose(dose, settings.reference, label, group)
+        if study.clusters is not None and len(rows) > (1 - _MOST_EXTREME_SHARE) * group.count:
+            _check_replication(dose, rows, study.clusters.column, label)
         return cls(label, group, folds, dose, covariates, trimmed, rows)
 
 
@@ -123,6 +125,22 @@ def no_variation(treatment: str, label: str) -> InputError:
         f"The covariates determine the treatment {treatment!r}{label}, so no effect can be told "
         "from theirs. Leave out those that repeat the treatment."
     )
+
+
+def _check_replication(dose: Variable, rows: Batch, cluster: str, label: str) -> None:
+    """Some two values of the dose must each occur in several clusters. `rows` are all there are."""
+    if dose.is_continuous:
+        return
+    codes, levels = rows.factorize(dose.name)
+    clusters = cluster_codes(rows)
+    assert clusters is not None
+    spread = np.bincount(np.unique(clusters * len(levels) + codes) % len(levels))
+    if np.count_nonzero(spread > 1) < 2:
+        raise InputError(
+            f"The treatment {dose.name!r} is {show(levels[spread.argmin()])} in a single cluster "
+            f"of {cluster!r}{label}, so its effect cannot be told from that cluster's own shocks. "
+            "Standard errors need two values of the treatment that each occur in several clusters."
+        )
 
 
 def _check_dose(dose: Variable, reference: Level, label: str, group: Group) -> None:

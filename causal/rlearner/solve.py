@@ -16,7 +16,6 @@ THESIS_PENALTIES = np.arange(1, 101) * 0.005
 # A second interval adds only an odd function, so it leaves a hump's bias as it was.
 _LEAST_INTERVALS = 3
 _RIDGE = 1e-10
-MOST_LEVERAGE = 0.99
 # GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
 # fit in three would climb on noise alone, and its intervals would be both wide and off centre.
 _CURVE_PENALTY, _SURFACE_PENALTY = 4, 2
@@ -82,6 +81,17 @@ class Loss:
     noise: Array | None = None
     is_grouped: bool = False
     top: Rung | None = None
+
+    @property
+    def lacks_dose(self) -> bool:
+        """Whether the nuisances leave nothing of a numeric dose.
+
+        A sum of covariates is such a dose, although an additive fit leaves much of its square.
+        """
+        fine = self.ladder.fine
+        if not fine.dose.degree:
+            return False
+        return bool(fine.line @ self.gram[:-1, :-1] @ fine.line < 1e-10 * self.count)
 
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise.

@@ -13,7 +13,8 @@ import numpy as np
 
 from streamsvd.engine import Array, InputError
 
-from ..data.clusters import Clusters
+from ..data.clusters import GROUP_CELLS, Clusters
+from ..data.features import block_diagonal
 from ..data.fixed_effects import FixedEffects
 from ..data.rows import Batch
 from ..data.study import Study
@@ -24,6 +25,8 @@ from .passes import Stratum
 
 # A combination of columns with less than this share of its squares left has only rounding errors.
 _EXPLAINED = 1e-9
+# A jackknife that refits the nuisances costs every row the square of all the columns.
+_MOST_REFIT_PRODUCTS = 1e10
 
 
 class WithinSums(NamedTuple):
@@ -42,8 +45,8 @@ class WithinModel:
 
     `solved` sets the rest. Of the first two kinds of column, `gram` has the cross-products that
     the nuisances and the levels leave, and `residuals` and `held` the coefficients that give those
-    residuals. `rank` counts the nuisances' columns, and `left` is the share of the basis's squares
-    that remains.
+    residuals, followed by `rank` orthonormal columns that span the nuisances. `left` is the share
+    of the basis's squares that remains.
     """
 
     study: Study
@@ -68,7 +71,8 @@ class WithinModel:
         values, vectors = _significant(gram[size:, size:])
         shared = vectors.T @ gram[size:, :size]
         residuals = np.vstack([np.eye(size), -(vectors / values) @ shared])
-        residuals *= scale[:size] / scale[:, None]
+        orthonormal = np.pad(vectors / np.sqrt(values), ((size, 0), (0, 0)))
+        residuals = np.hstack([residuals * scale[:size], orthonormal]) / scale[:, None]
         lengths, axes = _significant(gram[:size, :size] - (shared.T / values) @ shared)
         gram = (axes * lengths) @ axes.T * np.outer(scale[:size], scale[:size])
         left = float(np.trace(gram[:-1, :-1]) / max(squares[: size - 1].sum(), 1e-300))
@@ -79,15 +83,21 @@ class WithinModel:
         self, basis: EffectBasis, coefficients: Array, clusters: Clusters, jackknife: bool
     ) -> ClusterSums:
         """At these `coefficients` of a basis within the fine one. One pass."""
-        onto = np.pad(self.stratum.ladder.fine.refinement(basis).toarray(), (0, 1))
-        onto[-1, -1] = 1
+        squares = (basis.size + self.rank) ** 2
+        has_room = clusters.n_groups * squares <= GROUP_CELLS
+        is_quick = self.stratum.count * squares <= _MOST_REFIT_PRODUCTS
+        refitted = self.rank if jackknife and has_room and is_quick else 0
+        width = basis.size + refitted
+        # The columns become the effect's, the refitted nuisances', and then the outcome.
+        others = np.roll(np.eye(1 + self.rank, 1 + refitted), -1, axis=1)
+        onto = block_diagonal([self.stratum.ladder.fine.refinement(basis).toarray(), others])
         residuals, held = self.residuals @ onto, self.held @ onto
-        stratum, effects, slots = self.stratum, self.effects, np.arange(basis.size)
-        contrast = np.append(-coefficients.ravel(), 1)
-        height = int(np.clip(300_000 // basis.size, 500, 8000))
+        stratum, effects, slots = self.stratum, self.effects, np.arange(width)
+        contrast = np.r_[-coefficients.ravel(), np.zeros(refitted), 1]
+        height = int(np.clip(300_000 // width, 500, 8000))
 
         def visit(block: Batch) -> ClusterSums:
-            sums = ClusterSums.zeros(clusters, basis.size, jackknife)
+            sums = ClusterSums.zeros(clusters, width, jackknife)
             for tile in effects.tiles(block, height, height):
                 values = _design(stratum, tile.rows).times(residuals)
                 tile.subtract_held(held, values)

@@ -133,6 +133,16 @@ class EffectBasis:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def line(self) -> Array:
+        """The coefficients of a numeric dose itself, in units of its knots' span, at every x."""
+        knots = np.array(self.dose.knots, float)
+        points = np.r_[knots, (knots[1:] + knots[:-1]) / 2, self.dose.atoms]
+        along = np.linalg.lstsq(self.dose.at(points).dense(), points - knots[0])[0] / np.ptp(knots)
+        size = self.modifiers.size
+        constant = np.eye(1, size)[0] if self.modifiers.reduced else np.ones(size)
+        return np.kron(constant, along[1:] - along[0])
+
     def refinement(self, coarse: "EffectBasis", first: int = 1) -> sparse.csr_array:
         """As `Axis.refinement`, but sparse. With ``first=0``, psi keeps its first function."""
         dose = self.dose.refinement(coarse.dose)[first:, first:]

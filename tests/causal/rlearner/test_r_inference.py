@@ -54,11 +54,13 @@ def test_a_slope_is_the_limit_of_differences(rows, t):
     assert_allclose(model.average_slope(POINTS, t).estimate, slope.estimate.mean())
 
 
-@pytest.mark.parametrize("modifiers", [(), ("site", "x")])
-def test_tuned_slopes_are_those_of_the_next_finer_basis(rows, modifiers):
+@pytest.mark.parametrize(
+    ("modifiers", "used", "following"), [((), "4", 6), (("site", "x"), "3", 4)]
+)
+def test_tuned_slopes_are_those_of_the_next_finer_basis(rows, modifiers, used, following):
     tuned = fit(rows, modifiers, average="weighted")
-    assert set(tuned.tuning_.intervals.str[-1]) == {"3"}
-    finer = fit(rows, modifiers, average="weighted", n_intervals=4)
+    assert set(tuned.tuning_.intervals.str[-1]) == {used}
+    finer = fit(rows, modifiers, average="weighted", n_intervals=following)
     asked = {"x": POINTS, "grid": [1.2, 1.5, 1.8], "uniform": True}
     assert_frame_equal(tuned.slope(**asked), finer.slope(**asked), rtol=1e-4)
     assert_frame_equal(tuned.average_slope(**asked), finer.average_slope(**asked), rtol=1e-4)

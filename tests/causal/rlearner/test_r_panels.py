@@ -41,27 +41,37 @@ def least_squares(rows, formula, weights=None, cluster=None):
     return model.fit(cov_type="cluster", cov_kwds={"groups": rows[cluster]})
 
 
-def within_refits(rows, cluster):
-    """The effect at 1 of a parabola through the origin, without each cluster in turn."""
-    columns = np.column_stack([rows.t, rows.t**2, rows.y])
-    for _, members in rows.groupby(cluster).indices.items():
-        columns[members] -= np.average(columns[members], axis=0, weights=rows.w.iloc[members])
-    columns *= np.sqrt(rows.w.to_numpy())[:, None]
-    parts = [columns, *(columns[rows[cluster] != value] for value in rows[cluster].unique())]
-    whole, *others = (np.linalg.lstsq(part[:, :2], part[:, 2])[0].sum() for part in parts)
-    return whole, np.array(others)
+def jackknife(rows, columns, outcome, cluster, contrast, weights=None):
+    """The `contrast` of the first `columns` and its CR3 error, from refits without a cluster."""
+    roots = np.sqrt(rows[weights].to_numpy()) if weights else np.ones(len(rows))
+    design, target = np.column_stack(columns) * roots[:, None], rows[outcome].to_numpy() * roots
+    kept = [roots > 0, *(rows[cluster] != value for value in rows[cluster].unique())]
+    fits = [np.linalg.lstsq(design[part], target[part])[0][: len(contrast)] for part in kept]
+    whole, *others = np.array(fits) @ contrast
+    return whole, np.sqrt((len(others) - 1) * np.mean((np.array(others) - whole) ** 2))
 
 
-def test_few_clusters_get_the_jackknife_and_students_t():
+@pytest.mark.parametrize("effects", [["unit"], ["unit", "period"]])
+def test_few_clusters_get_the_jackknife_and_students_t(effects):
     rows = panel(n_units=15)
-    options = {"confounders": "unit", "categorical": "unit", "cluster": "unit", "weights": "w"}
+    options = {"confounders": effects, "categorical": effects, "cluster": "unit", "weights": "w"}
     found = at_one(model := RLearner(0.0, **PARABOLA).fit(rows, **ROLES, **options))
-    whole, others = within_refits(rows, "unit")
-    assert_allclose(found.estimate, whole, rtol=1e-7)
-    assert_allclose(found.se, np.sqrt(14 / 15 * np.sum((others - whole) ** 2)), rtol=1e-6)
+    columns = [rows.t, rows.t**2, *(pd.get_dummies(rows[name]) for name in effects)]
+    expected = jackknife(rows, columns, "y", "unit", [1, 1], "w")
+    assert_allclose([found.estimate, found.se], expected, rtol=1e-6)
     freedom = model.tuning_.degrees_of_freedom[0]
     assert 10 <= freedom <= 14
     assert_allclose(found.upper - found.estimate, stats.t.ppf(0.975, freedom) * found.se)
+
+
+def test_a_level_that_one_cluster_has_is_not_certain():
+    rows = panel(n_units=20)
+    rows = rows.assign(t=(rows.period > 5) * np.where(rows.unit == 0, 2, rows.unit % 2))
+    rows = rows.assign(y=rows.y + 20 * (rows.t == 2))
+    effects = ["unit", "period"]
+    model = RLearner(0).fit(rows, confounders=effects, categorical=effects, cluster="unit", **ROLES)
+    common, lone = model.effect(grid=[1, 2]).itertuples()
+    assert common.se < 0.5 and lone.se > 0.9 * lone.estimate > 15
 
 
 def test_three_treated_clusters_do_not_pass_for_forty():
@@ -153,6 +163,30 @@ def test_whole_weights_equal_repeated_rows(models):
     assert (model.n_rows_, model.n_rows_dropped_) == (450, 150)
 
 
+def test_confounding_that_only_the_weights_show_is_adjusted_for():
+    x, z, t, noise = np.random.default_rng(0).normal(size=(4, 6000))
+    product = 0.8 * np.tanh(x) * np.tanh(z)
+    # These weights move the means of both the dose and the noise by the product.
+    weights = np.exp(product * (t + noise) - product**2)
+    rows = pd.DataFrame({"x": x, "z": z, "t": t, "y": 0.5 * t + noise, "w": weights})
+    model = RLearner(0.0, **PARABOLA).fit(rows, confounders=["x", "z"], weights="w", **ROLES)
+    oracle = least_squares(rows.assign(p=product), "y ~ t + I(t**2) + p", "w")
+    # Without the product the estimate is about 0.1 higher.
+    assert_allclose(at_one(model).estimate, oracle.t_test("t + I(t ** 2)").effect[0], atol=0.02)
+
+
+def test_intervals_come_from_twice_the_chosen_intervals_and_at_least_three():
+    t, noise = np.random.default_rng(0).normal(size=(2, 6000))
+    seen = set()
+    for height in 0, 0.2, 0.5, 1, 3:
+        rows = pd.DataFrame({"t": t, "y": height * np.tanh(1.5 * t) + noise})
+        facts = RLearner(0.0).fit(rows, **ROLES).tuning_.iloc[0]
+        chosen, used = (int(facts[name][4:]) for name in ("chosen_intervals", "intervals"))
+        assert used >= max(2 * chosen, 3) and used % chosen == 0
+        seen.add(chosen)
+    assert len(seen) > 2
+
+
 def test_strata_that_share_clusters_are_correlated_and_saved(tmp_path):
     rows = panel()
     rows = pd.concat([rows.assign(site="a"), rows.assign(site="b")])
@@ -202,6 +236,18 @@ ABSORBED = {"confounders": "unit", "categorical": "unit"}
         ({}, {"cluster": "x", "modifiers": "x", "categorical": "x"}, "single cluster where x = "),
         ({}, {"cluster": "unit", "fold": "x"}, "folds of 'x' divide clusters of 'unit'"),
         ({"t": lambda r: np.sin(r.unit)}, ABSORBED, "effects of 'unit' .* the treatment 't'"),
+        (
+            {"t": lambda r: np.sin(r.unit) + r.period},
+            {"confounders": ["unit", "period"], "categorical": ["unit", "period"]},
+            "effects of 'unit' .* the treatment 't'",
+        ),
+        (
+            {"t": lambda r: r.x + r.period},
+            {"confounders": ["x", "period"]},
+            "covariates determine the treatment 't'",
+        ),
+        ({"t": lambda r: r.period == 3}, {"cluster": "period"}, "'t' is 1 in a single cluster"),
+        ({"t": lambda r: r.period}, {"cluster": "t"}, "in a single cluster of 't'"),
         ({"unit": lambda r: r.index}, ABSORBED, "effects of 'unit' leave 0 rows"),
         ({}, {"confounders": "unit"}, r"'unit' holds .* pass categorical=\['unit'\]"),
         ({"row_id": lambda r: r.index}, {"confounders": "row_id"}, "'row_id' .* look like ids"),
@@ -243,15 +289,18 @@ def test_integers_that_are_amounts_are_no_question():
 
 
 @pytest.mark.parametrize("absorbed", [["store"], ["store", "week"]])
-def test_orange_juice_agrees_with_statsmodels(data_dir, absorbed):
+def test_orange_juice_agrees_with_least_squares(data_dir, absorbed):
     sales = pd.read_parquet(data_dir / "orange-juice" / "sales.parquet").query("brand == 2")
-    sales = sales[sales.store < 100]
-    formula = " + ".join(["logmove ~ deal", *(f"C({name})" for name in absorbed)])
-    oracle = least_squares(sales, formula, cluster="store")
+    sales = sales[sales.store < 60]
+    reference, prices = sales.logprice.median(), [sales.logprice.min(), sales.logprice.max()]
+    change = sales.logprice - reference
+    columns = [change, change**2, *(pd.get_dummies(sales[name]) for name in absorbed)]
+    model = RLearner(reference, knots={"logprice": prices}, nuisance_interactions=False)
     options = {"confounders": absorbed, "categorical": absorbed, "cluster": "store"}
-    found = at_one(RLearner(0).fit(sales, outcome="logmove", treatment="deal", **options))
-    assert_allclose(found.estimate, oracle.params.deal, rtol=1e-6)
-    assert_allclose(found.se, oracle.bse.deal, rtol=0.05)  # a jackknife, against its CR1
+    model.fit(sales, outcome="logmove", treatment="logprice", **options)
+    found = model.effect(t=reference + 0.1).iloc[0]
+    expected = jackknife(sales, columns, "logmove", "store", [0.1, 0.01])
+    assert_allclose([found.estimate, found.se], expected, rtol=1e-5)
 
 
 def test_orange_juice_has_a_steady_falling_demand_when_clustered_by_week(data_dir):
@@ -264,6 +313,15 @@ def test_orange_juice_has_a_steady_falling_demand_when_clustered_by_week(data_di
         curves.append(model.effect(grid=prices))
     assert (np.abs(curves[0].estimate - curves[1].estimate) <= curves[0].se / 2).all()
     assert (np.diff(curves[0].estimate) < curves[0].se.max() / 2).all()
+
+
+def test_orange_juice_falls_throughout_within_stores(data_dir):
+    sales = pd.read_parquet(data_dir / "orange-juice" / "sales.parquet").query("brand == 2")
+    prices = np.linspace(*sales.logprice.quantile([0.02, 0.98]), 12)
+    options = {"confounders": ["feat", "deal", "store"], "categorical": "store", "cluster": "week"}
+    rows = sales.sample(frac=0.98, random_state=2)
+    model = RLearner(prices[6]).fit(rows, outcome="logmove", treatment="logprice", **options)
+    assert (np.diff(model.effect(grid=prices).estimate) < 0).all()
 
 
 def test_nmes_agrees_with_statsmodels(data_dir):
