@@ -61,10 +61,11 @@ def arrow_columns(frame: Any) -> list[Any]:
 
 def read_footer(file: Location) -> tuple[ParquetPart, Any, list[Any]]:
     """A Parquet file's rows, its Arrow schema, and the metadata of each row group."""
-    with open_parquet(file) as opened:
+    with open_parquet(file, is_new=True) as opened:
         footer, schema = opened.metadata, opened.schema_arrow
     groups = [footer.row_group(at) for at in range(footer.num_row_groups)]
-    return ParquetPart(file, [group.num_rows for group in groups]), schema, groups
+    sizes = [group.num_rows for group in groups]
+    return ParquetPart(file, sizes, footer_length=footer.serialized_size), schema, groups
 
 
 def kind_of(arrow_type: Any) -> str | None:

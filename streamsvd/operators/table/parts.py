@@ -1,10 +1,11 @@
 """Where a table's rows are kept: in Parquet, in Arrow memory, in panels or in a matrix."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,12 +15,15 @@ from streamsvd.operators.dense.cells import BLOCK_CELLS
 from streamsvd.operators.source import CellReader, Source, Walk
 from streamsvd.panels.sweeps import Memo
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.export import replacing
 
 # A Parquet column's dictionary, and its current page before and after decompression.
 _PAGES_BYTES = 3 << 20
+# A Parquet footer takes this many times its length once it is parsed.
+_FOOTER_GROWTH = 8
 _BATCH_TEXT_BYTES = 1 << 22
 # Writers leave longer text out of a chunk's statistics.
 _LONGEST_STATED = 4096
@@ -54,6 +58,11 @@ class Part(ABC):
         """What decoding holds for each column, however few rows are asked for."""
         return 0
 
+    @property
+    def opening_bytes(self) -> int:
+        """What a reader holds, however few columns are asked for."""
+        return 0
+
 
 @dataclass(frozen=True)
 class ParquetPart(Part):
@@ -63,6 +72,7 @@ class ParquetPart(Part):
     sizes: Sequence[int]
     constants: Mapping[str, Any] = field(default_factory=dict)
     scratch: Scratch | None = None
+    footer_length: int = 0
 
     @property
     def n_rows(self) -> int:
@@ -75,6 +85,10 @@ class ParquetPart(Part):
     @property
     def column_bytes(self) -> int:
         return min(_PAGES_BYTES, 24 * self.grain)
+
+    @property
+    def opening_bytes(self) -> int:
+        return _FOOTER_GROWTH * self.footer_length
 
     def batches(self, columns: Sequence[str], rows: slice, step: int) -> Iterator[Sequence[Any]]:
         import pyarrow as pa
@@ -120,8 +134,11 @@ def _rows_of_text(group: Any, leaves: Sequence[int]) -> int:
 
 
 @contextmanager
-def open_parquet(file: Location) -> Iterator[Any]:
-    """A `ParquetFile` that streams its pages, so a row group need not fit in memory."""
+def open_parquet(file: Location, is_new: bool = False) -> Iterator[Any]:
+    """A `ParquetFile` that streams its pages, so a row group need not fit in memory.
+
+    Its footer must, and that is checked first if the file `is_new` to the plan.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -132,10 +149,20 @@ def open_parquet(file: Location) -> Iterator[Any]:
         else:
             stream, buffer_size = file.filesystem.open(file.path, cache_type="none"), 1 << 20
         with stream:
+            if is_new:
+                _require_room_for_footer(file, stream)
             yield pq.ParquetFile(stream, buffer_size=buffer_size, **options)
     except (OSError, pa.ArrowInvalid) as error:
         cause = str(error).replace(file.url, str(file)).strip().rstrip(".")
         raise InputError(f"{file} cannot be read as Parquet: {cause}.") from None
+
+
+def _require_room_for_footer(file: Location, stream: IO[bytes]) -> None:
+    stream.seek(max(stream.seek(0, os.SEEK_END) - 8, 0))
+    if (tail := stream.read(8))[4:] == b"PAR1":  # or else Arrow says what is wrong
+        size = _FOOTER_GROWTH * int.from_bytes(tail[:4], "little")
+        purpose = f"The footer of {file} (which larger row groups would shrink)"
+        current_plan().require_for_each_task(size, purpose)
 
 
 @contextmanager

@@ -96,6 +96,7 @@ class TableRows:
 
     def _route(self, kinds: Mapping[str, str], row_bytes: int, written: int) -> Route:
         plan, decoding = current_plan(), len(kinds) * self._column_bytes()
+        decoding += max((part.opening_bytes for part in self.parts), default=0)
         plan.require_for_each_task(decoding, f"Reading {len(kinds):,} columns at once")
         size = row_bytes + written + sum(CELL_BYTES[kind] for kind in kinds.values())
         step = block_height(size, min(plan.task_bytes // 2, 1 << 26))

@@ -33,6 +33,10 @@ class _View(Part):
     def column_bytes(self) -> int:
         return self.part.column_bytes
 
+    @property
+    def opening_bytes(self) -> int:
+        return self.part.opening_bytes
+
     def prepared(self) -> Part:
         return replace(self, part=self.part.prepared())
 

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import streamsvd as ss
+from streamsvd.operators.table import parts
 from streamsvd.readers.tables import writers
 
 
@@ -46,3 +47,14 @@ def test_one_odd_cell_is_asked_about(frame, tmp_path, cramped, odd, message):
     frame.to_csv(tmp_path / "wide.csv")
     with cramped(), pytest.raises(ss.InputError, match=f"'x77'.*{message}"):
         ss.read_table(tmp_path / "wide.csv").to_numpy()
+
+
+@pytest.mark.parametrize("read", [ss.read_table, ss.read_edgelist])
+def test_a_footer_that_cannot_fit_is_refused_before_it_is_parsed(
+    frame, tmp_path, cramped, monkeypatch, read
+):
+    frame.to_parquet(tmp_path / "wide.parquet", row_group_size=1)
+    monkeypatch.setattr(parts, "_FOOTER_GROWTH", 1000)
+    monkeypatch.delattr("pyarrow.parquet.ParquetFile")
+    with cramped(), pytest.raises(ss.ResourceError, match="larger row groups"):
+        read(tmp_path / "wide.parquet")
