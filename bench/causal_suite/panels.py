@@ -204,7 +204,7 @@ DESIGNS = {
     ),
     "strata_1000": (partial(clustered_strata, 1000, 1), strata_fit, CLUSTERED),
     "strata_weighted": (surveyed_strata, strata_fit, WEIGHTED),
-    # These were written after the corrections were set.
+    # These did not set the corrections for clusters and weights.
     "independent": (independent_doses, SATURATING, {}),
     "lopsided_12": (lopsided_doses, SATURATING, CLUSTERED),
     "attrition_40": (attrition_doses, partial(SATURATING, absorbed=["g", "period"]), CLUSTERED),
