@@ -49,7 +49,8 @@ def svd(
     solver
         `BlockKrylov` (the default) or `RsRSVD`.
     max_passes
-        By default 1,000. Running out gives a `ConvergenceWarning` and ``converged=False``.
+        By default 1,000, or as many of a filter's cheaper passes as are the same work. Running
+        out gives a `ConvergenceWarning` and ``converged=False``.
     rng
         A seed or a NumPy generator.
     start
@@ -118,8 +119,8 @@ def _solve(
 
         return solve_for_rank(A, k, leading)
     tol = default_tolerance(A.dtype) if tol is None else tol
-    solver, max_passes = solver or BlockKrylov(), MAX_PASSES if max_passes is None else max_passes
-    _check(A, k, tol, solver, max_passes)
+    solver, most = solver or BlockKrylov(), MAX_PASSES if max_passes is None else max_passes
+    _check(A, k, tol, solver, most)
     identity = {"the problem": [kind.kind, which, int(k), float(tol), repr(solver)]}
     identity["the data"] = [*A.shape, A.dtype.name]
     identity["the seed"] = [int(rng) if isinstance(rng, int | np.integer) else None]
@@ -128,8 +129,9 @@ def _solve(
         first_pass = running.passes
         recorder = Recorder(saved, A, draw_seed(rng))
         problem = Problem(
-            A, int(k), which, tol, max_passes, recorder.seed, running, recorder, first_pass, earlier
+            A, int(k), which, tol, most, recorder.seed, running, recorder, first_pass, earlier
         )
+        problem.counts_every_pass = max_passes is not None
         found = solver.svd(problem) if kind is SVDResult else solver.eigh(problem)
         if earlier is not None and earlier.left.shape[1]:
             flips = np.diag(matching_signs(found.left, earlier.left))

@@ -19,6 +19,8 @@ _LIFT = 2.5
 _WIDEST_RANGE = 1e7
 # Starting again loses what the basis knew, so a new filter must promise clearly less work.
 _WORTH_A_CHANGE = 0.75
+# Early estimates of the products that remain are too low by up to this factor.
+_OPTIMISM = 4
 
 
 class Filter(NamedTuple):
@@ -78,6 +80,8 @@ class Outlook:
         Estimates from below of the last value wanted, and of the one a block further on.
     lowest
         The other end of the spectrum, or None if it mirrors the filter's upper end.
+    bulk
+        That end without a block of outliers. Plain steps soon remove those; a filter never does.
     allowed
         The residual that the last value may have.
     """
@@ -87,28 +91,38 @@ class Outlook:
     last: float
     beyond: float
     lowest: float | None
+    bulk: float | None
     allowed: float
     eps: float
     k: int
     width: int
 
     def better_filter(
-        self, current: Filter | None, n_locked: int, costs: Costs, products_left: int
+        self, current: Filter | None, n_locked: int, costs: Costs, products_left: float, firm: bool
     ) -> tuple[Filter, int] | None:
-        """A filter that is worth starting again for, and how many pairs to lock before it."""
+        """A filter that is worth starting again for, and how many pairs to lock before it.
+
+        If the limit on products is `firm`, plain steps go on wherever they are likelier to meet it.
+        """
         if self.allowed <= 0:
             return None
         settled = self.residuals[:-1] <= self.allowed / 2
         lockable = max(int(np.argmin(np.append(settled, False))), n_locked)
         best, least = None, self._cost_to_beat(current, n_locked, costs)
+        # Estimates waver, so two filters could take turns for ever if the degree might fall.
+        least_degree = current.degree if current and self.still_fits(current, n_locked) else 0
+        affordable = math.inf
+        if firm and current is None:
+            affordable = max(products_left / _OPTIMISM, self._steps(None))
         for degree in _DEGREES:
-            if (candidate := self._placed(degree)) is None:
+            if degree < least_degree or (candidate := self._placed(degree)) is None:
                 continue
             locked = next((n for n in (n_locked, lockable) if self._fits(candidate, n)), None)
             if locked is None or degree * (self._filling(locked) + 4) >= products_left:
                 continue
             steps = self._steps(candidate) + self._filling(locked)
-            if (cost := steps * costs.of_step(degree) + costs.step) < least:
+            cost = steps * costs.of_step(degree) + costs.step
+            if cost < least and steps * degree <= affordable:
                 best, least = (candidate, locked), cost
         return best
 
@@ -163,7 +177,7 @@ class Outlook:
         # Values further down are further from their limits, so the gap will shrink.
         beyond = self.last - max((self.last - self.beyond) / 2, self.allowed)
         if through is None:
-            lowest = -abs(beyond) if self.lowest is None else self.lowest
+            lowest = -abs(beyond) if self.bulk is None else self.bulk
             gap = (self.last - beyond) / max(beyond - lowest, self.allowed)
         else:
             below = 1 if self.lowest is None else through.at(self.lowest)

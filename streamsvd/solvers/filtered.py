@@ -14,8 +14,9 @@ import numpy as np
 from streamsvd.errors import NotFiniteError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.recurrence import stored_entries
-from streamsvd.panels.algebra import combine_columns, cross, set_product
-from streamsvd.panels.sweeps import Output, sweep
+from streamsvd.panels.algebra import combine_columns, cross, set_product, side_by_side
+from streamsvd.panels.orthogonal import extend
+from streamsvd.panels.sweeps import Output, materialise, sweep
 from streamsvd.runtime.memory import pool
 from streamsvd.solvers.chebyshev import Costs, Filter, Outlook
 from streamsvd.solvers.lanczos import (
@@ -39,6 +40,8 @@ _CHEAP_PRODUCTS = 6
 # A true residual is seldom more than this part of its bound, over the filter's degree.
 _USUAL_SHARE = 0.6
 _ASSUMED_ENTRIES_A_ROW = 40
+# A filter that has taken so many steps tries whether a few power steps would finish the solve.
+_SLOW_STEPS, _POLISHES = 32, 3
 
 
 def solve_with_filters(form: Symmetric, start: Panel, blocks: BasisSize) -> Solution:
@@ -69,8 +72,9 @@ def _plain_steps(form: Symmetric, start: Panel, blocks: BasisSize) -> "Solution 
     form.notes, form.watched = {"patience": patience}, (survey,)
     for ritz in grow(form, start, blocks):
         if ritz.is_whole or "lowest" not in form.notes:  # a restart forgets this end
-            lowest = ritz.values.argmin()
-            form.notes["lowest"] = float(ritz.values[lowest] - 2 * ritz.misfit[lowest])
+            ends = (ritz.values - 2 * ritz.misfit)[np.argsort(ritz.values)]
+            form.notes["lowest"] = float(ends[0])
+            form.notes["bulk"] = float(ends[min(blocks.width, len(ends) - 1)])
         if len(ritz.values) >= form.k:
             residuals, converged = form.verdict(ritz)
             if converged or form.out_of_passes:
@@ -90,7 +94,7 @@ class _Filtered(Symmetric):
 
     def __init__(self, plain: Symmetric, blocks: BasisSize, start: Panel | None = None) -> None:
         super().__init__(plain.problem, plain.A)
-        self.plain, self.width, self.name = plain, blocks.width, f"filtered {plain.name}"
+        self.plain, self.blocks, self.name = plain, blocks, f"filtered {plain.name}"
         # The list hands the start over, so that it is freed with the first restart.
         self.resumes, self._start = start is None, [start]
 
@@ -104,10 +108,17 @@ class _Filtered(Symmetric):
 
     @property
     def out_of_passes(self) -> bool:
-        needed = (self.filter.degree + 1) * self.plain.passes_a_product
-        return self.problem.n_passes + needed > self.problem.max_passes
+        return not self._has_passes_for(self.filter.degree + 1)
+
+    def _has_passes_for(self, products: int) -> bool:
+        needed = products * self.plain.passes_a_product
+        return self.problem.n_passes + needed <= self.problem.max_passes
 
     def multiply(self, side: int, X: Panel) -> Panel:
+        if not self.problem.counts_every_pass:
+            costs, degree = _costs(self.plain, self.blocks), self.filter.degree
+            spared = degree - costs.of_step(degree) / costs.of_step(1)
+            self.problem.max_passes += spared * self.plain.passes_a_product
         return self.plain.multiply_polynomial(X, self.filter.recurrence())
 
     def is_due(self, step: int, size: int, width: int) -> bool:
@@ -117,8 +128,7 @@ class _Filtered(Symmetric):
 
     def run(self) -> "Solution | _Filtered | None":
         """Go on to the answer or to a better filter; or give up."""
-        k, plain = self.problem.k, self.plain
-        blocks = BasisSize.of(self.width, k)
+        k, plain, blocks = self.problem.k, self.plain, self.blocks
         for ritz in grow(self, self._start.pop(), blocks):
             values, bounds = self._estimates(ritz)
             likely = bounds[:k] * self.notes["share"]
@@ -130,15 +140,20 @@ class _Filtered(Symmetric):
                     break
                 self.notes["share"] *= 4
                 del found
+            elif len(values) >= k and self._may_polish(ritz):
+                found = _measured(plain, self._polished(ritz), values[k:])
+                if found.converged and self._locked_rightly(values):
+                    return found
+                del found
             if not ritz.is_whole and abs(ritz.values[self.k - 1]) <= 1:
                 break  # the filter lifts too few values
             # A value seen below the interval is only a sign of where the spectrum ends.
             seen = float(self.filter.sources(np.minimum(ritz.values.min(), -1)))
             self.notes["lowest"] = min(self.notes["lowest"], 2 * seen - self.filter.low)
-            outlook = _outlook(plain, self.notes, self.width, values, bounds)
+            outlook = _outlook(plain, self.notes, blocks.width, values, bounds)
             assert outlook is not None
             fits = outlook.still_fits(self.filter, k - self.k)
-            informed = ritz.step >= _FEWEST_STEPS and self.k <= 2 * self.width
+            informed = ritz.step >= _FEWEST_STEPS and self.k <= 2 * blocks.width
             if not fits or informed or not ritz.is_whole:
                 following = _next_stage(plain, self, blocks, outlook, ritz)
                 if following or not fits:
@@ -173,6 +188,21 @@ class _Filtered(Symmetric):
         weights = np.pad(np.linalg.qr(np.vstack(images))[0], (n_locked, 0))
         weights[:n_locked, :n_locked] = np.eye(n_locked)
         return combine_columns([*self.locked, *ritz.target, ritz.block], weights)[0]
+
+    def _may_polish(self, ritz: Ritz) -> bool:
+        with_a_step = (_POLISHES + 1) * (self.filter.degree + 1)
+        return ritz.step % _SLOW_STEPS == 0 and self._has_passes_for(with_a_step)
+
+    def _polished(self, ritz: Ritz) -> Panel:
+        """The locked vectors, and the others after power steps.
+
+        Lanczos works on at telling a tight cluster's vectors apart, which `tol` may not need.
+        Meanwhile it leaves traces of distant values in them, and these make up the residuals.
+        """
+        (vectors,) = combine_columns(ritz.target, ritz.on_target[:, : self.k])
+        for _ in range(_POLISHES):
+            vectors = extend(self.locked, self.multiply(0, vectors), self.problem.seed).block
+        return materialise("polish", side_by_side([*self.locked, vectors]))
 
 
 def _last_by_density(form: Symmetric, ritz: Ritz, step: int) -> tuple[float | None, bool]:
@@ -211,8 +241,9 @@ def _outlook(
         return None
     lowest = None if plain.is_mirrored else max(notes["lowest"], plain.least_value)
     allowed = plain.allowed_misfit(last, float(max(np.abs(values).max(), -(lowest or 0))))
+    bulk = None if lowest is None else max(notes.get("bulk", lowest), lowest)
     return Outlook(
-        sizes[:k], misfit[:k], last, beyond, lowest, allowed, plain.problem.eps, k, width
+        sizes[:k], misfit[:k], last, beyond, lowest, bulk, allowed, plain.problem.eps, k, width
     )
 
 
@@ -231,7 +262,8 @@ def _next_stage(
     left = (problem.max_passes - problem.n_passes) // plain.passes_a_product
     in_use = current.filter if isinstance(current, _Filtered) else None
     earlier = current.notes.get("locked values", [])
-    if (choice := outlook.better_filter(in_use, len(earlier), costs, left)) is None:
+    choice = outlook.better_filter(in_use, len(earlier), costs, left, problem.counts_every_pass)
+    if choice is None:
         return None
     chosen, n_locked = choice
     to_lock, others = np.hsplit(ritz.on_target, [n_locked - len(earlier)])

@@ -23,12 +23,14 @@ class Problem:
     k: int
     which: str
     tol: float
-    max_passes: int
+    max_passes: float
     seed: int
     job: Job
     recorder: Recorder
     first_pass: int
     earlier: Earlier | None = None
+    #: Whether the user set `max_passes`. The default bounds work, so cheap passes extend it.
+    counts_every_pass: bool = True
     history: list[tuple[int, float]] = field(default_factory=list)
 
     @property

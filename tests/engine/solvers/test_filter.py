@@ -130,6 +130,37 @@ def test_the_passes_allowed_are_never_exceeded(most):
     assert (np.linalg.norm(matrix @ vectors - vectors * values, axis=0) <= result.residuals).all()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("outlier", [-300, -3000])
+def test_a_large_value_that_is_not_wanted_does_not_use_up_the_passes(outlier, dtype):
+    exact = np.r_[EVEN[::6], outlier]
+    result = ss.eigh(rotated(exact, dtype), 3, which="largest", rng=0)
+    assert result.converged
+    assert (abs(result.values - exact[:3]) <= result.residuals).all()
+
+
+def test_a_tight_cluster_need_not_be_told_apart():
+    exact = -(0.9 ** np.arange(900.0))[::-1] - 1e-3
+    result = ss.eigh(rotated(exact), 4, which="largest", rng=0)
+    assert result.converged
+    assert (abs(result.values - exact[:4]) <= result.residuals).all()
+
+
+def test_two_filters_do_not_take_turns_on_a_hypercube():
+    corners = np.arange(1024).repeat(10)
+    cube = sp.csr_array((np.ones(10240), (corners, corners ^ np.tile(1 << np.arange(10), 1024))))
+    result = ss.eigh(cube, 40, tol=1e-12, max_passes=2000, rng=6)
+    assert result.converged
+    assert_allclose(abs(result.values), np.repeat([10, 8, 6], [2, 20, 18]), rtol=1e-11)
+
+
+def test_a_limit_that_plain_steps_meet_is_not_spent_on_a_filter():
+    exact = np.r_[EVEN[::6], -100]
+    matrix, solver = rotated(exact), ss.BlockKrylov(8)
+    plain = ss.eigh(matrix.toarray(), 3, which="largest", solver=solver, rng=0)
+    assert ss.eigh(matrix, 3, which="largest", max_passes=2 * plain.n_passes, rng=0).converged
+
+
 def test_a_filter_that_loses_the_small_values_to_rounding_is_given_up(monkeypatch):
     monkeypatch.setattr(chebyshev.Outlook, "_room", lambda *_: 1e9)
     exact = np.r_[3, 2, EVEN[::3]]
