@@ -23,6 +23,9 @@ from streamsvd.panels.sweeps import Output, cast, lazy, map_rows, materialise, s
 from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import MemoryArray, Panel
 
+# Fewer do not repay loading the kernels. With more, a long row's sum could drift in float32.
+_ENTRIES_FOR_PLAIN_PRODUCTS = range(1 << 14, 1 << 21)
+
 
 class TermWeights(NamedTuple):
     """The next term is ``product * (A Y) + last * Y + before * (the term before Y)``."""
@@ -57,6 +60,13 @@ def stored_entries(A: Source) -> int | None:
     """The entries that a product reads, if that is known without a pass."""
     inner = _unscaled(A)[0]
     return inner.tiles.nnz if isinstance(inner, Tiled) else None
+
+
+def is_quicker_by_rows(A: Source, X: Panel) -> bool:
+    """Whether a solve's plain products are best taken as polynomials of degree one."""
+    if not isinstance(A, Tiled) or A.tiles.nnz not in _ENTRIES_FOR_PLAIN_PRODUCTS:
+        return False
+    return suits_compressed_rows(A, X.shape[1], X.dtype)
 
 
 def _unscaled(A: Source) -> tuple[Source, Panel | None, Panel | None]:

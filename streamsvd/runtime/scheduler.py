@@ -1,7 +1,9 @@
 """Jobs and their tasks: flat Dask graphs, on threads or on the active client."""
 
+import math
 import sys
 import threading
+import time
 import uuid
 import warnings
 from collections import Counter
@@ -34,6 +36,7 @@ from streamsvd.runtime.turns import Turns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_SECONDS_BETWEEN_MEASURES = 0.005
 
 
 @dataclass
@@ -56,6 +59,13 @@ class Job:
     #: Whether a journal's step is under way, within which nothing has a checkpoint of its own.
     in_step: bool = False
     finished: bool = False
+    measured_at: float = -math.inf
+
+    def measure(self) -> None:
+        """`Plan.measure`, unless that was done so lately that little memory can have been taken."""
+        if (now := time.monotonic()) - self.measured_at > _SECONDS_BETWEEN_MEASURES:
+            self.plan.measure()
+            self.measured_at = now
 
     def finish(self) -> None:
         self.finished = True
@@ -160,7 +170,7 @@ def run(
             return _run_on_threads(name, task, items, setting, progress.advance)
         finally:
             _shared.pop(setting.stage, None)
-            running.plan.measure()  # only now have the stage's new panels become resident
+            running.measure()  # only now have the stage's new panels become resident
 
 
 def run_on_chunks(

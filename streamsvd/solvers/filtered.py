@@ -74,6 +74,7 @@ def _plain_steps(form: Symmetric, start: Panel, blocks: BasisSize) -> "Solution 
         if ritz.is_whole or "lowest" not in form.notes:  # a restart forgets this end
             ends = (ritz.values - 2 * ritz.misfit)[np.argsort(ritz.values)]
             form.notes["lowest"] = float(ends[0])
+            form.notes["norm"] = float(np.abs(ritz.values).max())
             form.notes["bulk"] = float(ends[min(blocks.width, len(ends) - 1)])
         if len(ritz.values) >= form.k:
             residuals, converged = form.verdict(ritz)
@@ -132,16 +133,18 @@ class _Filtered(Symmetric):
         for ritz in grow(self, self._start.pop(), blocks):
             values, bounds = self._estimates(ritz)
             likely = bounds[:k] * self.notes["share"]
-            if len(values) >= k and (plain.judge(values, likely)[1] or self.out_of_passes):
-                found = _measured(plain, self._vectors(ritz), values[k:])
+            norm = self.notes["norm"]  # which a negative value that is not wanted may set
+            complete, with_norm = len(values) >= k, np.r_[values, norm]
+            if complete and (plain.judge(with_norm, likely)[1] or self.out_of_passes):
+                found = _measured(plain, self._vectors(ritz), values[k:], norm)
                 if self.out_of_passes or (found.converged and self._locked_rightly(values)):
                     return found
                 if found.converged or self.notes["share"] >= 1:
                     break
                 self.notes["share"] *= 4
                 del found
-            elif len(values) >= k and self._may_polish(ritz):
-                found = _measured(plain, self._polished(ritz), values[k:])
+            elif complete and self._may_polish(ritz):
+                found = _measured(plain, self._polished(ritz), values[k:], norm)
                 if found.converged and self._locked_rightly(values):
                     return found
                 del found
@@ -178,7 +181,7 @@ class _Filtered(Symmetric):
         """Copies beyond a block's width come late, and may push a locked value out."""
         sizes = np.abs(values) if self.plain.is_mirrored else values
         last = float(sizes[self.problem.k - 1])
-        slack = self.plain.allowed_misfit(last, float(np.abs(values).max()))
+        slack = self.plain.allowed_misfit(last, max(np.abs(values).max(), self.notes["norm"]))
         return bool(sizes[: self.problem.k].min() >= last - slack)
 
     def _vectors(self, ritz: Ritz) -> Panel:
@@ -279,13 +282,14 @@ def _next_stage(
         "locked values": [*earlier, *(signs * outlook.values[len(earlier) : n_locked]).tolist()],
         "locked misfit": outlook.residuals[:n_locked].tolist(),
         "lowest": current.notes["lowest"],
+        "norm": current.notes["norm"],
         "last": outlook.last,
         "share": _USUAL_SHARE / chosen.degree,
     }
     return following
 
 
-def _measured(form: Symmetric, vectors: Panel, further: Array) -> Solution:
+def _measured(form: Symmetric, vectors: Panel, further: Array, norm: float) -> Solution:
     """The pairs within the orthonormal `vectors`, with residuals from a product of their own."""
     image = form.multiply(0, vectors)
     values, rotation, _ = form.decompose(cross([vectors], image))
@@ -302,5 +306,5 @@ def _measured(form: Symmetric, vectors: Panel, further: Array) -> Solution:
         "rotate", on_block, [vectors, image], [output], work_bytes=output.row_bytes, spread=True
     )
     values = np.r_[values, further[:1]]
-    residuals, converged = form.judge(values, np.sqrt(swept.total))
+    residuals, converged = form.judge(np.r_[values, norm], np.sqrt(swept.total))
     return form.problem.solution(values, swept.panels[0], None, residuals, converged)

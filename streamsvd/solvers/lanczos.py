@@ -8,7 +8,12 @@ import numpy as np
 
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
-from streamsvd.operators.recurrence import TermWeights, gram_polynomial_product, polynomial_product
+from streamsvd.operators.recurrence import (
+    TermWeights,
+    gram_polynomial_product,
+    is_quicker_by_rows,
+    polynomial_product,
+)
 from streamsvd.panels.algebra import combine_columns
 from streamsvd.panels.orthogonal import extend
 from streamsvd.solvers.problem import Problem, Solution
@@ -101,6 +106,8 @@ class Symmetric:
         return step in self.watched or (size >= self.k and (cheap or step % 4 == 0))
 
     def multiply(self, side: int, X: Panel) -> Panel:
+        if self.A.symmetric and is_quicker_by_rows(self.A.source, X):
+            return self.multiply_polynomial(X, [TermWeights(1, 0, 0)])
         return self.problem.symmetric_product(X)
 
     def multiply_polynomial(self, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:

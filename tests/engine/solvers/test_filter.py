@@ -141,9 +141,20 @@ def test_a_large_value_that_is_not_wanted_does_not_use_up_the_passes(outlier, dt
 
 def test_a_tight_cluster_need_not_be_told_apart():
     exact = -(0.9 ** np.arange(900.0))[::-1] - 1e-3
-    result = ss.eigh(rotated(exact), 4, which="largest", rng=0)
+    result = ss.eigh(rotated(exact), 20, which="largest", rng=0)
     assert result.converged
-    assert (abs(result.values - exact[:4]) <= result.residuals).all()
+    assert (abs(result.values - exact[:20]) <= result.residuals).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_value_of_zero_is_judged_by_the_norm_of_the_matrix(dtype):
+    exact = np.r_[0, EVEN[::3] - 1.05]
+    matrix = rotated(exact, dtype)
+    result = ss.eigh(matrix, 2, which="largest", max_passes=500, rng=0)
+    values, vectors = (np.asarray(part, float) for part in result)
+    assert is_filtered(result)
+    assert result.converged
+    assert (np.linalg.norm(matrix @ vectors - vectors * values, axis=0) <= result.residuals).all()
 
 
 def test_two_filters_do_not_take_turns_on_a_hypercube():
