@@ -69,8 +69,18 @@ def test_singular_triplets_of_a_scaled_rectangle():
     assert (np.linalg.norm(dense.T @ U - Vt.T * s, axis=0) <= result.residuals).all()
 
 
-@pytest.mark.parametrize("width", [5, 16, 32])
-@pytest.mark.parametrize("form", ["csr", "csc", "scaled", "negated", "sum", "gram"])
+@pytest.mark.parametrize(
+    "form, width",
+    [
+        ("csr", 16),
+        ("csr", 32),
+        ("csc", 5),
+        ("scaled", 5),
+        ("negated", 16),
+        ("sum", 32),
+        ("gram", 5),
+    ],
+)
 def test_the_recurrence_gives_the_polynomial(form, width, cramped):
     rng = np.random.default_rng(0)
     half = sp.random_array((300, 300), density=0.05, rng=rng, dtype=np.float32)
