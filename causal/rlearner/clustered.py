@@ -52,13 +52,16 @@ class ClusterSums(NamedTuple):
         return _freedom(np.tensordot(self.grams[:, :size, :size], fit.bread)[:, None])
 
     def local_freedom(self, fit: SieveFit) -> int:
-        """As `degrees_of_freedom`, for a typical coefficient. Few clusters may have rows in one
-        small part of a surface, and a band must hold there too.
+        """As `degrees_of_freedom`, for a typical step between neighbouring doses. Few clusters may
+        have rows in one small part of a surface, and a band must hold there too.
         """
         if self.grams is None:
             return self.n_groups - 1
-        grams = self.grams[:, : fit.basis.size, : fit.basis.size]
-        return _freedom(np.einsum("gij,ij->gi", fit.bread @ grams, fit.bread))
+        size = fit.basis.size
+        # The coefficients themselves all share the error at the lowest dose.
+        differences = np.diff(fit.bread.reshape(*fit.basis.shape, size), axis=1, prepend=0)
+        steps = differences.reshape(size, size)
+        return _freedom(np.einsum("gij,ij->gi", steps @ self.grams[:, :size, :size], steps))
 
     def influences(self, fit: SieveFit, n_rows: int, lost: int) -> Array:
         """Rows whose cross-products are the covariance of the coefficients.
@@ -88,10 +91,10 @@ class ClusterSums(NamedTuple):
 
 
 def _freedom(shares: Array) -> int:
-    """Satterthwaite's, from each group's share in some variances: the upper quartile of those."""
+    """Satterthwaite's, from each group's share in some variances: the median of those."""
     with np.errstate(invalid="ignore"):
         even = shares / shares.sum(axis=0)
-    return max(round(np.nanquantile(1 / np.sum(even**2, axis=0), 0.75)) - 1, 1)
+    return max(round(np.nanmedian(1 / np.sum(even**2, axis=0))) - 1, 1)
 
 
 def noise_groups(clusters: Clusters | None, sizes: list[int]) -> Clusters:

@@ -219,9 +219,9 @@ class Effects:
         return min(surface.degrees_of_freedom or np.inf for surface in self.surfaces.values())
 
     def level_in_band(self, largest: Array, count: int, level: float) -> float:
-        """`level_for_each`, raised so that it has the critical value of the local freedom."""
+        """`level_for_each`, raised so that it has the critical value of a usual local freedom."""
         each, freedom = level_for_each(largest, count, level), self.degrees_of_freedom
-        local = min(surface.local_freedom or np.inf for surface in self.surfaces.values())
+        local = np.median([surface.local_freedom or np.inf for surface in self.surfaces.values()])
         if count < 2 or local >= freedom:
             return each
         tail = stdtr(freedom, stdtrit(local, (1 - each) / 2))

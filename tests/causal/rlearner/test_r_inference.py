@@ -278,11 +278,19 @@ def test_clusters_tie_strata_together_and_set_the_degrees_of_freedom(survey):
     assert covariance.loc[7, 9] > 0.7 * effects.se[7] * effects.se[9]
     assert_allclose(covariance.to_numpy().mean(), model.average_effect(POINTS, 1.8).se ** 2)
     band = model.effect(POINTS, 1.8, uniform=True)
-    local = min(surface.local_freedom for surface in model._effects.surfaces.values())
+    local = np.median([surface.local_freedom for surface in model._effects.surfaces.values()])
     assert 5 < local < freedom
     reach = stats.norm.ppf(stats.t.cdf((band.upper - band.estimate) / band.se, local)) * band.se
     law = stats.multivariate_normal(cov=covariance, seed=0)
     assert abs(law.cdf(reach, lower_limit=-reach) - 0.95) < 0.011
+
+
+def test_one_cluster_at_the_lowest_doses_does_not_widen_the_whole_band(rows):
+    rows = rows.assign(town=np.where(rows.t < 1.2, 0, 1 + rows.index % 60))
+    model = RLearner(1.6, nuisance_features=False, n_intervals=6, average="weighted")
+    model.fit(rows, outcome="y", treatment="t", cluster="town")
+    band = model.effect(grid=[1.5, 1.7], uniform=True)
+    assert ((band.upper - band.estimate) / band.se).max() < 3
 
 
 def test_averages_follow_the_weights_and_the_clusters(survey):
