@@ -30,8 +30,8 @@ class RLearner(EffectAnswers):
     It assumes that the modifiers and confounders hold every common cause of the treatment and the
     outcome, and that each dose asked about can occur at each x.
 
-    `fit` takes four passes, or three if no nuisance is the built-in regression. Clusters or weights
-    may add one, and fixed effects work on a sorted copy in scratch. It holds the sample, and sums
+    `fit` takes four passes, or three if no nuisance is the built-in regression. Weights may add one
+    and clusters two. Fixed effects work on a sorted copy in scratch. It holds the sample, and sums
     whose size depends on the bases and not on the number of rows.
 
     Parameters
