@@ -59,7 +59,7 @@ def choose_models(arms: Arms, linear: ArmModels) -> FlexibleModels | None:
 
 
 def _refitted(models: FlexibleModels, arms: Arms) -> FlexibleModels:
-    """On the whole sample, and with any sampling weights, which the choice of terms ignores."""
+    """On the whole sample, and with any sampling weights."""
     alpha, fitted = models.alpha, []
     if models.regressors.n_further:
         tile, weights = arms.weighted([group.sample for group in arms.groups])
@@ -178,6 +178,16 @@ def _chosen_rows(tile: Tile, given: Array, candidates: Array, target: Array) -> 
 
 
 def _grown(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regressors:
+    """If the rows as they are need nothing, their weights may: sampling can hide a pattern."""
+    found = _sought(variables, tile, targets)
+    if found is not _ALL or tile.rows.weights is None:
+        return found
+    design, rooted = (tile.rows.weighted(part, 0.5) for part in (tile.design, targets))
+    fitted = np.array([_least_squares(design, target) for target in rooted]) @ tile.design
+    return _sought(variables, tile, tile.rows.weighted(targets - fitted))
+
+
+def _sought(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regressors:
     """The design, and the further columns that the `targets` need."""
     if not variables:
         return _ALL

@@ -67,3 +67,15 @@ def test_what_cannot_be_adjusted_for_is_refused():
     with pytest.raises(InputError, match="level of 'site' that occurs in only one fold"):
         learner = {"outcome_model": LinearRegression()}
         fit(rows, learner, covariates="site", categorical="site", cluster="site")
+
+
+def test_confounding_that_only_the_weights_show_is_adjusted_for():
+    rng = np.random.default_rng(0)
+    (x, v, m, noise), z = rng.normal(size=(4, 6000)), rng.integers(2, size=6000)
+    product = 0.8 * np.tanh(x) * np.tanh(v)
+    # These weights move the noise's mean by the product, and the treatment's logit by twice that.
+    weights = np.exp(product * noise - product**2 / 2) / (1 + np.exp(2 * product * (1 - 2 * z)))
+    rows = pd.DataFrame({"x": x, "v": v, "z": z, "m": m + 1, "y": z + noise, "w": weights})
+    found = fit(rows, covariates=["x", "v"], weights="w").effects_
+    told = fit(rows.assign(p=product), {"nuisances": "by_arm"}, "p", weights="w").effects_
+    assert_allclose(found.estimate, told.estimate, atol=0.04)  # the product's bias is about 0.18
