@@ -128,6 +128,8 @@ def _solve(
         estimate(A, k, solver).require()
         first_pass = running.passes
         recorder = Recorder(saved, A, draw_seed(rng))
+        if kind is EighResult and recorder.stage:
+            A.is_symmetric()  # a resumed solve has no random block to judge that by
         problem = Problem(
             A, int(k), which, tol, most, recorder.seed, running, recorder, first_pass, earlier
         )

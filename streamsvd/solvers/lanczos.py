@@ -106,8 +106,9 @@ class Symmetric:
         return step in self.watched or (size >= self.k and (cheap or step % 4 == 0))
 
     def multiply(self, side: int, X: Panel) -> Panel:
-        if self.A.symmetric and is_quicker_by_rows(self.A.source, X):
-            return self.multiply_polynomial(X, [TermWeights(1, 0, 0)])
+        if is_quicker_by_rows(self.A.source, X):
+            product = self.multiply_polynomial(X, [TermWeights(1, 0, 0)])
+            return self.problem.checked_product(X, product)
         return self.problem.symmetric_product(X)
 
     def multiply_polynomial(self, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:

@@ -83,9 +83,11 @@ class Problem:
         return Solution(values[: self.k], left, right, residuals, converged, following)
 
     def symmetric_product(self, X: Panel) -> Panel:
-        """``A X``. The first, whose `X` is random, shows whether `A` is symmetric at no cost."""
+        return self.checked_product(X, self.A.apply(X))
+
+    def checked_product(self, X: Panel, Y: Panel) -> Panel:
+        """``Y = A X``. The first, whose `X` is random, shows if `A` is symmetric at no cost."""
         A = self.A
-        Y = A.apply(X)
         if A.symmetric is None:
             A.judge_symmetry(X, Y) if X.shape[1] >= min(4, X.shape[0]) else A.is_symmetric()
         require_symmetric(A)

@@ -130,6 +130,26 @@ def test_a_filtered_solve_with_locked_pairs_resumes_after_any_step(tmp_path, mon
     assert_array_equal(resumed.eigenvectors, expected.eigenvectors)
 
 
+def test_a_resumed_laplacian_is_still_symmetric_and_gives_the_same_bits(tmp_path, monkeypatch):
+    half = sp.random_array((1500, 1500), density=0.005, rng=0, dtype=np.float32, format="csr")
+    matrix, save = -sp.csgraph.laplacian(half + half.T).tocsr(), Checkpoint.save
+    A = ss.as_operator(matrix)
+    first, again = (ss.eigh(A, 6, which="largest", rng=0) for _ in range(2))
+
+    def stop_once_filtered(self, state):
+        save(self, state)
+        if state and state["stage"].startswith("filtered"):
+            raise KeyboardInterrupt
+
+    with ss.config(checkpoint=tmp_path):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Checkpoint, "save", stop_once_filtered)
+            ss.eigh(matrix, 6, which="largest", rng=0)
+        resumed = ss.eigh(matrix, 6, which="largest", rng=0)
+    assert_array_equal(again.eigenvectors, first.eigenvectors)
+    assert_array_equal(resumed.eigenvectors, first.eigenvectors)
+
+
 @pytest.mark.parametrize("most", [12, 40, 90])
 def test_the_passes_allowed_are_never_exceeded(most):
     matrix = rotated(EVEN)
