@@ -131,7 +131,8 @@ def test_a_filtered_solve_with_locked_pairs_resumes_after_any_step(tmp_path, mon
 
 
 def test_a_resumed_laplacian_is_still_symmetric_and_gives_the_same_bits(tmp_path, monkeypatch):
-    half = sp.random_array((1500, 1500), density=0.005, rng=0, dtype=np.float32, format="csr")
+    path = sp.eye_array(60, k=1, dtype=np.float32)
+    half = sp.kronsum(path, path).tocsr()
     matrix, save = -sp.csgraph.laplacian(half + half.T).tocsr(), Checkpoint.save
     A = ss.as_operator(matrix)
     first, again = (ss.eigh(A, 6, which="largest", rng=0) for _ in range(2))
@@ -178,9 +179,9 @@ def test_a_tight_cluster_need_not_be_told_apart():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_value_of_zero_is_judged_by_the_norm_of_the_matrix(dtype):
-    exact = np.r_[0, EVEN[::3] - 1.05]
+    exact = -np.linspace(0, 1, 200)
     matrix = rotated(exact, dtype)
-    result = ss.eigh(matrix, 2, which="largest", max_passes=500, rng=0)
+    result = ss.eigh(matrix, 1, which="largest", rng=0)
     values, vectors = (np.asarray(part, float) for part in result)
     assert is_filtered(result)
     assert result.converged
