@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 from dask.base import tokenize
 
 from streamsvd import engine
@@ -127,7 +128,10 @@ class Study:
         categories = {name for name in role_of if name in coded or table.kinds[name] == "text"}
         for role in numeric:
             for name in categories.intersection(roles[role]):
-                raise InputError(f"Column {name!r} is categorical, but {role} must be numeric.")
+                why = _first_word(table, name) if table.kinds[name] == "text" else ""
+                raise InputError(
+                    f"Column {name!r} is categorical, but {role} must be numeric.{why}"
+                )
 
         def identity() -> dict[str, object]:
             data = engine.columns_digest(table, list(dict.fromkeys([*role_of, *sampling.columns])))
@@ -244,3 +248,16 @@ def _visit_complete_rows(
         complete &= present
     rows = sampling(rows.where(complete))
     return visit(replace(rows, columns={name: rows[name] for name in names}))
+
+
+def _first_word(table: Table, name: str) -> str:
+    """Where a column of text is no number, since one such cell is enough to make it text."""
+
+    def find(block: Mapping[str, Any], start: int) -> str | None:
+        cells = block[name].to_pandas().dropna()
+        words = cells[pd.to_numeric(cells, errors="coerce").isna()]
+        return next(
+            (f" Row {start + at + 1:,} holds {word!r}." for at, word in words.items()), None
+        )
+
+    return table.fold_rows("check", find, [name], lambda first, _: first, row_bytes=200) or ""

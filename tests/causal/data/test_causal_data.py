@@ -1,8 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import block_diag
 
+import streamsvd as ss
+from streamsvd.causal import RLearner
 from streamsvd.causal.data.features import Scatter, block_diagonal, encode, features_of
 from streamsvd.causal.data.rows import Batch
 
@@ -34,3 +37,9 @@ def test_block_diagonal_equals_scipy():
     rng = np.random.default_rng(4)
     blocks = [rng.normal(size=shape) for shape in [(2, 3), (0, 0), (1, 1), (4, 2)]]
     assert_array_equal(block_diagonal(blocks), block_diag(*blocks))
+
+
+def test_a_stray_word_in_the_outcome_is_pointed_out():
+    rows = pd.DataFrame({"t": np.arange(50.0), "y": ["1.5"] * 20 + [None, "see note"] + ["2"] * 28})
+    with pytest.raises(ss.InputError, match="must be numeric\\. Row 22 holds 'see note'"):
+        RLearner(0.0).fit(rows, outcome="y", treatment="t")
