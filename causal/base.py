@@ -9,11 +9,14 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from streamsvd import engine
-from streamsvd.engine import Table
+from streamsvd.engine import Saveable, Table
 
 
-class CausalEstimator(BaseEstimator):  # type: ignore[misc]
-    """Counts a fit's passes and rows, and keeps its warnings for the summary."""
+class CausalEstimator(Saveable, BaseEstimator):  # type: ignore[misc]
+    """Counts a fit's passes and rows, and keeps its warnings for the summary.
+
+    A saved fit holds none of the rows, and no learner or law.
+    """
 
     @contextmanager
     def _reading(self, source: Any) -> Iterator[Table]:

@@ -1,6 +1,5 @@
 """Localized principal causal effects (thesis, chapter 3)."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.engine import InputError, Location, Record
+from streamsvd.engine import InputError, Record
 
 from ..base import CausalEstimator
 from ..data.learners import is_learner
@@ -84,6 +83,8 @@ class LocalPCE(CausalEstimator):
         when they get a quarter of it.
     n_rows_, n_rows_dropped_, n_passes_ : int
     """
+
+    _FORMAT = saving.FORMAT
 
     def __init__(
         self,
@@ -257,8 +258,7 @@ class LocalPCE(CausalEstimator):
         """Plot the distribution of the propensity in each arm."""
         return plots.overlap(self._fitted(), ax)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the results to a Zarr folder, without the rows and without any learner."""
+    def _as_record(self) -> Record:
         fit = self._fitted()
         copula = fit.copulas if "copula" in fit.effects else fit.copulas[0]
         state = {
@@ -267,12 +267,11 @@ class LocalPCE(CausalEstimator):
             "warnings": self._warnings,
             "counts": [self.n_rows_, self.n_rows_dropped_, self.n_passes_],
         }
-        saving.FORMAT.write(Location.of(path), Record(state=state), overwrite)
+        return Record(state=state)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a fit that `save` wrote."""
-        state = saving.FORMAT.read(Location.of(path)).state
+    def _from_record(cls, record: Record) -> Self:
+        state = record.state
         model = cls(**state["parameters"])._holding(saving.unpacked(state["fit"]))
         model.n_rows_, model.n_rows_dropped_, model.n_passes_ = state["counts"]
         model._warnings = state["warnings"]

@@ -1,6 +1,5 @@
 """The R-learner for a continuous treatment (thesis, chapter 4)."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from streamsvd.engine import Location, Record
+from streamsvd.engine import Record
 
 from ..data.rows import Level, Names, as_names, describe_group, show
 from ..data.study import Study
@@ -88,6 +87,8 @@ class RLearner(EffectAnswers):
     n_rows_, n_rows_dropped_, n_passes_ : int
         Complete rows, rows with missing values or a weight of 0, and passes over the table.
     """
+
+    _FORMAT = saving.FORMAT
 
     def __init__(
         self,
@@ -236,17 +237,15 @@ class RLearner(EffectAnswers):
         }
         return Summary.of(title, facts, tables, self._warnings)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the fit to a Zarr folder, without the rows and without any learner or law."""
+    def _as_record(self) -> Record:
         check_is_fitted(self)
         state = {key: getattr(self, name) for key, name in saving.ATTRIBUTES.items()}
         state |= {"parameters": self._plain_parameters(), "tuning": self.tuning_.to_dict("list")}
-        saving.FORMAT.write(Location.of(path), Record(state=state), overwrite)
+        return Record(state=state)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a fit that `save` wrote."""
-        state = saving.FORMAT.read(Location.of(path)).state
+    def _from_record(cls, record: Record) -> Self:
+        state = record.state
         model = cls(**state["parameters"])
         for key, name in saving.ATTRIBUTES.items():
             setattr(model, name, state[key])
