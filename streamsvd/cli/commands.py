@@ -96,7 +96,7 @@ def info(path: str, verify: bool, **reading: Any) -> None:
 @click.option("-k", type=Rank("auto", "elbow"), required=True, help="How many values.")
 @click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
 @click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
-@click.option("--max-passes", type=click.IntRange(1), help="[1000]")
+@click.option("--max-passes", type=click.IntRange(1), help="A firm limit. [the work of 1,000]")
 @click.option(
     "--start", metavar="NAME", help="An earlier output, to start from and take signs from."
 )
