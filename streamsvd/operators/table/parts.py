@@ -158,7 +158,8 @@ def open_parquet(file: Location, is_new: bool = False) -> Iterator[Any]:
 
 
 def _require_room_for_footer(file: Location, stream: IO[bytes]) -> None:
-    stream.seek(max(stream.seek(0, os.SEEK_END) - 8, 0))
+    stream.seek(0, os.SEEK_END)  # which over SFTP returns nothing
+    stream.seek(max(stream.tell() - 8, 0))
     if (tail := stream.read(8))[4:] == b"PAR1":  # or else Arrow says what is wrong
         size = _FOOTER_GROWTH * int.from_bytes(tail[:4], "little")
         purpose = f"The footer of {file} (which larger row groups would shrink)"
