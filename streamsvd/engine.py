@@ -38,7 +38,7 @@ from streamsvd.panels.algebra import (
     widen,
 )
 from streamsvd.panels.arrays import as_panel, first_difference, load, to_array
-from streamsvd.panels.matching import match_ids, match_rows
+from streamsvd.panels.matching import match_rows
 from streamsvd.panels.journal import Journal
 from streamsvd.panels.moments import Moments
 from streamsvd.panels.orthogonal import extend, orthonormalise
@@ -65,7 +65,6 @@ from streamsvd.storage.arrays import (
     in_scratch,
     new_array,
     row_bytes,
-    total_bytes,
 )
 from streamsvd.storage.ids import Ids, Positions, find_ids
 
@@ -79,8 +78,7 @@ from streamsvd.solvers.rank import CANDIDATES, choose_rank, is_cut_short, survey
 from streamsvd.solvers.results import EighResult, SVDResult
 from streamsvd.solvers.resume import Recorder
 from streamsvd.solvers.rsrsvd import RsRSVD
-from streamsvd.solvers.signs import leading_signs, matching_signs
-from streamsvd.solvers.starts import Start
+from streamsvd.solvers.signs import leading_signs
 
 # Kernels
 from streamsvd.kernels import vectors as simd
@@ -101,7 +99,7 @@ from streamsvd.runtime.shipping import Lent
 from streamsvd.runtime.settings import format_size
 
 # Saving and writing
-from streamsvd.storage.export import output_file, require_output, to_frame, unescaped, write_columns
+from streamsvd.storage.export import require_output, to_frame, unescaped, write_columns
 from streamsvd.storage.group import Store, is_store
 from streamsvd.storage.records import Form, Record, RecordFormat
 

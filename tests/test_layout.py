@@ -101,6 +101,18 @@ def test_estimators_do_not_reach_past_the_reads(pattern):
     assert not [name for name in ESTIMATORS if re.search(pattern, FILES[name].read_text("utf-8"))]
 
 
+def test_estimators_ask_the_plan_and_do_not_compute_with_its_budgets():
+    budget = r"\.(task_bytes|free_bytes|result_bytes|buffer_bytes|workspace|workers|pinned)\b"
+    assert not [name for name in ESTIMATORS if re.search(budget, FILES[name].read_text("utf-8"))]
+
+
+def test_the_engine_names_only_what_is_used():
+    users = [*(FILES[name] for name in ESTIMATORS), ROOT / "docs" / "design.md"]
+    words = {word for path in users for word in re.findall(r"\w+", path.read_text("utf-8"))}
+    lines = (node for node in TREES["streamsvd.engine"].body if isinstance(node, ast.ImportFrom))
+    assert {alias.asname or alias.name for line in lines for alias in line.names} <= words
+
+
 def test_a_class_name_means_one_thing():
     classes = (
         node for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)

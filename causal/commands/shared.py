@@ -10,7 +10,6 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.common import Command
-from streamsvd.cli.inputs import limit_fact
 from streamsvd.cli.outputs import check_outputs, written
 from streamsvd.cli.reading import TABLE_OPTIONS, reading_options
 from streamsvd.engine import InputError, MemoryArray, Table
@@ -137,11 +136,10 @@ class StudyOptions:
         """The plan comes from the `fit` itself, which stops after its survey."""
 
         def plan() -> dict[str, str]:
-            rehearsal, resources = rehearse(fit), engine.current_plan()
+            rehearsal = rehearse(fit)
             facts = {"table": f"{table.shape[0]:,} rows", "further passes": rehearsal.passes}
-            facts["worker threads" if resources.on_cluster else "threads"] = str(resources.workers)
             stages = engine.require_needs([engine.Need("estimation", memory=rehearsal.memory)])
-            return facts | limit_fact() | stages | self.outputs
+            return facts | engine.current_plan().facts() | stages | self.outputs
 
         common.end_if_dry_run(plan)
 

@@ -87,7 +87,7 @@ class SortedRows:
         def on_share(positions: Array) -> Any:
             return engine.combined(map(visit, self._blocks(positions)), combine)
 
-        count = min(len(self.files), 4 * engine.current_plan().workers)
+        count = engine.current_plan().count_tasks(len(self.files))
         shares = np.array_split(np.arange(len(self.files)), count)
         found: Total = engine.combined(engine.run(name, on_share, shares), combine)
         return found
@@ -110,7 +110,7 @@ def sorted_copies(
         f"one that sorts the rows by their fixed effects, in {engine.format_size(size)} of "
         "scratch; then several over that copy, the first of which sets the regression's size"
     )
-    room = engine.current_plan().task_bytes // (24 * max(p.layout.width for p in plans.values()))
+    room = engine.current_plan().items_a_task(24 * max(p.layout.width for p in plans.values()))
     height = min(max(room, _LEAST_ROWS_A_FILE), _MOST_ROWS_A_FILE)
     numbers = {key: number for number, key in enumerate(plans)}
     n_ranges = {key: plan.n_rows // height + 1 for key, plan in plans.items()}
@@ -133,7 +133,7 @@ def sorted_copies(
         for key, plan in plans.items():
             scratch = Scratch("sorted")
             gather = partial(_gathered, blocks, found.pop(key), scratch, plan.layout.width)
-            count = min(n_ranges[key], 4 * engine.current_plan().workers)
+            count = engine.current_plan().count_tasks(n_ranges[key])
             parts = engine.run("gather", gather, np.array_split(np.arange(n_ranges[key]), count))
             copy = SortedRows(scratch, plan.layout, engine.combined(parts))
             copies[key] = replace(study, copy=copy)

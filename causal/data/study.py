@@ -196,9 +196,7 @@ class Study:
     def require_room(self, purpose: str, *, summed: int = 0, held: int = 0) -> None:
         """Refuse a fit whose passes add up `summed` bytes, or that holds `held` between them."""
         plan = engine.current_plan()
-        tasks = min(4 * plan.workers, self.table.shape[0] // 32_768 + 1)
-        # A pass holds one partial sum for each task, and two more for each that is running.
-        size = max((tasks + 2 * min(plan.threads, tasks)) * summed, held)
+        size = max(int(plan.bytes_of_sums(summed, self.table.shape[0] // 32_768 + 1)), held)
         plan.require(size, purpose)
         note_need(size)
 

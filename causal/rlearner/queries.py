@@ -251,7 +251,7 @@ def _tall_frame(
     panel = table.map_rows(
         "effect", visit, query.columns, width, 16 * max(width, query.n_doses) + 200
     )
-    if 36 * cells * table.shape[0] > engine.current_plan().result_bytes:
+    if not engine.current_plan().holds_locally(18 * cells * table.shape[0]):
         import dask.dataframe as dd
 
         step = max(1_000_000 // cells, 1)

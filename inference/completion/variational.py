@@ -168,7 +168,7 @@ def model_bytes(shape: tuple[int, int], rank: int) -> int:
 
 def fit_need(shape: tuple[int, int], rank: int) -> Need:
     """A sweep holds the state that it reads and the one that it writes, beside an earlier fit."""
-    memory = engine.current_plan().threads * TermLayout(rank + 1, np.float32).solving_bytes
+    memory = engine.current_plan().at_once(TermLayout(rank + 1, np.float32).solving_bytes)
     return Need(f"completion of rank {rank}", memory, 3 * model_bytes(shape, rank))
 
 

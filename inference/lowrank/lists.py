@@ -153,7 +153,8 @@ def kept_in_panels(blocks: Iterable[dict[str, Array]]) -> dict[str, Panel]:
 def _blocks(sizes: Array) -> list[tuple[int, int]]:
     """Runs of rows whose `sizes`, in bytes, fit a task."""
     plan = engine.current_plan()
-    budget, most = plan.task_bytes / 2, plan.share(len(sizes), _ROWS, _MOST_ROWS)
+    # A run may overshoot by one row, so each byte counts twice.
+    budget, most = plan.items_a_task(2), plan.share(len(sizes), _ROWS, _MOST_ROWS)
     turns = np.cumsum(np.maximum(sizes, budget / most)) // budget
     return list(pairwise([0, *(np.flatnonzero(np.diff(turns)) + 1), len(sizes)]))
 

@@ -65,8 +65,8 @@ def residual_moments(A: Operator, L: Panel, R: Panel, B: Panel) -> Panel:
 def variances_need(rank: int, size: int) -> engine.Need:
     """Of `squared_fit_weights`, in which each task holds a few sums of fourth moments."""
     sums = 2 * rank * (rank + 1) * size * (size + 1)
-    copies = 4 * (engine.current_plan().workers + 1)
-    return engine.Need(f"table of variances in {size} dimensions", copies * sums)
+    memory = engine.current_plan().bytes_of_sums(sums)
+    return engine.Need(f"table of variances in {size} dimensions", memory)
 
 
 def squared_fit_weights(R: Panel, B: Panel) -> Array:

@@ -113,9 +113,10 @@ class Decomposition:
         return scaling.complete(self.A) if self.features.complete else scaling.filled(self.A)
 
     def _forms_matrix(self, k: int) -> bool:
-        (n, d), plan = self.A.shape, engine.current_plan()
+        n, d = self.A.shape
         few = d <= n and d <= max(_FEW_FEATURES, 8 * k)
-        fits = d <= NARROW or 64 * plan.workers * d * d <= min(plan.free_bytes, plan.result_bytes)
+        # A float64 sum of products, and the float32 product of one block.
+        fits = d <= NARROW or engine.current_plan().holds_sums(12 * d * d)
         return self.A.traits.reads_cells and self.solver is None and few and fits
 
     @property

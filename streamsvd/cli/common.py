@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from streamsvd.cli.inputs import CommandInput, Needs, least_matrix, limit_fact
+from streamsvd.cli.inputs import CommandInput, Needs, least_matrix
 from streamsvd.cli.reading import Command as Command
 from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
@@ -20,6 +20,7 @@ from streamsvd.runtime import cluster
 from streamsvd.runtime.credentials import concealed
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.needs import Need, require_needs
+from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.settings import config, configured_memory_limit, setting
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
@@ -168,7 +169,7 @@ def load_input(
 def require_plan(facts: Mapping[str, str], needs: Iterable[Need]) -> None:
     """`load_input`'s plan, for a command that opens its own input, which `facts` describe."""
     stages = require_needs(needs)
-    end_if_dry_run(lambda: {**facts, **limit_fact(), **stages})
+    end_if_dry_run(lambda: {**facts, **current_plan().facts(), **stages})
 
 
 def end_if_dry_run(plan: Callable[[], Mapping[str, str]]) -> None:

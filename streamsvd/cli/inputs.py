@@ -94,7 +94,7 @@ class CommandInput:
         A = self.load()
         stages = require_needs(needs(A))
         if "solve" not in stages:
-            return A.facts() | limit_fact() | stages
+            return A.facts() | current_plan().facts() | stages
         require_rank(k, A)
         count = k if isinstance(k, int) else min(CANDIDATES, *A.shape)
         return A.facts() | estimate(A, count, solver or BlockKrylov()).facts() | stages
@@ -119,7 +119,7 @@ class CommandInput:
         facts = {
             "input": f"{format_size(input_bytes)}, about {recipe.records:,} records",
             "passes": "1 over the input",
-            **limit_fact(),
+            **current_plan().facts(),
             "scratch": f"about {format_size(recipe.scratch_bytes)} in {scratch_place()}",
             "store": f"about {format_size(store_bytes)}",
         }
@@ -139,10 +139,6 @@ def require_rank(k: object, A: Operator) -> None:
 def least_matrix(k: object) -> Operator:
     """The smallest matrix that has rank `k`. What does not fit for it fits for none."""
     return _blank_matrix((k, k) if isinstance(k, int) else (1, 1), np.dtype(np.float32))
-
-
-def limit_fact() -> dict[str, str]:
-    return {"memory limit": format_size(current_plan().memory_limit)}
 
 
 def _blank_matrix(shape: tuple[int, int], dtype: np.dtype[Any]) -> Operator:

@@ -12,7 +12,6 @@ from streamsvd.operators.compressed import Compressed
 from streamsvd.operators.dense.cells import cells_in_memory
 from streamsvd.operators.source import Source
 from streamsvd.operators.sparse import Tiled
-from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job, run
 from streamsvd.storage.arrays import MemoryArray
 
@@ -75,8 +74,7 @@ def to_scipy(x: Any) -> Any:
 
 
 def fits_in_memory(n_entries: int, dtype: np.dtype[Any], copies: int) -> bool:
-    plan = current_plan()
-    return copies * n_entries * (4 + dtype.itemsize) <= (plan.result_bytes - pool.pinned) // 2
+    return current_plan().holds_locally(copies * n_entries * (4 + dtype.itemsize))
 
 
 def _widened(matrix: Any, dtype: np.dtype[Any], copy: bool = False) -> Any:

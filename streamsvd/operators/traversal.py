@@ -107,7 +107,7 @@ def entry_route(reader: EntryReader, n_rows: int, columns: slice, bytes_a_row: i
 def block_rows(width: int, work_bytes: int = 0, least: int = 0) -> int:
     """Few enough dense rows to stay in cache, but enough to pay for visiting the short side."""
     plan, size = current_plan(), 4 * 8 * width + work_bytes  # a block and temporaries, as float64
-    plan.require(plan.threads * size, "One row of this matrix")
+    plan.require_for_each_task(size, "One row of this matrix")
     rows = max(min(max(_CELLS_IN_CACHE // width, 64), 1 << 13), least)
     rows = min(rows, plan.task_bytes // size)
     return rows // 16 * 16 or max(rows, 1)

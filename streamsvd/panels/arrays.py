@@ -46,7 +46,7 @@ def to_array(panel: Panel) -> Any:
     if isinstance(panel, MemoryArray):
         return panel.array
     with job("load") as running:
-        if 2 * total_bytes(panel) <= running.plan.result_bytes - pool.pinned:
+        if running.plan.holds_locally(total_bytes(panel)):
             return load(panel)
         return to_dask(panel)
 

@@ -20,6 +20,7 @@ _LEAST_FOR_A_THREAD = 96 << 20
 # For a process that has grown, as by compiling kernels, since its first job.
 _LEAST_TO_GO_ON = 48 << 20
 _WORTH_RETURNING = 8 << 20
+_TASKS_A_WORKER = 4  # enough that a slow task does not leave the others idle for long
 _SAFE_SHARE = 0.7
 _WORKER_SHARE = 0.75  # Dask pauses a worker at 80% of its limit
 
@@ -95,6 +96,32 @@ class Plan:
         """About how many bytes of a job's panels stay in memory."""
         return 0 if self.on_cluster else int(self.buffer_bytes / 1.5)
 
+    @property
+    def local_room(self) -> int:
+        """What the calling process may still take for plain arrays."""
+        return self.result_bytes - pool.pinned
+
+    def count_tasks(self, most: float = math.inf) -> int:
+        """How many tasks to cut a stage into, if it has work for `most`."""
+        return int(min(_TASKS_A_WORKER * self.workers, most))
+
+    def at_once(self, size: float) -> float:
+        """What a process holds while each of its running tasks holds `size` bytes."""
+        return self.threads * size
+
+    def bytes_of_sums(self, size: float, most_tasks: float = math.inf) -> float:
+        """What a stage holds to add up sums of `size`: one a task, and two more if it runs."""
+        tasks = self.count_tasks(most_tasks)
+        return (tasks + 2 * min(self.threads, tasks)) * size
+
+    def holds_sums(self, size: float) -> bool:
+        """Whether a stage can add up sums of `size` beside the panels now in memory."""
+        return self.bytes_of_sums(size) <= min(self.free_bytes, self.result_bytes)
+
+    def holds_locally(self, size: float) -> bool:
+        """Whether the calling process can take `size` bytes, and as many again to work on them."""
+        return 2 * size <= self.local_room
+
     def share(self, total: float, least: float, most: float = math.inf, rounds: int = 1) -> int:
         """A task's part of `total` if each worker takes `rounds` tasks, from `least` to `most`."""
         return int(min(max(total // (rounds * self.workers) + 1, least), most))
@@ -123,13 +150,18 @@ class Plan:
 
     def require_for_each_task(self, size: float, purpose: str) -> None:
         """`require`, for work of which every running task needs `size` bytes."""
-        self.require(self.threads * size, purpose)
+        self.require(self.at_once(size), purpose)
 
     def require_locally(self, size: float, purpose: str) -> None:
         """`require`, for memory that the calling process is about to take. Caches give way."""
         own = local_plan() if self.on_cluster else self
         own.require(size + pool.pinned, purpose)
         pool.shrink_to(own.buffer_bytes - size)
+
+    def facts(self) -> dict[str, str]:
+        """For a plan that is shown to the user."""
+        where = "worker threads" if self.on_cluster else "threads"
+        return {where: str(self.workers), "memory limit": format_size(self.memory_limit)}
 
     def measure(self) -> None:
         """Bring `overrun` up to date. No task may be running."""

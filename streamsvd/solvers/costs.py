@@ -56,12 +56,10 @@ class SolvePlan(Described):
             require_space(self.scratch_bytes, "This solve")
 
     def facts(self) -> dict[str, str]:
-        where = "worker threads" if self.resources.on_cluster else "threads"
         return {
             "passes": str(self.passes or "until the tolerance is met (about 10 with a clear gap)"),
             "columns a pass": str(self.width),
-            where: str(self.resources.workers),
-            "memory limit": format_size(self.memory_limit),
+            **self.resources.facts(),
             "panels in memory": format_size(self.memory_bytes),
             "panels in scratch": f"{format_size(self.scratch_bytes)} in {scratch_place()}",
         }

@@ -49,10 +49,8 @@ def draw_sample(points: Panel, importance: Panel, n_clusters: int, seed: int, si
     count, total = engine.reduce_rows(
         "sample", lambda rows: ((rows > 0).sum(), rows.sum(dtype=float)), importance
     )
-    room = engine.current_plan().result_bytes - engine.pool.pinned
-    while size > least and sample_bytes(min(size, count), points.shape[1], n_clusters) > max(
-        room, _ALWAYS_ROOM
-    ):
+    room = max(engine.current_plan().local_room, _ALWAYS_ROOM)
+    while size > least and sample_bytes(min(size, count), points.shape[1], n_clusters) > room:
         size = max(size // 2, least)
 
     def pick(positions: Array, block: Array) -> list[tuple[Array, ...]]:

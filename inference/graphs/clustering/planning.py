@@ -18,8 +18,7 @@ def plan_clustering(graph: Graph, options: ClusteringOptions, started: bool) -> 
     k = options.n_clusters
     many = not isinstance(k, str) and k > MANY_VALUES
     if options.resolution is not None or (many and options.may_move_nodes_alone):
-        limit = engine.format_size(engine.current_plan().memory_limit)
-        return {"memory limit": limit} | require_moves(graph, started)
+        return engine.current_plan().facts() | require_moves(graph, started)
     if isinstance(k, str):
         unaided = k == "auto" and options.may_move_nodes
         k = min(FEW_VALUES if unaided else engine.CANDIDATES, *graph.A.shape)

@@ -29,7 +29,8 @@ def contract(network: Network, labels: Array, count: int) -> Network:
 
     def spills(n_entries: int) -> bool:
         size = 8 * n_entries + BYTES_A_NODE * count + network.reserved
-        return 8 * n_entries > plan.task_bytes // 8 and not plan.holds_panel(size)
+        is_small = n_entries <= plan.items_a_task(64)  # takes an eighth of one task's memory
+        return not is_small and not plan.holds_panel(size)
 
     def merge_band(rows: Rows) -> tuple[Rows, Array]:
         columns = engine.pool.empty(rows.indices.shape, np.int32)

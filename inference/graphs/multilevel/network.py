@@ -144,7 +144,7 @@ def network_of(rows: Array, columns: Array, weights: Array, n_nodes: int) -> Net
 def cut_bands(counts: Panel, n_entries: int, tall: bool = False) -> Iterator[tuple[int, int, int]]:
     """The start, stop and entries of bands that fit a task and, unless `tall`, share work well."""
     plan = engine.current_plan()
-    most = min(max(plan.task_bytes // _BYTES_AN_ENTRY, 1 << 11), 1 << 22)
+    most = min(plan.items_a_task(_BYTES_AN_ENTRY, least=1 << 11), 1 << 22)
     if not tall:
         most = min(most, max(n_entries // (10 * plan.threads), 1 << 18))
     for top in range(0, counts.shape[0], _MOST_ROWS):

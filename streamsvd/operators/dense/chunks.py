@@ -100,7 +100,7 @@ class ChunkGrid(Source):
                 write_chunk(copy.layout.folder, corner, self.read(rows, columns), "CF"[axis])
 
         at_once = min(max(plan.workspace // needed, 1), plan.threads)
-        tasks = 4 * plan.workers if at_once == plan.threads else at_once
+        tasks = plan.count_tasks() if at_once == plan.threads else at_once
         groups = cut(slice(0, len(slabs)), math.ceil(len(slabs) / tasks))
         run("rechunk", write, groups, task_bytes=needed * at_once // plan.threads)
         return copy

@@ -102,7 +102,7 @@ class TableRows:
         step = block_height(size, min(plan.task_bytes // 2, 1 << 26))
         parts = [part.prepared() for part in self.parts]
         tops = np.array([0, *accumulate(part.n_rows for part in parts)])
-        spans = _spans(parts, plan.workers)
+        spans = _spans(parts, plan.count_tasks())
         stops = np.array([span.stop for share in spans for span in share])
 
         def blocks(band: slice, memo: Memo) -> Iterator[tuple[slice, Columns]]:
@@ -179,10 +179,10 @@ def some(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
-def _spans(parts: Sequence[Part], workers: int) -> list[list[slice]]:
+def _spans(parts: Sequence[Part], n_tasks: int) -> list[list[slice]]:
     """For each task, its spans of rows, none of which crosses from one part to the next."""
     n_rows = sum(part.n_rows for part in parts)
-    share = max(math.ceil(n_rows / (4 * workers)), _LEAST_ROWS_A_TASK)
+    share = max(math.ceil(n_rows / n_tasks), _LEAST_ROWS_A_TASK)
     share = math.ceil(n_rows / math.ceil(n_rows / share)) if n_rows else share  # all alike
     shares: list[list[slice]] = []
     taken, top = share, 0

@@ -7,9 +7,10 @@ from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streamsvd as ss
-from streamsvd import engine
 from streamsvd.cli.commands import svd as svd_command
+from streamsvd.panels.matching import match_ids
 from streamsvd.runtime.checkpoint import Checkpoint
+from streamsvd.storage.ids import Ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamsvd.TieWarning")
 
@@ -100,7 +101,7 @@ def test_ids_are_matched_in_parts(cramped, spell):
     earlier, today = rng.permutation(5000)[:4000], rng.permutation(5000)[:4500]
     place = {name: at for at, name in enumerate(earlier)}
     with cramped():
-        found = engine.match_ids(engine.Ids(earlier), engine.Ids([spell(i) for i in today]))
+        found = match_ids(Ids(earlier), Ids([spell(i) for i in today]))
     assert found.read(0, 4500).tolist() == [place.get(name, -1) for name in today]
 
 
