@@ -8,6 +8,10 @@ import pytest
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # tests talk only to servers of their own
+# Child processes then import the same files as the tests, and share their compiled kernels.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
@@ -119,3 +120,8 @@ def test_a_class_name_means_one_thing():
     )
     counts = Counter(node.name.lstrip("_") for node in classes)
     assert not [name for name, count in counts.items() if count > 1]
+
+
+def test_the_wheel_holds_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {module_name(path.with_name("__init__.py")) for path in FILES.values()}

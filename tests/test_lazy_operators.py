@@ -41,7 +41,7 @@ def lazy_matrix(kind):
     if kind == "reordered":
         return (2 * R)[rng.permutation(900)[:600]]
     if kind == "stacked":
-        return ss.hstack([ss.vstack([R[500:], R[:100]]), ratings()[:500, :9] + 1])
+        return ss.hstack([ss.vstack([R[500:], R[:100]]), ratings()[:500, :9] + 1]).without_ids()
     gappy = np.where(ratings() == 0, np.nan, ratings())
     return ss.vstack([gappy[:400], gappy[600:]])[:, ::2] / 2
 
@@ -86,24 +86,32 @@ def where(request, cramped):
     return (lambda: cramped(1_500_000)) if request.param == "spilled" else nullcontext
 
 
-def assert_same(estimate, A, where, path):
-    A.to_zarr(path)
-    expected = estimate(ss.open(path))
+@pytest.fixture(scope="module")
+def of_stored_copy(tmp_path_factory):
+    @cache
+    def answer(estimate, lazy, kind):
+        lazy(kind).to_zarr(path := tmp_path_factory.mktemp("stored") / "copy")
+        return estimate(ss.open(path))
+
+    return answer
+
+
+def assert_same(estimate, lazy, kind, where, of_stored_copy):
+    expected, A = of_stored_copy(estimate, lazy, kind), lazy(kind)
     with where():
         assert_allclose(estimate(A), expected, rtol=2e-3, atol=2e-3 * np.abs(expected).mean())
 
 
 @pytest.mark.parametrize("kind", ["selected", "reordered", "stacked", "dense"])
 @pytest.mark.parametrize("estimate", [singular_values, components, completed])
-def test_matrix_estimators(estimate, kind, where, tmp_path):
-    A = lazy_matrix(kind)
-    assert_same(estimate, A.without_ids() if kind == "stacked" else A, where, tmp_path / "copy")
+def test_matrix_estimators(estimate, kind, where, of_stored_copy):
+    assert_same(estimate, lazy_matrix, kind, where, of_stored_copy)
 
 
 @pytest.mark.parametrize("kind", ["selected", "summed", "multiplied"])
 @pytest.mark.parametrize("estimate", [clusters, embedded])
-def test_graph_estimators(estimate, kind, where, tmp_path):
-    assert_same(estimate, lazy_graph(kind), where, tmp_path / "copy")
+def test_graph_estimators(estimate, kind, where, of_stored_copy):
+    assert_same(estimate, lazy_graph, kind, where, of_stored_copy)
 
 
 def test_causal_estimators(where):

@@ -56,6 +56,7 @@ def test_thin_products_match_blas(monkeypatch, left, right, dtype, vector_bytes)
     rng = np.random.default_rng(0)
     A, B = (rng.normal(size=(2500 + 3, width)).astype(dtype) for width in (left, right))
     W, eps = rng.normal(size=(left, right)), np.finfo(dtype).eps
+    assert bool(dense._lanes(B, A)) == (right % 8 == 0)  # or this would compare BLAS with BLAS
     assert_allclose(dense.cross_product(A, B), A.T.astype(float) @ B, atol=3000 * eps)
     out = B.copy()
     dense.add_product(out, A, W)

@@ -121,3 +121,18 @@ except ss.ResourceError as error:
 
 def test_intervals_for_many_pairs(peak_of):
     assert peak_of(MANY_PAIRS) < 600e6
+
+
+MANY_FEATURES = """
+from streamsvd.inference import PCA
+
+ss.config(memory_limit="600MB")
+rng = np.random.default_rng(0)
+X = rng.normal(size=(40, 2)) @ rng.normal(size=(2, 20_000)) + rng.normal(size=(40, 20_000))
+for seen in 1, 0.6:
+    PCA(2, random_state=0).fit(np.where(rng.random(X.shape) < seen, X, np.nan))
+"""
+
+
+def test_many_features_need_nothing_of_their_number_squared(peak_of):
+    assert peak_of(MANY_FEATURES) < 600e6  # their covariance matrix would take 3.2 GB

@@ -3,7 +3,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
@@ -233,10 +232,9 @@ def test_a_masked_cell_is_a_gap():
 
 @pytest.mark.filterwarnings("ignore:Some features")
 @pytest.mark.parametrize("rate", [1, 0.6])
-def test_many_features_need_nothing_of_their_number_squared(rate):
-    truth, _, X = planted(9, 40, 20_000, rate=rate)  # the covariance matrix would take 3.2 GB
-    with ss.config(memory_limit=psutil.Process().memory_info().rss + 500_000_000):
-        fitted = PCA(2, random_state=0).fit(X)
+def test_components_are_found_among_many_features(rate):
+    truth, _, X = planted(9, 40, 20_000, rate=rate)
+    fitted = PCA(2, random_state=0).fit(X)
     assert np.linalg.norm(fitted.components_ @ truth, axis=1).min() > 0.9  # by chance, 0.02
 
 
