@@ -16,7 +16,7 @@ from streamsvd.ingest.pipeline import (
     sort_prepared,
 )
 from streamsvd.ingest.shifted import Shift, Shifted
-from streamsvd.ingest.sorting import Merging, RepeatedEntry, sort_sizes
+from streamsvd.ingest.sorting import Merging, RepeatedEntry, Sorter, sort_sizes
 from streamsvd.ingest.stages import Stages
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.memory import return_freed_memory
@@ -71,11 +71,8 @@ def _build(
     for name, runs in new.orientations.items():
         transpose = name == "transpose"
         rows, columns = shifts[::-1] if transpose else shifts
-        tiles = read_tiles(earlier, name, cached=False)
-        if tiles.values is not None:
-            tiles = replace(tiles, values=_stored_values(earlier, name, merging))
         with stages.timed("count"):
-            stored = Shifted(tiles, rows, columns, sorter.T if transpose else sorter)
+            stored = _shifted(earlier, name, rows, columns, sorter.T if transpose else sorter)
             joined = Joined.of(stored, runs, rule)
         if not transpose:
             if (overlap := joined.shared).example and rule == "error":
@@ -95,6 +92,14 @@ def _build(
     )
     # With no source, a read of the first files alone cannot take this store for theirs.
     writer.attributes |= {"history": prepared.history | {"both_ways": both_ways}, "source": None}
+
+
+def _shifted(store: Store, name: str, rows: Shift, columns: Shift, sorter: Sorter) -> Shifted:
+    tiles = read_tiles(store, name, cached=False)
+    if tiles.values is not None:
+        tiles = replace(tiles, values=_stored_values(store, name, sorter.merging))
+    keys = [f"{name}/{array}" for array in ("entries", "values", "repeats")]
+    return Shifted(tiles, rows, columns, sorter, [store[key] for key in keys if key in store])
 
 
 def _rule(merging: Merging) -> str:

@@ -111,6 +111,7 @@ class Joined:
         own = replace(self, stored=self.stored.for_task())
         for stretches in stripes:
             own._write_stripe(stretches, arrays, streams)
+            own.stored.release(first, stretches[0].stripe)
         return {name: stream.close() for name, stream in streams.items()}
 
     def _write_stripe(

@@ -3,7 +3,8 @@
 Ids are in ascending order, so new ones shift the stored rows and columns but never reorder them.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from streamsvd.kernels.spans import Array, cut
 from streamsvd.storage.arrays import ChunkedArray, Panel, row_bytes
 from streamsvd.storage.tiles import Tiles
 
+# Positions or counts that are held at a time: 2 MB at most, which any memory limit allows.
 _BLOCK = 1 << 18
 
 
@@ -35,12 +37,16 @@ class Shift(NamedTuple):
 
 @dataclass(frozen=True)
 class Shifted:
-    """One orientation. `sorter` is that of the larger matrix."""
+    """One orientation. `sorter` is that of the larger matrix.
+
+    `per_entry` has the store's entries, and any values and repeats, which are chunked alike.
+    """
 
     tiles: Tiles
     rows: Shift
     columns: Shift
     sorter: Sorter
+    per_entry: Sequence[ChunkedArray]
 
     def stripe_sizes(self) -> Array:
         """The stored entries in each new stripe."""
@@ -53,10 +59,32 @@ class Shifted:
 
     def for_task(self) -> "Shifted":
         """With its latest chunks kept, as two new stripes draw on each stored one."""
-        entries = self.tiles.entries
-        assert isinstance(entries, ChunkedArray)
+        entries = self.per_entry[0]
         n_kept = self.sorter.task_bytes // (5 * entries.chunk_rows * row_bytes(entries))
         return replace(self, tiles=replace(self.tiles, entries=_Recent(entries, max(n_kept, 1))))
+
+    def release(self, first: int, stripe: int) -> None:
+        """Free the cached chunks that `stripe` was the last to need, of those from `first` on.
+
+        The new store is then written into the memory that held the old one. That halves what an
+        append takes from the system's cache, and in a virtual machine such memory is up to ten
+        times as quick to fill as any other.
+        """
+        before = self._chunks_within(first, stripe)
+        for index in self._chunks_within(first, stripe + 1)[len(before) :]:
+            for array in self.per_entry:
+                array.release_pages(index)
+
+    def _chunks_within(self, first: int, stop: int) -> range:
+        """The chunks on which only the new stripes from `first` up to `stop` draw."""
+        height, offsets = self.tiles.tile_shape[0], self.tiles.offsets
+        top = math.ceil(self.rows.before[first] / height)
+        bottom = int(self.rows.before[stop]) // height
+        if top >= bottom:
+            return range(0)
+        start, end = offsets.read(top, top + 1)[0, 0], offsets.read(bottom - 1, bottom)[0, -1]
+        step = self.per_entry[0].chunk_rows
+        return range(math.ceil(start / step), end // step)
 
     def pieces(self, low: int, high: int) -> Iterator[tuple[Moved, Array | None]]:
         """Tiles that cover the keys from `low` up to `high`, in one stripe, and their values."""

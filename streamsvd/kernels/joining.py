@@ -14,7 +14,12 @@ from streamsvd.kernels.sorting import Bits, key_of
 from streamsvd.kernels.spans import Array
 
 _U = np.uint64
+# Entries that a search passes at once: a cache line of them.
 _LEAP = 16
+# Positions in a cache line.
+_A_LINE = 16
+# A merge branches once its sides differ by this factor: a wrong guess costs about so many moves.
+_LOPSIDED = 16
 
 
 class Moved(NamedTuple):
@@ -58,6 +63,8 @@ def find_stored(moved: Moved, bits: Bits, keys: Array, found: Array) -> None:
                     break
                 local = np.int64(keys[index] & mask)
                 row, column = corner + (local >> width), left + (local & ((1 << width) - 1))
+                if not columns[0] <= column <= columns[-1]:
+                    continue
                 while at + _LEAP < len(entries) and rows[entries[at + _LEAP, 0]] < row:
                     at += _LEAP
                 while at < len(entries) and rows[entries[at, 0]] < row:
@@ -86,6 +93,10 @@ def _place(
     pairs, row_mask = entries.reshape(-1).view(np.uint32), (_U(1) << height) - _U(1)
     # Where no new id falls among the columns, they all move alike and need no look-up.
     first, alike = _U(columns[0]), columns[-1] - columns[0] == len(columns) - 1
+    if not alike and len(pairs) > len(columns) // _A_LINE:
+        # Reading them in order brings them into the cache several times as fast as the look-ups
+        # would. The processor drops so many prefetches. The first key overwrites this sum.
+        keys[0] = columns[::_A_LINE].sum()
     for entry in range(_U(len(pairs))):
         row, local = _U(rows[np.uint16(pairs[entry])]), _U(pairs[entry]) >> _U(16)
         column = first + local if alike else _U(columns[local])
@@ -135,6 +146,55 @@ def gather_moved(
     return n_segments
 
 
+@kernel(forceinline=True)
+def _take_larger(
+    keys: Array,
+    left: np.uint64,
+    merged: Array,
+    sources: Array | None,
+    held: np.uint64,
+    gap: np.uint64,
+) -> tuple[np.uint64, np.uint64]:
+    """One step of a merge from the back, with no branch on a comparison that is a toss-up."""
+    old, new = merged[held], keys[left - _U(1)]
+    moves = _U(old > new)
+    merged[held + gap] = max(old, new)
+    if sources is not None:
+        sources[held + gap] = sources[held] if moves else np.int64(left - _U(1))
+    return held - moves, left + moves - _U(1)
+
+
+@kernel
+def _interleave(
+    keys: Array,
+    first: np.uint64,
+    stop: np.uint64,
+    merged: Array,
+    sources: Array | None,
+    held: np.uint64,
+) -> None:
+    """Merge ``keys[first:stop]`` with the `held` keys in `merged`, as two halves side by side.
+
+    Each step of a merge waits for the one before, so two merges take little longer than one.
+    """
+    one, middle = _U(1), (first + stop) >> _U(1)
+    low = _U(np.searchsorted(merged[one : held + one], keys[middle], "right"))
+    gap = middle - first
+    for back in range(held - low):
+        merged[held - back + gap] = merged[held - back]
+        if sources is not None:
+            sources[held - back + gap] = sources[held - back]
+    high, lower, upper = held + gap, middle, stop
+    while lower > first and upper > middle:
+        # The lower half goes first, since its largest key is what stops the upper half.
+        low, lower = _take_larger(keys, lower, merged, sources, low, lower - first)
+        high, upper = _take_larger(keys, upper, merged, sources, high, upper - middle)
+    while lower > first:
+        low, lower = _take_larger(keys, lower, merged, sources, low, lower - first)
+    while upper > middle:
+        high, upper = _take_larger(keys, upper, merged, sources, high, upper - middle)
+
+
 @kernel
 def merge_segments(
     keys: Array, starts: Array, stops: Array, merged: Array, sources: Array | None
@@ -150,15 +210,10 @@ def merge_segments(
         held = used
         used += left - first
         overlap = held - _U(np.searchsorted(merged[1 : held + one], keys[first]))
-        if min(overlap, left - first) * _U(_LEAP) > max(overlap, left - first):
-            while left > first:  # no branch on the comparison, which would be a toss-up
-                old, new = merged[held], keys[left - one]
-                place, moves = held + left - first, _U(old > new)
-                merged[place] = max(old, new)
-                if sources is not None:
-                    sources[place] = sources[held] if moves else np.int64(left - one)
-                held, left = held - moves, left + moves - one
-        while left > first:
+        if min(overlap, left - first) * _U(_LOPSIDED) > max(overlap, left - first):
+            _interleave(keys, first, left, merged, sources, held)
+            continue
+        while left > first:  # one side is much the longer, so these branches are foreseen
             left -= one
             new, gap = keys[left], left - first + one
             while merged[held] > new:

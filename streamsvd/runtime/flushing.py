@@ -4,9 +4,11 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
+# A flush mostly waits for the disk, and one at a time falls behind the writers.
+_AT_ONCE = 8
 _LEAST_PAUSE = 0.05
 # Listing a folder of many files takes at most this share of the time.
 _LISTING_SHARE = 0.05
@@ -17,28 +19,29 @@ def flushing(folder: str) -> Iterator[None]:
     """When the block succeeds, every file in `folder` is on the disk."""
     done = threading.Event()
 
+    def flush_early(file: str) -> None:
+        if not done.is_set():
+            _flush(file)
+
     def keep_up() -> None:
         flushed, pause = set[str](), _LEAST_PAUSE
         while not done.wait(pause):
             start = time.perf_counter()
             new = _whole_files(folder) - flushed
             pause = max((time.perf_counter() - start) / _LISTING_SHARE, _LEAST_PAUSE)
-            for file in new:
-                if done.is_set():
-                    return
-                _flush(file)
+            list(threads.map(flush_early, new))
             flushed |= new
 
-    with ThreadPoolExecutor(1) as thread:
-        early = thread.submit(keep_up)
+    with ThreadPoolExecutor(1 + _AT_ONCE) as threads:
+        early = threads.submit(keep_up)
         try:
             yield
         finally:
             done.set()
-    early.result()  # the system reports a failed write only once
-    # All of them, since a task that was repeated has replaced its files. Clean ones cost little.
-    for file in _whole_files(folder):
-        _flush(file)
+            wait([early])
+        early.result()  # the system reports a failed write only once
+        # All of them, since a repeated task has replaced its files. Clean ones cost little.
+        list(threads.map(_flush, _whole_files(folder)))
 
 
 def _whole_files(folder: str) -> set[str]:

@@ -5,7 +5,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, Protocol, TypeGuard
 
@@ -166,6 +166,12 @@ class ChunkedArray:
         if self.checksums is not None and found != self.checksums[index]:
             raise StoreError(f"Chunk {file} is not the one that was written there.{hint}")
         return rows
+
+    def release_pages(self, index: int) -> None:
+        """Let the system reuse the memory in which it caches a chunk that is not needed again."""
+        if self.location.is_local and hasattr(os, "posix_fadvise"):
+            with suppress(OSError), self.chunk_file(index).open() as file:  # it is only advice
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def write(self, start: int, rows: Array) -> None:
         """Write whole chunks from row `start`. Only the array's last may be short."""

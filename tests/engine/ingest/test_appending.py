@@ -15,7 +15,9 @@ import streamsvd as ss
 from streamsvd.cli import main
 from streamsvd.errors import InputError, StoreError
 from streamsvd.ingest import appending
+from streamsvd.kernels.joining import merge_segments
 from streamsvd.storage import group
+from streamsvd.storage.arrays import ChunkedArray
 
 RELEASED = Path(__file__).parents[2] / "fixtures" / "v1"
 KINDS = {"undirected": {}, "directed": {"directed": True}, "bipartite": {"bipartite": True}}
@@ -116,6 +118,39 @@ def test_new_ids_may_fill_whole_tiles_before_between_and_after(store, cramped):
     new = pd.DataFrame({"source": ids, "target": ids[::-1]})
     with cramped():
         check_days([edges((0, 1), (1, 1000), (1000, 1000)), new], store, directed=True)
+
+
+def test_chunks_leave_the_cache_only_after_their_last_read(store, monkeypatch):
+    days = random_days(np.random.default_rng(4), "dense", True, (6000, 100), 4000)
+    released, read_late, load = [], [], ChunkedArray.load_chunk
+
+    def load_chunk(array, index):
+        read_late.append(array.chunk_file(index) in released)
+        return load(array, index)
+
+    def release_pages(array, index):
+        released.append(array.chunk_file(index))
+
+    monkeypatch.setattr(ChunkedArray, "load_chunk", load_chunk)
+    monkeypatch.setattr(ChunkedArray, "release_pages", release_pages)
+    with dask.config.set({"streamsvd.tile_side": 64, "streamsvd.chunk_entries": 300}):
+        for day in days:
+            ss.read_edgelist(day, store=store, append=True, bipartite=True, duplicates="mean")
+    assert {Path(file.path).parent.name for file in released} == {"entries", "values", "repeats"}
+    assert len(set(released)) == len(released) and not any(read_late)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_segments_merge_as_a_stable_sort_would(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(100):
+        sizes = rng.choice([1, 2, 3, 20, 200], rng.integers(1, 6))
+        segments = [np.sort(rng.permutation(300)[:n]) + rng.choice([0, 0, 250]) for n in sizes]
+        keys, stops = np.concatenate(segments).astype(np.uint64), sizes.cumsum()
+        merged, sources = np.empty(len(keys) + 1, np.uint64), np.empty(len(keys) + 1, np.int64)
+        merge_segments(keys, stops - sizes, stops, merged, sources)
+        assert_array_equal(merged[1:], np.sort(keys))
+        assert_array_equal(sources[1:], np.argsort(keys, kind="stable"))
 
 
 def test_lists_that_are_their_own_mirror_image(store):
