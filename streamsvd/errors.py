@@ -1,4 +1,11 @@
-"""The errors and warnings that users are meant to read."""
+"""The errors and warnings that users are meant to read.
+
+Their messages are written for Python, and `streamsvd.cli.wording` respells them for a command. So
+that it can, a message names an argument in one of three ways: with a value or an equals sign
+(``sep=','``, ``sep=``), as its first word (``tol must be``), or else in backticks. Attributes and
+functions go in backticks too. Advice that only Python can follow gets a sentence of its own, or
+the last clause of one.
+"""
 
 import inspect
 import warnings

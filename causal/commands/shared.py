@@ -15,7 +15,6 @@ from streamsvd.cli.reading import TABLE_OPTIONS, reading_options
 from streamsvd.engine import InputError, MemoryArray, Table
 
 from ..data.rehearsal import rehearse
-from .flags import naming_flags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,7 +62,7 @@ def study_options(command: Command) -> Command:
     """Add the options of both commands. `StudyOptions.take` gathers most of them."""
     share = click.FloatRange(0, 1, min_open=True, max_open=True)
     return common.with_options(
-        naming_flags(command),
+        command,
         click.argument("inputs", metavar="TABLE...", nargs=-1, required=True),
         list_option("--categorical", "Numeric columns that are codes of categories."),
         list_option("--continuous", "Columns of integers that are amounts, and not ids."),

@@ -116,7 +116,7 @@ class FixedEffects:
         count, step = len(squares), max(_HELD_CELLS // max(self.n_held, 1), 1)
         study.require_room(
             f"Absorbing {self.n_held:,} levels of {self.names[-1]!r} beside {count} columns "
-            "(lower n_intervals or nuisance_intervals to need less)",
+            "(lower `n_intervals` or `nuisance_intervals` to need less)",
             summed=8 * self.n_held * min(step, count),
             held=8 * self.n_held * (2 * count + 6 * min(step, count)),
         )

@@ -116,21 +116,23 @@ class Study:
         for role, names in roles.items():
             for name in names:
                 if name in role_of:
-                    raise InputError(f"Column {name!r} is given as {role_of[name]} and as {role}.")
+                    raise InputError(
+                        f"Column {name!r} is given as `{role_of[name]}` and as `{role}`."
+                    )
                 role_of[name] = role
         coded, amounts = as_names(categorical), frozenset(as_names(continuous))
         sampling = Sampling(_one_name("cluster", cluster), _one_name("weights", weights))
         engine.require_columns([*role_of, *coded, *amounts, *sampling.columns], table.columns)
         for name in amounts.intersection(coded):
-            raise InputError(f"Column {name!r} is given as categorical and as continuous.")
+            raise InputError(f"Column {name!r} is given as `categorical` and as `continuous`.")
         if sampling.weights is not None and table.kinds[sampling.weights] == "text":
-            raise InputError(f"Column {sampling.weights!r} is text, but weights must be numeric.")
+            raise InputError(f"Column {sampling.weights!r} is text, but `weights` must be numeric.")
         categories = {name for name in role_of if name in coded or table.kinds[name] == "text"}
         for role in numeric:
             for name in categories.intersection(roles[role]):
                 why = _first_word(table, name) if table.kinds[name] == "text" else ""
                 raise InputError(
-                    f"Column {name!r} is categorical, but {role} must be numeric.{why}"
+                    f"Column {name!r} is categorical, but `{role}` must be numeric.{why}"
                 )
 
         def identity() -> dict[str, object]:

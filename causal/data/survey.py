@@ -50,7 +50,7 @@ def survey(
     """
     size, n_rows = study.settings.sample_size, study.table.shape[0]
     study.require_room(
-        f"A sample of {size:,} rows (sample_size)", held=min(n_rows, size) * study.row_bytes
+        f"A sample of {size:,} rows (`sample_size`)", held=min(n_rows, size) * study.row_bytes
     )
     categories = [name for name in study.names if name in study.categories]
     seed, rate = study.folds.seed, size / n_rows

@@ -75,7 +75,7 @@ def concerns(
     if (thin := columns["failed"] == _THIN).any():
         yield OverlapWarning(
             f"An arm has fewer than {_FEW_EFFECTIVE_ROWS} effective rows in {first(thin)}, so "
-            "their intervals are rough. A larger bandwidth uses more rows."
+            "their intervals are rough. A larger `bandwidth` uses more rows."
         )
     if extreme > 0.05 * n_rows:
         yield OverlapWarning(
@@ -85,11 +85,11 @@ def concerns(
     if (off := columns["failed"] == _MISFIT).any():
         yield BiasWarning(
             f"The rows found near {first(off)}, differ from what the models expect (see the "
-            "balance columns of diagnostics_). The model of the intermediate or of the "
+            "balance columns of `diagnostics_`). The model of the intermediate or of the "
             "propensity fits poorly there, as it does at a value that many rows share."
         )
     if shift is not None and shift > 1:
         yield BiasWarning(
             f"Estimates move by up to {shift:.1f} standard errors when the learners get a quarter "
-            "of the sample. Raise sample_size, or improve them."
+            "of the sample. Raise `sample_size`, or improve them."
         )

@@ -128,7 +128,7 @@ def _require_room(study: Study, arms: Arms, cases: int) -> None:
     if (groups := groups_for(study.clusters, cases, 5 * width + 4)) is not None:
         sums += groups.n_groups * (4 * cases + 5 * width + 4)
     sample = 3 * (width + 2) * sum(len(group.sample) for group in arms.groups)
-    purpose = f"A fit with {width - 1} covariate columns, {cases} strata and this sample_size"
+    purpose = f"A fit with {width - 1} covariate columns, {cases} strata and this `sample_size`"
     study.require_room(purpose, summed=8 * sums, held=8 * sample)
 
 

@@ -124,7 +124,7 @@ def _fine_enough(arms: Arms, models: FlexibleModels, windows: StratumWindows) ->
     if error > 0.02:
         raise InputError(
             f"The windows are too narrow, or {windows.copula} too concentrated, to integrate on "
-            f"{size} points. Use a larger bandwidth or a smaller parameter."
+            f"{size} points. Use a larger `bandwidth` or a smaller parameter."
         )
     return ScoreGrid(windows, size)
 

@@ -51,8 +51,8 @@ class PCESettings(StudySettings):
         known = isinstance(given, str) or (isinstance(given, float) and 0 < given < 1)
         if not (given is None or known or is_learner(given)):
             raise InputError(
-                f"propensity_model is {given!r}; give a scikit-learn estimator, a column's name "
-                "or a probability strictly between 0 and 1."
+                f"propensity_model is {given!r}; give a column's name or a probability strictly "
+                "between 0 and 1. In Python, a scikit-learn estimator serves too."
             )
         if not (self.outcome_model is None or is_learner(self.outcome_model)):
             raise InputError(

@@ -134,7 +134,7 @@ def _require_least_room(
 
 
 def _require_room(study: Study, size: int) -> None:
-    purpose = f"A regression on {size:,} columns (lower n_intervals or nuisance_intervals)"
+    purpose = f"A regression on {size:,} columns (lower `n_intervals` or `nuisance_intervals`)"
     study.require_room(purpose, summed=16 * size**2, held=64 * size**2)
 
 

@@ -196,7 +196,7 @@ def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
     largest = max(stratum.ladder.fine.size for stratum in strata)
     study.require_room(
         f"A basis of {largest:,} coefficients, with its nuisances, in {len(strata)} strata "
-        "(lower n_intervals or nuisance_intervals to need less)",
+        "(lower `n_intervals` or `nuisance_intervals` to need less)",
         summed=8 * max(regressions, cells),
         held=8 * (5 + 5 * penalised) * largest**2,
     )

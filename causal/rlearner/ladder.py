@@ -77,7 +77,7 @@ def build_ladder(
         raise InputError(
             f"The effect's basis would have {fine.size:,} coefficients, and the limit is "
             f"{MOST_COEFFICIENTS:,}. Use fewer modifiers (the others can be confounders), "
-            "sieve='additive', or fewer n_intervals."
+            "sieve='additive', or fewer `n_intervals`."
         )
     require_rows(sample.label, count, basis(rungs[-1:]).size * _ROWS_PER_COEFFICIENT)
     ladder = {rung: basis([rung]) for rung in rungs}

@@ -205,7 +205,7 @@ def _with_models(
     if settings.learns or isinstance(settings.treatment_law, str):
         engine.current_plan().require_locally(
             32 * len(rows) * (len(features) + dose.size),
-            f"Fitting models to {len(rows):,} rows (sample_size) of {len(features)} features",
+            f"Fitting models to {len(rows):,} rows (`sample_size`) of {len(features)} features",
         )
     outcome = treatment = None
     if "outcome_model" in named:

@@ -111,20 +111,21 @@ def _concerns(
     if tuning.short:
         found["basis"] = BiasWarning(
             f"The effect{label} needs about the finest basis that fits, so it could not be fully "
-            "undersmoothed. Use fewer modifiers, or set n_intervals."
+            "undersmoothed. Use fewer modifiers, or set `n_intervals`."
         )
     if shift > 1:
         found["shift"] = BiasWarning(
             f"Estimates{label} move by {shift:.1f} standard errors under poorer nuisance models, "
-            "so the present ones may bias them too. Raise nuisance_intervals, or for learners "
-            "sample_size, and see whether the estimates settle."
+            "so the present ones may bias them too. Raise `nuisance_intervals`, or for learners "
+            "`sample_size`, and see whether the estimates settle."
         )
     supplied = nuisances.outcome_model or nuisances.treatment_model
     if choice and choice.missed and not supplied:
         found["missed"] = BiasWarning(
             f"The built-in regression{label} misses a pattern in {choice.missed} that the "
             "outcome and the treatment share, which may bias the effect. Let it grow "
-            "(nuisance_intervals, nuisance_interactions), add a column for it, or use learners."
+            "with `nuisance_intervals` or `nuisance_interactions`, add a column for it, or use "
+            "learners in Python."
         )
     if choice and choice.doubt > _MOST_DOUBT and not supplied:
         found["unsure"] = BiasWarning(
@@ -137,7 +138,7 @@ def _concerns(
         found["overlap"] = OverlapWarning(
             f"Overlap is poor{label}: {at_reference:.0%} of rows have hardly any similar row near "
             f"the reference dose, and {anywhere:.0%} near a random dose. Effects there are "
-            "extrapolated, and flagged as outside; see plot_overlap()."
+            "extrapolated, and flagged as outside; see `plot_overlap()`."
         )
     return found
 

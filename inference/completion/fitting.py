@@ -77,7 +77,7 @@ def fit(A: Operator, settings: CompletionSettings, journal: Journal) -> Fitted:
         if any(empty):
             engine.warn(
                 f"{empty[0]:,} row(s) and {empty[1]:,} column(s) have no observed entry, and are "
-                "predicted like unseen ids. See unobserved_rows_ and unobserved_columns_.",
+                "predicted like unseen ids. See `unobserved_rows_` and `unobserved_columns_`.",
             )
         share = min(settings.validation_fraction, MOST_HELD_OUT / facts.n_observed)
         report = {"n_observed": facts.n_observed, "mean": facts.mean}
@@ -115,7 +115,8 @@ class _Fitting:
             engine.warn(trial.caution)
         if not trial.converged:
             engine.warn(
-                f"The fit was still changing after {trial.sweeps} sweeps. Raise max_iter or tol.",
+                f"The fit was still changing after {trial.sweeps} sweeps. "
+                "Raise `max_iter` or `tol`.",
                 ConvergenceWarning,
             )
         validation = validate(trial.model, held_out, facts.mean)[0] if held_out else None

@@ -40,7 +40,7 @@ def fit_one_shot(
     if not found.k:
         raise InputError(
             "No singular value stands above the noise of sampling, so the one-shot method finds "
-            "nothing. Use the default method, or give a rank."
+            "nothing. Use the default method, or give a `rank`."
         )
     _warn_if_unsettled(data, found)
     if facts.symmetric:
@@ -79,6 +79,6 @@ def _warn_if_unsettled(data: Observed, found: Any) -> None:
         engine.warn(
             f"The solver's residual, {residuals.max():.2g}, is not small beside the gap "
             f"after value {found.k}, {gap:.2g}, so the intervals may be too narrow. Raise the "
-            "solver's power, or lower the rank.",
+            "solver's `power`, or lower the `rank`.",
             ConvergenceWarning,
         )

@@ -34,7 +34,7 @@ class Intervals:
         if self.kind == "rating" and self.model.noise is None:
             raise InputError(
                 "The one-shot method learns the noise from held-out entries, and this fit had "
-                "none. Ask for kind='mean', or raise validation_fraction."
+                "none. Ask for kind='mean', or raise `validation_fraction`."
             )
 
     def __call__(self, rows: Array, columns: Array) -> tuple[Array, Array]:

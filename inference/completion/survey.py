@@ -121,7 +121,7 @@ def _check(A: Operator, values: _Values | None) -> None:
     if values.low == values.high:
         raise InputError(
             f"Every observed entry is {values.low:g}: the matrix is unweighted, so there are no "
-            "values to complete. Name the column of values with weight= (--weight). For the "
+            "values to complete. Name the column of values with weight=. For the "
             "structure of an unweighted graph, use svd or SpectralEmbedding."
         )
     if not 0 < values.moments.squares < math.inf:

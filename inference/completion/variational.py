@@ -96,8 +96,8 @@ class Variational:
         capped = self.rank is None and self.max_rank < self.facts.highest_rank
         if capped and _fills(state, self.max_rank):
             return (
-                f"All {state.rank} factors are strong, so the matrix may have more. Raise max_rank "
-                "to try."
+                f"All {state.rank} factors are strong, so the matrix may have more. "
+                "Raise `max_rank` to try."
             )
         return None
 
@@ -178,7 +178,7 @@ def _require_room_to_grow(shape: tuple[int, int], rank: int, larger: int) -> Non
         engine.require_needs([fit_need(shape, larger)])
     except ResourceError as error:
         raise ResourceError(
-            f"The data supports more than {rank} factors. {error} Or give a rank, such as {rank}."
+            f"The data supports more than {rank} factors. {error} Or give a `rank`, such as {rank}."
         ) from None
 
 

@@ -167,6 +167,7 @@ def _as_adjacency(A: Operator) -> Operator:
     raise InputError(
         f"A graph needs a square adjacency matrix, and this is a dense {n_rows:,} x {n_cols:,}.\n"
         f"If it is a list of edges, read it with read_edgelist({edges}).\n"
-        "If its rows are points, join them with sklearn.neighbors.kneighbors_graph(X, 10).\n"
+        "If its rows are points, join them in Python with "
+        "sklearn.neighbors.kneighbors_graph(X, 10).\n"
         "If each row and each column is a node, pass bipartite=True."
     )

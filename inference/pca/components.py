@@ -197,7 +197,7 @@ def _impute_diagonal(hollow: Operator, k: int, tol: float, seed: int) -> Spectru
             return Spectrum(values, vectors)
     engine.warn(
         f"The imputed diagonal was still changing after {engine.MAX_PASSES} steps. Ask for fewer "
-        "components, or raise tol.",
+        "components, or raise `tol`.",
         ConvergenceWarning,
     )
     return Spectrum(values, vectors, converged=False)

@@ -72,8 +72,8 @@ class Settings:
             )
         if self.diagonal == "imputed" and (self.method == "hollow" or self.solver or not whole):
             raise InputError(
-                "diagonal='imputed' needs method='centered' and a whole n_components, and has its "
-                "own solver."
+                "diagonal='imputed' needs method='centered' and a whole `n_components`, and has "
+                "its own solver."
             )
 
 
@@ -175,8 +175,8 @@ def _estimate(
         found = estimate_by_em(A, features, max(tol, _EM_TOLERANCE))
     if not found.converged:
         engine.warn(
-            "The estimate of the covariance was still changing when its steps ran out. Raise tol, "
-            "or drop the features that have the fewest entries.",
+            "The estimate of the covariance was still changing when its steps ran out. Drop the "
+            "features that have the fewest entries, or raise `tol`.",
             ConvergenceWarning,
         )
     if settings.standardize and settings.clip is None:
@@ -233,7 +233,8 @@ def _report_unobserved(
     if len(samples) or len(columns):
         engine.warn(
             f"{len(samples):,} sample(s) and {len(columns):,} feature(s) have no observed entry, "
-            "and get zero scores or loadings. See unobserved_samples_ and unobserved_features_.",
+            "and get zero scores or loadings. See `unobserved_samples_` and "
+            "`unobserved_features_`.",
         )
     if overlap is None:
         return samples, columns, no_pairs
@@ -243,6 +244,6 @@ def _report_unobserved(
         first, second = pairs[0].tolist()
         engine.warn(
             f"Some features, such as {first!r} and {second!r}, are never observed together. They "
-            "get only the covariance that other features imply. See unobserved_pairs_.",
+            "get only the covariance that other features imply. See `unobserved_pairs_`.",
         )
     return samples, columns, pairs

@@ -306,8 +306,8 @@ def _warn_of_limits(model: Interest) -> None:
     if rows or columns:
         engine.warn(
             f"{rows:,} row(s) and {columns:,} column(s) have no positive entry. Such rows get the "
-            "popular columns, and such columns are never listed. See unobserved_rows_ and "
-            "unobserved_columns_."
+            "popular columns, and such columns are never listed. See `unobserved_rows_` and "
+            "`unobserved_columns_`."
         )
     if not model.personal:
         engine.warn(

@@ -99,7 +99,7 @@ class Trials:
             if not (need := ranking_need(self.picks.matrix.shape, rank)).is_met:
                 engine.warn(
                     f"The data may support more than {best.rank} factors, but memory or scratch "
-                    f"has no room for a {need.stage}. Raise memory_limit, or set scratch to a "
+                    f"has no room for a {need.stage}. Raise `memory_limit`, or set `scratch` to a "
                     "larger disk."
                 )
                 break

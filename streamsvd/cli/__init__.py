@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from streamsvd import __version__
+from streamsvd.cli.wording import in_words_of
 from streamsvd.errors import StreamSVDError
 from streamsvd.runtime.credentials import concealed
 
@@ -27,24 +28,22 @@ class _Commands(click.Group):
         return found[cmd_name].load() if found else None
 
     def invoke(self, ctx: click.Context) -> Any:
+        def worded(problem: Exception | str) -> str:
+            if isinstance(problem, OSError) and problem.strerror and problem.filename:
+                return concealed(f"{problem.filename}: {problem.strerror}.")
+            command = self.get_command(ctx, ctx.invoked_subcommand or "") or self
+            return concealed(in_words_of(command, str(problem)))
+
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: click.echo(
-                concealed(f"Warning: {message}"), err=True
+                f"Warning: {worded(message)}", err=True
             )
             try:
                 return super().invoke(ctx)
             except BrokenPipeError:
                 raise
             except (StreamSVDError, OSError, ImportError) as error:
-                raise click.ClickException(concealed(_describe(error))) from None
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror and error.filename:
-        return f"{error.filename}: {error.strerror}."
-    from streamsvd.cli.reading import in_command_syntax
-
-    return in_command_syntax(str(error))
+                raise click.ClickException(worded(error)) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,9 +1,6 @@
 """The options of `read_edgelist` on the command line."""
 
 import functools
-import re
-import shlex
-from ast import literal_eval
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,14 +55,6 @@ _FLAGS = {flag[2:].partition("/")[0].replace("-", "_"): flag.split("/") for flag
 TABLE_ONLY = ("text", "numbers", "missing", "thousands", "totals")
 TABLE_OPTIONS = ("table", "sep", "header", "decimal", "encoding", "key", *TABLE_ONLY)
 
-_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_VALUE = rf"{_QUOTED}|\[(?:{_QUOTED})\]|True|False|None|\d+|"
-_OPTION = rf"(?<!\S)({'|'.join(_FLAGS)})=({_VALUE})(?=[.,:;]?(?:\s|$))"
-# Indented lines and quotations show the user's data or Python code, and stay as they are.
-_IN_MESSAGE = re.compile(
-    rf"(?m:^    .*)|(?<!\w)(?:{_QUOTED})|{_OPTION}(, (?=\w+=))?|(?<=use )read_table\b"
-)
-
 
 def reading_options(command: Command, names: Sequence[str] = tuple(_FLAGS)) -> Command:
     """Add the reading options. `command` gets those that were given, as keyword arguments."""
@@ -88,19 +77,3 @@ def reading_options(command: Command, names: Sequence[str] = tuple(_FLAGS)) -> C
 def table_options(command: Command) -> Command:
     """`reading_options` for a command that reads no edges."""
     return reading_options(command, TABLE_OPTIONS)
-
-
-def in_command_syntax(message: str) -> str:
-    """An error's advice, such as ``weight=None, header=True``, as ``--weight none --header``."""
-
-    def respell(found: re.Match[str]) -> str:
-        name, value, joined = found.groups()
-        if name is None:
-            return "--table" if found[0] == "read_table" else found[0]
-        words = [_FLAGS[name][-1 if value == "False" else 0]]
-        value = value.removeprefix("[").removesuffix("]")
-        if value not in ("", "True", "False"):
-            words.append("none" if value == "None" else shlex.quote(str(literal_eval(value))))
-        return " ".join(words).replace("'\t'", "tab") + " " * bool(joined)
-
-    return _IN_MESSAGE.sub(respell, message)

@@ -180,9 +180,7 @@ def _reusable(place: Location, identity: dict[str, Any] | None) -> Store:
         reason = f"it differs in {', '.join(differences)}"
     else:
         return store
-    raise InputError(
-        f"{place} exists, and {reason}. Pass overwrite=True (--overwrite) to replace it."
-    )
+    raise InputError(f"{place} exists, and {reason}. Pass overwrite=True to replace it.")
 
 
 def _require_room(recipe: Recipe, store: Location | None, work: Location | None) -> None:

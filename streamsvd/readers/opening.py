@@ -23,6 +23,6 @@ def as_operator(x: Any) -> Operator:
     if not A.shape[1]:
         raise InputError(
             f"A matrix needs numbers, but this has only text: {A!r}. If its rows are edges, use "
-            "read_edgelist. To give words numbers, use the table's recode (--recode y=1,n=0)."
+            "read_edgelist. To give words numbers, use `recode`."
         )
     return A

@@ -97,7 +97,7 @@ def require_visible(location: Location, what: str) -> None:
         raise ResourceError(
             f"Worker {blind[0]} cannot see {what} ({location}). Put it on a filesystem that "
             "every worker mounts at the same path, or on object storage such as s3://. For "
-            "scratch, use streamsvd.config(scratch=...) or --scratch."
+            "scratch files, set `scratch` in streamsvd.config."
         )
     if answers:  # an adaptive cluster may have no workers just now
         _seen_by_workers[client].add(location)

@@ -226,5 +226,5 @@ def _refuse(purpose: str, needed: float, limit: int) -> None:
     raise ResourceError(
         f"{purpose} needs a memory limit of at least {format_size(needed * 1.01)} here, "
         f"counting what the process already holds, but the limit is {format_size(limit)}. "
-        "Raise memory_limit."
+        "Raise `memory_limit`."
     )

@@ -71,7 +71,7 @@ def scratch_place() -> Location:
 
 def require_space(needed: float, purpose: str, place: Location | None = None) -> None:
     """Refuse work that needs more of `place` (by default, scratch) than is free."""
-    advice = "Set scratch to a larger disk" if place is None else "Write to a larger disk"
+    advice = "Set `scratch` to a larger disk" if place is None else "Write to a larger disk"
     place = place or scratch_place()
     free = place.free_bytes()
     if needed > free:
@@ -98,7 +98,7 @@ def _claim_root(place: Location) -> Location:
         if is_in_ram(place.path):
             warn(
                 f"The scratch folder {place} is on a RAM disk, so what spills there takes memory "
-                "beyond the limit. Set scratch to a folder on a disk."
+                "beyond the limit. Set `scratch` to a folder on a disk."
             )
         held.enter_context(exclusive(root))
         with writing_to(root.path):

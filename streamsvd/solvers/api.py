@@ -178,7 +178,8 @@ def _warn(problem: Problem, result: SVDResult | EighResult, fixed_power: bool) -
     if result.converged is False and not fixed_power:
         warn(
             f"After {result.n_passes} passes the worst relative residual is "
-            f"{result.history[-1][1]:.1e}, against tol={problem.tol:g}. Raise max_passes or tol.",
+            f"{result.history[-1][1]:.1e}, against a tolerance of {problem.tol:g}. "
+            "Raise `max_passes` or `tol`.",
             ConvergenceWarning,
         )
     elif result.next_value is not None and result.residuals is not None:
@@ -188,6 +189,6 @@ def _warn(problem: Problem, result: SVDResult | EighResult, fixed_power: bool) -
         if gap <= min(result.residuals[-1], 1e-6 * abs(last)) and abs(last) > rounding:
             warn(
                 f"Values {problem.k} and {problem.k + 1} are tied at {last:.6g}, so the last "
-                "vectors are one choice among many. A different k avoids this.",
+                "vectors are one choice among many. A different `k` avoids this.",
                 TieWarning,
             )

@@ -44,7 +44,7 @@ def solve_for_rank(
         if is_cut_short(A, choice):
             warn(
                 f"At least {choice.k} values stand above the noise, and k='auto' looks no "
-                "further. Give a larger k to see more.",
+                "further. Give a larger `k` to see more.",
             )
         result = leading(choice.k, None) if choice.k else survey.leading(0)
         details = result.details | choice.details

@@ -66,7 +66,7 @@ def require_writable_folder(output: Location) -> None:
 
 def require_overwrite(existing: Location, overwrite: bool) -> None:
     if not overwrite:
-        raise InputError(f"{existing} exists. Pass overwrite=True (--overwrite) to replace it.")
+        raise InputError(f"{existing} exists. Pass overwrite=True to replace it.")
 
 
 def require_apart(outputs: Sequence[Location], inputs: Sequence[Location]) -> None:

@@ -82,6 +82,6 @@ class ClusteringOptions:
             raise InputError("A resolution needs the multilevel stage. Leave out multilevel=False.")
         if self.steers_the_solver:
             raise InputError(
-                "A resolution uses no eigenvectors, so it cannot go with n_components, solver or "
-                "which. Leave those out, or give a number of clusters."
+                "A resolution uses no eigenvectors, so it cannot go with `n_components`, `solver` "
+                "or `which`. Leave those out, or give a number of clusters."
             )

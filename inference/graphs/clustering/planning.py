@@ -29,7 +29,7 @@ def plan_clustering(graph: Graph, options: ClusteringOptions, started: bool) -> 
         return facts | require_moves(graph, started)
     except ResourceError as error:
         raise ResourceError(
-            f"{error}\nOr pass multilevel=False (--no-multilevel) for the spectral stage alone, "
+            f"{error}\nOr pass multilevel=False for the spectral stage alone, "
             "which suits a graph in one piece with a few clear communities."
         ) from None
 

@@ -30,7 +30,7 @@ def covariances(found: Embedding, graph: Graph, plugin: str, side: int) -> dict[
     if values[-1] <= 100 * np.finfo(graph.A.dtype).eps * values[0]:
         raise InputError(
             f"The matrix has rank below {len(values)}, so the last dimension is arbitrary and "
-            "has no covariance. Lower n_components."
+            "has no covariance. Lower `n_components`."
         )
     with engine.job("covariance"):
         if plugin == "refits":

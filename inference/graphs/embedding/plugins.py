@@ -103,14 +103,14 @@ def _check_assumptions(solve: SVDResult | EighResult, errors: Array) -> None:
         weak = int(np.argmax(errors > _NEAR_THE_NOISE))
         engine.warn(
             f"Eigenvalue {weak + 1} is too near the noise for the normal limit, so ellipses will "
-            "cover less than they state. Lower n_components, or use plugin='refits'.",
+            "cover less than they state. Lower `n_components`, or use plugin='refits'.",
         )
     elif solve.residuals is not None:
         gaps = np.abs(solve.values) - abs(solve.next_value or 0)
         if (solve.residuals > gaps * np.maximum(_TOLERABLE_SHARE * errors, 1e-4)).any():
             engine.warn(
                 "The solver's error is not small beside the statistical error, so ellipses will "
-                "cover less than they state. Lower tol, or raise the power (see advise_power).",
+                "cover less than they state. Lower `tol`, or raise `power` (see `advise_power`).",
                 ConvergenceWarning,
             )
 

@@ -137,7 +137,7 @@ def _solved(
         start=(earlier[0], earlier[1]) if len(earlier) == 2 else earlier[0] if earlier else None,
     )
     if solve.k == 0:
-        raise InputError("No eigenvalue stands above the noise edge. Give n_components a number.")
+        raise InputError("No eigenvalue stands above the noise edge. Give `n_components` a number.")
     return solve
 
 

@@ -115,7 +115,7 @@ def from_group(
     if tenx.is_10x_group(node):
         return _from_10x(group, key, "matrix", what, vector)
     if "pandas_type" in node.attrs:
-        raise InputError(f"{key!r} in {what} is a frame. Read it with pandas.read_hdf.")
+        raise InputError(f"{key!r} in {what} is a frame. In Python, pandas.read_hdf reads it.")
     A: Operator
     if hasattr(node, "shape"):
         A = dense(key)

@@ -151,7 +151,7 @@ def choose_field(dataset: Any, key: str | None, what: object, choice: str = "key
     if not fields:
         raise InputError(
             f"{what} has no variable of two or more dimensions. If one is in a group, pass "
-            "key='group/name'. If they are columns, give xarray's Dataset to read_table."
+            "key='group/name'. If they are columns, give xarray's Dataset to `read_table`."
         )
     listed = ", ".join(f"{name} ({' x '.join(map(str, dataset[name].dims))})" for name in fields)
     problem = "holds several fields" if key is None else f"has no {key!r}"

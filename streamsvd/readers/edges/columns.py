@@ -187,7 +187,7 @@ def _refuse_ends_in_index(levels: list[str], sample: FirstRows, options: EdgeOpt
     if asked or (options.source is None and known_ends(levels + names) and not known_ends(names)):
         raise sample.question(
             f"Its index, {levels}, is not read.",
-            "If the index holds ends of edges, make it a column with the frame's reset_index().",
+            "If the index holds ends of edges, make it a column in Python with reset_index().",
         )
 
 

@@ -70,7 +70,7 @@ def refuse_other_formats(head: Head) -> None:
     for line in (head.skipped, *head.comments[:1], *head.lines[:1]):
         if line.number == 1 and line.text.lower().startswith("%%matrixmarket"):
             raise InputError(
-                f"{head.file} is a Matrix Market file. Use read_mtx, or name it *.mtx."
+                f"{head.file} is a Matrix Market file. Name it *.mtx, or use `read_mtx`."
             )
     text = "\n".join(line.text[:2000] for line in head.lines)
     signed = ((name, way) for name, sign, way in _SIGNED if re.search(sign, text, re.MULTILINE))
@@ -85,7 +85,7 @@ def refuse_other_formats(head: Head) -> None:
         raise InputError(
             f"{head.file} is not an edge list: its format is {name}. In Python, this reads it:\n"
             f"    A = {matrix}\n"
-            "For the commands, A.to_zarr('matrix.zarr') saves it as a store."
+            "Then A.to_zarr('matrix.zarr') in Python saves it as a store, which commands take."
         )
 
 

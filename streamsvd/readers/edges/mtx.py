@@ -62,7 +62,7 @@ def read_mtx(
     """
     file, *others = find_files(path, storage_options)
     if others:
-        raise InputError(f"read_mtx reads one file, but was given {1 + len(others)}, from {file}.")
+        raise InputError(f"A Matrix Market matrix is one file, not {1 + len(others)}, from {file}.")
     name = None if dtype is None else checked_dtype(dtype).name
     identity = identity_of([file], {"format": "Matrix Market", "dtype": name})
     destination = store, overwrite, storage_options

@@ -39,7 +39,7 @@ _VERSION_FIELDS = (
 )
 # Tables whose folders also hold the files of earlier versions, and a way to read each.
 _LOGGED_TABLES = {
-    "_delta_log": "a Delta table. Pass deltalake.DeltaTable(path).to_pyarrow_dataset()",
+    "_delta_log": "a Delta table. In Python, pass deltalake.DeltaTable(path).to_pyarrow_dataset()",
     ".hoodie": "a Hudi table. Export it as plain Parquet",
 }
 # Markers, checksums and the like, and what stands for a folder in an object store.
@@ -118,7 +118,9 @@ def find_files(
     locations = [Location.of(one, storage_options) for one in sources]
     for location in locations:
         if location.name.lower().endswith(".zarr"):
-            raise InputError(f"{location} is a Zarr store. Use streamsvd.open on it.")
+            raise InputError(
+                f"{location} is a Zarr store, and not a file of rows. Use `streamsvd.open` on it."
+            )
     return [_describe(match, encoding) for location in locations for match in _expand(location)]
 
 

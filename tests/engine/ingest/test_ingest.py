@@ -164,7 +164,7 @@ def test_work_that_cannot_fit_is_refused_at_once(edges, monkeypatch):
     monkeypatch.setattr(Location, "free_bytes", lambda _: estimate.scratch_bytes / 2)
     with pytest.raises(ResourceError, match=r"ingest needs about .* of disk"):
         ss.read_edgelist(edges)
-    with ss.config(memory_limit="4GB"), pytest.raises(ResourceError, match="Raise memory_limit"):
+    with ss.config(memory_limit="4GB"), pytest.raises(ResourceError, match="Raise `memory_limit`"):
         sort_sizes(10**13, Merging(weighted=False))
 
 

@@ -160,7 +160,7 @@ def test_columns_from_xarray_are_unpacked_and_their_coordinate_gives_ids(version
     columns = xr.Dataset({"t": x[:, 0], "u": x[:, 3].shift(time=1)})
     columns.to_zarr(tmp_path / "c.zarr", zarr_format=version, encoding=dict.fromkeys("tu", PACKED))
     columns.to_netcdf(tmp_path / "c.nc")
-    with pytest.raises(ss.InputError, match="Dataset to read_table"):
+    with pytest.raises(ss.InputError, match="Dataset to `read_table`"):
         ss.open(tmp_path / "c.nc")
     for source in xr.load_dataset(tmp_path / "c.nc"), tmp_path / "c.zarr":
         table = ss.read_table(source)

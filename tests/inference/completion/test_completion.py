@@ -344,7 +344,7 @@ def test_warnings_say_when_a_fit_falls_short():
     X = planted(0, rank=6, rate=0.25)[1]
     with pytest.warns(ss.ConvergenceWarning, match="max_iter"):
         assert not fit(X, max_iter=1).converged_
-    with pytest.warns(UserWarning, match="Raise max_rank"):
+    with pytest.warns(UserWarning, match="Raise `max_rank`"):
         fit(X, max_rank=2)
     with pytest.warns(UserWarning, match="worse than the mean"):
         fit(X + 10, 1, method="one-shot")

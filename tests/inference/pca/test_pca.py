@@ -282,7 +282,7 @@ def test_results_beyond_the_limit_are_dask_arrays(cramped):
         (np.full((4, 3), np.nan), {}, "two samples"),
         (np.eye(4), {"n_components": 1.5}, "n_components"),
         (np.eye(4), {"n_components": 2, "diagonal": "imputed"}, "cannot fix both"),
-        (np.eye(4), {"diagonal": "imputed"}, "whole n_components"),
+        (np.eye(4), {"diagonal": "imputed"}, "whole `n_components`"),
         (np.eye(4), {"clip": 0}, "clip must"),
         (np.eye(4), {"clip": 3, "method": "hollow"}, "clip must"),
         (np.eye(4), {"absent": "nan"}, "absent"),

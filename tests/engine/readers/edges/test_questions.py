@@ -413,7 +413,7 @@ def test_advice_that_takes_more_than_an_option(file, tmp_path):
     assert entries(A) == {("u", 7): 5}
 
     path = file("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 2 5\n")
-    assert "Use read_mtx, or name it *.mtx" in refusal(path)
+    assert "Name it *.mtx, or use `read_mtx`" in refusal(path)
     for A in (ss.read_mtx(path), ss.open(path.rename(tmp_path / "a.mtx"))):
         assert entries(A) == {(0, 1): 5}
 

@@ -94,7 +94,7 @@ def test_hubs_and_isolated_nodes_get_proper_covariances():
 
 
 def test_broken_assumptions_are_reported():
-    with pytest.warns(ss.ConvergenceWarning, match="raise the power"):
+    with pytest.warns(ss.ConvergenceWarning, match="raise `power`"):
         fit(draw(), solver=ss.RsRSVD(power=1)).covariance([0])
     with pytest.warns(UserWarning, match="Eigenvalue 3 is too near the noise"):
         fit(draw(), 3, plugin="general").covariance([0])
