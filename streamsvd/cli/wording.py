@@ -27,6 +27,7 @@ PHRASES = {
     r"\bGaussianCopula\(0\)": "gaussian:0",
 }
 
+_SPELLED_OUT = {"\t": "tab", None: "none"}
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _VALUE = rf"{_QUOTED}|\[(?:{_QUOTED})(?:, (?:{_QUOTED}))*\]|\[\.\.\.\]|True|False|None|[-+\d.e]*\d|"
 # Indented lines and quotations show the user's data or Python code, and stay as they are.
@@ -99,9 +100,5 @@ def _with_value(option: click.Option, value: str) -> str | None:
         given = literal_eval(value)
     except (SyntaxError, ValueError):  # digits and dots that are no number, as in a file's name
         return None
-    words = ({"\t": "tab", None: "none"}.get(one, one) for one in _listed(given))
-    return " ".join(f"{flag} {shlex.quote(str(word))}" for word in words)
-
-
-def _listed(value: str | float | list[str] | None) -> list[str | float | None]:
-    return [*value] if isinstance(value, list) else [value]
+    values = given if isinstance(given, list) else [given]
+    return " ".join(f"{flag} {_SPELLED_OUT.get(one) or shlex.quote(str(one))}" for one in values)

@@ -39,7 +39,7 @@ _VERSION_FIELDS = (
 )
 # Tables whose folders also hold the files of earlier versions, and a way to read each.
 _LOGGED_TABLES = {
-    "_delta_log": "a Delta table. In Python, pass deltalake.DeltaTable(path).to_pyarrow_dataset()",
+    "_delta_log": "a Delta table. Pass deltalake.DeltaTable(path).to_pyarrow_dataset() in Python",
     ".hoodie": "a Hudi table. Export it as plain Parquet",
 }
 # Markers, checksums and the like, and what stands for a folder in an object store.

@@ -318,7 +318,7 @@ def test_the_way_into_a_delta_table_gives_its_current_rows(tmp_path):
         deltalake.write_deltalake(tmp_path, frame, mode="overwrite")
     with pytest.raises(ss.InputError, match="Delta table") as asked:
         ss.read_table(tmp_path)
-    advice = re.search(r"Pass (.*):", str(asked.value))[1]
+    advice = re.search(r"Pass (.*) in Python:", str(asked.value))[1]
     current = eval(advice, {"deltalake": deltalake, "path": tmp_path})
     assert_array_equal(ss.read_table(current).to_numpy(), VALUES[20:])
 
