@@ -10,6 +10,7 @@ from streamsvd.errors import InputError
 from streamsvd.kernels.sampling import draw_edges, format_edges
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.storage.export import output_file
 
@@ -73,6 +74,7 @@ class BlockModel:
         starts = range(0, self.n_edges, _EDGES_A_BLOCK)
         self.edges(0, 0)  # builds the tables once, before the threads want them
         with (
+            stage("Generating edges"),
             job("generate") as running,
             output_file(target, "generated") as stream,
             compr[infer_compression(target.name)](stream, mode="w") as file,

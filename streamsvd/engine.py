@@ -92,6 +92,7 @@ from streamsvd.kernels.tiling import add_row_powers
 from streamsvd.runtime.checkpoint import checkpoint
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.memory import pool
+from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
 from streamsvd.runtime.needs import Need, require_needs
 from streamsvd.runtime.scratch import Scratch, require_space

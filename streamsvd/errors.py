@@ -8,7 +8,9 @@ the last clause of one.
 """
 
 import inspect
+import sys
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 
 
 class StreamSVDError(Exception):
@@ -55,4 +57,11 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
         if frame.f_globals.get("__name__", "").partition(".")[0] == "streamsvd":
             outermost = level
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=outermost + 1)
+    with clear_of_progress():
+        warnings.warn(message, category, stacklevel=outermost + 1)
+
+
+def clear_of_progress() -> AbstractContextManager[None]:
+    """Take any progress line off the screen while something is printed, then draw it below."""
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    return nullcontext() if bars is None else bars.external_write_mode(sys.stderr)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamsvd import engine
 from streamsvd.engine import InputError
 
 from .features import Scatter, features_of
@@ -36,6 +37,7 @@ class Group:
         return self.pieces[0]
 
 
+@engine.stage("Surveying the rows")
 def survey(
     study: Study,
     by: Sequence[str],

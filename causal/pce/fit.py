@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from streamsvd import engine
 from streamsvd.engine import Array
 
 from ..data.learners import is_learner
@@ -57,6 +58,7 @@ class PrincipalEffects:
         return len(self.effects) // len(self.copulas)
 
 
+@engine.stage("Estimating the effects")
 def fit_effects(study: Study, arms: Arms, strata: Array) -> tuple[PrincipalEffects, list[Warning]]:
     """The results, and what to warn about. `strata` are pairs (m1, m0) in the data's units."""
     settings, layout = arms.settings, arms.layout

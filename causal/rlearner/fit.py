@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from streamsvd import engine
 from streamsvd.engine import InputError
 
 from ..data.clusters import Clusters
@@ -35,6 +36,7 @@ _PROBE_ROWS, _CLUSTERED_PROBE_ROWS = 1000, 10_000
 _FINER_SLOPES_BELOW = 50_000
 
 
+@engine.stage("Estimating the effects")
 def fit_strata(
     study: Study, settings: RLearnerSettings, roles: Roles, groups: dict[Key, Group]
 ) -> dict[Key, StratumFit]:

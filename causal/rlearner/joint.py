@@ -40,6 +40,7 @@ def covariance_of_rows(effects: Effects, question: Question) -> pd.DataFrame:
 
 
 @engine.job("band")
+@engine.stage("Finding the uniform band")
 def level_of_band(effects: Effects, question: Question, level: float) -> float:
     """The level for each interval at which all those asked about cover together. One pass."""
     table, query = open_query(effects, question)

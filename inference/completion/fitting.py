@@ -110,7 +110,8 @@ class _Fitting:
         limits = settings.max_rank, settings.tol, settings.max_iter
         method = Variational(facts, settings.fixed_rank, *limits, settings.solver, self.journal)
         contest = Contest(self.A, method, held_out and self.training, held_out)
-        trial, finish = contest.winner(settings.standardize)
+        with engine.stage("Fitting and validating"):
+            trial, finish = contest.winner(settings.standardize)
         if trial.caution:
             engine.warn(trial.caution)
         if not trial.converged:
@@ -121,7 +122,8 @@ class _Fitting:
             )
         validation = validate(trial.model, held_out, facts.mean)[0] if held_out else None
         del trial
-        final = finish()
+        with engine.stage("Fitting all the entries"):
+            final = finish()
         self.report.update(n_iter=final.sweeps, converged=final.converged)
         return final.model, final.prior, validation
 

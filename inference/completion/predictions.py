@@ -42,6 +42,7 @@ class Intervals:
         variances = variances + noise if self.kind == "rating" else variances
         return interval(means, variances, float(self.level), self.model.limits(columns))
 
+    @engine.stage("Writing the predictions")
     def write(
         self, path: str, pairs: Iterable[tuple[Array, Array]], ids: tuple[Panel, Panel] | None
     ) -> None:

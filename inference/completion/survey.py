@@ -73,6 +73,7 @@ class Survey:
             )
 
 
+@engine.stage("Surveying the entries")
 def survey(A: Operator) -> Survey:
     """Check and describe `A`, in two passes, or three to settle symmetry."""
 

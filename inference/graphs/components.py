@@ -36,6 +36,7 @@ def largest_component(A: Any, *, bipartite: bool | None = None) -> Operator:
         return graph.A.select(kept, engine.to_array(columns) if graph.bipartite else kept)
 
 
+@engine.stage("Finding connected components")
 def find_components(graph: Graph) -> tuple[Panel, int]:
     """Each node's component, and the largest.
 

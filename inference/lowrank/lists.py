@@ -59,6 +59,7 @@ class Lists:
         table["column"] = engine.take_rows(self.columns.ids, table["column"])
         return pd.DataFrame(table)
 
+    @engine.stage("Writing the recommendations")
     def write(
         self, path: str | os.PathLike[str], n: int, overwrite: bool, ids: Panel, rows: Panel
     ) -> None:

@@ -73,6 +73,7 @@ class Scaling(NamedTuple):
         return self.observed(A, gap=0.0)
 
 
+@engine.stage("Measuring the features")
 def describe(A: Operator, absent_is_missing: bool) -> Features:
     """One pass, or two for sparse data with gaps."""
     n_rows, n_features = A.require_entries("PCA").shape

@@ -157,6 +157,7 @@ def fit(A: Operator, settings: Settings) -> Fit:
     return Fit(features, *models, found.values, ratios, scores, unobserved, passes, converged)
 
 
+@engine.stage("Estimating covariances")
 def _estimate(
     A: Operator, features: Features, overlap: Overlap, scales: Array, settings: Settings
 ) -> Estimate:

@@ -86,7 +86,8 @@ def fit(A: Operator, settings: RankingSettings, journal: Journal) -> Interest:
         start = partial(first_factors, picks, rank, journal.seed)
         sweeps = TRIAL_SWEEPS + _LAST_SWEEPS
     objective = Objective.of(picks, penalties)
-    X, Y = objective.swept(start, sweeps, journal, "last")
+    with engine.stage("Fitting all the entries"):
+        X, Y = objective.swept(start, sweeps, journal, "last")
 
     return Interest(
         rank=rank,
@@ -128,6 +129,7 @@ def _trials(
     return Trials(Picks.of(engine.tiled(training) if copied else training), holdout, journal)
 
 
+@engine.stage("Tuning on held-out entries")
 def _best_trial(
     trials: Trials, rank: int, most: int, penalties: Penalties, settings: RankingSettings
 ) -> Attempt:

@@ -9,7 +9,7 @@ import click
 
 from streamsvd import __version__
 from streamsvd.cli.wording import in_words_of
-from streamsvd.errors import StreamSVDError
+from streamsvd.errors import StreamSVDError, clear_of_progress
 from streamsvd.runtime.credentials import concealed
 
 _OWN_COMMANDS = ("info", "ingest", "svd")
@@ -34,10 +34,12 @@ class _Commands(click.Group):
             command = self.get_command(ctx, ctx.invoked_subcommand or "") or self
             return concealed(in_words_of(command, str(problem)))
 
+        def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+            with clear_of_progress():
+                click.echo(f"Warning: {worded(message)}", err=True)
+
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: click.echo(
-                f"Warning: {worded(message)}", err=True
-            )
+            warnings.showwarning = show_warning
             try:
                 return super().invoke(ctx)
             except BrokenPipeError:

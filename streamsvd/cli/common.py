@@ -20,6 +20,7 @@ from streamsvd.runtime import cluster
 from streamsvd.runtime.credentials import concealed
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.needs import Need, require_needs
+from streamsvd.runtime.progress import keeping_lines
 from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.settings import config, configured_memory_limit, setting
 from streamsvd.solvers.krylov import BlockKrylov
@@ -66,6 +67,7 @@ def runtime_options(command: Command) -> Command:
         click.get_current_context().meta.update({"quiet": quiet, "dry run": options.pop("dry_run")})
         with ExitStack() as stack:
             stack.enter_context(config(**given))
+            stack.enter_context(keeping_lines())
             if threading.current_thread() is threading.main_thread():
                 # A batch system ends jobs with SIGTERM; leaving by exception removes scratch.
                 before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

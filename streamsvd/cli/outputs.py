@@ -7,6 +7,7 @@ from typing import Any
 from streamsvd.cli import common
 from streamsvd.errors import InputError
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.progress import stage
 from streamsvd.storage.export import output_file
 
 _PICTURES = (".png", ".pdf", ".svg")
@@ -28,6 +29,7 @@ def check_outputs(
         raise InputError("--plot needs matplotlib: install streamsvd's 'plot' extra.")
 
 
+@stage("Drawing the plot")
 def save_plot(figure: Any, name: str) -> None:
     with output_file(Location.of(name)) as file:
         figure.savefig(file, format=name.rpartition(".")[2].lower())

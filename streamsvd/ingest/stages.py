@@ -12,7 +12,18 @@ import numpy as np
 from streamsvd.errors import StoreError
 from streamsvd.runtime.checkpoint import Checkpoint
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import run
+
+# Each stage's words for its progress, and the tasks that measure it.
+_SHOWN = {
+    "parse": ("Reading the input", "parse"),
+    "ids": ("Numbering the ids", None),
+    "relabel": ("Sorting the entries", "relabel"),
+    "sort": ("Merging the sorted entries", "sort"),
+    "count": ("Comparing with the store", "count"),
+    "write": ("Storing the matrix", None),
+}
 
 
 class Stages:
@@ -23,8 +34,8 @@ class Stages:
         self._done: dict[str, Any] = dict(checkpoint.state) if checkpoint else {}
         self.seconds: dict[str, float] = {}
         self.resumed = list(self._done)
-        for name, stage in self._done.items():
-            if stage["checksums"] is not None and _checksums(folder / name) != stage["checksums"]:
+        for name, done in self._done.items():
+            if done["checksums"] is not None and _checksums(folder / name) != done["checksums"]:
                 raise StoreError(
                     f"The checkpoint's files in {folder / name} are damaged. Delete {folder} to "
                     "start again."
@@ -56,9 +67,10 @@ class Stages:
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
         """Add the block's time to the first word of `name`."""
-        start, stage = time.perf_counter(), name.partition("-")[0]
-        yield
-        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - start, 4)
+        start, kind = time.perf_counter(), name.partition("-")[0]
+        with stage(*_SHOWN[kind]):
+            yield
+        self.seconds[kind] = round(self.seconds.get(kind, 0) + time.perf_counter() - start, 4)
 
 
 def batches(sizes: Sequence[float], capacity: float) -> list[slice]:

@@ -24,6 +24,7 @@ from streamsvd.operators.source import (
 from streamsvd.operators.traversal import cell_route, entry_route, traverse
 from streamsvd.panels.arrays import load
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job
 from streamsvd.runtime.shipping import Lent, locations_in
 from streamsvd.storage.arrays import Panel, default_chunk_rows
@@ -102,7 +103,7 @@ def to_zarr(A: Source, ids: Mapping[str, Panel], location: Location, overwrite: 
     require_writable(location, overwrite)
     if location.exists():
         require_apart([location], locations_in(A))
-    with job("write"):
+    with stage("Storing the matrix"), job("write"):
         if A.traits.has_entries and not A.traits.dense:
             shared = ids and ids["row_ids"] is ids["col_ids"]
             ids = {"row_ids": ids["row_ids"]} if shared else dict(ids)

@@ -109,7 +109,7 @@ def job(name: str) -> Iterator[Job]:
         elif task is None and (configured_memory_limit() or enclosing_worker()):
             stack.enter_context(_turns.get().take())  # each call plans for the whole limit
         plan = task.plan if task else _new_plan(client)
-        started = Job(name, plan, client, Progress(name))
+        started = Job(name, plan, client, Progress(name, client, in_task=task is not None))
         stack.callback(_job.reset, _job.set(started))
         stack.callback(started.finish)
         if task is None:

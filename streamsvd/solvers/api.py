@@ -125,7 +125,7 @@ def _solve(
     identity["the data"] = [*A.shape, A.dtype.name]
     identity["the seed"] = [int(rng) if isinstance(rng, int | np.integer) else None]
     with job(kind.kind) as running, checkpoint("solve", identity) as saved:
-        estimate(A, k, solver).require()
+        (plan := estimate(A, k, solver)).require()
         first_pass = running.passes
         recorder = Recorder(saved, A, draw_seed(rng))
         if kind is EighResult and recorder.stage:
@@ -134,7 +134,9 @@ def _solve(
             A, int(k), which, tol, most, recorder.seed, running, recorder, first_pass, earlier
         )
         problem.counts_every_pass = max_passes is not None
-        found = solver.svd(problem) if kind is SVDResult else solver.eigh(problem)
+        words = "Finding singular vectors" if kind is SVDResult else "Finding eigenvectors"
+        with running.progress.solving(words, plan.passes):
+            found = solver.svd(problem) if kind is SVDResult else solver.eigh(problem)
         if earlier is not None and earlier.left.shape[1]:
             flips = np.diag(matching_signs(found.left, earlier.left))
         else:
@@ -144,7 +146,6 @@ def _solve(
             for side in (found.left, found.right)
             if side is not None
         ]
-        running.progress.note = ""
     result = kind(
         values=found.values.astype(A.dtype),
         panels=tuple(vectors),

@@ -72,7 +72,7 @@ class Problem:
             self.tol or self.eps
         )
         self.history.append((self.n_passes, worst))
-        self.job.progress.note = f"residual {worst:.0e}"
+        self.job.progress.converge(worst, self.tol or self.eps)
         return bool(np.all(residuals <= allowed))
 
     def solution(

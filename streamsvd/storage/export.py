@@ -17,6 +17,7 @@ from streamsvd.kernels.spans import Array
 from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import exclusive
+from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import Panel, row_bytes, total_bytes
 from streamsvd.storage.group import require_writable
@@ -55,7 +56,7 @@ def write_columns(
     """
     location = require_output(path, overwrite)
     suffix = location.url.lower().rpartition(".")[2]
-    with job("write"):
+    with stage(f"Writing {location.name}"), job("write"):
         if suffix == "zarr":
             RecordFormat("columns").write(location, Record(panels=columns), overwrite)
             return
@@ -68,7 +69,7 @@ def write_columns(
 
 def write_parquet_files(files: Mapping[Location, Mapping[str, Panel]], metadata: str) -> None:
     """`write_columns` for files that belong together. None is replaced until all are written."""
-    with job("write"), ExitStack() as stack:
+    with stage("Writing the vectors"), job("write"), ExitStack() as stack:
         for location, columns in files.items():
             with stack.enter_context(output_file(location)) as file:
                 _write_parquet(file, _tables(columns), metadata)

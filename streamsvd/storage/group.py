@@ -22,6 +22,7 @@ from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
 from streamsvd.runtime.flushing import flushing
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import exclusive
+from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
@@ -120,7 +121,7 @@ class Store:
 
     def verify(self) -> None:
         """Read every file, and raise `StoreError` at the first that is damaged."""
-        with job("verify"):
+        with stage("Checking every file"), job("verify"):
             for group in {name.rpartition("/")[0] for name in self} - {""}:
                 _require_json(self.location / group / _MARKER, _group({}))
             for name in self:

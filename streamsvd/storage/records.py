@@ -9,6 +9,7 @@ import numpy as np
 
 from streamsvd.errors import StoreError
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.progress import stage
 from streamsvd.storage.arrays import MemoryArray, Panel, is_panel
 from streamsvd.storage.group import Store, StoreWriter, write_store
 from streamsvd.storage.ids import read_ids, write_ids
@@ -74,6 +75,7 @@ class RecordFormat:
             if set(form.field_names.values()) != set(names):
                 raise TypeError(f"The keys of {form.tag} do not match the fields of {form.cls}.")
 
+    @stage("Saving the fit")
     def write(self, location: Location, record: Record, overwrite: bool) -> None:
         with write_store(location, self.kind, overwrite=overwrite) as writer:
             writer.attributes |= json.loads(

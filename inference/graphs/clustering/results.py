@@ -85,6 +85,7 @@ def from_spectral(graph: Graph, fit: SpectralFit, matrix: Array) -> Communities:
     )
 
 
+@engine.stage("Measuring the clusters")
 def from_hierarchy(graph: Graph, network: Network, hierarchy: Hierarchy) -> Communities:
     """A pass over the bands for the confidence, and one over the graph if it has directions."""
     nodes, sizes = hierarchy.node_labels(), hierarchy.communities.sizes
@@ -102,6 +103,7 @@ def from_hierarchy(graph: Graph, network: Network, hierarchy: Hierarchy) -> Comm
     return Communities(labels, sizes, confidence, levels, clusters, hierarchy.resolution)
 
 
+@engine.stage("Measuring the clusters")
 def from_labels(
     graph: Graph,
     network: Network,

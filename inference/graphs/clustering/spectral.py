@@ -95,6 +95,7 @@ def cluster(
     return refined(graph, options, partition, solve, keep_all=spectrum is None)
 
 
+@engine.stage("Refining the clusters")
 def refined(
     graph: Graph, options: ClusteringOptions, partition: Partition, solve: Solve, keep_all: bool
 ) -> SpectralFit:
@@ -209,6 +210,7 @@ def _importance(graph: Graph, options: ClusteringOptions, solve: Solve, k: int) 
     )
 
 
+@engine.stage("Grouping the nodes")
 def _cluster_rows(
     graph: Graph, options: ClusteringOptions, solve: Solve, importance: Panel, k: int
 ) -> Partition:

@@ -24,6 +24,7 @@ def chosen_plugin(found: Embedding, plugin: str) -> str:
     return "pooled" if clear and found.options.method == "adjacency" else "refits"
 
 
+@engine.stage("Estimating covariances")
 def covariances(found: Embedding, graph: Graph, plugin: str, side: int) -> dict[str, Panel]:
     """Packed covariances by `key`: of this side, and of the other where that costs no more."""
     values = np.abs(found.solve.values)

@@ -141,6 +141,7 @@ def _solved(
     return solve
 
 
+@engine.stage("Diffusing the features")
 def _diffused(graph: Graph, options: EmbeddingOptions, earlier: tuple[Panel, ...]) -> EighResult:
     k, start = options.n_components, None
     if earlier:

@@ -96,6 +96,7 @@ def singletons(n_nodes: int) -> Array:
     return labels
 
 
+@engine.stage("Listing each node's neighbours")
 def read_network(graph: Graph, directed: bool = False, sample: bool = False) -> Network:
     """Copy the edges, in both directions unless `directed`. One pass for each direction.
 

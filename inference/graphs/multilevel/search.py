@@ -21,6 +21,7 @@ from .scales import find_scale, grow
 State = tuple[list[Array], float]
 
 
+@engine.stage("Moving nodes between clusters")
 def find_hierarchy(
     graph: Graph,
     network: Network,
@@ -54,6 +55,7 @@ def find_hierarchy(
         return connected_hierarchy(network, labels, first, progress.climber("connect", scale))
 
 
+@engine.stage("Moving nodes between clusters")
 def find_exactly(graph: Graph, network: Network, pieces: Pieces, k: int) -> tuple[Array, float]:
     """See `exactly`. Nodes are visited in one fixed order, so that any seed gives these labels."""
 

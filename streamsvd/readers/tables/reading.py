@@ -16,6 +16,7 @@ from streamsvd.readers.tables.totals import without_totals
 from streamsvd.readers.text.files import InputFile, find_files, is_parquet
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
+from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job
 
 _MOST_SHEET_CELLS = 1 << 20
@@ -87,7 +88,7 @@ def read_table(
         in_files = format_of(source).name == "rows"
     else:
         in_files = isinstance(source, list | tuple) and not _is_nested(source)
-    with job("table"):
+    with stage("Reading the input"), job("table"):
         if in_files:
             files = find_files(source, storage_options, encoding)
             for file in files:

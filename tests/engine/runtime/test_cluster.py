@@ -69,7 +69,7 @@ def test_tasks_and_spans_are_named(client, edges, capsys):
     names, spans = client.run_on_scheduler(traffic)
     assert {"parse", "sort", "product", "orthogonalise"} <= names
     assert ("eigh", "product") in spans
-    assert re.search(r"eigh: \w+, pass \d", capsys.readouterr().err)
+    assert re.search(r"Finding eigenvectors .* 100% .* passes", capsys.readouterr().err)
 
 
 def test_a_task_outlives_the_death_of_every_worker(tmp_path):
