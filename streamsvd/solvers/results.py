@@ -25,7 +25,7 @@ from streamsvd.storage.export import (
     write_parquet_files,
 )
 from streamsvd.storage.group import FORMAT_VERSION, Store, is_store
-from streamsvd.storage.outputs import require_file_place, require_overwrite
+from streamsvd.storage.outputs import require_file_place, require_folder_place, require_overwrite
 from streamsvd.storage.records import Form, Record, RecordFormat, as_json
 
 _IDS = ("row_ids", "col_ids")
@@ -116,6 +116,7 @@ class _Result(SelfContained, Described):
         """Refuse a folder in which `to_parquet` would destroy anything but an earlier result."""
         if folder.is_file():
             raise InputError(f"{folder} is a file, but this result is a folder. It is left alone.")
+        require_folder_place(folder)
         for file in filter(Location.exists, _every_parquet_file(folder)):
             require_overwrite(folder, overwrite)
             require_file_place(file, overwrite)

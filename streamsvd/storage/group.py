@@ -191,6 +191,7 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
     Whatever was at `location` is untouched until then, and only a store of ours is ever replaced.
     """
     location = location.for_writing()
+    require_writable_folder(location)  # the lock is written there too
     with job("write"), exclusive(location):
         staging, replaced = location.with_suffix(_UNFINISHED), location.with_suffix(_REPLACED)
         _move_back(location)

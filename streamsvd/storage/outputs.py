@@ -1,4 +1,4 @@
-"""The one place that decides whether an output would destroy data.
+"""The one place that decides whether an output can be written, and would destroy no data.
 
 It judges by the files themselves, since links, patterns and spellings give one file many names.
 """
@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import sys
+import uuid
 from collections.abc import Hashable, Sequence
 from itertools import permutations
 
@@ -54,14 +55,43 @@ def require_file_place(file: Location, overwrite: bool, role: str = "result") ->
         require_overwrite(file, overwrite)
 
 
-def require_writable_folder(output: Location) -> None:
-    """Refuse a local output that could not be made, with any folders that it lacks."""
-    if output.is_local:
-        folder = Location(os.path.dirname(output.path)).nearest_existing()
-        if not os.path.isdir(folder):
-            raise InputError(f"Cannot write {output}: {folder} is not a folder.")
-        if not os.access(folder, os.W_OK):
-            raise InputError(f"Cannot write {output}: the folder {folder} is read-only.")
+def require_writable_folder(output: Location, shown: Location | None = None) -> None:
+    """Refuse an output that could not be made. A local one may lack some of its folders."""
+    obstacle = _local_obstacle if output.is_local else _remote_obstacle
+    if problem := obstacle(output):
+        raise InputError(f"Cannot write {shown or output}: {problem}.")
+
+
+def require_folder_place(folder: Location) -> None:
+    """Refuse a folder, which its writer makes if need be, that could take no files."""
+    # A server with real folders cannot be tried until the folder is there.
+    if folder.is_local or folder.filesystem.async_impl or folder.exists():
+        require_writable_folder(folder / "file", folder)
+
+
+def _local_obstacle(output: Location) -> str | None:
+    folder = Location(os.path.dirname(output.path)).nearest_existing()
+    if not os.path.isdir(folder):
+        return f"{folder} is not a folder"
+    return None if os.access(folder, os.W_OK) else f"the folder {folder} is read-only"
+
+
+def _remote_obstacle(output: Location) -> str | None:
+    """A server says what it allows only when asked to do it, so write and delete an empty file."""
+    if output.is_web:
+        return "an address on the web can only be read"
+    # Named as a writer names its unfinished file, so that the same permissions apply.
+    probe = output.for_writing().with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+    try:
+        probe.write(b"")
+        probe.remove()
+    except FileNotFoundError:
+        return "its bucket or folder does not exist"
+    except PermissionError as error:
+        return f"the server does not let these credentials write and delete there ({error})"
+    except Exception as error:  # each remote filesystem has its own kinds
+        return str(error).rstrip(".") or type(error).__name__
+    return None
 
 
 def require_overwrite(existing: Location, overwrite: bool) -> None:
@@ -83,6 +113,17 @@ def require_apart(outputs: Sequence[Location], inputs: Sequence[Location]) -> No
             if own in around:
                 what = "is" if own == around[0] else f"holds {source}, which is"
                 raise InputError(f"{output} {what} an input, and would be lost. Choose another.")
+
+
+def file_identity(file: Location) -> Hashable:
+    """What all the names of one file have in common, and no other file has."""
+    if file.is_local:
+        return _local_identity(file.path)
+    member, _, archive = file.url.rpartition("::file://")
+    if member:
+        return member, _local_identity(archive)
+    protocol, _, address = file.url.partition("://")  # a query or a login may choose the file
+    return family_of(protocol), address
 
 
 def _lineage(location: Location) -> list[Hashable]:

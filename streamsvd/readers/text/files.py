@@ -8,7 +8,7 @@ import lzma
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from isal import igzip  # twice as fast as zlib, and a gzip file is read by one 
 
 from streamsvd.errors import InputError
 from streamsvd.runtime.location import Location
-from streamsvd.storage.outputs import note_input
+from streamsvd.storage.outputs import file_identity, note_input
 
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
@@ -102,6 +102,7 @@ def find_files(
     """Expand a path, URL, folder or glob, or a list of them. Matches come sorted by name.
 
     A folder or a wildcard leaves out names that start with ``.`` or ``_``, as Spark and Arrow do.
+    A file that is reached twice is refused.
     """
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources or not all(isinstance(one, str | os.PathLike | Location) for one in sources):
@@ -121,7 +122,22 @@ def find_files(
             raise InputError(
                 f"{location} is a Zarr store, and not a file of rows. Use `streamsvd.open` on it."
             )
-    return [_describe(match, encoding) for location in locations for match in _expand(location)]
+    files = [_describe(match, encoding) for location in locations for match in _expand(location)]
+    _refuse_repeated(files)
+    return files
+
+
+def _refuse_repeated(files: Sequence[InputFile]) -> None:
+    """Leaving one out would be a guess: order can matter, and links may stand for equal parts."""
+    first_names: dict[Hashable, InputFile] = {}
+    for file in files:
+        first = first_names.setdefault(file_identity(file.location), file)
+        if first is not file and file.size != 0:
+            again = "" if str(first) == str(file) else f", the second time as {file}"
+            raise InputError(
+                f"{first} is in the input twice{again}, so its rows would count twice. Choose "
+                "names, folders and patterns that reach each file once."
+            )
 
 
 def _expand(location: Location) -> list[Location]:

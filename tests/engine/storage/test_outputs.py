@@ -2,6 +2,7 @@
 
 import builtins
 import errno
+import json
 import os
 import re
 import shutil
@@ -123,6 +124,38 @@ def test_an_input_on_object_storage_is_not_replaced(s3, refused):
         other_name = bucket.replace("s3:", "s3a:") + "/parts/p.csv"
         refused(f"cluster {bucket}/parts -o {other_name}", "is an input")
         refused(lambda: write_columns(other_name, COLUMNS), "is an input")
+
+
+@pytest.mark.parametrize("fault", ["does not exist", "does not let these credentials write"])
+def test_a_bucket_that_takes_no_output_is_found_first(s3, refused, fault):
+    bucket, options = s3
+    A, filesystem = ss.read_edgelist("parts/p0.csv"), Location.of(bucket, options).filesystem
+    if fault == "does not exist":
+        bucket += "-absent"
+    else:
+        ss.read_edgelist("parts/p0.csv", store=f"{bucket}/old.zarr", storage_options=options)
+        name = bucket.removeprefix("s3://")
+        rule = {"Effect": "Deny", "Principal": "*", "Action": "s3:PutObject"}
+        policy = {"Statement": [rule | {"Resource": f"arn:aws:s3:::{name}/*"}]}
+        filesystem.call_s3("put_bucket_policy", Bucket=name, Policy=json.dumps(policy))
+    with ss.config(storage_options=options):
+        for line in [
+            "cluster parts -o {}/o.csv",
+            "cluster parts --plot {}/o.png",
+            "svd parts -k 2 -o {}/o.zarr",
+            "svd parts -k 2 -o {}/o.parquet",
+            "ingest parts {}/o.zarr",
+        ]:
+            refused(line.format(bucket), fault)
+        refused(lambda: A.to_zarr(f"{bucket}/o.zarr"), fault)
+        old = f"{bucket}/old.zarr"
+        refused(lambda: ss.read_edgelist("parts/p1.csv", store=old, append=True), fault)
+
+
+def test_trying_a_bucket_leaves_nothing_in_it(s3):
+    bucket = Location.of(*s3)
+    write_columns(bucket / "new" / "o.csv", COLUMNS)
+    assert bucket.filesystem.find(bucket.path) == [f"{bucket.path}/new/o.csv"]
 
 
 def test_a_result_that_was_read_back_can_be_written_again():
