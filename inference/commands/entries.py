@@ -64,7 +64,7 @@ def open_entries(
             reading["weight"] = named
         elif has_gaps and first.width == 3 and "source" not in reading and not first.index:
             reading["weight"] = 2
-    if first and "source" not in reading and (ends := people_and_things(first.names or [])):
+    if first and "source" not in reading and (ends := _id_columns(first)):
         reading["source"], reading["target"] = ends
     return common.load_input(inputs, needs=needs, **reading)
 
@@ -114,10 +114,17 @@ def _ids(path: str, names: list[str], header: bool | None) -> list[Array]:
     return [Ids.plain(frame[name]).array for name in names]
 
 
+def _id_columns(first: FirstRows) -> tuple[str, str] | None:
+    """Those of users and items, unless they hold measurements that only have such names."""
+    names = list(first.names or [])
+    ends = people_and_things(names)
+    return None if any(first.holds_fractions(names.index(name)) for name in ends or ()) else ends
+
+
 def _is_table(first: FirstRows, values: str) -> bool:
     """Whether it has columns of numbers with gaps, or many of them, and nothing names a pair."""
     names = first.names or []
-    if people_and_things(names) or engine.known_ends(names):
+    if _id_columns(first) or engine.known_ends(names):
         return False
     numeric = [at for at in range(first.width) if at not in first.index and first.holds_numbers(at)]
     gappy = [at for at in numeric if len(first.values(at)) < len(first.rows)]

@@ -16,13 +16,14 @@ from .names import people_and_things
 from .sides import Side
 
 _SHOWN = 3
+_FIRST_ROWS = 1000
 _MOST_COMPARED = 1 << 16
 _BYTES_TO_FIND = 64
 
 
 def as_matrix(X: Any) -> Operator:
     A, names = engine.as_operator(X), getattr(X, "columns", None)
-    if isinstance(A, Table) and (ends := people_and_things(A.columns)):
+    if isinstance(A, Table) and (ends := people_and_things(A.columns)) and _are_ids(A[list(ends)]):
         raise InputError(
             f"This table has the columns {ends[0]!r} and {ends[1]!r}, so each of its rows seems to "
             f"be one entry. Read it with read_edgelist(..., source={ends[0]!r}, "
@@ -33,6 +34,13 @@ def as_matrix(X: Any) -> Operator:
         # A table's names are text, but a pivoted frame's are ids, and stay integers.
         return A.with_ids(col_ids=np.asarray(names, np.int64))
     return A
+
+
+def _are_ids(ends: Table) -> bool:
+    """Measurements have fractions, and counts of the words "user" and "item" are mostly zero."""
+    numbers = ends.head(_FIRST_ROWS).select_dtypes("number").to_numpy(float)
+    mostly_zero = numbers.shape[1] == 2 and 2 * (numbers == 0).all(axis=1).sum() > len(numbers)
+    return not (mostly_zero or (np.modf(np.abs(numbers))[0] > 0).any())
 
 
 def fit_journal(kind: str, A: Operator, parameters: Mapping[str, Any]) -> Journal:
