@@ -18,6 +18,7 @@ from .needs import NO_GAPS, Wanted
 @click.command()
 @common.inputs_argument
 @click.option("-k", "--rank", type=common.Rank("auto"), default="auto", show_default=True)
+@click.option("--max-rank", type=click.IntRange(1), default=62, help="The most for auto [62].")
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
 @click.option("-n", type=click.IntRange(1), default=10, help="Recommendations for each row [10].")
@@ -43,6 +44,7 @@ from .needs import NO_GAPS, Wanted
 def complete(
     inputs: tuple[str, ...],
     rank: Any,
+    max_rank: int,
     output: str | None,
     recommendations: str | None,
     n: int,
@@ -67,6 +69,7 @@ def complete(
     """
     from ..completion import MatrixCompletion, saving
     from ..completion.predictions import find_gaps
+    from ..lowrank.questions import require_known
 
     if pairs and not predictions:
         raise click.UsageError("--pairs needs --predictions.")
@@ -86,18 +89,26 @@ def complete(
             common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
             names = model.id_columns_
         else:
-            needs = partial(wanted.of_completion, rank=rank, by_interest=by == "interest")
+            model = MatrixCompletion(
+                rank, method=method, max_rank=max_rank, solver=solver, random_state=seed
+            )
+            settings = model._settings()
+            needs = partial(wanted.of_completion, settings=settings, by_interest=by == "interest")
             A = open_entries(inputs, reading, needs, RATINGS, has_gaps=True)
             names = A.report.get("id_columns", ())
         if "source" in reading and not names:
             names = str(reading["source"]), str(reading.get("target"))
         asked: Panel | tuple[Array, Array] | None = None
         if pairs:
-            asked = read_pairs(pairs, names, id_panels(model if A is None else A))
+            known = id_panels(model if A is None else A)
+            asked = read_pairs(pairs, names, known)
+            if not allow_unseen:
+                require_known(known[0], asked[0], "row")
+                require_known(known[1], asked[1], "column")
         elif predictions and A is not None:
             asked = find_gaps(A)
         if A is not None:
-            model = MatrixCompletion(rank, method=method, solver=solver, random_state=seed).fit(A)
+            model.fit(A)
         if recommendations:
             model.write_recommendations(recommendations, n, by=by, overwrite=overwrite)
         if output:  # after the lists, so that it keeps the ranking that they needed

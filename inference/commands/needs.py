@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from streamsvd import engine
 from streamsvd.engine import InputError, Need, Operator
+
+if TYPE_CHECKING:
+    from ..completion.fitting import CompletionSettings
+    from ..ranking.fitting import RankingSettings
 
 NO_GAPS = "--predictions needs --pairs, unless INPUT is a table with gaps."
 # A line of a file of ids, as a frame, as arrays and as positions.
@@ -26,36 +29,33 @@ class Wanted:
     predictions: str | None = None
     pairs: str | None = None
 
-    def of_completion(self, A: Operator, rank: int | str, by_interest: bool) -> Iterator[Need]:
-        from ..completion.variational import FIRST_RANK, fit_need, model_bytes
-        from ..ranking.als import ranking_need
-        from ..ranking.fitting import RankingSettings
+    def of_completion(
+        self, A: Operator, settings: "CompletionSettings", by_interest: bool
+    ) -> Iterator[Need]:
+        from ..completion.fitting import model_bytes
+        from ..completion.interest import interest_need
+        from ..completion.survey import Filling
 
         fills_gaps = self.predictions and not self.pairs
         if fills_gaps and not A.traits.dense:
             raise InputError(NO_GAPS)
-        count = rank if isinstance(rank, int) else FIRST_RANK
-        yield fit_need(A.shape, count)
-        size = model_bytes(A.shape, count)
+        filling = Filling.known(A)
+        yield settings.need(A.shape, filling)
+        size = model_bytes(A.shape, settings.largest_rank(A.shape, filling))
         if self.lists and by_interest:
-            counts = A.source.known_sums(0)  # none if counting would take a pass
-            n_entries = 0 if counts is None else engine.reduce_rows("count", np.sum, counts)
+            n_entries = filling.entries if filling else 0
             yield Need("copy of the pattern", panels=_BYTES_TO_SORT * n_entries).beside(size)
             kept = size + _BYTES_IN_TILES * n_entries
-            yield ranking_need(A.shape, RankingSettings().first_rank).beside(kept)
+            yield interest_need(A.shape).beside(kept)
         yield from (need.beside(size) for need in self.of_answers(A.shape))
         if self.model:
             yield Need("saved model", panels=size, written=size, output=self.model)
         if fills_gaps:
             yield self._predictions(math.prod(A.shape) - A.nnz).beside(size)
 
-    def of_ranking(self, A: Operator, rank: int | str) -> Iterator[Need]:
-        from ..ranking.als import ranking_need
-        from ..ranking.fitting import RankingSettings
-
-        count = rank if isinstance(rank, int) else RankingSettings().first_rank
-        yield ranking_need(A.shape, count)
-        size = 4 * (min(count, *A.shape) + 5) * sum(A.shape)
+    def of_ranking(self, A: Operator, settings: "RankingSettings") -> Iterator[Need]:
+        yield settings.need(A.shape)
+        size = 4 * (settings.largest_rank(A.shape) + 5) * sum(A.shape)
         if self.model:
             yield Need("saved model", panels=size, written=size, output=self.model)
         yield from (need.beside(size) for need in self.of_answers(A.shape))

@@ -120,13 +120,17 @@ def pca(
             wrong = f"--{changed[0]}" if changed else "a share for -k"
             raise click.UsageError(f"--no-center does not go with {wrong}.")
         model = TruncatedSVD(count, random_state=seed, **shared)
+    settings = model._settings() if isinstance(model, PCA) else None
 
     def needs(A: Operator) -> Iterator[Need]:
-        require_rank(count, A := A.T if transpose else A)
+        A = A.T if transpose else A
         yield Need("summary of the features", BYTES_A_FEATURE * A.shape[1])
         k, samples = count if isinstance(count, int) else "auto", A.shape[0]
         if variable and variable < A.shape[1]:
             A = Operator(Source((samples, variable), A.dtype, A.traits))
+        require_rank(count, A)
+        if settings and A.shape != (count, count):  # which stands in for a shape not yet known
+            settings.require_shape(*A.shape)
         if A.shape[1] > NARROW or not A.traits.dense:  # or else the covariances are formed
             yield engine.solve_need(A, k, model.solver)
         scores = engine.vectors_need(A, k, output, slice(1))

@@ -9,6 +9,7 @@ from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.outputs import check_outputs, written
 from streamsvd.cli.reading import reading_options
+from streamsvd.engine import Array
 
 from .entries import AMOUNTS, id_panels, open_entries, read_ids, saved_kind
 from .needs import Wanted
@@ -23,6 +24,7 @@ from .needs import Wanted
 @click.option("--among", metavar="FILE", help="A table that starts with the columns to list [all].")
 @click.option("--allow-unseen", is_flag=True, help="--rows and --among may be mostly new ids.")
 @click.option("-k", "--rank", type=common.Rank("auto"), default="auto", show_default=True)
+@click.option("--max-rank", type=click.IntRange(1), default=256, help="The most for auto [256].")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @common.overwrite_option
 @reading_options
@@ -36,6 +38,7 @@ def recommend(
     among: str | None,
     allow_unseen: bool,
     rank: int | Literal["auto"],
+    max_rank: int,
     seed: int,
     overwrite: bool,
     **reading: Any,
@@ -46,6 +49,7 @@ def recommend(
     a model that --model or the command complete saved. FILEs end in .csv, .tsv, .parquet or .zarr.
     """
     from ..completion import MatrixCompletion
+    from ..lowrank.questions import require_known
     from ..ranking import Recommender
 
     if model_path and not model_path.lower().endswith(".zarr"):
@@ -64,12 +68,19 @@ def recommend(
             common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
             A = None
         else:
-            A = open_entries(inputs, reading, partial(wanted.of_ranking, rank=rank), AMOUNTS)
-            model = Recommender(rank, random_state=seed)
-        asked, candidates = (
-            read_ids(path, id_panels(model if A is None else A)[side]) if path else None
-            for side, path in enumerate([rows, among])
-        )
+            model = Recommender(rank, max_rank=max_rank, random_state=seed)
+            needs = partial(wanted.of_ranking, settings=model._settings())
+            A = open_entries(inputs, reading, needs, AMOUNTS)
+
+        def ids(path: str, side: int, what: str) -> Array:
+            known = id_panels(model if A is None else A)[side]
+            found = read_ids(path, known)
+            if not allow_unseen:
+                require_known(known, found, what)
+            return found
+
+        asked = ids(rows, 0, "row") if rows else None
+        candidates = ids(among, 1, "candidate") if among else None
         if A is not None:
             model.fit(A)
         if model_path:

@@ -41,7 +41,7 @@ from .interest import interest_in, is_informative
 from .model import Model
 from .newcomers import fold_in
 from .predictions import Intervals, for_pairs, in_blocks, marked_pairs
-from .variational import DEFAULT_MAX_RANK, fit_need
+from .variational import DEFAULT_MAX_RANK
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,7 +72,8 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
         Whether each column has units of its own, as in a table of measurements. ``"auto"`` decides
         from the columns' ranges, and on held-out entries where those leave doubt.
     max_rank
-        The most factors that ``"auto"`` tries in the variational method.
+        The most factors that ``"auto"`` tries in the variational method. The fit needs room for
+        that many from the start.
     validation_fraction
         The share of entries, up to 100,000, that is held out for `validation_`. They join the
         fit afterwards.
@@ -142,11 +143,9 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
 
     def fit(self, X: Any, y: None = None) -> Self:
         """Fit to a weighted edge list from `read_edgelist`, or anything `as_operator` takes."""
-        options = self.get_params(deep=False)
-        settings = CompletionSettings(**{k: options[k] for k in options if k != "random_state"})
+        options, settings = self.get_params(deep=False), self._settings()
         with engine.job("complete"):
             A = as_matrix(X).require_entries("MatrixCompletion")
-            engine.require_needs([fit_need(A.shape, settings.first_rank)])
             return self._adopt(fit(A, settings, fit_journal("completion", A, options)))
 
     def predict(self, row_ids: ArrayLike, col_ids: ArrayLike, *, allow_unseen: bool = False) -> Any:
@@ -290,6 +289,10 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
     def _model(self) -> Model:
         check_is_fitted(self)
         return self._fitted.model
+
+    def _settings(self) -> CompletionSettings:
+        options = self.get_params(deep=False)
+        return CompletionSettings(**{k: options[k] for k in options if k != "random_state"})
 
     def _as_record(self) -> Record:
         check_is_fitted(self)

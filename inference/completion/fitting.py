@@ -4,24 +4,28 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from streamsvd import engine
 from streamsvd.engine import (
     ConvergenceWarning,
     Entries,
     InputError,
     Journal,
+    Need,
     Operator,
     Pattern,
     Solver,
 )
 
 from ..lowrank.observed import Observed, Split, collect
+from ..lowrank.regressions import TermLayout
 from .candidates import Contest
 from .model import Model
 from .oneshot import fit_one_shot
 from .posterior import Prior
 from .saving import Fitted
-from .survey import Survey, survey
+from .survey import Filling, Survey, survey
 from .validation import MOST_HELD_OUT, Validation, validate
 from .variational import FIRST_RANK, Variational
 
@@ -63,16 +67,46 @@ class CompletionSettings:
     def fixed_rank(self) -> int | None:
         return None if self.rank == "auto" else int(self.rank)
 
-    @property
-    def first_rank(self) -> int:
-        return self.fixed_rank or min(FIRST_RANK, self.max_rank)
+    def largest_rank(self, shape: tuple[int, int], filling: Filling | None) -> int:
+        """What the fit may reach. A rank that was given, and is too high, is refused."""
+        if self.fixed_rank is None:
+            most = self.max_rank if self.method == "variational" else FIRST_RANK
+            return min(most, filling.highest_rank if filling else min(shape))
+        if filling:
+            filling.require_rank(self.fixed_rank)
+        elif self.fixed_rank > min(shape):
+            raise InputError(
+                f"A {shape[0]:,} x {shape[1]:,} matrix cannot support rank {self.fixed_rank}. "
+                f"Choose at most {min(shape)}, or rank='auto'."
+            )
+        return self.fixed_rank
+
+    def need(self, shape: tuple[int, int], filling: Filling | None) -> Need:
+        """A sweep holds the state that it reads and the one that it writes, beside an earlier fit.
+
+        It is for the largest rank, so that the rank that is found never depends on the machine.
+        """
+        rank = self.largest_rank(shape, filling)
+        memory = engine.current_plan().at_once(TermLayout(rank + 1, np.float32).solving_bytes)
+        size = 3 * model_bytes(shape, rank)
+        if self.fixed_rank or self.method == "one-shot":
+            return Need(f"completion of rank {rank}", memory, size)
+        advice = "Or lower `max_rank`: half the rank takes about a quarter of the room."
+        return Need(f"completion of rank up to {rank}", memory, size, advice=advice)
+
+
+def model_bytes(shape: tuple[int, int], rank: int) -> int:
+    """Of the factors, means, covariances, noise ratios and counts of both sides."""
+    return sum(shape) * (16 * (rank + 1) + 4 * TermLayout(rank + 1, np.float32).packed + 24)
 
 
 def fit(A: Operator, settings: CompletionSettings, journal: Journal) -> Fitted:
     with engine.job("complete") as running:
         first_pass = running.passes
+        if settings.fixed_rank:
+            engine.require_needs([settings.need(A.shape, None)])
         facts = survey(A)
-        facts.require_rank(settings.fixed_rank or 1)
+        engine.require_needs([settings.need(A.shape, facts.filling)])
         empty = A.shape[0] - facts.rows.nonempty, A.shape[1] - facts.columns.nonempty
         if any(empty):
             engine.warn(

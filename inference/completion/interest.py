@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from streamsvd import engine
-from streamsvd.engine import Operator, Pattern
+from streamsvd.engine import Need, Operator, Pattern
 
 from ..lowrank.questions import fit_journal
 from ..ranking.fitting import RankingSettings, fit
@@ -26,12 +26,17 @@ def interest_in(model: Model, seen: Pattern, earlier: Interest | None) -> Intere
             ids = engine.take(model.rows.ids, rows)
             if interest is None:
                 A = Operator(matrix.source, ids, model.columns.ids)
+                engine.require_needs([interest_need(A.shape)])
                 journal = fit_journal("interest", A, {"random_state": 0})
                 interest = replace(fit(A, RankingSettings(), journal), skips_own=model.symmetric)
             else:
                 interest = interest.with_rows(ids, matrix)
     assert interest is not None
     return interest
+
+
+def interest_need(shape: tuple[int, int]) -> Need:
+    return replace(RankingSettings().need(shape), advice="Or list with by='rating'.")
 
 
 def is_informative(interest: Interest) -> bool:

@@ -34,6 +34,38 @@ class _Values(NamedTuple):
     at_high: int
 
 
+class Filling(NamedTuple):
+    """The numbers of observed entries, and of the rows and columns that have any."""
+
+    entries: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def known(cls, A: Operator) -> "Filling | None":
+        """None unless `A` keeps count of its entries, as a store does. At most one pass."""
+        if A.traits.dense or all(side.source.known_sums(0) is None for side in (A, A.T)):
+            return None
+        sides = A.row_sums(0), A.T.row_sums(0)
+        entries = int(engine.reduce_rows("count", np.sum, sides[0]))
+        lines = (int(engine.reduce_rows("count", np.count_nonzero, side)) for side in sides)
+        return cls(entries, *lines) if entries else None
+
+    @property
+    def highest_rank(self) -> int:
+        """Beyond this, even the side with more entries a row has fewer than it has unknowns."""
+        short = min(self.rows, self.columns)
+        return min(short, self.entries // short)
+
+    def require_rank(self, rank: int) -> None:
+        if rank > self.highest_rank:
+            raise InputError(
+                f"{self.entries:,} observed entries in {self.rows:,} rows and {self.columns:,} "
+                f"columns cannot support rank {rank}. Choose at most {self.highest_rank}, or "
+                "rank='auto'."
+            )
+
+
 @dataclass(frozen=True)
 class Survey:
     """`bounds` are the ends of a rating scale, and infinite where there is no sign of one.
@@ -52,10 +84,8 @@ class Survey:
     scales: Verdict
 
     @property
-    def highest_rank(self) -> int:
-        """Beyond this, even the side with more entries a row has fewer than it has unknowns."""
-        short = min(self.rows.nonempty, self.columns.nonempty)
-        return min(short, self.n_observed // short)
+    def filling(self) -> Filling:
+        return Filling(self.n_observed, self.rows.nonempty, self.columns.nonempty)
 
     @property
     def is_table(self) -> bool:
@@ -63,14 +93,6 @@ class Survey:
         rows, columns = self.rows.nonempty, self.columns.panel.shape[0]
         narrow = columns <= _TABLE_COLUMNS and rows >= 2 * columns
         return narrow and self.n_observed >= rows * columns / 4
-
-    def require_rank(self, rank: int) -> None:
-        if rank > self.highest_rank:
-            raise InputError(
-                f"{self.n_observed:,} observed entries in {self.rows.nonempty:,} rows and "
-                f"{self.columns.nonempty:,} columns cannot support rank {rank}. Choose at most "
-                f"{self.highest_rank}, or rank='auto'."
-            )
 
 
 @engine.stage("Surveying the entries")

@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Journal, Need, Panel, ResourceError, RsRSVD, Solver, TieWarning
+from streamsvd.engine import Array, Journal, Panel, RsRSVD, Solver, TieWarning
 
 from ..lowrank.observed import Observed
-from ..lowrank.regressions import TermLayout, pack
+from ..lowrank.regressions import pack
 from ..lowrank.sides import Counts, Side
 from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update
@@ -89,11 +89,10 @@ class Variational:
             if self.rank is not None or room >= self._most or not _fills(state, room):
                 return state
             room = min(2 * room + 2, self._most)
-            _require_room_to_grow(data.shape, state.rank, room)
 
     def caution(self, state: State) -> str | None:
         """What to say if `max_rank` held the fit back."""
-        capped = self.rank is None and self.max_rank < self.facts.highest_rank
+        capped = self.rank is None and self.max_rank < self.facts.filling.highest_rank
         if capped and _fills(state, self.max_rank):
             return (
                 f"All {state.rank} factors are strong, so the matrix may have more. "
@@ -103,7 +102,7 @@ class Variational:
 
     @property
     def _most(self) -> int:
-        return min(self.max_rank, self.facts.highest_rank)
+        return min(self.max_rank, self.facts.filling.highest_rank)
 
     def settled(self, data: Observed, start: Callable[[], State]) -> State:
         """Sweep until the noise variance has twice in a row changed by less than `tol`."""
@@ -158,28 +157,6 @@ class Variational:
             "start", lambda y, b: np.hstack([y * sizes, b]), directions, sides[1].means
         )
         return State(start(sides[0], sides[0].means), start(sides[1], means))
-
-
-def model_bytes(shape: tuple[int, int], rank: int) -> int:
-    """Of the factors, means, covariances, noise ratios and counts of both sides."""
-    size = min(rank, *shape) + 1
-    return sum(shape) * (16 * size + 4 * TermLayout(size, np.float32).packed + 24)
-
-
-def fit_need(shape: tuple[int, int], rank: int) -> Need:
-    """A sweep holds the state that it reads and the one that it writes, beside an earlier fit."""
-    memory = engine.current_plan().at_once(TermLayout(rank + 1, np.float32).solving_bytes)
-    return Need(f"completion of rank {rank}", memory, 3 * model_bytes(shape, rank))
-
-
-def _require_room_to_grow(shape: tuple[int, int], rank: int, larger: int) -> None:
-    """To keep the smaller fit would make the answer depend on the machine."""
-    try:
-        engine.require_needs([fit_need(shape, larger)])
-    except ResourceError as error:
-        raise ResourceError(
-            f"The data supports more than {rank} factors. {error} Or give a `rank`, such as {rank}."
-        ) from None
 
 
 def as_model(state: State, data: Observed, facts: Survey) -> Model:

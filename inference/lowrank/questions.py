@@ -83,21 +83,36 @@ def locate(side: Side, ids: Array, what: str, outcome: str, allow_unseen: bool =
     and a question that is mostly of unknown ids is an error.
     """
     asked = ids.ravel()
-    plan = engine.current_plan()
-    positions, is_blank = np.empty(len(asked), np.int64), np.zeros(len(asked), bool)
-    for start in range(0, len(asked), step := plan.items_a_task(_BYTES_TO_FIND, _MOST_COMPARED)):
-        part = slice(start, start + step)
-        positions[part] = engine.find_ids(side.ids, asked[part])
-        if not allow_unseen:
-            is_blank[part] = side.take("counts", positions[part]) == 0
-    if not allow_unseen:
-        _refuse_strangers(side.ids, asked, positions, what, "or pass allow_unseen=True")
-        if len(blank := asked[is_blank]):
-            engine.warn(
-                f"The model has nothing to go on for {len(blank):,} of the {len(asked):,} {what} "
-                f"id(s), such as {_listed(blank)}. {outcome}"
-            )
+    if allow_unseen:
+        return _positions(side.ids, asked).reshape(ids.shape)
+    positions, is_blank = require_known(side.ids, asked, what), np.empty(len(asked), bool)
+    for part in _parts(len(asked)):
+        is_blank[part] = side.take("counts", positions[part]) == 0
+    if len(blank := asked[is_blank]):
+        engine.warn(
+            f"The model has nothing to go on for {len(blank):,} of the {len(asked):,} {what} "
+            f"id(s), such as {_listed(blank)}. {outcome}"
+        )
     return positions.reshape(ids.shape)
+
+
+def require_known(known: Panel, asked: Array, what: str) -> Array:
+    """The position of each id that is `asked` for, or -1. Most of them must be `known`."""
+    positions = _positions(known, asked)
+    _refuse_strangers(known, asked, positions, what, "or pass allow_unseen=True")
+    return positions
+
+
+def _positions(known: Panel, asked: Array) -> Array:
+    positions = np.empty(len(asked), np.int64)
+    for part in _parts(len(asked)):
+        positions[part] = engine.find_ids(known, asked[part])
+    return positions
+
+
+def _parts(n_ids: int) -> list[slice]:
+    step = engine.current_plan().items_a_task(_BYTES_TO_FIND, _MOST_COMPARED)
+    return [slice(start, start + step) for start in range(0, n_ids, step)]
 
 
 def candidates(columns: Side, among: ArrayLike | None, allow_unseen: bool = False) -> Array | None:

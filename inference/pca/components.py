@@ -91,12 +91,6 @@ class Decomposition:
 
     def with_imputed_diagonal(self, k: int) -> Spectrum:
         """HeteroPCA: the diagonal is that of the rank-k fit itself."""
-        n_features = int(np.count_nonzero(self.features.moments.counts))
-        if (n_features - k) ** 2 < n_features + k:
-            raise InputError(
-                f"The covariances of {n_features} features cannot fix both {k} components and the "
-                "diagonal. Ask for fewer components, or use diagonal='observed'."
-            )
         if self.estimate is not None:
             Q = engine.as_operator(self.estimate.covariance).add_diagonal(-self.estimate.diagonal)
         elif self._forms_matrix(k):

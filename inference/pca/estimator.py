@@ -154,10 +154,13 @@ class PCA(Reducer):
             each = self._log_likelihood(self._operator(X, reset=False))
             return float(engine.reduce_rows("score", np.sum, each) / each.shape[0])
 
-    def _fit(self, A: Operator) -> Fit:
+    def _settings(self) -> Settings:
         options = self.get_params(deep=False)
         del options["whiten"]
-        found = fit(A, Settings(seed=engine.draw_seed(options.pop("random_state")), **options))
+        return Settings(seed=engine.draw_seed(options.pop("random_state")), **options)
+
+    def _fit(self, A: Operator) -> Fit:
+        found = fit(A, self._settings())
         latent, dtype, counts = found.latent, A.dtype, found.features.moments.counts
         means = latent.scaling.means + (found.bounds.shifts if found.bounds else 0)
         self._keep(A, latent.vectors, means, latent.scaling.scales)

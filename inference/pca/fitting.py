@@ -76,6 +76,17 @@ class Settings:
                 "its own solver."
             )
 
+    def require_shape(self, samples: int, features: int) -> None:
+        """Refuse more components than these numbers of samples and features can support."""
+        if not isinstance(k := self.n_components, int | np.integer):
+            return
+        require_components(k, samples, features)
+        if self.diagonal == "imputed" and (features - k) ** 2 < features + k:
+            raise InputError(
+                f"The covariances of {features} features cannot fix both {k} components and the "
+                "diagonal. Ask for fewer components, or use diagonal='observed'."
+            )
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -100,14 +111,14 @@ class Fit:
 def fit(A: Operator, settings: Settings) -> Fit:
     with engine.job("pca") as running:
         first_pass = running.passes
-        if isinstance(settings.n_components, int | np.integer):
-            require_components(settings.n_components, *A.shape)
+        settings.require_shape(*A.shape)
         features = describe(A, settings.absent == "missing")
         n_features = int(np.count_nonzero(features.moments.counts))
         if features.n_samples < 2:
             raise InputError(
                 f"PCA needs two samples with entries, not {features.n_samples} sample."
             )
+        settings.require_shape(features.n_samples, n_features)
         scaling, bounds, estimate = features.scaling(settings.standardize), None, None
         if settings.clip is not None:
             bounds = Bounds.of(features, settings.clip)
@@ -129,15 +140,14 @@ def fit(A: Operator, settings: Settings) -> Fit:
         problem = Decomposition(
             A, features, scaling, settings.tol, settings.solver, settings.seed, estimate
         )
-        found = _spectrum(
-            _chosen(problem, settings), settings, features.n_samples, n_features, total
-        )
+        most = min(features.n_samples, n_features)
+        found = _spectrum(_chosen(problem, settings), settings.n_components, most, total)
 
         signs, variances = loading_signs(found.vectors), np.maximum(found.values, 0)
         # A solver leaves traces of its random start in features that have no entries.
         vectors = engine.scale_rows(found.vectors, MemoryArray(np.sign(features.moments.counts)))
         (vectors,) = engine.combine_columns([vectors], np.diag(signs))
-        scores, most = None, min(features.n_samples, n_features)
+        scores = None
         if found.unit_scores is not None and settings.solver is None:
             lengths = signs * np.sqrt(variances * (features.n_samples - 1))
             scores = engine.lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
@@ -196,11 +206,9 @@ def _chosen(problem: Decomposition, settings: Settings) -> Callable[[int], Spect
 
 
 def _spectrum(
-    solve: Callable[[int], Spectrum], settings: Settings, samples: int, features: int, total: float
+    solve: Callable[[int], Spectrum], wanted: float | None, most: int, total: float
 ) -> Spectrum:
-    wanted, most = settings.n_components, min(samples, features)
     if wanted is None or wanted >= 1:
-        require_components(wanted or most, samples, features)
         return solve(int(wanted or most))
     count = min(_FIRST_GUESS, most)
     while True:

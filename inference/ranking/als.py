@@ -25,7 +25,6 @@ from streamsvd.engine import (
     Entries,
     Fold,
     Journal,
-    Need,
     Output,
     Panel,
     RsRSVD,
@@ -195,12 +194,6 @@ def axes_of(Y: Panel, counts: Panel, weighting: Weighting) -> Axes:
 
     (squares, weighted), n_entries = engine.reduce_rows("axes", totals, Y, counts)
     return Axes(squares.astype(np.float32), (weighted / n_entries).astype(np.float32))
-
-
-def ranking_need(shape: tuple[int, int], rank: int) -> Need:
-    """A step reads three arrays of factors and writes three, beside the start and the best fit."""
-    size = 8 * 4 * padded(rank := min(rank, *shape)) * sum(shape)
-    return Need(f"ranking of rank {rank}", 40 * rank**2, size)
 
 
 def padded(rank: int) -> int:

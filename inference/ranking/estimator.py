@@ -59,7 +59,7 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
     rank
         The number of factors, or ``"auto"`` to choose it on held-out entries.
     max_rank
-        The most factors that ``"auto"`` tries.
+        The most factors that ``"auto"`` tries. The fit needs room for that many from the start.
     penalty
         How far the factors are shrunk, in units that suit data of any size. About 1 is usual.
     confidence
@@ -110,8 +110,7 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: object, y: None = None) -> Self:
         """Fit to an edge list from `read_edgelist`, or anything `as_operator` takes."""
-        options = self.get_params(deep=False)
-        settings = RankingSettings(**{k: options[k] for k in options if k != "random_state"})
+        options, settings = self.get_params(deep=False), self._settings()
         with engine.job("recommend") as running:
             first_pass = running.passes
             A = as_sparse(as_matrix(X))
@@ -272,6 +271,10 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
             engine.Positions(self.shape_[0]),
         )
         return engine.take(panel, kept)
+
+    def _settings(self) -> RankingSettings:
+        options = self.get_params(deep=False)
+        return RankingSettings(**{k: options[k] for k in options if k != "random_state"})
 
     def _as_record(self) -> Record:
         model, parameters = self._model, plain_parameters(self.get_params())

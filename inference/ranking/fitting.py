@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, Journal, Operator, Panel, Positions
+from streamsvd.engine import Array, Journal, Need, Operator, Panel, Positions
 
 from ..lowrank.observed import Observed, Split
-from .als import Factors, Objective, Penalties, axes_of, first_factors, ranking_need
+from .als import Factors, Objective, Penalties, axes_of, first_factors, padded
 from .holdout import Holdout, Marks, Recall
 from .model import Interest, column_side, liked, row_side
 from .picks import Picks, strength_of
@@ -57,20 +57,31 @@ class RankingSettings:
 
     @property
     def first_rank(self) -> int:
-        return min(_FIRST_RANK, self.max_rank) if self.rank == "auto" else self.rank
+        return _FIRST_RANK if self.rank == "auto" else self.rank
 
     @property
     def free(self) -> list[str]:
         return [name for name in _FIRST if getattr(self, name) == "auto"]
 
+    def largest_rank(self, shape: tuple[int, int]) -> int:
+        return min(self.max_rank if self.rank == "auto" else self.rank, *shape)
+
+    def need(self, shape: tuple[int, int]) -> Need:
+        """A step reads three arrays of factors and writes three, beside the start and best fit."""
+        rank = self.largest_rank(shape)
+        sizes = 40 * rank**2, 8 * 4 * padded(rank) * sum(shape)
+        if self.rank != "auto":
+            return Need(f"ranking of rank {rank}", *sizes)
+        return Need(f"ranking of rank up to {rank}", *sizes, advice="Or lower `max_rank`.")
+
 
 def fit(A: Operator, settings: RankingSettings, journal: Journal) -> Interest:
     """Fit a matrix of tiles."""
-    engine.require_needs([ranking_need(A.shape, settings.first_rank)])
+    engine.require_needs([settings.need(A.shape)])
     given = {name: float(getattr(settings, name)) for name in _FIRST if name not in settings.free}
     penalties = Penalties(**_FIRST | given, strength=strength_of(A))
-    picks, most = Picks.of(A), min(*A.shape, settings.max_rank)
-    rank = min(settings.first_rank, *A.shape)
+    picks, most = Picks.of(A), settings.largest_rank(A.shape)
+    rank = min(settings.first_rank, most)
     square = engine.are_one_set(A.row_labels, A.col_labels)
     symmetric = square and A.is_symmetric()
     skips_own = symmetric or A.row_labels is A.col_labels

@@ -9,7 +9,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Journal
 
-from .als import Factors, Objective, Penalties, first_factors, ranking_need
+from .als import Factors, Objective, Penalties, first_factors
 from .holdout import Holdout, Marks
 from .picks import Picks, Strength
 
@@ -95,15 +95,7 @@ class Trials:
         while best.rank < most:
             if not best.marks.beats(self._leading(best, best.rank // 2), share=share):
                 break
-            rank = min(2 * best.rank, most)
-            if not (need := ranking_need(self.picks.matrix.shape, rank)).is_met:
-                engine.warn(
-                    f"The data may support more than {best.rank} factors, but memory or scratch "
-                    f"has no room for a {need.stage}. Raise `memory_limit`, or set `scratch` to a "
-                    "larger disk."
-                )
-                break
-            larger = self.trial(rank, best.penalties)
+            larger = self.trial(min(2 * best.rank, most), best.penalties)
             if not larger.marks.beats(best.marks):
                 break
             best = larger

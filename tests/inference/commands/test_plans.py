@@ -6,11 +6,12 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 from click.testing import CliRunner
 
 import streamsvd as ss
 from streamsvd.cli import main
-from streamsvd.inference import MatrixCompletion
+from streamsvd.inference import MatrixCompletion, Recommender
 from streamsvd.operators import reads
 from streamsvd.runtime.location import Location
 
@@ -77,24 +78,46 @@ def test_a_rank_that_memory_cannot_hold_is_refused_first(line, stage, monkeypatc
 
 
 def test_the_ranking_after_a_completion_is_in_its_plan(monkeypatch, cramped):
-    monkeypatch.setattr(Location, "free_bytes", lambda _: 16e6)
-    line = "complete ratings.zarr -k 40 --recommendations out.csv"
+    line = "complete ratings.zarr -k 5 --recommendations out.csv"
     with cramped(10**6):
-        assert "The completion of rank 40 needs about" in refusal(line, monkeypatch)
+        monkeypatch.setattr(Location, "free_bytes", lambda _: 2e6)
+        assert "The completion of rank 5 needs about" in refusal(line, monkeypatch)
         monkeypatch.setattr(Location, "free_bytes", lambda _: 8e6)
-        assert "The ranking of rank 64" in refusal(line.replace("40", "2"), monkeypatch)
+        assert "The ranking of rank up to 256" in refusal(line, monkeypatch)
 
 
-def test_a_completion_never_settles_for_the_rank_that_there_is_room_for(monkeypatch, cramped):
+@pytest.mark.parametrize(("command", "most"), [("complete", 6), ("recommend", 256)])
+def test_an_automatic_rank_is_planned_at_its_largest(command, most, monkeypatch, cramped):
+    monkeypatch.setattr(Location, "free_bytes", lambda _: 3e6)
+    line = f"{command} ratings.zarr"
+    with cramped(10**6):
+        assert re.search(f"rank up to {most} needs.*max.rank", refusal(line, monkeypatch), re.S)
+        assert not CliRunner().invoke(main, f"{line} --max-rank 2 --dry-run").exit_code
+
+
+@pytest.mark.parametrize("kind", [MatrixCompletion, Recommender])
+def test_a_fit_with_no_room_to_grow_does_not_start(kind, monkeypatch, cramped):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(150, 20)) @ rng.normal(size=(20, 120))
-    X[rng.random(X.shape) < 0.2] = np.nan
-    monkeypatch.setattr(Location, "free_bytes", lambda _: 500_000)
-    with (
-        cramped(10**6),
-        pytest.raises(ss.ResourceError, match=r"than 14 factors.*of rank 30 needs"),
-    ):
-        MatrixCompletion(tol=0.1, standardize=False, random_state=0).fit(X)
+    X = np.where(rng.random((300, 260)) < 0.2, np.nan, rng.random((300, 260)))
+    monkeypatch.setattr(ss.engine, "svd", lambda *_, **__: pytest.fail("The fit began"))
+    monkeypatch.setattr(Location, "free_bytes", lambda _: 3e6)
+    with cramped(10**6), pytest.raises(ss.ResourceError, match=r"up to \d+ needs.*max_rank"):
+        kind().fit(X)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "complete ratings.zarr --predictions out.csv --pairs",
+        "recommend ratings.zarr -o out.csv --rows",
+        "recommend ratings.zarr -o out.csv --among",
+    ],
+)
+def test_unknown_ids_are_refused_before_the_fit(line, monkeypatch):
+    pd.DataFrame({"user": [7000, 7001], "item": [1, 2]}).to_csv("asked.csv", index=False)
+    for kind in MatrixCompletion, Recommender:
+        monkeypatch.setattr(kind, "fit", lambda *_: pytest.fail("The fit began"))
+    assert "never saw 2 of the 2" in CliRunner().invoke(main, f"{line} asked.csv").output
 
 
 @pytest.mark.parametrize(
@@ -102,6 +125,12 @@ def test_a_completion_never_settles_for_the_rank_that_there_is_room_for(monkeypa
     [
         ("svd narrow.npy -k 4", "1 to 3|at most 3"),
         ("pca narrow.npy -k 4", "at most 3"),
+        ("pca narrow.npy -k 3 --variable 2", "at most 2"),
+        ("pca narrow.npy -k 2 --diagonal imputed", "cannot fix both"),
+        ("pca narrow.npy --method hollow --clip 3", "clip must be"),
+        ("complete narrow.npy -k 4", "at most 3"),
+        ("complete ratings.zarr -k 7", "at most 6"),
+        ("complete ratings.npz -k 7", "at most 6"),
         ("complete ratings.csv --predictions out.csv", "needs --pairs"),
         ("complete ratings.zarr --predictions out.csv", "needs --pairs"),
         ("cluster square.npy --column-output out.csv", "for bipartite graphs"),
@@ -113,6 +142,7 @@ def test_a_completion_never_settles_for_the_rank_that_there_is_room_for(monkeypa
 def test_a_dry_run_refuses_what_the_run_would(line, message):
     np.save("narrow.npy", np.ones((9, 3)))
     np.save("square.npy", 1 - np.eye(9))
+    sp.save_npz("ratings.npz", ss.open("ratings.zarr").to_scipy())
     before = sorted(os.listdir())
     for more in ["--dry-run"], []:
         outcome = CliRunner().invoke(main, [*line.split(), *more])

@@ -32,7 +32,9 @@ def test_a_merged_frame_is_refused_with_its_columns_of_ids(names, ends):
         Recommender().fit(pd.DataFrame(values, columns=names))
 
 
-@pytest.mark.parametrize("draw", [lambda rng, n: -rng.random(n), lambda rng, n: rng.poisson(0.2, n)])
+@pytest.mark.parametrize(
+    "draw", [lambda rng, n: -rng.random(n), lambda rng, n: rng.poisson(0.2, n)]
+)
 def test_measurements_and_counts_of_words_may_have_such_names(draw):
     names = ["user", "item", "price", "sale", "shop", "cart"]
     frame = pd.DataFrame(draw(np.random.default_rng(0), (60, 6)), columns=names)
