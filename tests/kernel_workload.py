@@ -120,6 +120,8 @@ def causal_effects():
     panel = frame.assign(unit=(frame.index % 600).astype(str), week=frame.index % 40)
     curve.fit(panel, outcome="y", treatment="t", confounders=["x"], cluster="unit")
     curve.fit(panel, outcome="y", treatment="t", confounders=["x", "unit"])
+    chain = panel.assign(firm=(frame.index % 600 + z).astype(str))  # its links need a factor
+    curve.fit(chain, outcome="y", treatment="t", confounders=["x", "unit", "firm"])
     roles = {"outcome": "y", "treatment": "z", "intermediate": "t", "covariates": ["x"]}
     for copula in causal.GaussianCopula(0.5), causal.FrankCopula(2.0):
         for rows in frame, frame.assign(t=np.exp(frame.t / 2)):  # a normal intermediate, and not

@@ -1,42 +1,53 @@
-"""Fixed effects: taking the means of one or two columns' levels out of other columns.
+"""Fixed effects: one or two columns' levels, among rows that are sorted by the first.
 
-Rows are sorted by the first column, so its means are taken run by run, for any number of levels.
-The coefficients of the *held* levels are in memory, and conjugate gradients find them. Those are
-the second column's levels, and any of the first's that have too many rows for one run.
+The first column's means are taken run by run, for any number of levels. The *held* levels need
+coefficients, which `held.py` finds. Those are the second column's levels, and any of the first's
+that have too many rows for one run.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError
+from streamsvd.engine import Array, InputError, Panel
 
+from .elimination import Stars
+from .links import stars_of
 from .rows import Batch
-from .sorting import ORDER
+from .sorting import CLUSTERS, ORDER, CellLayout, SortPlan
 from .study import Study
+from .survey import MOST_LEVELS, Group
 
 #: The keys of the first and the second absorbed column, as columns of the sorted rows.
 LEVELS = ("<first level>", "<second level>")
 _MOST_RUN_ROWS, _LEAST_SAMPLED = 10_000, 10
-_HELD_CELLS = 1 << 20
-_MOST_STEPS = 2000
-# For the squared residual, against the column's own. Products of columns are then as exact.
-_TOLERANCE = 1e-15
+
+
+def large_categories(study: Study, names: Iterable[str], groups: Sequence[Group]) -> list[str]:
+    """Those of the `names` that have too many levels for indicators."""
+    categories = (name for name in names if name in study.categories)
+    large = [name for name in categories if any(name not in group.levels for group in groups)]
+    if len(large) > 2:
+        raise InputError(
+            f"{', '.join(map(repr, sorted(large)))} each have more than {MOST_LEVELS} categories, "
+            "and at most two can be fixed effects. Leave one out, or merge its categories."
+        )
+    return large
 
 
 @dataclass(frozen=True)
 class LevelTile:
     """Rows that hold whole runs. `runs` numbers them from 0, and `inverses` are 1 over their
-    weights. `held` has their codes among the held levels, for each column that has some here.
+    weights. `held` has their codes among the held levels, with the sign of those coefficients.
     """
 
     rows: Batch
     runs: Array
     inverses: Array
-    held: list[Array]
+    held: list[tuple[Array, float]]
 
     def demean(self, values: Array) -> None:
         """Take each run's mean out of `values`, of shape (rows, count)."""
@@ -44,50 +55,111 @@ class LevelTile:
         _add_by_code(self.runs, self.rows.weights_or_ones, values, sums)
         _subtract_by_code(self.runs, sums * self.inverses[:, None], values)
 
-    def subtract_held(self, coefficients: Array, values: Array) -> None:
-        for codes in self.held:
-            _subtract_by_code(codes, coefficients, values)
+    def subtract_held(self, coefficients: Panel | None, values: Array) -> None:
+        for codes, sign in self.held:
+            assert coefficients is not None
+            values -= sign * engine.take_rows(coefficients, codes)
 
     def add_by_held(self, values: Array, sums: Array) -> None:
-        for codes in self.held:
-            _add_by_code(codes, self.rows.weights_or_ones, values, sums)
+        for codes, sign in self.held:
+            _add_by_code(codes, sign * self.rows.weights_or_ones, values, sums)
+
+    def stars(self) -> Stars:
+        """A run links its held levels. A row of a long level links that with its second."""
+        weights = self.rows.weights_or_ones
+        if len(self.held) == 1:
+            return stars_of(self.runs, self.held[0][0], weights)
+        (long, _), (second, _) = self.held
+        pairs = np.unique(long.astype(np.int64) << 32 | second, return_inverse=True)[1]
+        return stars_of(np.tile(pairs, 2), np.append(long, second), np.tile(2 * weights, 2))
+
+
+class LevelCensus(NamedTuple):
+    """The sorted rows: all, those in use, their runs, the keys of their second column, and
+    whatever the caller found in them.
+    """
+
+    n_rows: int
+    n_used: int
+    n_runs: int
+    second: Array
+    pieces: list[Batch]
 
 
 @dataclass(frozen=True)
 class FixedEffects:
-    """The absorbed columns, the keys of the first's `long` levels, and those of the second's."""
+    """The absorbed columns, the keys of the first's `long` levels, and those of the second's.
+
+    A run is left out if it has a single row, or a single value of any column named `varying`.
+    """
 
     names: tuple[str, ...]
     long: Array
     second: Array
+    varying: str | None = None
 
     @classmethod
     def of(cls, names: tuple[str, ...], sample: Batch, n_rows: int) -> "FixedEffects":
-        """Without the second column's keys, which only a pass can find."""
+        """Without the second column's keys, which only a `census` can find."""
         keys, counts = np.unique(sample.keys(names[0]), return_counts=True)
         least = max(_MOST_RUN_ROWS * len(sample) / n_rows, _LEAST_SAMPLED)
         return cls(names, keys[counts >= least], np.empty(0))
 
+    def __str__(self) -> str:
+        return " and ".join(map(repr, self.names))
+
     @property
     def n_held(self) -> int:
-        return len(self.long) + len(self.second)
+        """Without a second column, long levels are all linked to one level that stands for it."""
+        return len(self.long) + max(len(self.second), bool(len(self.long)))
 
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """Those that `keyed` adds and passes need. Keys in runs are in `ORDER` already."""
-        return ORDER, *LEVELS[not len(self.long) : len(self.names)]
+    def sort_plan(
+        self, study: Study, group: Group, names: Sequence[str], kept: Callable[[Batch], Batch]
+    ) -> SortPlan:
+        """For the `group`'s rows that are `kept`, with the columns `names` and the keys."""
+        has_long = bool(len(self.long))
+        keys = [ORDER, *LEVELS[not has_long : len(self.names)]]  # keys in runs are in the order
+        key_of = dict(zip(self.names, (LEVELS[0] if has_long else ORDER, LEVELS[1]), strict=False))
+        text = [name for name in names if study.table.kinds[name] == "text"]
+        layout = CellLayout.of(
+            study,
+            [*keys, *names],
+            {name: sorted(group.levels[name]) for name in text},
+            group.narrow,
+            key_of.get(study.sampling.cluster or "", CLUSTERS),
+        )
+        return SortPlan(layout, group.count, lambda rows: self._keyed(kept(rows)))
 
-    def keyed(self, rows: Batch) -> Batch:
-        keys = {key: rows.keys(name) for key, name in zip(LEVELS, self.names, strict=False)}
-        rows = rows.with_columns(keys)
-        order = np.where(self._is_long(rows), rows.uniforms(0), rows[LEVELS[0]])
-        return rows.with_columns({ORDER: order})
+    def census(
+        self, study: Study, pieces_of: Callable[[LevelTile], list[Batch]]
+    ) -> tuple["FixedEffects", LevelCensus]:
+        """With the second column's keys. One pass over the `study`'s sorted rows."""
+
+        def visit(block: Batch) -> LevelCensus:
+            n_used, n_runs, keys, pieces = 0, 0, [np.empty(0)], []
+            for tile in self.tiles(block, 50_000, 50_000):
+                n_used += len(tile.rows)
+                n_runs += int(np.count_nonzero(tile.inverses))
+                keys += [tile.rows[LEVELS[1]]] if len(self.names) > 1 else []
+                pieces += pieces_of(tile)
+            return LevelCensus(len(block), n_used, n_runs, _distinct(*keys), pieces)
+
+        def both(first: LevelCensus, other: LevelCensus) -> LevelCensus:
+            n_rows, n_used, n_runs = (a + b for a, b in zip(first[:3], other[:3], strict=True))
+            keys = _distinct(first.second, other.second)
+            return LevelCensus(n_rows, n_used, n_runs, keys, first.pieces + other.pieces)
+
+        census = study.total("census", visit, both)
+        return replace(self, second=census.second), census
+
+    def level_counts(self, census: LevelCensus) -> list[int]:
+        return [census.n_runs + len(self.long), len(self.second)][: len(self.names)]
 
     def tiles(self, block: Batch, height: int, most_runs: int) -> Iterator[LevelTile]:
-        """Of about that `height`. A row alone in its run tells nothing, and is left out."""
-        is_long, order = self._is_long(block), block[ORDER]
-        repeats = np.concatenate([[False], order[1:] == order[:-1], [False]])
-        rows = block.where((repeats[1:] | repeats[:-1]) & ~is_long)
+        """Of about that `height`."""
+        is_long = self._is_long(block)
+        varies = _varies(block[ORDER], block[self.varying] if self.varying else block.index)
+        rows = block.where(varies & ~is_long)
         edges = np.append(np.flatnonzero(np.diff(rows[ORDER], prepend=-1)), len(rows))
         first = 0
         while first < len(edges) - 1:
@@ -95,70 +167,24 @@ class FixedEffects:
             last = min(last, first + most_runs, len(edges) - 1)
             tile = rows.take(slice(edges[first], edges[last]))
             runs = np.repeat(np.arange(last - first), np.diff(edges[first : last + 1]))
-            yield LevelTile(tile, runs, 1 / np.bincount(runs, tile.weights), self._seconds(tile))
+            held = [(self._seconds(tile), 1.0)] if len(self.second) else []
+            yield LevelTile(tile, runs, 1 / np.bincount(runs, tile.weights), held)
             first = last
         for tile in block.where(is_long).tiles(height):
-            held = [np.searchsorted(self.long, tile[LEVELS[0]]), *self._seconds(tile)]
+            # With this sign the normal equations are those of a graph's Laplacian.
+            held = [(np.searchsorted(self.long, tile[LEVELS[0]]), -1.0), (self._seconds(tile), 1.0)]
             yield LevelTile(tile, np.zeros(len(tile), np.intp), np.zeros(1), held)
 
-    def held_fit(
-        self,
-        study: Study,
-        columns: Callable[[Batch, slice], Array],
-        squares: Array,
-        weights: Array,
-    ) -> tuple[Array, Array]:
-        """Regress `columns` on the held levels, within runs. Returns the coefficients, of shape
-        (held levels, columns), and the cross-products of the fitted values.
+    def linking_tiles(self, block: Batch, height: int) -> Iterator[LevelTile]:
+        """Without the runs that stay in one held level, which say nothing of its effect."""
+        moves = _varies(block[ORDER], block[LEVELS[1]]) if len(self.names) > 1 else False
+        return self.tiles(block.where(moves | self._is_long(block)), height, height)
 
-        `squares` are the columns' sums of squares, and `weights` those of the held levels.
-        """
-        count, step = len(squares), max(_HELD_CELLS // max(self.n_held, 1), 1)
-        study.require_room(
-            f"Absorbing {self.n_held:,} levels of {self.names[-1]!r} beside {count} columns "
-            "(lower `n_intervals` or `nuisance_intervals` to need less)",
-            summed=8 * self.n_held * min(step, count),
-            held=8 * self.n_held * (2 * count + 6 * min(step, count)),
-        )
-        totals, coefficients = np.zeros((2, self.n_held, count))
-        for start in range(0, count if self.n_held else 0, step):
-            span = slice(start, min(start + step, count))
-            visit = partial(self._held_sums, span.stop - start, partial(_given, columns, span))
-            totals[:, span] = study.total("levels", visit)
-            coefficients[:, span] = self._solved(study, totals[:, span], squares[span], weights)
-        products = totals.T @ coefficients
-        return coefficients, (products + products.T) / 2
-
-    def _solved(self, study: Study, totals: Array, squares: Array, weights: Array) -> Array:
-        """Conjugate gradients for each column, with one pass a step."""
-        inverses = 1 / np.where(weights > 0, weights, np.inf)[:, None]
-        solution, residual = np.zeros(totals.shape), totals.copy()
-        direction = inverses * residual
-        size = np.vecdot(residual.T, direction.T)
-        for _ in range(_MOST_STEPS):
-            if not (active := size > _TOLERANCE * squares).any():
-                return solution
-            negated = np.ascontiguousarray(-direction)
-            visit = partial(self._held_sums, len(size), partial(_fitted, negated))
-            image = study.total("absorb", visit)
-            length = size / np.where(active, np.vecdot(direction.T, image.T), np.inf)
-            solution += length * direction
-            residual -= length * image
-            before, size = size, inverses[:, 0] @ residual**2
-            direction = inverses * residual + size / np.where(active, before, np.inf) * direction
-        raise InputError(
-            f"Too few rows link the levels of {' and '.join(map(repr, self.names))} to tell their "
-            f"effects apart in {_MOST_STEPS:,} passes. Absorb one of them, or their combination."
-        )
-
-    def _held_sums(
-        self, count: int, values_of: Callable[[LevelTile], Array], block: Batch
-    ) -> Array:
-        sums, height = np.zeros((self.n_held, count)), int(np.clip(200_000 // count, 500, 20_000))
-        for tile in self.tiles(block, height, height):
-            tile.demean(values := values_of(tile))
-            tile.add_by_held(values, sums)
-        return sums
+    def _keyed(self, rows: Batch) -> Batch:
+        keys = {key: rows.keys(name) for key, name in zip(LEVELS, self.names, strict=False)}
+        rows = rows.with_columns(keys)
+        order = np.where(self._is_long(rows), rows.uniforms(0), rows[LEVELS[0]])
+        return rows.with_columns({ORDER: order})
 
     def _is_long(self, rows: Batch) -> Array:
         if not len(self.long):
@@ -166,20 +192,41 @@ class FixedEffects:
         nearest = np.searchsorted(self.long[:-1], rows[LEVELS[0]])
         return np.asarray(self.long[nearest] == rows[LEVELS[0]])
 
-    def _seconds(self, rows: Batch) -> list[Array]:
+    def _seconds(self, rows: Batch) -> Array:
         if not len(self.second):
-            return []
-        return [len(self.long) + np.searchsorted(self.second, rows[LEVELS[1]])]
+            return np.full(len(rows), len(self.long))
+        return len(self.long) + _positions(self.second, rows[LEVELS[1]])
 
 
-def _given(columns: Callable[[Batch, slice], Array], span: slice, tile: LevelTile) -> Array:
-    return columns(tile.rows, span)
+def _distinct(*keys: Array) -> Array:
+    joined = np.sort(np.concatenate(keys))
+    return joined[np.diff(joined, prepend=-1) > 0]
 
 
-def _fitted(negated: Array, tile: LevelTile) -> Array:
-    values = np.zeros((len(tile.rows), negated.shape[1]))
-    tile.subtract_held(negated, values)
-    return values
+def _varies(order: Array, values: Any) -> Array:
+    """For each row, whether its run has more than one of the `values`, which may be text."""
+    starts = np.diff(order, prepend=-1) > 0
+    runs = np.cumsum(starts) - 1
+    values = np.asarray(values)
+    varies = np.zeros(len(order), bool)
+    varies[runs[1:][(values[1:] != values[:-1]) & ~starts[1:]]] = True
+    return np.asarray(varies[runs])
+
+
+@engine.kernel
+def _positions(keys: Array, wanted: Array) -> Array:
+    """As ``searchsorted`` for keys that are there. They are uniform, so a few guesses get near."""
+    found, last = np.empty(len(wanted), np.intp), len(keys) - 1
+    for row in range(len(wanted)):
+        key, at = wanted[row], int(wanted[row] * last)
+        for _ in range(3):
+            at = min(max(at + int((key - keys[at]) * last), 0), last)
+        while at < last and keys[at] < key:
+            at += 1
+        while at > 0 and keys[at] > key:
+            at -= 1
+        found[row] = at
+    return found
 
 
 @engine.kernel(fastmath={"contract"})

@@ -149,9 +149,10 @@ class Study:
         study = replace(study, journal=journal)
         return study._with_sampling_found() if sampling.columns else study
 
-    def clustered_by(self, name: str) -> "Study":
-        """One pass."""
-        return replace(self, sampling=Sampling(name, self.sampling.weights))._with_sampling_found()
+    def clustered_by(self, name: str, keys: Array) -> "Study":
+        """`keys` are the column's `lowest_keys`."""
+        sampling = replace(self.sampling, cluster=name)
+        return replace(self, sampling=sampling, clusters=Clusters.of(name, keys))
 
     def _with_sampling_found(self) -> "Study":
         sampling = self.sampling

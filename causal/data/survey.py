@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from streamsvd import engine
-from streamsvd.engine import InputError
+from streamsvd.engine import Array, InputError
 
+from .clusters import MOST_GROUPS, lowest_keys
 from .features import Scatter, features_of
 from .rows import Batch, Key, Level, show
 from .study import Study
@@ -24,6 +26,9 @@ class Group:
 
     `sample` is uniform within the group. It has the group's share of the table's sample, and at
     least 2,000 rows if there are that many, so that a rare group can still be modelled.
+
+    If any column may be absorbed, `keys` has the `lowest_keys` of each category, and `narrow`
+    names the columns that are exact in single precision.
     """
 
     count: int
@@ -31,6 +36,13 @@ class Group:
     levels: dict[str, Counter[Level]]
     scatter: Scatter
     pieces: list[Batch]
+    keys: dict[str, Array]
+    narrow: frozenset[str]
+
+    def n_levels(self, name: str) -> int:
+        """Exact up to 4,096, and beyond that to about 2%, from how close the lowest keys lie."""
+        keys = self.keys[name]
+        return len(keys) if len(keys) <= MOST_GROUPS else round(MOST_GROUPS / keys[-1])
 
     @property
     def sample(self) -> Batch:
@@ -64,10 +76,14 @@ def survey(
             ranges = {name: (float(rows[name].min()), float(rows[name].max())) for name in numeric}
             counts = {name: _level_counts(rows, name) for name in categories}
             levels = _listed(counts, absorbable)
-            scatter = Scatter.of(rows, features_of(scatter_of, levels))
+            listed = [name for name in scatter_of if name in levels or name in numeric]
+            scatter = Scatter.of(rows, features_of(listed, levels))
+            keys = {name: _lowest(rows, name, levels) for name in categories if absorbable}
+            narrow = frozenset(name for name in rows.columns if keys and _is_narrow(rows[name]))
             # The block's memory may be reused, so the sample is a copy. Grouping has made one.
             sample = rows if rate >= 1 and by else rows.thinned(seed, _LEAST_SAMPLE, rate)
-            groups = combine(groups, {key: Group(len(rows), ranges, levels, scatter, [sample])})
+            group = Group(len(rows), ranges, levels, scatter, [sample], keys, narrow)
+            groups = combine(groups, {key: group})
         return groups
 
     def combine(groups: dict[Key, Group], later: dict[Key, Group]) -> dict[Key, Group]:
@@ -103,7 +119,22 @@ def pooled(a: Group, b: Group, seed: int, rate: float, absorbable: Sequence[str]
     count, pieces = a.count + b.count, a.pieces + b.pieces
     if sum(map(len, pieces)) > 2 * max(rate * count, _LEAST_SAMPLE):
         pieces = [Batch.join(pieces).thinned(seed, _LEAST_SAMPLE, rate)]
-    return Group(count, ranges, levels, a.scatter + b.scatter, pieces)
+    scatter = a.scatter + b.scatter
+    if len(levels) < len(a.levels | b.levels):
+        scatter = scatter.over([f for f in scatter.features if f[1] is None or f[0] in levels])
+    keys = {name: lowest_keys(own, b.keys[name]) for name, own in a.keys.items()}
+    return Group(count, ranges, levels, scatter, pieces, keys, a.narrow & b.narrow)
+
+
+def _lowest(rows: Batch, name: str, levels: dict[str, Counter[Level]]) -> Array:
+    if name in levels:
+        values = list(levels[name])
+        rows = Batch.of({name: (pa.array if isinstance(values[0], str) else np.array)(values)}, 0)
+    return lowest_keys(rows.keys(name))
+
+
+def _is_narrow(values: object) -> bool:
+    return isinstance(values, np.ndarray) and bool((values.astype(np.float32) == values).all())
 
 
 def _level_counts(rows: Batch, name: str) -> Counter[Level]:

@@ -3,22 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from streamsvd.engine import Array, InputError
 
-from ..data.clusters import sums_by_code
+from ..data.clusters import lowest_keys, sums_by_code
 from ..data.features import pseudo_inverse
-from ..data.fixed_effects import LEVELS, FixedEffects
+from ..data.fixed_effects import LEVELS, FixedEffects, LevelCensus, LevelTile, large_categories
+from ..data.held import require_held_room
 from ..data.rows import MOST_CONFINED_SHARE, Batch, Key
-from ..data.sorting import ORDER, CellLayout, SortPlan, sorted_copies
+from ..data.sorting import ORDER, sorted_copies
 from ..data.study import Study
 from ..data.survey import MOST_LEVELS, Group
 from ..splines.bases import Sieve
+from ..splines.regression import most_columns
 from .clustered import noise_groups, variance_groups
-from .ladder import build_ladder
+from .ladder import Ladder, build_ladder
 from .nuisances import Adjustment, DoseModels, choose_regression, screened_rows, screening_targets
 from .passes import Stratum
 from .results import StratumFit, finish
@@ -26,24 +27,12 @@ from .sample import StratumSample, folds_of, within
 from .settings import RLearnerSettings, Roles
 from .solve import Loss, Tuning
 from .support import Support
-from .within import WithinModel, design_size
+from .within import WithinModel
 
 _MOST_SCREENED, _SCREENED_CELLS, _SAMPLED_TOGETHER = 40_000, 3_000_000, 64
 _LEAST_FREEDOM = 30
 # Each level costs the square of the basis's size. This is what a row may cost.
 _PRODUCTS_A_ROW, _MOST_COEFFICIENTS = 20_000, 1000
-
-
-class LevelCensus(NamedTuple):
-    """The sorted rows: all, those that are not singletons, their runs, the keys of their second
-    column, and pieces of a sample in which rows of a level come together.
-    """
-
-    n_rows: int
-    n_used: int
-    n_runs: int
-    second: Array
-    pieces: list[Batch]
 
 
 def absorbed_columns(
@@ -54,19 +43,14 @@ def absorbed_columns(
     The one with most levels is first.
     """
     names = [name for name in roles.modifiers + roles.confounders if name in study.categories]
-    large = {name for name in names if any(name not in group.levels for group in groups.values())}
-    if len(large) > 2:
-        raise InputError(
-            f"{', '.join(map(repr, sorted(large)))} each have more than {MOST_LEVELS} categories, "
-            "and at most two can be fixed effects. Leave one out, or merge its categories."
-        )
+    large = large_categories(study, names, list(groups.values()))
     needed = set(large)
     for key, group in groups.items() if roles.fold or study.clusters else ():
         folds = folds_of(settings, roles, key, group, study)
         needed |= {n for n in names if folds.confined_share(group.sample, n) > MOST_CONFINED_SHARE}
 
     def rank(name: str) -> tuple[bool, int, str]:
-        levels = sum(len(np.unique(group.sample.keys(name))) for group in groups.values())
+        levels = sum(group.n_levels(name) for group in groups.values())
         return name not in large, -levels, name
 
     absorbed = tuple(sorted(needed, key=rank)[:2])
@@ -88,23 +72,27 @@ def fit_within(
     absorbed: tuple[str, ...],
 ) -> dict[Key, StratumFit]:
     """Without clusters of its own, the study is clustered by the first of the `absorbed`."""
-    study = study if study.clusters else study.clustered_by(absorbed[0])
+    if study.clusters is None:
+        keys = lowest_keys(*(group.keys[absorbed[0]] for group in groups.values()))
+        study = study.clustered_by(absorbed[0], keys)
     assert study.clusters is not None
     kept = [name for name in roles.confounders if name not in absorbed]
     roles, cluster = replace(roles, confounders=kept, fold=None), study.clusters.column
-    samples, effects, nested, plans = {}, {}, {}, {}
+    samples, effects, nested, plans, scratch = {}, {}, {}, {}, 0
     for key in sorted(groups):
         group = groups.pop(key)
         if group.sample.clusters is None:
             group.pieces[:] = [replace(group.sample, clusters=group.sample.keys(cluster))]
         samples[key] = StratumSample.of(settings, roles, key, group, study)
-        _require_least_room(study, settings, roles, samples[key])
         effects[key] = FixedEffects.of(absorbed, group.sample, group.count)
         nested[key] = [_is_nested(group.sample, name) for name in absorbed]
-        plans[key] = _sort_plan(study, roles, samples[key], effects[key])
+        scratch += _require_room(study, settings, roles, samples[key], effects[key])
+        names = [roles.outcome, roles.treatment, *samples[key].covariates]
+        untrimmed = partial(within, trimmed=samples[key].trimmed)
+        plans[key] = effects[key].sort_plan(study, group, names, untrimmed)
 
     models, censuses = {}, {}
-    for key, copy in sorted_copies(study, roles.strata, plans).items():
+    for key, copy in sorted_copies(study, roles.strata, plans, scratch).items():
         models[key], censuses[key] = _solved(copy, settings, roles, samples.pop(key), effects[key])
     tunings = {key: _tuned(settings, models[key], censuses[key]) for key in models}
     sizes = [tuning.undersmoothed.basis.size for tuning in tunings.values()]
@@ -115,7 +103,7 @@ def fit_within(
         scores = model.scores(fit.basis, fit.coefficients, clusters, jackknife)
         clusters.require_several(scores.n_groups, model.stratum.label)
         # A level within one cluster takes nothing from that cluster's sum of scores.
-        counts = _level_counts(model.effects, census)
+        counts = model.effects.level_counts(census)
         lost = model.rank + sum(n for n, free in zip(counts, nested[key], strict=True) if not free)
         sums, has_others = {"clusters": scores}, len(models) > 1
         found = finish(settings, model.stratum, tunings[key], sums, has_others, lost)
@@ -124,18 +112,37 @@ def fit_within(
     return fits
 
 
-def _require_least_room(
-    study: Study, settings: RLearnerSettings, roles: Roles, sample: StratumSample
-) -> None:
-    """Before the sort, refuse a regression that is too large whatever the sorted rows show."""
+def _require_room(
+    study: Study,
+    settings: RLearnerSettings,
+    roles: Roles,
+    sample: StratumSample,
+    effects: FixedEffects,
+) -> int:
+    """For the largest regression that the sorted rows can call for. Returns its scratch."""
+    count = sample.group.count
+    fine = _ladder(settings, roles, sample, effects, count).fine
+    variables = [variable.free() for variable in sample.covariates.values() if variable.varies]
+    size = fine.size + fine.modifiers.size
+    size += most_columns(variables, count, settings.nuisance_intervals)
+    purpose = (
+        f"A regression on up to {size:,} columns (lower `n_intervals` or `nuisance_intervals`)"
+    )
+    study.require_room(purpose, summed=8 * size**2, held=64 * size**2)
+    return require_held_room(study, effects, sample.group, size)
+
+
+def _ladder(
+    settings: RLearnerSettings,
+    roles: Roles,
+    sample: StratumSample,
+    effects: FixedEffects,
+    freedom: int,
+) -> Ladder:
     modifiers = [v for name in roles.modifiers if (v := sample.covariates[name]).varies]
-    basis = build_ladder(settings, sample, modifiers, sample.group.count, most_tuned=0).fine
-    _require_room(study, basis.size + len(sample.covariates))
-
-
-def _require_room(study: Study, size: int) -> None:
-    purpose = f"A regression on {size:,} columns (lower `n_intervals` or `nuisance_intervals`)"
-    study.require_room(purpose, summed=16 * size**2, held=64 * size**2)
+    rows_a_level = sample.group.count / sample.group.n_levels(effects.names[0])
+    most = min(int((_PRODUCTS_A_ROW * rows_a_level) ** 0.5), _MOST_COEFFICIENTS)
+    return build_ladder(settings, sample, modifiers, freedom, most)
 
 
 def _is_nested(sample: Batch, name: str) -> bool:
@@ -143,17 +150,6 @@ def _is_nested(sample: Batch, name: str) -> bool:
     assert sample.clusters is not None
     order = np.argsort(keys := sample.keys(name))
     return not np.diff(sample.clusters[order])[np.diff(keys[order]) == 0].any()
-
-
-def _sort_plan(
-    study: Study, roles: Roles, sample: StratumSample, effects: FixedEffects
-) -> SortPlan:
-    names = [roles.outcome, roles.treatment, *sample.covariates]
-    text = [name for name in names if study.table.kinds[name] == "text"]
-    levels = {name: sorted(sample.group.levels[name]) for name in text}
-    layout = CellLayout((*effects.columns, *names), levels, bool(study.sampling.weights), True)
-    trimmed = sample.trimmed
-    return SortPlan(layout, sample.group.count, lambda rows: effects.keyed(within(rows, trimmed)))
 
 
 def _solved(
@@ -166,16 +162,13 @@ def _solved(
     """The `study` reads the stratum's sorted rows."""
     count, width = sample.group.count, 5 * len(sample.covariates) + 1
     wanted = min(screened_rows(count), _MOST_SCREENED, _SCREENED_CELLS // width)
-    visit = partial(_census, effects, study.folds.seed, wanted / count)
-    census = study.total("census", visit, _both)
-    effects, pieces = replace(effects, second=census.second), census.pieces
-    census = census._replace(pieces=[])
-    freedom = census.n_used - sum(_level_counts(effects, census))
+    effects, census = effects.census(study, partial(_sampled, study.folds.seed, wanted / count))
+    pieces, census = census.pieces, census._replace(pieces=[])
+    freedom = census.n_used - sum(effects.level_counts(census))
     _require_freedom(effects, sample.label, freedom, _LEAST_FREEDOM)
 
     modifiers = [sample.covariates[name] for name in roles.modifiers]
-    most = min(int((_PRODUCTS_A_ROW * count / max(census.n_runs, 1)) ** 0.5), _MOST_COEFFICIENTS)
-    ladder = build_ladder(settings, sample, [v for v in modifiers if v.varies], freedom, most)
+    ladder = _ladder(settings, roles, sample, effects, freedom)
     screened = Batch.join(pieces) if sum(map(len, pieces)) >= min(census.n_used, 500) else None
     bare = DoseModels(roles.outcome, float(np.median(sample.rows[roles.outcome])), ladder.fine.dose)
     if screened is None:  # nearly all rows are singletons
@@ -194,11 +187,10 @@ def _solved(
         support=Support.of(modifiers, sample.dose, count),
         probe=sample.rows.take(np.arange(1)),
     )
-    _require_room(study, design_size(stratum))
     model = WithinModel.solved(study, stratum, effects)
     if model.left < 1e-8 or Loss(ladder, count, model.gram, None).lacks_dose:
         raise InputError(
-            f"The fixed effects of {_listed(effects)} and the covariates determine the treatment "
+            f"The fixed effects of {effects} and the covariates determine the treatment "
             f"{roles.treatment!r}{sample.label}, so no effect can be told from theirs. The "
             "treatment must vary within their levels, and be no mere sum of their effects."
         )
@@ -208,7 +200,7 @@ def _solved(
 
 def _tuned(settings: RLearnerSettings, model: WithinModel, census: LevelCensus) -> Tuning:
     ladder = model.stratum.ladder
-    freedom = census.n_used - sum(_level_counts(model.effects, census)) - model.rank
+    freedom = census.n_used - sum(model.effects.level_counts(census)) - model.rank
     loss = Loss(ladder, freedom, model.gram, None)
     if (pilot := loss.pilot()) is not None:
         clusters = noise_groups(model.study.clusters, [pilot.basis.size])
@@ -217,39 +209,21 @@ def _tuned(settings: RLearnerSettings, model: WithinModel, census: LevelCensus) 
     return loss.tune(0.0, settings.undersmooth)
 
 
-def _level_counts(effects: FixedEffects, census: LevelCensus) -> list[int]:
-    return [census.n_runs + len(effects.long), len(effects.second)][: len(effects.names)]
-
-
-def _listed(effects: FixedEffects) -> str:
-    return " and ".join(map(repr, effects.names))
-
-
 def _require_freedom(effects: FixedEffects, label: str, freedom: int, needed: int) -> None:
     if freedom < needed:
         raise InputError(
-            f"The fixed effects of {_listed(effects)} leave {max(freedom, 0):,} rows' worth of "
+            f"The fixed effects of {effects} leave {max(freedom, 0):,} rows' worth of "
             f"variation{label}, and this model needs at least {needed:,}. Rows must share levels: "
             "leave out a column that only numbers the rows."
         )
 
 
-def _census(effects: FixedEffects, seed: int, rate: float, block: Batch) -> LevelCensus:
-    n_used, n_runs, keys, pieces = 0, 0, [np.empty(0)], []
-    for tile in effects.tiles(block, 50_000, 50_000):
-        rows, in_runs = tile.rows, tile.inverses.any()
-        n_used, n_runs = n_used + len(rows), n_runs + int(np.count_nonzero(tile.inverses))
-        keys += [np.unique(rows[LEVELS[1]])] if len(effects.names) > 1 else []
-        places = np.arange(len(rows)) - np.searchsorted(tile.runs, tile.runs) if in_runs else 0
-        units = Batch(rows[ORDER].view(np.int64) + places // _SAMPLED_TOGETHER, {})
-        pieces.append(rows.take(np.flatnonzero(units.uniforms(seed) < rate)))
-    return LevelCensus(len(block), n_used, n_runs, np.unique(np.concatenate(keys)), pieces)
-
-
-def _both(first: LevelCensus, second: LevelCensus) -> LevelCensus:
-    n_rows, n_used, n_runs = (a + b for a, b in zip(first[:3], second[:3], strict=True))
-    keys = np.union1d(first.second, second.second)
-    return LevelCensus(n_rows, n_used, n_runs, keys, first.pieces + second.pieces)
+def _sampled(seed: int, rate: float, tile: LevelTile) -> list[Batch]:
+    """That share of the rows, in which those of a level come together."""
+    rows, in_runs = tile.rows, tile.inverses.any()
+    places = np.arange(len(rows)) - np.searchsorted(tile.runs, tile.runs) if in_runs else 0
+    units = Batch(rows[ORDER].view(np.int64) + places // _SAMPLED_TOGETHER, {})
+    return [rows.take(np.flatnonzero(units.uniforms(seed) < rate))]
 
 
 def _less_levels(sample: StratumSample, rows: Batch, targets: Array) -> Array:

@@ -16,6 +16,7 @@ from streamsvd.engine import Array, InputError
 from ..data.clusters import GROUP_CELLS, Clusters
 from ..data.features import block_diagonal
 from ..data.fixed_effects import FixedEffects
+from ..data.held import HeldFit, tile_height
 from ..data.rows import Batch
 from ..data.study import Study
 from ..splines.bases import EffectBasis
@@ -30,11 +31,10 @@ _MOST_REFIT_PRODUCTS = 1e10
 
 
 class WithinSums(NamedTuple):
-    """Cross-products of the design, the runs' part in them, held levels' weights, the support."""
+    """The design's cross-products less the runs' part, its sums of squares, and the support."""
 
     products: Array
-    between: Array
-    weights: Array
+    squares: Array
     counts: Array
 
 
@@ -44,9 +44,9 @@ class WithinModel:
     the outcome, and the nuisances'.
 
     `solved` sets the rest. Of the first two kinds of column, `gram` has the cross-products that
-    the nuisances and the levels leave, and `residuals` and `held` the coefficients that give those
-    residuals, followed by `rank` orthonormal columns that span the nuisances. `left` is the share
-    of the basis's squares that remains.
+    the nuisances and the levels leave, and `residuals` the coefficients that give those residuals,
+    followed by `rank` orthonormal columns that span the nuisances. `left` is the share of the
+    basis's squares that remains.
     """
 
     study: Study
@@ -54,7 +54,7 @@ class WithinModel:
     effects: FixedEffects
     gram: Array
     residuals: Array
-    held: Array
+    held: HeldFit
     rank: int
     left: float
 
@@ -64,10 +64,10 @@ class WithinModel:
         sums = study.total("within", partial(_within_sums, stratum, effects))
         if not np.isfinite(sums.products).all():
             raise InputError(f"The outcome overflows{stratum.label}. Rescale it.")
-        squares, size = np.diag(sums.products), stratum.ladder.fine.size + 1
-        held, fitted = effects.held_fit(study, partial(_columns, stratum), squares, sums.weights)
+        squares, size = sums.squares, stratum.ladder.fine.size + 1
+        held = HeldFit.of(study, effects, partial(_columns, stratum), squares)
         scale = np.sqrt(np.where(squares > 0, squares, 1))
-        gram = (symmetric(sums.products) - sums.between - fitted) / np.outer(scale, scale)
+        gram = (sums.products - held.products) / np.outer(scale, scale)
         values, vectors = _significant(gram[size:, size:])
         shared = vectors.T @ gram[size:, :size]
         residuals = np.vstack([np.eye(size), -(vectors / values) @ shared])
@@ -77,7 +77,7 @@ class WithinModel:
         gram = (axes * lengths) @ axes.T * np.outer(scale[:size], scale[:size])
         left = float(np.trace(gram[:-1, :-1]) / max(squares[: size - 1].sum(), 1e-300))
         stratum = replace(stratum, support=replace(stratum.support, counts=sums.counts))
-        return cls(study, stratum, effects, gram, residuals, held @ residuals, len(values), left)
+        return cls(study, stratum, effects, gram, residuals, held, len(values), left)
 
     def scores(
         self, basis: EffectBasis, coefficients: Array, clusters: Clusters, jackknife: bool
@@ -91,15 +91,16 @@ class WithinModel:
         # The columns become the effect's, the refitted nuisances', and then the outcome.
         others = np.roll(np.eye(1 + self.rank, 1 + refitted), -1, axis=1)
         onto = block_diagonal([self.stratum.ladder.fine.refinement(basis).toarray(), others])
-        residuals, held = self.residuals @ onto, self.held @ onto
+        held = self.held.times(residuals := self.residuals @ onto)
         stratum, effects, slots = self.stratum, self.effects, np.arange(width)
         contrast = np.r_[-coefficients.ravel(), np.zeros(refitted), 1]
-        height = int(np.clip(300_000 // width, 500, 8000))
+        height = tile_height(held, width)
 
         def visit(block: Batch) -> ClusterSums:
             sums = ClusterSums.zeros(clusters, width, jackknife)
             for tile in effects.tiles(block, height, height):
-                values = _design(stratum, tile.rows).times(residuals)
+                parts = [_design(stratum, rows).times(residuals) for rows in tile.rows.tiles(9000)]
+                values = np.concatenate(parts) if len(parts) > 1 else parts[0]
                 tile.subtract_held(held, values)
                 tile.demean(values)
                 if tile.rows.weights is not None:
@@ -109,10 +110,6 @@ class WithinModel:
             return sums
 
         return self.study.total("scores", visit)
-
-
-def design_size(stratum: Stratum) -> int:
-    return _design(stratum, stratum.probe.take(slice(1))).size
 
 
 def _design(stratum: Stratum, rows: Batch) -> SparseRows:
@@ -131,7 +128,7 @@ def _columns(stratum: Stratum, rows: Batch, span: slice) -> Array:
 
 
 def _within_sums(stratum: Stratum, effects: FixedEffects, block: Batch) -> WithinSums:
-    size, weights = design_size(stratum), np.zeros((effects.n_held, 1))
+    size = _design(stratum, stratum.probe.take(slice(1))).size
     products, between = np.zeros((2, size, size))
     counts = stratum.support.count(block.take(slice(0)))
     for tile in effects.tiles(block, 8000, max(500_000 // size, 100)):
@@ -144,9 +141,8 @@ def _within_sums(stratum: Stratum, effects: FixedEffects, block: Batch) -> Withi
         between += sums.T @ sums
         rooted = design if rows.weights is None else design.scaled(np.sqrt(rows.weights))
         rooted.add_cross(rooted, products)
-        tile.add_by_held(np.ones((len(rows), 1)), weights)
         counts += stratum.support.count(rows)
-    return WithinSums(products, between, weights[:, 0], counts)
+    return WithinSums(symmetric(products) - between, products.diagonal().copy(), counts)
 
 
 def _significant(gram: Array) -> tuple[Array, Array]:

@@ -111,16 +111,7 @@ def choose_sieves(
     if not variables:
         return Choice(Sieve(((),)))
     checked = n_rows >= CHECKED_FROM
-    count = intervals or (2 * round(n_rows**0.2 / 2) if checked else round(n_rows**0.2))
-
-    # An interval with few rows, or few distinct values, predicts wildly for the fold left out.
-    def limit(variable: Variable) -> int:
-        return intervals or max(min(variable.n_values // 4, n_rows // 100, _MOST_INTERVALS), 1)
-
-    terms: Terms = {(j,): min(count, limit(variable)) for j, variable in enumerate(variables)}
-    while not intervals and count > 1 and _sieve(variables, terms).size > n_rows / 10:
-        count -= 1
-        terms = {term: min(count, own) for term, own in terms.items()}
+    terms, count = _first_terms(variables, n_rows, intervals)
     start, products = _sieve(variables, terms), 8 * with_interactions
     room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
     if 2 * start.size > n_rows:  # the caller refuses this
@@ -157,7 +148,8 @@ def choose_sieves(
                 # Correlated variables echo a strong term faintly, so weak ones wait a round.
                 least = 0.0
                 for term in sorted(patterns, key=lambda term: -patterns[term].max()):
-                    most = products if len(term) > 1 else limit(variables[term[0]])
+                    alone = _limit(variables[term[0]], n_rows, intervals)
+                    most = products if len(term) > 1 else alone
                     if patterns[term].max() >= least and refine(term, most):
                         least = least or 0.1 * patterns[term].max()
                 if refined := least > 0:
@@ -183,6 +175,30 @@ def choose_sieves(
     return Choice(
         _sieve(variables, terms), _sieve(variables, fewer), missed, learned=learned, doubt=doubt
     )
+
+
+def most_columns(variables: Sequence[Variable], n_rows: int, intervals: int | None) -> int:
+    """The largest basis that `choose_sieves` can give, whatever the sample shows."""
+    first = _sieve(variables, _first_terms(variables, n_rows, intervals)[0]).size
+    return first + min(n_rows // 10, _MOST_ADDED_COLUMNS) if variables else 1
+
+
+def _first_terms(
+    variables: Sequence[Variable], n_rows: int, intervals: int | None
+) -> tuple[Terms, int]:
+    """A spline for each variable, and the intervals of those that can fill them."""
+    checked = n_rows >= CHECKED_FROM
+    count = intervals or (2 * round(n_rows**0.2 / 2) if checked else round(n_rows**0.2))
+    terms: Terms = {(j,): min(count, _limit(v, n_rows, intervals)) for j, v in enumerate(variables)}
+    while not intervals and count > 1 and _sieve(variables, terms).size > n_rows / 10:
+        count -= 1
+        terms = {term: min(count, own) for term, own in terms.items()}
+    return terms, count
+
+
+def _limit(variable: Variable, n_rows: int, intervals: int | None) -> int:
+    """An interval with few rows, or few distinct values, predicts wildly for the fold left out."""
+    return intervals or max(min(variable.n_values // 4, n_rows // 100, _MOST_INTERVALS), 1)
 
 
 def _largest_divisor(count: int) -> int:

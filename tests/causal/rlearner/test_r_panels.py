@@ -1,17 +1,21 @@
 """Clusters, sampling weights and fixed effects, against least squares with indicators."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import sparse, stats
+from scipy.sparse.linalg import spsolve
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
-from streamsvd import InputError
+from streamsvd import InputError, ResourceError
 from streamsvd.causal import RLearner
-from streamsvd.causal.data import fixed_effects, survey
+from streamsvd.causal.data import elimination, fixed_effects, links, survey
+from streamsvd.causal.data.rehearsal import rehearse
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
 ROLES = {"outcome": "y", "treatment": "t"}
@@ -104,6 +108,63 @@ def test_two_fixed_effects_equal_indicators(few_levels, cramped):
     assert (facts.rows, facts.singletons, facts.extreme_rows) == (1493, 7, 0)
     assert facts.fixed_effects == 85
     assert "7 alone in their fixed effect" in str(model.summary())
+
+
+def chain_of_firms(n_firms=600, n_workers=1200):
+    """Workers move only between neighbouring firms. Some firms have no movers at all."""
+    rng = np.random.default_rng(3)
+    worker = rng.permutation(np.repeat(np.arange(n_workers), 3))
+    firm = worker * n_firms // n_workers + rng.integers(3, size=len(worker))
+    firm = np.where(worker % 100 == 0, -1 - worker, firm)
+    x, level = rng.integers(2, size=len(worker)), 3 * np.sin(firm / 40) + np.cos(worker)
+    t = level + x + rng.normal(size=len(worker))
+    y = 0.5 * t + 2 * level + x + rng.normal(size=len(worker))
+    columns = {"worker": worker, "firm": firm, "x": x, "t": t, "y": y}
+    return pd.DataFrame(columns | {"w": rng.lognormal(size=len(worker))})
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_weakly_linked_effects_equal_indicators_in_few_steps(
+    has_room, monkeypatch, cramped, client
+):
+    rows, effects = chain_of_firms(), ["firm", "worker"]
+    roots = np.sqrt(rows.w.to_numpy())[:, None]
+    codes = [pd.factorize(rows[name])[0] for name in effects]
+    levels = sparse.hstack([sparse.eye_array(c.max() + 1).tocsr()[c] * roots for c in codes])
+    columns = np.column_stack([rows.t, rows.t**2, rows.x, rows.y]) * roots
+    normal = levels.T @ levels + 1e-10 * sparse.eye_array(levels.shape[1])
+    left = columns - levels @ spsolve(normal.tocsc(), levels.T @ columns)
+    expected = np.linalg.lstsq(left[:, :3], left[:, 3])[0][:2].sum()
+
+    if has_room:  # a diagonal takes several hundred steps
+        monkeypatch.setattr(links.Links.solve, "__defaults__", (30,))
+    else:  # the factor is made from a sample of the links, and is cut short
+        for name, value in (
+            ("_LEAST_NODES_PLANNED", 0),
+            ("_EDGES_A_NODE", 2),
+            ("_ENTRIES_A_NODE", 1),
+        ):
+            monkeypatch.setattr(elimination, name, value)
+    model = RLearner(0.0, nuisance_features=False, **PARABOLA)
+    options = {"confounders": ["x", *effects], "categorical": effects, "weights": "w"}
+    with cramped(), nullcontext() if has_room else client.as_current():
+        found = at_one(model.fit(rows, **ROLES, **options))
+    assert_allclose(found.estimate, expected, rtol=1e-6)
+
+
+def test_memory_is_refused_before_the_sort(cramped):
+    rng = np.random.default_rng(0)
+    t, y, x = rng.normal(size=(3, 400_000))
+    rows = pd.DataFrame({"t": t, "y": y, "x": x, "a": np.arange(len(t)), "b": x.argsort()})
+    with cramped(90_000_000):
+        two = {"confounders": ["a", "b"], "categorical": ["a", "b"]}
+        with pytest.raises(ResourceError, match=r"Absorbing about (39|40)\d,\d+ levels of"):
+            rehearse(lambda: RLearner(0.0, sample_size=5000).fit(rows, **ROLES, **two))
+        # Its smallest regression has room, but not the largest that the sorted rows may call for.
+        one = {"confounders": "a", "categorical": "a", "modifiers": "x"}
+        model = RLearner(0.0, n_intervals=24, sample_size=5000)
+        with pytest.raises(ResourceError, match="A regression on up to"):
+            rehearse(lambda: model.fit(rows, **ROLES, **one))
 
 
 def test_a_modifier_that_follows_the_units_is_not_confounded_by_them():
