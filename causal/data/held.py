@@ -4,6 +4,7 @@ Each task takes as many of the columns as it has room for, reads all the rows fo
 Coefficients are panels, so memory grows with the held levels but not with the columns.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from .survey import Group
 
 Columns = Callable[[Batch, slice], Array]
 
-_LANES, _PANEL_ROWS = 8, 1 << 13
+_LANES, _PANEL_ROWS, _SMALL_BYTES = 8, 1 << 13, 1 << 20
 # What a task takes for each level: for each column that it is solving for, and for each in all.
 _SOLVING_BYTES, _SPAN_BYTES = 8 * VECTORS, 16
 _LINK_BYTES = 32
@@ -55,10 +56,10 @@ def require_held_room(study: Study, effects: FixedEffects, group: Group, n_colum
     if not (count := effects.n_held + round(1.05 * second)):  # the count is an estimate
         return 0
     plan = engine.current_plan()
-    solving = _shared_bytes() + plan.threads * (_SOLVING_BYTES + _SPAN_BYTES)
+    solving = _shared_bytes() + plan.at_once(_SOLVING_BYTES + _SPAN_BYTES)
     purpose = f"Absorbing about {max(second, 1):,} levels of {effects.names[-1]!r}"
-    size = count * max(MAKING_BYTES, solving) + plan.threads * plan.task_bytes
-    study.require_room(purpose, held=size)
+    size = count * max(MAKING_BYTES, solving) + plan.at_once(plan.items_a_task(1))
+    study.require_room(purpose, held=int(size))
     plan.require_locally(count * MAKING_BYTES, purpose)
     return _LINK_BYTES * group.count + count * _SPAN_BYTES * n_columns
 
@@ -73,21 +74,21 @@ def tile_height(held: Panel | None, width: int) -> int:
 def _shared_bytes() -> int:
     """For each level: the factor and the keys, of which each task on a worker has a copy."""
     plan = engine.current_plan()
-    return (FACTOR_BYTES + 8) * (2 * plan.threads if plan.on_cluster else 1)
+    return (FACTOR_BYTES + 8) * int(plan.at_once(2) if plan.on_cluster else 1)
 
 
 def _fitted(study: Study, effects: FixedEffects, columns: Columns, squares: Array) -> HeldFit:
     plan, count, size = engine.current_plan(), effects.n_held, len(squares)
-    room = (0.7 * plan.free_bytes - count * _shared_bytes()) / plan.threads - plan.task_bytes
-    room = max(room, 1 << 20) / count
+    room = max(plan.spare_a_task(count * _shared_bytes()), 1 << 20) / count
     lanes = next((n for n in (_LANES, 4, 2) if n * (_SOLVING_BYTES + _SPAN_BYTES) <= room), 1)
-    engine.pool.shrink_to(plan.buffer_bytes - count * MAKING_BYTES)
+    plan.require_locally(count * MAKING_BYTES, f"Absorbing {effects}")
     links = Links.of(study, count, lanes, partial(_stars, effects))
     widest = max(int(room - lanes * _SOLVING_BYTES) // (_SPAN_BYTES * lanes), 1) * lanes
-    width = -(-plan.share(size, 1, widest, -(-size // (widest * plan.workers))) // lanes) * lanes
+    rounds = math.ceil(plan.share(size, 1) / widest)
+    width = lanes * math.ceil(plan.share(size, 1, widest, rounds) / lanes)
     spans = [slice(start, min(start + width, size)) for start in range(0, size, width)]
     edges = np.append(np.arange(0, count, _PANEL_ROWS), count)
-    new = engine.new_array if _SPAN_BYTES * count * size < plan.task_bytes else engine.in_scratch
+    new = engine.new_array if _SPAN_BYTES * count * size < _SMALL_BYTES else engine.in_scratch
     solutions, images = (
         [new((count, span.stop - span.start), float, edges) for span in spans] for _ in range(2)
     )
@@ -96,7 +97,7 @@ def _fitted(study: Study, effects: FixedEffects, columns: Columns, squares: Arra
         "absorb",
         partial(_solve_span, study.copy, effects, links, columns, squares),
         list(zip(spans, solutions, images, strict=True)),
-        task_bytes=plan.task_bytes + count * (lanes * _SOLVING_BYTES + width * _SPAN_BYTES),
+        task_bytes=plan.items_a_task(1) + count * (lanes * _SOLVING_BYTES + width * _SPAN_BYTES),
     )
 
     def cross(*blocks: Array) -> Array:

@@ -109,6 +109,10 @@ class Plan:
         """What a process holds while each of its running tasks holds `size` bytes."""
         return self.threads * size
 
+    def spare_a_task(self, shared: float) -> float:
+        """What each task may hold beyond an ordinary one's memory, beside what they all share."""
+        return (_SAFE_SHARE * self.free_bytes - shared) / self.threads - self.task_bytes
+
     def bytes_of_sums(self, size: float, most_tasks: float = math.inf) -> float:
         """What a stage holds to add up sums of `size`: one a task, and two more if it runs."""
         tasks = self.count_tasks(most_tasks)
