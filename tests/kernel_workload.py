@@ -94,7 +94,7 @@ def graphs():
             found.fit(2 * ss.as_operator(lonely)).to_frame(details=True), found.describe()
     unstructured = sp.random_array((301, 301), density=0.05, rng=0)
     inference.SpectralClustering(random_state=0).fit(unstructured + unstructured.T)
-    for plugin in "general", "graph":
+    for plugin in "pooled", "graph":
         inference.SpectralEmbedding(3, plugin=plugin, random_state=0).fit(A).covariance()
     inference.SpectralEmbedding(3, method="diffusion", random_state=0).fit(A)
 

@@ -22,7 +22,7 @@ from ...lowrank.moments import (
     unpack,
 )
 from ..graph import Graph
-from .pooling import column_totals, edge_counts, pooled
+from .pooling import column_totals, pooled
 from .positions import Embedding, scale_columns
 
 # The solver's error, as a share of the statistical one, beyond which coverage falls by a point.
@@ -48,7 +48,7 @@ def plug_in(found: Embedding, graph: Graph, side: int, plugin: str) -> Panel:
     totals = column_totals(moments)
     _check_assumptions(found.solve, np.sqrt(np.abs(totals[rows == columns])) / np.abs(values))
     if plugin == "pooled":
-        moments = pooled(moments, A, edge_counts(A), found.solve.k)
+        moments = pooled(moments, found, graph, side)
     factors, rotation = found.scales / values, found.rotation
     packed = scale_columns(moments, factors[rows] * factors[columns])
     if rotation is None:

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from streamsvd import engine
-from streamsvd.engine import Array, EighResult, InputError, MemoryArray, Output, Panel, SVDResult
+from streamsvd.engine import (
+    Array,
+    EighResult,
+    InputError,
+    MemoryArray,
+    Operator,
+    Output,
+    Panel,
+    SVDResult,
+)
 
 from ..graph import Graph, two_sided_laplacian
 from .diffusion import diffuse
@@ -82,6 +91,12 @@ def embed_graph(graph: Graph, options: EmbeddingOptions, start: Placed | None = 
         return replace(found, points=points, rotation=rotation)
 
 
+def embedded_matrix(graph: Graph, options: EmbeddingOptions) -> Operator:
+    if options.method == "regularized":
+        return two_sided_laplacian(graph, options.regularization)
+    return graph.A
+
+
 def best_rotation(points: Sequence[Panel], targets: Sequence[Panel]) -> Array:
     """The orthogonal matrix that brings `points` nearest to `targets`, on all sides at once."""
     k = points[0].shape[1]
@@ -124,11 +139,8 @@ def _matched(start: Placed, ids: tuple[Panel, ...], graph: Graph) -> tuple[Panel
 def _solved(
     graph: Graph, options: EmbeddingOptions, earlier: tuple[Panel, ...]
 ) -> SVDResult | EighResult:
-    matrix = graph.A
-    if options.method == "regularized":
-        matrix = two_sided_laplacian(graph, options.regularization)
     solve = (engine.eigh if graph.kind == "undirected" else engine.svd)(
-        matrix,
+        embedded_matrix(graph, options),
         options.n_components,
         tol=options.tol,
         solver=options.solver,

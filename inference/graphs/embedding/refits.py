@@ -1,4 +1,4 @@
-"""Covariances from refits, in each of which every edge is about doubled or about dropped.
+"""Covariances from refits, in each of which every edge's weight is moved up or down at random.
 
 Unlike a formula, they see the next eigenvectors mix in, or take the last one's place.
 """
@@ -15,31 +15,33 @@ from streamsvd.engine import Array, Operator, Output, Panel, Positions, TieWarni
 
 from ...lowrank.moments import outer_rows
 from ..graph import Graph
-from .pooling import column_totals, edge_counts, pooled
+from .pooling import column_totals, pooled
 from .positions import Embedding, best_rotation, embed_graph, times
 
 _TOLERANCE = 1e-3
+# Weights move by this share of their standard deviation, and the points' moves are scaled back up.
+# The graph has its own noise already, and as much again would drown values that stand clear of it.
+_STEP = 0.5
 
 
 def refit(found: Embedding, graph: Graph) -> list[Panel]:
     """Packed covariances of each side, from the refits' mean square distance from the fit."""
     k, seed = found.solve.k, found.options.random_state
-    count = 24 + 4 * k
+    count = 14 + 3 * k
     options = replace(found.options, solver=None, tol=_TOLERANCE, max_passes=None)
     totals: list[list[Panel]] = [[] for _ in found.points]
 
     def add(point: Array, moved: Array, *blocks: Array) -> None:
         *earlier, out = blocks
-        np.divide(outer_rows(moved - point), count, out=out)
+        np.divide(outer_rows(moved - point), count * _STEP**2, out=out)
         if earlier:
             out += earlier[0]
 
     output = Output(k * (k + 1) // 2, found.points[0].dtype)
-    sides = (graph.A, graph.A.T)
-    edges = [edge_counts(A) for A in sides]
-    chances = _chances(graph, edges)
+    chances = [_chances(graph, "row", graph.A), _chances(graph, "column", graph.A.T)]
+    keep_signs = options.method == "regularized"
     for draw in range(count):
-        redrawn = Graph(_redrawn(graph, chances, seed + 2 * draw), graph.bipartite)
+        redrawn = Graph(_redrawn(graph, chances, seed + 2 * draw, keep_signs), graph.bipartite)
         with warnings.catch_warnings(action="ignore", category=TieWarning):
             points = embed_graph(redrawn, options).points
         rotation = best_rotation(points, found.points)
@@ -50,29 +52,29 @@ def refit(found: Embedding, graph: Graph) -> list[Panel]:
     # Hotelling's law: ellipses from so few draws need widening to hold 95%.
     spare = count - k + 1
     widening = count * k * fdtri(k, spare, 0.95) / spare / chdtri(k, 0.05)
-    return [
-        pooled(total[0], sides[side], edges[side], k, widening) for side, total in enumerate(totals)
-    ]
+    return [pooled(total[0], found, graph, -side, widening) for side, total in enumerate(totals)]
 
 
-def _chances(graph: Graph, edges: list[Panel]) -> list[dict[str, Panel]]:
-    """For each side, its factors of an entry's chance to be an edge, and of its expected value."""
+def _chances(graph: Graph, name: str, A: Operator) -> dict[str, Panel]:
+    """One side's factors of an entry's chance to be an edge, and of its expected value."""
+    # A zero is no edge, even if it is stored, as in a dense matrix.
+    edges = A.edit(lambda values: (values != 0).astype(values.dtype)) if A.weighted else A
+    counts = edges.row_sums()
     total = np.inf if graph.weights.n_negative else graph.weights.total
 
     def factors(sums: Panel, whole: float) -> Panel:
         return engine.map_rows("degrees", partial(np.multiply, whole**-0.5), sums)
 
-    return [
-        {
-            f"{name}_count": factors(counts, float(column_totals(counts))),
-            f"{name}_weight": factors(A.row_sums(), total),
-        }
-        for name, A, counts in zip(("row", "column"), (graph.A, graph.A.T), edges, strict=True)
-    ]
+    return {
+        f"{name}_count": factors(counts, float(column_totals(counts))),
+        f"{name}_weight": factors(A.row_sums(), total),
+    }
 
 
-def _redrawn(graph: Graph, chances: list[dict[str, Panel]], seed: int) -> Operator:
-    """The graph with noise on its entries, as large as their own is estimated to be.
+def _redrawn(
+    graph: Graph, chances: list[dict[str, Panel]], seed: int, keep_signs: bool
+) -> Operator:
+    """The graph with noise on its entries, `_STEP` times as large as their own is estimated to be.
 
     That is the squared residual from a fit by degrees. An absent entry cannot be changed, so the
     stored ones carry its part too.
@@ -82,9 +84,9 @@ def _redrawn(graph: Graph, chances: list[dict[str, Panel]], seed: int) -> Operat
         chance = np.clip(data["row_count"] * data["column_count"], 1e-30, 1)
         expected = data["row_weight"] * data["column_weight"]
         spread = np.sqrt((values - expected) ** 2 + expected**2 * (1 / chance - 1))
-        spread = np.minimum(spread, np.abs(values))
-        doubled = (row_key * column_key).view(np.int64) < 0  # the top bit, which both ends share
-        return np.asarray(values + np.where(doubled, spread, -spread))
+        step = np.minimum(_STEP * spread, values) if keep_signs else _STEP * spread * (values != 0)
+        raised = (row_key * column_key).view(np.int64) < 0  # the top bit, which both ends share
+        return np.asarray(values + np.where(raised, step, -step))
 
     A, symmetric = graph.A, graph.kind == "undirected"
     rows = chances[0] | {"row_key": _keys(A.shape[0], seed)}

@@ -59,7 +59,7 @@ def test_split_halves_of_a_real_graph_agree_in_each_band_of_degree(data_dir):
     agrees = np.mean([split(seed) for seed in range(3)], axis=0)
     bands = np.digitize((edges + edges.T).sum(axis=1), [6, 16, 51])
     shares = np.bincount(bands, agrees) / np.bincount(bands)
-    assert shares.min() > 0.9 and shares[2:].max() < 0.99
+    assert shares.min() > 0.9 and shares[1:].max() < 0.99
 
 
 def test_refits_are_the_default_without_a_gap_wherever_they_run(cramped):
@@ -93,16 +93,57 @@ def test_no_formula_stands_in_for_refits_that_are_needed(options):
         pickle.loads(pickle.dumps(found)).covariance()
 
 
-@pytest.mark.parametrize(("plugin", "k", "degree"), [("refits", 5, 30), ("auto", 10, 60)])
-def test_regions_hold_the_truth_for_nodes_with_few_edges_to_each_block(plugin, k, degree):
-    blocks, rng = np.arange(1500) % k, np.random.default_rng(0)
-    shares = np.where(blocks[:, None] == blocks, 0.8, 0.2 / (k - 1))
-    edges = np.triu(rng.random(shares.shape) < shares * k * degree / 1500, 1)
-    found = SpectralEmbedding(k, plugin=plugin, random_state=0).fit(sp.csr_array(edges + edges.T))
-    truth = np.eye(k)[blocks] / np.sqrt(1500 / k)
+def blocks(n, k, within, between):
+    labels = np.arange(n) % k
+    return np.where(labels[:, None] == labels, within, between)
+
+
+def coins(rng, means):
+    return (rng.random(means.shape) < means).astype(float)
+
+
+def uneven_noise(rng, means):
+    sizes = np.where(means > 0, 3, 0.5) * np.where(np.arange(len(means)) < 40, 2, 1)[:, None]
+    return means + sizes * rng.normal(size=means.shape)
+
+
+ACTIVITY = np.minimum(np.random.default_rng(1).pareto(2, 800) + 1, 15) / 2
+MODELS = {
+    "few edges to each block": (5, blocks(1500, 5, 0.08, 0.005), coins),
+    "many blocks": (10, blocks(1500, 10, 0.32, 0.08 / 9), coins),
+    "small and dense": (10, blocks(600, 10, 0.8, 0.2 / 9), coins),
+    "nearly cliques": (10, blocks(500, 10, 0.96, 0.24 / 9), coins),
+    "sparse with hubs": (2, blocks(800, 2, 0.02, 0.005) * np.outer(ACTIVITY, ACTIVITY), coins),
+    "skewed weights": (3, blocks(300, 3, 2.0, 1.0), np.random.Generator.exponential),
+    "signed weights": (4, blocks(400, 4, 20.0, -3.0), uneven_noise),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_default_regions_hold_the_truth(name):
+    k, means, sample = MODELS[name]
+    upper = np.triu(sample(np.random.default_rng(0), means), 1)
+    found = SpectralEmbedding(k, random_state=0).fit(sp.csr_array(upper + upper.T))
+    truth = np.linalg.svd(means[:, :k], full_matrices=False)[0]  # a column of each block
     gaps = found.embedding_ - truth @ orthogonal_procrustes(truth, found.embedding_)[0]
     distances = np.einsum("ia,iab,ib->i", gaps, np.linalg.inv(found.covariance()), gaps)
-    assert 0.9 < np.mean(distances < chi2.ppf(0.95, k)) < 0.995
+    limit = chi2.ppf(0.95, k)
+    assert np.mean(distances < limit) > 0.91
+    # Regions need not be this wide: with axes two thirds as long they would fall short.
+    assert np.mean(distances < limit * (2 / 3) ** 2) < 0.95
+
+
+def test_a_node_that_happens_to_have_no_edges_is_not_placed_with_certainty():
+    dense = draw((400, 400), 0).toarray()
+    dense[0], dense[:, 0] = 0, 0
+    variances = np.linalg.eigvalsh(SpectralEmbedding(random_state=0).fit(dense).covariance())
+    assert (variances[0] > np.median(variances, axis=0) / 2).all()
+
+
+@pytest.mark.parametrize("plugin", ["refits", "pooled"])
+def test_a_matrix_without_noise_has_covariances_of_zero(plugin):
+    found = SpectralEmbedding(1, plugin=plugin, random_state=0).fit(np.ones((16, 16)))
+    assert_allclose(found.covariance(), 0, atol=1e-12)
 
 
 @pytest.mark.parametrize("plugin", ["refits", "pooled"])
