@@ -206,7 +206,8 @@ class _CompilingNotice(event.Listener):  # type: ignore[misc]
     given = False
 
     def on_start(self, compiling: event.Event) -> None:
-        ours = compiling.data["dispatcher"].py_func.__module__.startswith("streamsvd.")
+        # A user's function has no module if it was made by exec, as SymPy's are.
+        ours = (compiling.data["dispatcher"].py_func.__module__ or "").startswith("streamsvd.")
         if ours and not self.given and _is_wanted():
             from tqdm import tqdm
 

@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 
+import numba
 import numpy as np
 
 import streamsvd as ss
@@ -103,3 +104,7 @@ def test_the_dashboard_holds_a_bar_for_the_whole_solve(client, monkeypatch):
             assert run("count", abs, [-1, -2]) == [1, 2]
             becomes((steps, 20))
     becomes((0, 0))
+
+
+def test_a_function_without_a_module_still_compiles():
+    assert numba.njit(eval("lambda x: x + 1", {}))(1) == 2
