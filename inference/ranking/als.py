@@ -222,18 +222,24 @@ def _add_pulls(
     lanes: simd.Lanes,
 ) -> None:
     """Add ``c (s + a b (s - x' y)) y`` for each entry. Without `strengths`, ``s`` is `level`."""
-    width, last = len(lanes), len(rows) - 1
-    for entry in range(len(rows)):
-        later = simd.element(columns, min(entry + _LOOK_AHEAD, last)) * width
-        for lane in range(0, width, _LANES):
-            simd.prefetch(Y, later + lane)
-        row, column = simd.element(rows, entry), simd.element(columns, entry)
-        strength = level if strengths is None else simd.element(strengths, entry)
-        weight = simd.element(row_weights, 4 * row) * simd.element(col_weights, 4 * column)
-        y = simd.load(Y, column * width, lanes)
-        pull = strength + weight * (strength - simd.dot(simd.load(X, row * width, lanes), y))
-        pull *= simd.element(col_weights, 4 * column + _SAY)
-        simd.store(sums, row * width, simd.add_scaled(simd.load(sums, row * width, lanes), pull, y))
+    width, last, entry = len(lanes), len(rows) - 1, 0
+    while entry <= last:
+        # A row's factors and sums stay in registers for as long as its entries follow each other.
+        row = simd.element(rows, entry)
+        x, total = simd.load(X, row * width, lanes), simd.load(sums, row * width, lanes)
+        confidence = simd.element(row_weights, 4 * row)
+        while entry <= last and simd.element(rows, entry) == row:
+            later = simd.element(columns, min(entry + _LOOK_AHEAD, last)) * width
+            for lane in range(0, width, _LANES):
+                simd.prefetch(Y, later + lane)
+            column = simd.element(columns, entry)
+            strength = level if strengths is None else simd.element(strengths, entry)
+            weight = confidence * simd.element(col_weights, 4 * column)
+            y = simd.load(Y, column * width, lanes)
+            pull = strength + weight * (strength - simd.dot(x, y))
+            total = simd.add_scaled(total, pull * simd.element(col_weights, 4 * column + _SAY), y)
+            entry += 1
+        simd.store(sums, row * width, total)
 
 
 @engine.kernel(fastmath=True)
