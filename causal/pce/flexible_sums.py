@@ -22,7 +22,6 @@ from .bootstrap import poisson_weights
 from .clustered import GroupTerms, groups_for
 from .flexible import FlexibleModels
 from .grids import GridTerms, ScoreGrid
-from .law import NUDGE
 from .nuisances import ArmModels
 from .setup import Arms
 from .sums import (
@@ -48,6 +47,8 @@ Sums = dict[str, Any]
 _GRID_SIZES = (30, 42, 60, 84, 120, 170, 240, 340, 480, 680)
 _ROWS_FOR_DERIVATIVES = 2500  # in each arm
 _MOST_MODEL_PASSES = 4
+# The step of the numerical derivatives. All quantities are standardised.
+_NUDGE = 1e-6
 
 
 def estimate_flexibly(
@@ -219,7 +220,7 @@ def _derivatives(terms: GridTerms) -> Iterator[Array]:
     tile, here = terms.tile, np.array([terms.numerator, terms.density])
 
     def slope(nudged: GridTerms) -> Array:
-        return np.asarray((np.array([nudged.numerator, nudged.density]) - here) / NUDGE)
+        return np.asarray((np.array([nudged.numerator, nudged.density]) - here) / _NUDGE)
 
     def of_numerator(derivatives: Array) -> Array:
         return np.array([derivatives, np.zeros_like(derivatives)])
@@ -227,9 +228,9 @@ def _derivatives(terms: GridTerms) -> Iterator[Array]:
     by_odds = terms.weight * terms.residual * (terms.share - tile.arm)
     yield of_numerator(by_odds @ terms.models.regressors(tile).T)
     for z, (arm, seen) in enumerate(zip(terms.models.arms, terms.seen, strict=True)):
-        yield slope(terms.under(z, arm.law, mean=NUDGE)) @ seen.mean_columns.T
-        yield slope(terms.under(z, arm.law, log_sd=NUDGE)) @ seen.spread_columns.T
-        for step in NUDGE * np.eye(arm.law.n_shapes):
+        yield slope(terms.under(z, arm.law, mean=_NUDGE)) @ seen.mean_columns.T
+        yield slope(terms.under(z, arm.law, log_sd=_NUDGE)) @ seen.spread_columns.T
+        for step in _NUDGE * np.eye(arm.law.n_shapes):
             yield slope(terms.under(z, arm.law.reshaped(step))).sum(axis=-1, keepdims=True)
         points, columns = terms.margins[z].points, seen.mean_columns
         modelled = [terms.density @ columns.T, terms.integral(z, points) @ columns[arm.slopes].T]

@@ -15,8 +15,6 @@ from streamsvd.engine import Array
 
 from ..data.features import pseudo_inverse
 
-#: The step of every numerical derivative. All quantities are standardised.
-NUDGE = 1e-6
 _KNOT_SHARES = np.array([0.005, 0.04, 0.13, 0.3, 0.5, 0.7, 0.87, 0.96, 0.995])
 _MOST_STEPS = 40
 # At a bound or a tie, the likelihood would raise a log slope without end.
@@ -49,34 +47,76 @@ class Warp:
         """The values, and the log slopes."""
         if not len(self.knots):
             return x, 0.0
-        cell = np.searchsorted(self.knots, x)
-        start, value, log, growth = (part[cell] for part in self._cells)
+        start, value, log, growth = self._cells.take(_cell_of(x, self.knots), axis=1)
         rise = growth * (x - start)
         return value + np.exp(log) * np.expm1(rise) / growth, log + rise
+
+    def derivatives(self, x: Array) -> "WarpDerivatives":
+        if not len(self.knots):
+            return WarpDerivatives(0.0, np.empty((0, len(x))), np.empty((0, len(x))))
+        middle, cell = len(self.knots) // 2, _cell_of(x, self.knots)
+        whole = self._within(np.arange(1, len(self.knots)), self.knots[1:])[0]
+        at_knots = np.column_stack([np.zeros((len(whole), 2)), whole.cumsum(axis=1)])
+        values, logs = self._within(cell, x)
+        values += (at_knots - at_knots[:, [middle + 1]]).take(cell, axis=1)
+        free = np.delete(np.arange(len(self.knots)), middle)
+        moves = np.abs(self.parameters[:, None]) < _STEEPEST
+        return WarpDerivatives(self._cells[3, cell], values[free] * moves, logs[free] * moves)
 
     def inverse(self, y: Array) -> Array:
         if not len(self.knots):
             return y
         starts, values, logs, growths = self._cells
-        cell = np.searchsorted(values[1:], y)
+        cell = _cell_of(y, values[1:])
         growth = growths[cell]
         rise = np.log1p(growth * (y - values[cell]) * np.exp(-logs)[cell])
         return np.asarray(starts[cell] + rise / growth)
 
+    def _within(self, cell: Array, x: Array) -> tuple[Array, Array]:
+        """By each knot's log slope: the derivatives of the rise from the start of the `cell` to
+        `x`, and of the log slope at `x`. Both have shape (knots, points).
+        """
+        start, _, log, growth = self._cells.take(cell, axis=1)
+        share = (x - start) / np.r_[np.inf, np.diff(self.knots), np.inf][cell]
+        rise, tangent = growth * (x - start), np.exp(log) * (x - start)
+        # The means of exp(rise s) and of s exp(rise s) over [0, 1], which cancel near a rise of 0.
+        rise[np.abs(rise) < 1e-8] = 1e-8
+        mean = np.expm1(rise) / rise
+        later = tangent * share * (mean + (1 - mean) / rise)
+        (values, logs), points = np.zeros((2, len(self.knots), len(x))), np.arange(len(x))
+        left, right = np.maximum(cell - 1, 0), np.minimum(cell, len(self.knots) - 1)
+        values[right, points], logs[right, points] = later, share
+        values[left, points], logs[left, points] = tangent * mean - later, 1 - share
+        return values, logs
+
     @property
     def _logs(self) -> Array:
-        return np.insert(self.parameters.clip(-_STEEPEST, _STEEPEST), len(self.knots) // 2, 0)
+        logs, middle = self.parameters.clip(-_STEEPEST, _STEEPEST), len(self.knots) // 2
+        return np.concatenate([logs[:middle], [0], logs[middle:]])
 
     @cached_property
     def _cells(self) -> Array:
         """For each cell, outer ones too: its start, the value and log slope there, its growth."""
         logs, widths = self._logs, np.diff(self.knots)
-        growth = np.pad(np.diff(logs) / widths, 1)
+        growth = np.concatenate([[0], np.diff(logs) / widths, [0]])
         growth[np.abs(growth) < 1e-30] = 1e-30
         rises = np.exp(logs[:-1]) * np.expm1(growth[1:-1] * widths) / growth[1:-1]
         values = np.append(0, np.cumsum(rises))
         starts = np.array([self.knots, values - values[len(values) // 2], logs])
         return np.vstack([np.column_stack([starts[:, 0], starts]), growth])
+
+
+class WarpDerivatives(NamedTuple):
+    """Of the log slope by x, and of the values and the log slopes by each parameter."""
+
+    growth: Array | float
+    values: Array
+    logs: Array
+
+
+def _cell_of(x: Array, edges: Array) -> Array:
+    """How many `edges` lie below each point. For so few, counting is faster than searching."""
+    return np.asarray(np.less.outer(edges, x).sum(axis=0, dtype=np.uint8), np.intp)
 
 
 class Intermediates(NamedTuple):
@@ -148,11 +188,8 @@ class Law:
 
     def transformed(self, values: Array) -> tuple[Array, Array | float]:
         """g, and its log slope."""
-        if self.origin is None:
-            return self.transform(values)
-        logs = np.log(np.maximum(values - self.origin, 1e-300))
-        warped, log_slope = self.transform(logs)
-        return warped, log_slope - logs
+        warped, log_slope = self.transform(logged := self._logged(values))
+        return warped, log_slope if self.origin is None else log_slope - logged
 
     def normal_scores(self, values: Array, mean: Array, log_sd: Array) -> tuple[Array, Array]:
         """With the log density, less a constant."""
@@ -177,15 +214,19 @@ class Law:
     def scores(self, seen: Intermediates) -> Array:
         """The derivatives of each row's log density: shape (parameters, rows)."""
         mean, log_sd = self.placed(seen)
-        here = self.normal_scores(seen.values, mean, log_sd)[1]
-
-        def slope(law: Law, mean: Array, log_sd: Array) -> Array:
-            return np.asarray((law.normal_scores(seen.values, mean, log_sd)[1] - here) / NUDGE)
-
-        by_mean = seen.mean_columns * slope(self, mean + NUDGE, log_sd)
-        by_spread = seen.spread_columns * slope(self, mean, log_sd + NUDGE)
-        shapes = (slope(self.reshaped(s), mean, log_sd) for s in NUDGE * np.eye(self.n_shapes))
-        return np.vstack([by_mean, by_spread, *shapes])
+        values, precision = self._logged(seen.values), np.exp(-log_sd)
+        errors = (self.transform(values)[0] - mean) * precision
+        normal, log_slope = self.noise(errors)
+        outer, inner = self.transform.derivatives(values), self.noise.derivatives(errors)
+        by_error = inner.growth - normal * np.exp(log_slope)
+        return np.vstack(
+            [
+                seen.mean_columns * (-by_error * precision),
+                seen.spread_columns * (-by_error * errors - 1),
+                outer.logs + outer.values * (by_error * precision),
+                inner.logs - inner.values * normal,
+            ]
+        )
 
     def information(self, seen: Intermediates) -> Array:
         """Fisher's, from two quantiles of each row that the rows spread evenly between them.
@@ -232,7 +273,7 @@ class Law:
 
     def richer(self, seen: Intermediates) -> "list[Law]":
         """This law with more knots in either warp, at quantiles of what that warp is given."""
-        values = replace(self, transform=Warp.identity()).transformed(seen.values)[0]
+        values = self._logged(seen.values)
         mean, log_sd = self.placed(seen)
         errors = (self.transform(values)[0] - mean) * np.exp(-log_sd)
         laws = []
@@ -248,3 +289,7 @@ class Law:
             if len(knots) > max(len(self.noise.knots), 2):
                 laws.append(replace(self, noise=self.noise.on(knots - knots[len(knots) // 2])))
         return laws
+
+    def _logged(self, values: Array) -> Array:
+        """What the `transform` is given."""
+        return values if self.origin is None else np.log(np.maximum(values - self.origin, 1e-300))

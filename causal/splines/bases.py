@@ -146,8 +146,10 @@ class EffectBasis:
     def refinement(self, coarse: "EffectBasis", first: int = 1) -> sparse.csr_array:
         """As `Axis.refinement`, but sparse. With ``first=0``, psi keeps its first function."""
         dose = self.dose.refinement(coarse.dose)[first:, first:]
-        modifiers = sparse.csr_array(self.modifiers.refinement(coarse.modifiers))
-        return sparse.kron(modifiers, sparse.csr_array(dose), format="csr")
+        modifiers = self.modifiers.refinement(coarse.modifiers)
+        if len(modifiers) == 1:  # SciPy's product would cost a small fit a tenth of its time
+            return sparse.csr_array(modifiers * dose)
+        return sparse.kron(sparse.csr_array(modifiers), sparse.csr_array(dose), format="csr")
 
 
 def dose_basis(doses: ArrayLike, knots: ArrayLike) -> Array:

@@ -6,13 +6,14 @@ Gauss-Newton steps then turn the best of them, as in projection pursuit.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit
 
 from streamsvd.engine import Array
 
-from ..data.features import pseudo_inverse
+from ..data.features import block_diagonal, pseudo_inverse
 from ..data.rows import Batch
 from .bases import Axis, Sieve
 from .learned import Index
@@ -55,7 +56,7 @@ class TrialIndex:
     step: bool = False
     offset: float = 0.0
 
-    @property
+    @cached_property
     def values(self) -> Array:
         return np.asarray(self.weights @ self.dictionary.matrix + self.offset)
 
@@ -158,7 +159,8 @@ def _worth(scored: tuple[TrialIndex, Gain]) -> float:
 
 
 def _axis(values: Array, shares: Sequence[float]) -> Axis:
-    knots = np.quantile(values[:: len(values) // 1000 + 1], shares[1:-1])
+    some = np.sort(values[:: len(values) // 1000 + 1])
+    knots = np.interp(shares[1:-1], np.arange(len(some)) / max(len(some) - 1, 1), some)
     low, high = values.min(), values.max()
     gaps = np.diff([low, *knots]) > 1e-6 * (high - low)
     inner = [knot for knot in np.compress(gaps, knots) if high - knot > 1e-6 * (high - low)]
@@ -191,14 +193,16 @@ def _descend(trial: TrialIndex, target: Array) -> tuple[TrialIndex, Array]:
     target = target - target.mean()
     target = target - (matrix @ target) @ matrix
 
-    def regress(columns: Array) -> tuple[Array, Array, float]:
-        shared, sums = columns @ matrix.T, columns.sum(axis=1)
-        gram = columns @ columns.T - shared @ shared.T - np.outer(sums, sums) / len(target)
-        scale = 1 / np.sqrt(np.maximum(np.einsum("ij,ij->i", columns, columns), 1e-200))
+    def regress(columns: Array, mix: Array | None = None) -> tuple[Array, Array, float]:
+        """On the `columns`, or on their combinations in the rows of `mix`."""
+        mix = np.eye(len(columns)) if mix is None else mix
+        shared, sums = mix @ (columns @ matrix.T), mix @ columns.sum(axis=1)
+        whole, cross = mix @ (columns @ columns.T) @ mix.T, mix @ (columns @ target)
+        gram = whole - shared @ shared.T - np.outer(sums, sums) / len(target)
+        scale = 1 / np.sqrt(np.maximum(whole.diagonal(), 1e-200))
         scales = np.outer(scale, scale)
-        inverse, cross = np.linalg.inv(gram * scales + 1e-9 * np.eye(len(gram))), columns @ target
-        solved = (inverse * scales) @ cross
-        return solved, inverse * scales, float(solved @ cross)
+        inverse = np.linalg.inv(gram * scales + 1e-9 * np.eye(len(gram))) * scales
+        return inverse @ cross, inverse, float(cross @ inverse @ cross)
 
     def linearised(trial: TrialIndex) -> tuple[Array, Array, float]:
         """Columns for the curve's own parameters, its slope, and what it explains."""
@@ -218,7 +222,10 @@ def _descend(trial: TrialIndex, target: Array) -> tuple[TrialIndex, Array]:
     for _ in range(5 if trial.step else 3):
         # Only turns: a longer index is the same one under another curve.
         across = np.linalg.svd(trial.weights[None])[2][1:]
-        solved, inverse, _ = regress(np.vstack([own, (across @ matrix) * slope]))
+        columns = np.empty((len(own) + len(matrix), len(target)))
+        columns[: len(own)] = own
+        np.multiply(matrix, slope, out=columns[len(own) :])
+        solved, inverse, _ = regress(columns, block_diagonal([np.eye(len(own)), across]))
         turn, covariance = solved[len(own) :] @ across, inverse[len(own) :, len(own) :]
         for share in (1, 0.3):
             moved = replace(trial, weights=trial.weights + share * turn)

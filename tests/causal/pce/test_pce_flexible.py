@@ -41,6 +41,21 @@ def test_a_warp_is_the_integral_of_its_slope_and_has_an_inverse(seed):
     assert_allclose(warp.inverse(values), x, atol=1e-9)
 
 
+@pytest.mark.parametrize("origin", [None, 0.0])
+@pytest.mark.parametrize("size", [0.0, 0.5])
+def test_a_laws_scores_are_the_derivatives_of_its_log_density(origin, size):
+    rng = np.random.default_rng(0)
+    columns = np.vstack([np.ones(200), rng.normal(size=200)])
+    seen = Intermediates(np.arange(200), rng.lognormal(size=200), columns, columns)
+    warps = [Warp(np.sort(rng.normal(size=k)), rng.normal(0, size, k - 1)) for k in (5, 4)]
+    law = Law(*rng.normal(0, 0.3, (2, 2)), *warps, origin)
+    expected = [
+        (law.moved(step).log_densities(seen) - law.moved(-step).log_densities(seen)) / 2e-6
+        for step in 1e-6 * np.eye(11)
+    ]
+    assert_allclose(law.scores(seen), expected, rtol=1e-5, atol=1e-6)
+
+
 def test_warped_noise_approaches_a_skewed_law():
     truth, ones = stats.gamma(4), np.ones((1, 20_000))
     seen = Intermediates(np.arange(20_000), truth.rvs(20_000, random_state=0), ones, ones)
