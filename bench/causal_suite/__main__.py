@@ -1,16 +1,20 @@
-"""Add replicates to the causal suite's saved results, and print its tables.
+"""Add replicates to the causal suite's saved results, or print its tables.
 
 Replicate r of a design is the same data for every method. Each is saved as it finishes, so a run
-can be stopped, and a later one with more --replicates computes only what is missing.
+can be stopped, and a later one with more --replicates computes only what is missing. Several
+processes can add to one file if each has its own --share. Every fit uses one thread.
+
+The method "released" is the default of version 0.1.0: run it where that version is installed.
 """
 
 import argparse
-import csv
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 import streamsvd as ss
 from bench.causal_suite.doses import DOSE_DESIGNS
@@ -18,7 +22,7 @@ from bench.causal_suite.peer import econml
 from bench.causal_suite.strata import STRATUM_DESIGNS
 from bench.harness import RESULTS
 from bench.thesis.two_blocks import print_header, print_row
-from streamsvd.causal import BiasWarning
+from streamsvd.causal import BiasWarning, RLearner
 
 DESIGNS = DOSE_DESIGNS | STRATUM_DESIGNS
 FIELDS = ["method", "design", "rows", "replicate", "point", "error", "se", "warned"]
@@ -28,36 +32,42 @@ def default(design, rows, random_state):
     return design.estimate(rows, random_state=random_state)
 
 
-def plain(design, rows, random_state):
-    """The options that give the models of version 0.1.0."""
-    options = {"nuisance_features": False, "average": "weighted", "n_folds": 5}
-    options = {"nuisances": "by_arm"} if design in STRATUM_DESIGNS.values() else options
-    return design.estimate(rows, random_state=random_state, **options)
+def released(design, rows, random_state):
+    if hasattr(RLearner(0), "nuisance_features"):
+        raise SystemExit("The method 'released' needs streamsvd 0.1.0, and this is a later one.")
+    return default(design, rows, random_state)
 
 
-METHODS = {method.__name__: method for method in (default, plain, econml)}
+METHODS = {method.__name__: method for method in (default, released, econml)}
 
 
-def simulate(path, method, names, n, replicates):
+def simulate(path, method, names, n, replicates, seconds):
     """Replicates go round the designs, so a run that is stopped leaves them level."""
-    if not path.exists():
-        path.write_text(",".join(FIELDS) + "\n")
+    deadline = time.monotonic() + seconds
     done = set(pd.read_csv(path)[FIELDS[:4]].itertuples(index=False, name=None))
-    wanted = [(method, name, n, replicate) for replicate in range(replicates) for name in names]
-    for key in wanted:
-        design, replicate = DESIGNS[key[1]], key[3]
-        if key in done or (method == "econml" and key[1] in STRATUM_DESIGNS):
-            continue
-        rows = design.draw(n, np.random.default_rng([replicate, n]))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            found = METHODS[method](design, rows, replicate)
-        warned = int(any(warning.category is BiasWarning for warning in caught))
-        points = enumerate(zip(found.estimate - design.truth, found.se, strict=True))
-        with path.open("a", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(
-                [*key, point, f"{error:.4g}", f"{se:.4g}", warned] for point, (error, se) in points
-            )
+    names = [name for name in names if method != "econml" or name in DOSE_DESIGNS]
+    wanted = [(method, name, n, replicate) for replicate in replicates for name in names]
+    missing = [key for key in wanted if key not in done]
+    while missing and time.monotonic() < deadline:
+        lines = replicate_lines(*missing.pop(0))
+        with path.open("a") as file:  # one write, so that processes do not mix their lines
+            file.write(lines)
+    return len(missing)
+
+
+def replicate_lines(method, name, n, replicate):
+    design = DESIGNS[name]
+    rows = design.draw(n, np.random.default_rng([replicate, n]))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = METHODS[method](design, rows, replicate)
+    warned = int(any(warning.category is BiasWarning for warning in caught))
+    return "".join(
+        f"{method},{name},{n},{replicate},{point},{error:.4g},{se:.4g},{warned}\n"
+        for point, (error, se) in enumerate(
+            zip(found.estimate - design.truth, found.se, strict=True)
+        )
+    )
 
 
 def paired_ratio(ours, other, column):
@@ -73,11 +83,11 @@ def report(results, names):
     """A missing interval counts as one that does not cover."""
     print_header(
         "design", "rows", "replicates", "coverage", "bias / se", "error", "warned",
-        "error / EconML's", "se / plain",
+        "error / EconML's", "se / 0.1.0's",
     )  # fmt: skip
     for name in names:
         for n, runs in results[results.design == name].groupby("rows"):
-            ours, peer, before = (runs[runs.method == m] for m in ("default", "econml", "plain"))
+            ours, before, peer = (runs[runs.method == method] for method in METHODS)
             if ours.empty:
                 continue
             means = ours.groupby("point")[["error", "se"]].mean()
@@ -99,14 +109,26 @@ def main():
     parser.add_argument("designs", nargs="*", metavar="DESIGN", help=", ".join(DESIGNS))
     parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--replicates", type=int, default=0, help="how many to have in all")
+    parser.add_argument("--seconds", type=float, default=np.inf, help="start no fit after this")
+    parser.add_argument(
+        "--share", type=int, nargs=2, default=(1, 1), metavar=("I", "N"), help="as process I of N"
+    )
     parser.add_argument("--method", choices=METHODS, default="default")
     parser.add_argument("--results", type=Path, default=RESULTS / "causal_suite.csv")
     arguments = parser.parse_args()
     if unknown := set(arguments.designs) - set(DESIGNS):
         parser.error(f"no such design: {', '.join(unknown)}")
     names = arguments.designs or list(DESIGNS)
-    with ss.config(progress=False, threads=1):
-        simulate(arguments.results, arguments.method, names, arguments.rows, arguments.replicates)
+    if not arguments.results.exists():
+        arguments.results.write_text(",".join(FIELDS) + "\n")
+    if arguments.replicates:
+        own = range(arguments.share[0] - 1, arguments.replicates, arguments.share[1])
+        with ss.config(progress=False, threads=1), threadpool_limits(1):
+            left = simulate(
+                arguments.results, arguments.method, names, arguments.rows, own, arguments.seconds
+            )
+        print(f"{left} fits are left.")
+        return
     for title, set_aside in (("Used in tuning", False), ("Set aside", True)):
         print(f"\n{title}\n")
         chosen = [name for name in names if DESIGNS[name].set_aside == set_aside]

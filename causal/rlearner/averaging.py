@@ -21,6 +21,9 @@ from ..data.rows import Batch
 from ..splines.bases import Axis
 from ..splines.learned import Index
 
+# Of the dose and of its spread; None where the prediction is constant.
+Lines = tuple[Index | None, Index | None]
+
 _SHARES = np.linspace(0.01, 0.99, 25)
 _MOST_LEVELS = 12
 _MOST_TERMS = 12
@@ -32,7 +35,8 @@ _LIKELY, _FOLLOWING, _UNLIKELY = 4.0, 4.0, 9.0
 @dataclass(frozen=True)
 class HiddenModifiers:
     """Predictions of the dose's functions, times `directions`, are what the modifiers are made of.
-    A linear prediction, `line`, is one too: it has less noise, which would weaken the correction.
+    Linear predictions of the dose and of its spread, the `lines`, are modifiers too: they have
+    less noise, which would weaken the correction.
 
     `shapes` are the functions of the dose that they multiply, written in its fine basis, and each
     of the `terms` is a modifier and a shape. `pilot` times the residuals is roughly the error,
@@ -41,7 +45,7 @@ class HiddenModifiers:
     """
 
     dose: Axis
-    line: Index | None
+    lines: Lines
     shapes: Array
     directions: Array
     quantiles: Array
@@ -56,7 +60,7 @@ class HiddenModifiers:
 
     @classmethod
     def of(
-        cls, dose: Axis, line: Index | None, probe: Batch, residuals: Array, means: Array
+        cls, dose: Axis, lines: Lines, probe: Batch, residuals: Array, means: Array
     ) -> "HiddenModifiers":
         """From some rows, their residuals, and the means of their functions of the dose."""
         basis, shapes, spread = dose(probe).dense()[:, 1:], _shapes(dose, probe), None
@@ -71,14 +75,14 @@ class HiddenModifiers:
                 curvature, slope, _ = np.linalg.lstsq(np.vander(mean, 3), square)[0]
                 spread = float(curvature), float(slope)
         found = cls(
-            dose, line, shapes, directions, np.empty(0), spread, np.empty(0), np.r_[1, -curve]
+            dose, lines, shapes, directions, np.empty(0), spread, np.empty(0), np.r_[1, -curve]
         )
         scores = found._scores(means)
         found = replace(found, quantiles=np.quantile(scores, _SHARES, axis=1).T)
         count = len(found._modifiers(probe, means))
         terms = np.array([(j, k) for j in range(count) for k in range(shapes.shape[1])])
         return replace(
-            found, terms=terms[(terms[:, 0] < 4) | (terms[:, 1] < 2) | (dose.degree == 0)]
+            found, terms=terms[(terms[:, 0] < 5) | (terms[:, 1] < 2) | (dose.degree == 0)]
         )
 
     def sums(self, rows: Batch, residuals: Array, means: Array) -> dict[str, Array]:
@@ -149,7 +153,7 @@ class HiddenModifiers:
         return np.asarray(scores.round(6))  # rows that are alike must tie
 
     def _modifiers(self, rows: Batch, means: Array) -> Array:
-        """The line, the first score, three polynomials of its normal score, two of the others'."""
+        """The lines, the first score, three polynomials of its normal score, two of the others'."""
         scores = self._scores(means)
         first, *others = (
             np.interp(score, quantiles, ndtri(_SHARES))
@@ -157,9 +161,9 @@ class HiddenModifiers:
         )
         low, middle, high = self.quantiles[0, [0, len(_SHARES) // 2, -1]]
         mean = 4 * (scores[0] - middle) / max(high - low, 1e-2)
-        line = self.line(rows) if self.line else np.zeros(len(rows))
+        lines = (line(rows) if line else np.zeros(len(rows)) for line in self.lines)
         powers = [first, first**2, first**2 * first - 3 * first]
-        return np.array([line, mean, *powers, *others, *(other**2 for other in others)])
+        return np.array([*lines, mean, *powers, *others, *(other**2 for other in others)])
 
     def _columns(self, rows: Batch, residuals: Array, means: Array) -> tuple[Array, Array]:
         modifiers = self._modifiers(rows, means) - self.centre
@@ -176,7 +180,7 @@ class HiddenModifiers:
         floor = 1e-4 * gram.diagonal()[size:] + 1e-9 * count
         modifier, shape = self.terms.T
         simplest = (shape == 0) | (self.dose.degree == 0)
-        needed = np.where(simplest & (modifier < 3), _LIKELY, _UNLIKELY)
+        needed = np.where(simplest & (modifier < 4), _LIKELY, _UNLIKELY)
         chosen: list[int] = []
         while len(chosen) < min(_MOST_TERMS, count // 50):
             left = columns.T @ gram @ columns

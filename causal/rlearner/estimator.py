@@ -70,7 +70,7 @@ class RLearner(EffectAnswers):
         Whether each level of a categorical modifier is fitted apart, or gets an indicator.
     n_folds : int, optional
         Cross-fitting folds. By default there are 5, but below 20,000 rows the built-in regression
-        leaves out one row at a time, which no seed affects.
+        is one fit to all rows, which no seed affects.
     sample_size : int
         About how many rows set the knots, choose the regression's terms and train any learners.
     missing : "raise" or "drop"

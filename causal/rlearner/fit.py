@@ -15,10 +15,9 @@ from ..data.rehearsal import end_if_rehearsing
 from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
-from ..splines.learned import Index
 from ..splines.search import linear_prediction
 from .absorbing import absorbed_columns, fit_within
-from .averaging import HiddenModifiers
+from .averaging import HiddenModifiers, Lines
 from .clustered import noise_groups, variance_groups
 from .ladder import build_ladder
 from .nuisances import plan_adjustment
@@ -168,14 +167,19 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
         adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
         support=Support.of(modifiers, sample.dose, sample.group.count),
         probe=sample.rows.take(np.arange(0, len(sample.rows), len(sample.rows) // probed + 1)),
-        dose_line=_dose_line(sample) if is_curve else None,
+        dose_lines=_dose_lines(sample) if is_curve else (None, None),
     )
 
 
-def _dose_line(sample: StratumSample) -> Index | None:
+def _dose_lines(sample: StratumSample) -> Lines:
     rows, dose = sample.rows.thinned(sample.folds.seed, _ROWS_FOR_LINE), sample.dose
     target = rows.codes(dose.name, dose.typical[:1]) * 1.0 if dose.is_category else rows[dose.name]
-    return linear_prediction(list(sample.covariates.values()), rows, target)
+    predict = partial(linear_prediction, list(sample.covariates.values()), rows)
+    line = predict(target)
+    if line is None or dose.is_category or np.isin(target, (target.min(), target.max())).all():
+        return line, None
+    scores, centred = line(rows), target - target.mean()
+    return line, predict(np.abs(centred - scores * np.mean(scores * centred)))
 
 
 def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Stratum:
@@ -184,7 +188,7 @@ def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Strat
     nuisances = stratum.adjustment.nuisances
     tiles = [nuisances.with_means(*tile) for tile in stratum.tiles(stratum.probe)]
     residuals, means = map(np.vstack, zip(*tiles, strict=True))
-    hidden = HiddenModifiers.of(nuisances.dose, stratum.dose_line, stratum.probe, residuals, means)
+    hidden = HiddenModifiers.of(nuisances.dose, stratum.dose_lines, stratum.probe, residuals, means)
     return replace(stratum, hidden=replace(hidden, clusters=clusters))
 
 

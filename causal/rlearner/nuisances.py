@@ -25,7 +25,8 @@ class DoseModels:
 
     What `outcome_model` or `treatment_model` does not supply comes from the built-in regression,
     whose `coefficients` have shape (folds, size, dose.size): the outcome less `centre`, then psi.
-    With an `inverse` Gram matrix they are one fit to all rows, and each row is left out alone.
+    With an `inverse` Gram matrix they are one fit to all rows, as in least squares. That would
+    absorb some of the effect if a `treatment_model` gave g, so each row is then left out of its m.
     `coarsening` maps a `treatment_model`'s predictions to the basis of `dose`.
     """
 
@@ -51,6 +52,8 @@ class DoseModels:
             out = np.empty((len(rows), self.dose.size))
         elif self.inverse is None:
             out = design.times(-self.coefficients, folds)
+        elif self.treatment_model is None:
+            out = design.times(-self.coefficients)
         else:
             scale = left_out(design, self.inverse, rows)[:, None]
             out = design.times(-self.coefficients) * scale
@@ -68,11 +71,13 @@ class DoseModels:
     ) -> tuple[Array, Array]:
         """The `residuals`, and g: shape (rows, dose.size - 1)."""
         residuals = self.residuals(rows, folds, design)
+        return residuals, self.dose(rows).dense()[:, 1:] - residuals[:, 1:]
+
+    def error_scales(self, rows: Batch, design: SparseRows | None) -> Array | float:
+        """What gives each row's error back the variance that a fit to all rows took from it."""
         if design is None or self.inverse is None or self.treatment_model is not None:
-            return residuals, self.dose(rows).dense()[:, 1:] - residuals[:, 1:]
-        # Among rows that are alike, a fit without one row would give away that row's dose.
-        assert self.coefficients is not None
-        return residuals, design.times(self.coefficients[:, 1:])
+            return 1.0
+        return np.asarray(np.sqrt(left_out(design, self.inverse, rows)))
 
     def onto(self, dose: Axis) -> Array:
         """The matrix that turns `residuals` into those for a coarser basis of the dose."""
@@ -92,8 +97,8 @@ class Adjustment:
     """A stratum's `nuisances`, and the poorer ones that `check` them.
 
     `choice` has the built-in regression's bases, if that is needed. `full_outcome` is the thesis's
-    regression of Y on (X, T), which pass 2 fits if there is a `full_sieve`. With `singly`, the
-    built-in regression leaves out one row at a time, and not a fold.
+    regression of Y on (X, T), which pass 2 fits if there is a `full_sieve`. If `pooled`, the
+    built-in regression is one fit to all rows, and not one for each fold.
     """
 
     nuisances: DoseModels
@@ -101,7 +106,7 @@ class Adjustment:
     choice: Choice | None
     full_sieve: Sieve | None = None
     full_outcome: Predictor | None = None
-    singly: bool = False
+    pooled: bool = False
 
     @property
     def sieves(self) -> list[Sieve]:
@@ -112,9 +117,9 @@ class Adjustment:
         """With the coefficients that the sums of each of the `sieves` give."""
         assert self.choice is not None
         sieve, smaller, full = self.choice.sieve, self.choice.smaller, self.full_sieve
-        if self.singly:
-            pooled, inverse = sums[0].pooled(sieve)
-            nuisances = replace(self.nuisances, coefficients=pooled, inverse=inverse)
+        if self.pooled:
+            coefficients, inverse = sums[0].pooled(sieve)
+            nuisances = replace(self.nuisances, coefficients=coefficients, inverse=inverse)
         else:
             nuisances = replace(self.nuisances, coefficients=sums[0].coefficients(sieve))
         check = self.check and replace(
@@ -153,9 +158,9 @@ def plan_adjustment(
     if settings.learns and len(group.sample) < group.count:
         quarter = rows.thinned(sample.folds.seed, len(rows) // 4)
         check = _with_models(settings, sample, quarter, bare)
-    # Which rows share a fold matters in a small table, so every row gets a fit of its own.
-    singly = settings.chooses_folds and sample.folds.column is None and group.count < CHECKED_FROM
-    adjustment = Adjustment(nuisances, check, choice, singly=singly and rows.clusters is None)
+    # Which rows share a fold matters in a small table, so it has none.
+    pooled = settings.chooses_folds and sample.folds.column is None and group.count < CHECKED_FROM
+    adjustment = Adjustment(nuisances, check, choice, pooled=pooled and rows.clusters is None)
     if choice and thesis_regression:
         richest = ladder.bases[max(ladder.bases)]
         products = [(*term, replace(richest.dose, atoms=())) for term in richest.modifiers.terms]

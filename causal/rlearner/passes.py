@@ -12,11 +12,10 @@ from streamsvd.engine import Array
 from ..data.clusters import Clusters
 from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis, Sieve
-from ..splines.learned import Index
 from ..splines.regression import FoldSums
 from ..splines.sparse_rows import SparseRows
 from ..splines.variables import Variable
-from .averaging import HiddenModifiers
+from .averaging import HiddenModifiers, Lines
 from .clustered import ClusterSums
 from .ladder import Ladder
 from .nuisances import Adjustment
@@ -33,8 +32,8 @@ _MOST_LEVERAGE = 0.99
 class Stratum:
     """All that the long passes need for one stratum. `probe` is a few rows of its sample.
 
-    `hidden`, and the linear prediction `dose_line` that it uses, are for a curve without modifiers
-    that is to be the population's.
+    `hidden`, and the linear predictions `dose_lines` that it uses, are for a curve without
+    modifiers that is to be the population's.
     """
 
     label: str
@@ -45,7 +44,7 @@ class Stratum:
     adjustment: Adjustment
     support: Support
     probe: Batch
-    dose_line: Index | None = None
+    dose_lines: Lines = (None, None)
     hidden: HiddenModifiers | None = None
 
     def tiles(self, rows: Batch) -> Iterator[tuple[Batch, Array, SparseRows | None]]:
@@ -127,6 +126,7 @@ def variance_sums(
         if clusters is not None:
             _add_scores(sums["clusters"], clusters, basis, tile, modifiers, residuals, errors)
             continue
+        errors *= stratum.adjustment.nuisances.error_scales(tile, design)
         if full_outcome is not None:
             errors = tile[stratum.adjustment.nuisances.outcome] - full_outcome(tile, fold_of)[:, 0]
         for cell, positions, products in _cells(basis.modifiers, modifiers, residuals):

@@ -14,13 +14,18 @@ from .ladder import THESIS_INTERVALS, Ladder, Rung
 
 THESIS_PENALTIES = np.arange(1, 101) * 0.005
 # A second interval adds only an odd function, so it leaves a hump's bias as it was.
-_LEAST_INTERVALS = 3
+_INTERVALS_FOR_HUMP = 3
+# Finer splines widen a surface's intervals along every axis. From this many rows, its bias needs
+# them all the same.
+_SURFACE_DOUBLED_FROM = 50_000
 _RIDGE = 1e-10
 # GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
 # fit in three would climb on noise alone, and its intervals would be both wide and off centre.
 _CURVE_PENALTY, _SURFACE_PENALTY = 4, 2
 # Noise that is measured from clusters or weights is less sure, so a coefficient then costs more.
 _GROUPED_SURCHARGE = 1
+# A bend that is missed costs coverage, and a false one only some width.
+_BEND_PENALTY = 2
 
 
 @dataclass(frozen=True)
@@ -96,19 +101,22 @@ class Loss:
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise.
 
-        The climb doubles the intervals. A smaller step only moves the knots, and may fit worse.
+        A curve doubles its intervals: a smaller step only moves the knots, and may fit worse.
         """
-        rungs = list(self.ladder.bases)
-        best = higher = rungs[self._best()]
-        if undersmooth:
-            wanted = max(2 * best[0], _LEAST_INTERVALS)
-            higher = next((rung for rung in rungs if rung[0] >= wanted), rungs[-1])
-        fits = {
-            rung: self._penalised(rung, rho, False) if rho else self._limit(rung)
-            for rung in {best, higher}
-        }
-        short = undersmooth and self.ladder.tuned and higher[0] < 2 * best[0]
-        return Tuning(fits[best], fits[higher], rho, short)
+        rungs, bases = list(self.ladder.bases), self.ladder.bases
+        best = rungs[self._best()]
+        chosen = finer = bases[best]
+        doubles = chosen.modifiers.size == 1 or self.count >= _SURFACE_DOUBLED_FROM
+        wanted = best[0] * (2 if doubles else 1.5)
+        if undersmooth and len(rungs) > 1:
+            across, along = (
+                bases[next((rung for rung in rungs if rung[0] >= max(wanted, least)), rungs[-1])]
+                for least in self._least_intervals(best)
+            )
+            finer = EffectBasis(across.modifiers, along.dose)
+        fits = {basis: self._fitted(basis, rho) for basis in {chosen, finer}}
+        short = undersmooth and self.ladder.tuned and rungs[-1][0] < wanted
+        return Tuning(fits[chosen], fits[finer], rho, short)
 
     def pilot(self) -> Pilot | None:
         """For the rungs up to the one that wins as if the rows were independent and alike; None if
@@ -117,7 +125,7 @@ class Loss:
         rungs, best = list(self.ladder.bases), self._best()
         if not best:
             return None
-        fit, span = self._limit(rungs[0]), self.ladder.spans[rungs[best]]
+        fit, span = self._limit(self.ladder.bases[rungs[0]]), self.ladder.spans[rungs[best]]
         coefficients = span.refinement(fit.basis) @ fit.coefficients.ravel()
         return Pilot(rungs[best], span, coefficients.reshape(span.shape))
 
@@ -127,58 +135,74 @@ class Loss:
 
     def with_slopes(self, tuning: Tuning) -> Tuning:
         """With a fit on the next rung, since a derivative shows more of the basis's bias."""
-        basis, bases = tuning.undersmoothed.basis, self.ladder.bases
-        rung = next((rung for rung in bases if bases[rung].dose.size > basis.dose.size), None)
-        if rung is None:
-            return tuning
-        fit = self._penalised(rung, tuning.rho, False) if tuning.rho else self._limit(rung)
-        return replace(tuning, for_slopes=fit)
+        size = tuning.undersmoothed.basis.dose.size
+        finer = next((b for b in self.ladder.bases.values() if b.dose.size > size), None)
+        return replace(tuning, for_slopes=self._fitted(finer, tuning.rho)) if finer else tuning
 
     def tune_as_thesis(self, rho: float | None, undersmooth: bool) -> Tuning:
         """Sizes and penalty by GCV. Undersmoothing (scenario B) adds a function to each axis."""
         bases = self.ladder.bases
         penalties = THESIS_PENALTIES if rho is None else np.array([rho])
         rungs = [rung for rung in bases if len(bases) == 1 or max(rung) < THESIS_INTERVALS[-1]]
-        scores = np.array([self._penalised_scores(rung, penalties) for rung in rungs])
+        scores = np.array([self._penalised_scores(bases[rung], penalties) for rung in rungs])
         row, column = np.unravel_index(scores.argmin(), scores.shape)
         best, rho = rungs[row], float(penalties[column])
         higher = (best[0] + 1, best[1] + 1) if undersmooth and len(bases) > 1 else best
-        fits = {rung: self._penalised(rung, rho, True) for rung in {best, higher}}
+        fits = {rung: self._penalised(bases[rung], rho, True) for rung in {best, higher}}
         return Tuning(fits[best], fits[higher], rho, False)
 
     def _best(self) -> int:
-        rungs = list(self.ladder.bases)
+        rungs, bases = list(self.ladder.bases), self.ladder.bases
         if len(rungs) == 1:
             return 0
         top = self.top or rungs[-1]
-        scores = [self._limit_score(rung) if rung <= top else np.inf for rung in rungs]
+        price = _CURVE_PENALTY if self.ladder.fine.modifiers.size == 1 else _SURFACE_PENALTY
+        price += _GROUPED_SURCHARGE * self.is_grouped
+        scores = [self._score(bases[rung], price) if rung <= top else np.inf for rung in rungs]
         # The top rung is kept for undersmoothing, unless it wins by more than uneven noise could.
-        scores[-1] *= 1 + (10 + self.ladder.bases[rungs[-1]].size) / self.count
+        scores[-1] *= 1 + (10 + bases[rungs[-1]].size) / self.count
         return int(np.argmin(scores))
 
-    def _on(self, rung: Rung) -> tuple[Array, Array]:
-        lift = self.ladder.fine.refinement(self.ladder.bases[rung]).T
+    def _least_intervals(self, best: Rung) -> tuple[int, int]:
+        """Of the modifiers and of the dose. Where a straight line will do, there is no hump."""
+        if best[0] > 1:
+            return _INTERVALS_FOR_HUMP, best[0] + 2
+        basis = self.ladder.bases[best]
+        bent = self._score(basis, _BEND_PENALTY)
+        across, along = (
+            _INTERVALS_FOR_HUMP if self._score(straight, _BEND_PENALTY) > bent else 2
+            for straight in (
+                replace(basis, modifiers=basis.modifiers.straightened()),
+                replace(basis, dose=basis.dose.straightened()),
+            )
+        )
+        return across, along
+
+    def _fitted(self, basis: EffectBasis, rho: float) -> SieveFit:
+        return self._penalised(basis, rho, False) if rho else self._limit(basis)
+
+    def _on(self, basis: EffectBasis) -> tuple[Array, Array]:
+        lift = self.ladder.fine.refinement(basis).T
         partly = lift @ self.gram[:-1]
         return lift @ partly[:, :-1].T, partly[:, -1]
 
     def _gcv(self, explained: Array, df: Array | int) -> Array:
         return np.asarray((self.gram[-1, -1] - explained) / (1 - df / self.count) ** 2)
 
-    def _limit_score(self, rung: Rung) -> float:
-        gram, cross = self._on(rung)
+    def _score(self, basis: EffectBasis, price: float) -> float:
+        """GCV; or where the `noise` is known, the loss with this `price` on each coefficient."""
+        gram, cross = self._on(basis)
         factor = cho_factor(gram + np.diag(_ridge(gram)))
         explained = cho_solve(factor, cross) @ cross
         if self.noise is None:
             return float(self._gcv(explained, len(gram)))
         span = self.ladder.spans[self.top] if self.top else self.ladder.fine
-        lift = span.refinement(self.ladder.bases[rung]).T
+        lift = span.refinement(basis).T
         by_chance = np.trace(cho_solve(factor, lift @ (lift @ self.noise).T))
-        price = _CURVE_PENALTY if self.ladder.fine.modifiers.size == 1 else _SURFACE_PENALTY
-        price += _GROUPED_SURCHARGE * self.is_grouped
         return float(self.gram[-1, -1] - explained + price * by_chance)
 
-    def _limit(self, rung: Rung) -> SieveFit:
-        basis, (gram, cross) = self.ladder.bases[rung], self._on(rung)
+    def _limit(self, basis: EffectBasis) -> SieveFit:
+        gram, cross = self._on(basis)
         ridge = _ridge(gram)
         factor = cho_factor(gram + np.diag(ridge), overwrite_a=True)
         solved = cho_solve(factor, cross)
@@ -187,10 +211,10 @@ class Loss:
         exposure = noise * self.count * bread
         return SieveFit(basis, solved.reshape(basis.shape), bread, noise * ridge, exposure)
 
-    def _whole(self, rung: Rung) -> tuple[Array, Array, Array, Array]:
+    def _whole(self, basis: EffectBasis) -> tuple[Array, Array, Array, Array]:
         """R, c and Q with psi's first function restored, and the matrix that restores it."""
         assert self.penalty is not None
-        basis, (gram, cross) = self.ladder.bases[rung], self._on(rung)
+        gram, cross = self._on(basis)
         across, along = basis.shape
         restore = np.kron(np.eye(across), np.vstack([-np.ones(along), np.eye(along)]))
         lift = self.ladder.fine.refinement(basis, first=0).T
@@ -198,17 +222,16 @@ class Loss:
         penalty += np.diag(_ridge(penalty))
         return restore @ gram @ restore.T, restore @ cross, penalty, restore
 
-    def _penalised_scores(self, rung: Rung, penalties: Array) -> Array:
-        gram, cross, penalty, _ = self._whole(rung)
+    def _penalised_scores(self, basis: EffectBasis, penalties: Array) -> Array:
+        gram, cross, penalty, _ = self._whole(basis)
         values, vectors = eigh(gram, penalty)
         values = np.maximum(values, 0)
         shifted = values + penalties[:, None]
         explained = (2 / shifted - values / shifted**2) @ (vectors.T @ cross) ** 2
         return self._gcv(explained, (values / shifted).sum(axis=1))
 
-    def _penalised(self, rung: Rung, rho: float, as_published: bool) -> SieveFit:
-        basis = self.ladder.bases[rung]
-        gram, cross, penalty, restore = self._whole(rung)
+    def _penalised(self, basis: EffectBasis, rho: float, as_published: bool) -> SieveFit:
+        gram, cross, penalty, restore = self._whole(basis)
         values, vectors = eigh(gram + rho * penalty)
         values = np.maximum(values, 1e-15 * values[-1])
         vectors, cross = restore.T @ vectors, vectors.T @ cross
@@ -219,7 +242,7 @@ class Loss:
         if as_published:
             inverses[: basis.shape[0]] = 0
         bread = (vectors * inverses) @ vectors.T
-        gram, cross = self._on(rung)
+        gram, cross = self._on(basis)
         loss = max(self.gram[-1, -1] - solved @ (2 * cross - gram @ solved), 0)
         exposure = loss * bread @ gram @ bread
         return SieveFit(basis, solved.reshape(basis.shape), bread, np.zeros(basis.size), exposure)

@@ -67,6 +67,11 @@ class Axis:
             matrix = block_diagonal([solved, np.eye(len(self.atoms))])
         return matrix
 
+    def straightened(self) -> "Axis":
+        """With a line in place of any splines."""
+        ends = self.knots[0], self.knots[-1]
+        return replace(self, degree=1, knots=ends) if self.degree == 2 else self
+
     @cached_property
     def _knot_array(self) -> Array:
         return np.array(self.knots, float)
@@ -116,6 +121,9 @@ class Sieve:
             factors = [matrix[first:, first:] for matrix in map(Axis.refinement, term, other)]
             blocks.append(reduce(np.kron, factors, constant))
         return block_diagonal(blocks)
+
+    def straightened(self) -> "Sieve":
+        return replace(self, terms=tuple(tuple(map(Axis.straightened, t)) for t in self.terms))
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,17 @@ def test_the_curve_is_the_populations():
     assert errors_in_se(design.estimate(rows, average="weighted"), [-1, 1]) > 8
 
 
+def test_the_curve_is_the_populations_where_the_effect_follows_the_doses_spread():
+    # With so little noise, a rough prediction of the spread would leave a bias that shows.
+    rng, n = np.random.default_rng(0), 2000
+    rows = pd.DataFrame(rng.normal(size=(n, 8))).add_prefix("x")
+    rows["t"] = np.exp(0.35 * rows.x0) * rng.normal(size=n)
+    rows["y"] = rows.t * (0.4 + 0.3 * rows.x0) + rng.normal(0, 0.1, n)
+    model = RLearner(0).fit(rows, confounders=list(rows)[:8], **ROLES)
+    slope = np.diff(model.effect(grid=[-1, 1]).estimate) / 2
+    assert_allclose(slope, 0.4 + 0.3 * rows.x0.mean(), atol=0.01)
+
+
 def test_the_error_of_the_populations_curve_counts_the_sampling_of_rows():
     # With little noise, nearly all the error is that of the sample's mean gain.
     rng, n = np.random.default_rng(0), 5000
@@ -58,16 +69,31 @@ def test_each_level_of_a_treatment_gets_its_population_average():
     assert errors_in_se(model.effect(grid=["call", "mail"]), [1, 2]) < 3
 
 
-def test_a_small_table_leaves_out_one_row_at_a_time():
-    rows = draw("additive_binary", 300)[["x1", "t", "y"]]
+def test_a_small_table_with_tiny_levels_gets_least_squares_and_its_hc2_error():
+    rng = np.random.default_rng(0)
+    village = np.repeat(np.arange(130), np.repeat([1, 2, 3, 30], [50, 40, 30, 10]))
+    level, n = rng.normal(size=130)[village], len(village)
+    rows = pd.DataFrame({"village": village.astype(str), "t": rng.normal(level) > 0})
+    rows["y"] = level + 0.5 * rows.t + rng.normal(size=n)
+    model = RLearner(0, average="weighted", nuisance_features=False)
+    found = model.fit(rows, confounders="village", **ROLES).effect(t=1)
+    columns = np.column_stack([rows.t, np.eye(130)[village]])
+    weights = np.linalg.pinv(columns)
+    errors, leverage = rows.y - columns @ weights @ rows.y, np.diag(columns @ weights)
+    assert_allclose(found.estimate, weights[0] @ rows.y, rtol=1e-4)
+    variance = weights[0] ** 2 @ (errors**2 / np.maximum(1 - leverage, 1e-9))
+    assert_allclose(found.se, np.sqrt(variance), rtol=0.01)
+
+
+def test_under_a_known_propensity_a_small_table_leaves_out_one_row_at_a_time():
+    rows = draw("additive_binary", 300)[["x1", "t", "y"]].assign(chance=0.5)
     options = {"knots": "uniform", "nuisance_intervals": 1, "nuisance_features": False}
-    model = RLearner(0, average="weighted", **options).fit(rows, confounders="x1", **ROLES)
-    basis, targets = dose_basis(rows.x1, [rows.x1.min(), rows.x1.max()]), rows[["t", "y"]].values
-    fits = [
-        np.linalg.lstsq(np.delete(basis, i, 0), np.delete(targets, i, 0))[0] for i in rows.index
-    ]
-    d, r = (targets - np.einsum("ij,ijk->ik", basis, fits)).T
-    assert_allclose(model.effect(t=1).estimate, d @ r / (d @ d), rtol=1e-5)
+    model = RLearner(0, average="weighted", treatment_model="chance", **options)
+    basis, y = dose_basis(rows.x1, [rows.x1.min(), rows.x1.max()]), rows.y.to_numpy()
+    fits = [np.linalg.lstsq(np.delete(basis, i, 0), np.delete(y, i))[0] for i in rows.index]
+    d, r = rows.t - 0.5, y - np.vecdot(basis, fits)
+    found = model.fit(rows, confounders="x1", **ROLES).effect(t=1)
+    assert_allclose(found.estimate, d @ r / (d @ d), rtol=1e-5)
 
 
 def test_the_seed_does_not_move_a_small_tables_estimate():

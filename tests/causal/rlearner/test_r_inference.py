@@ -137,9 +137,19 @@ def test_a_dose_that_is_mostly_the_reference_is_summarised_at_several_others(row
     assert rare.summary().to_frame().estimate.count() >= 2
 
 
-def test_a_hump_is_undersmoothed_by_a_basis_that_can_follow_it():
-    hump = fit(draw(lambda rows: 0.5 * np.sin(3 * (rows.t - 1))), ())
-    assert hump.tuning_[["chosen_intervals", "intervals"]].iloc[0].tolist() == ["- x 1", "- x 3"]
+@pytest.mark.parametrize(
+    ("response", "modifiers", "intervals"),
+    [
+        (lambda rows: 0.5 * np.sin(3 * (rows.t - 1)), (), "- x 3"),
+        (lambda rows: rows.t, (), "- x 2"),
+        (lambda rows: rows.t * (1 + rows.x), ("x",), "2 x 2"),
+        (lambda rows: rows.t * np.sin(3 * rows.x), ("x",), "3 x 2"),
+    ],
+)
+def test_a_hump_is_undersmoothed_further_than_a_line(response, modifiers, intervals):
+    tuning = fit(draw(response, seed=1), modifiers).tuning_
+    assert tuning.chosen_intervals[0].endswith("x 1")
+    assert tuning.intervals[0] == intervals
 
 
 def test_answers_do_not_depend_on_where_they_are_computed(model, rows, cramped, client):

@@ -236,14 +236,14 @@ def test_confounding_that_only_the_weights_show_is_adjusted_for():
     assert_allclose(at_one(model).estimate, oracle.t_test("t + I(t ** 2)").effect[0], atol=0.02)
 
 
-def test_intervals_come_from_twice_the_chosen_intervals_and_at_least_three():
+def test_a_curves_intervals_come_from_twice_the_chosen_intervals_and_three_if_it_bends():
     t, noise = np.random.default_rng(0).normal(size=(2, 6000))
     seen = set()
     for height in 0, 0.2, 0.5, 1, 3:
         rows = pd.DataFrame({"t": t, "y": height * np.tanh(1.5 * t) + noise})
         facts = RLearner(0.0).fit(rows, **ROLES).tuning_.iloc[0]
         chosen, used = (int(facts[name][4:]) for name in ("chosen_intervals", "intervals"))
-        assert used >= max(2 * chosen, 3) and used % chosen == 0
+        assert used >= max(2 * chosen, 3 if height >= 0.5 else 2) and used % chosen == 0
         seen.add(chosen)
     assert len(seen) > 2
 
