@@ -9,11 +9,12 @@ import click
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.help import explained_command
 from streamsvd.cli.outputs import save_plot
 from streamsvd.engine import InputError
 
 from .shared import (
-    GroupedCommand,
+    COLUMN_FLAGS,
     StudyOptions,
     as_level,
     column_option,
@@ -24,21 +25,26 @@ from .shared import (
 if TYPE_CHECKING:
     from ..rlearner.surface import Effects, Measure
 
-_EXAMPLE = """\b
-Example:
-  streamsvd dose sales.parquet --outcome logmove --treatment logprice \\
-      --reference -3.4 --modifiers deal --confounders feat,brand \\
-      --categorical brand --cluster week -o curves.csv --plot curves.png
-"""
 _MOST_STRATA_TOGETHER = 3
-_GROUPS = {
-    "Columns": "outcome treatment reference modifiers confounders",
-    "Model": "n_intervals sieve stratify nuisance_intervals",
-    "Estimates": "grid slope strength",
-}
 
 
-@click.command(cls=GroupedCommand, groups=_GROUPS, epilog=_EXAMPLE)
+@explained_command(
+    topic="Causal effects",
+    short_help="Estimate how an outcome responds to a treatment's dose.",
+    common="--outcome --treatment --reference --confounders --modifiers --output --plot",
+    groups={
+        "Columns": COLUMN_FLAGS,
+        "Estimates": "--grid --slope --strength --level --uniform --save",
+        "Model": "--intervals --sieve --stratify --nuisance-intervals --sample-size",
+    },
+    examples={
+        "Compare each price with 2, adjusting for income": "sales.csv --outcome sold "
+        "--treatment price --reference 2 --confounders income",
+        "Write a curve for each brand, with errors clustered by week": "sales.csv --outcome sold "
+        "--treatment price --reference 2 --confounders income --modifiers brand --cluster week "
+        "--output curves.csv",
+    },
+)
 @column_option("--outcome", "What the treatment may change.")
 @column_option("--treatment", "The dose: a number, or a category.")
 @click.option("--reference", metavar="DOSE", required=True, help="The dose to compare with.")
@@ -49,7 +55,7 @@ _GROUPS = {
     "n_intervals",
     type=click.IntRange(1),
     metavar="N",
-    help="Spline intervals an axis [tuned].",
+    help="Spline intervals on each axis. [default: tuned]",
 )
 @common.choice_option(
     "--sieve", ["auto", "tensor", "additive", "pairwise"], "How modifiers combine."
@@ -57,15 +63,17 @@ _GROUPS = {
 @click.option(
     "--stratify/--no-stratify",
     default=True,
-    help="Whether each level of a categorical modifier is fitted apart [it is].",
+    help="Whether each level of a categorical modifier is fitted apart. [default: it is]",
 )
 @click.option(
     "--nuisance-intervals",
     type=click.IntRange(1),
     metavar="N",
-    help="Spline intervals a confounder [by the number of rows].",
+    help="Spline intervals for each confounder. [default: by the number of rows]",
 )
-@list_option("--grid", "Doses to report [a few to print, about 100 to write].", "T1,T2,...")
+@list_option(
+    "--grid", "Doses to report. [default: a few to print, about 100 to write]", "T1,T2,..."
+)
 @click.option("--slope", is_flag=True, help="Report and draw slopes in the dose, not effects.")
 @click.option(
     "--strength",
@@ -97,7 +105,7 @@ def dose(
     study = StudyOptions.take(options, saving.FORMAT.kind, roles)
     check_level(level)
     confounder = None if strength is None else sensitivity.Confounder.of(strength)
-    with engine.job("dose"):
+    with engine.job("dose") as running:
         table, treatment = study.open_table(), study.columns["treatment"]
         if slope and (
             table.kinds[treatment] == "text" or treatment in study.columns["categorical"]
@@ -133,7 +141,7 @@ def dose(
             tables[caption] = typical.at_typical_values(effects, bounds, doses)
         if study.plot:
             _draw(effects, curves.measure, level, uniform, study.plot)
-    study.report(model.summary(level), tables)
+    study.report(table, model.summary(level), tables, running.passes)
 
 
 def _draw(effects: "Effects", measure: "Measure", level: float, uniform: bool, name: str) -> None:

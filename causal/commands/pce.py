@@ -8,12 +8,13 @@ import click
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.help import explained_command
 from streamsvd.cli.outputs import save_plot
 from streamsvd.engine import InputError
 
 from ..pce.copulas import FAMILIES, Copula
 from .shared import (
-    GroupedCommand,
+    COLUMN_FLAGS,
     StudyOptions,
     as_level,
     as_number,
@@ -25,23 +26,25 @@ from .shared import (
 if TYPE_CHECKING:
     from ..pce.estimator import LocalPCE
 
-_EXAMPLE = """\b
-Example:
-  streamsvd pce jobs.csv --outcome depress2 --treatment treat \\
-      --intermediate job_seek --covariates depress1,econ_hard,age,sex \\
-      --copula gaussian:0.5 -o effects.csv --plot effects.png
-"""
-_GROUPS = {
-    "Columns": "outcome treatment treated intermediate covariates",
-    "Model": "copula bandwidth nuisances propensity n_bootstrap",
-    "Estimates": "stratum contrast",
-}
 
-
-@click.command(cls=GroupedCommand, groups=_GROUPS, epilog=_EXAMPLE)
+@explained_command(
+    topic="Causal effects",
+    short_help="Estimate a treatment's effect within strata of an intermediate.",
+    common="--outcome --treatment --intermediate --copula --covariates --stratum --output --plot",
+    groups={
+        "Columns": f"--treated {COLUMN_FLAGS}",
+        "Estimates": "--contrast --level --uniform --save",
+        "Model": "--bandwidth --nuisances --propensity --bootstrap --sample-size",
+    },
+    examples={
+        "Estimate the effect on those whose search would rise from 3 to 4": "trial.csv "
+        "--outcome mood --treatment trained --intermediate search --covariates age "
+        "--copula gaussian:0.5 --stratum 4,3 --output effects.csv",
+    },
+)
 @column_option("--outcome", "What the treatment may change.")
 @column_option("--treatment", "The arm: one of two values.")
-@click.option("--treated", metavar="VALUE", help="The treated arm's value [1].")
+@click.option("--treated", metavar="VALUE", help="The treated arm's value. [default: 1]")
 @column_option("--intermediate", "A continuous response that comes before the outcome.")
 @list_option("--covariates", "Columns to adjust for.")
 @click.option(
@@ -56,13 +59,16 @@ _GROUPS = {
     "--bandwidth",
     metavar="WIDTH",
     default="localized",
-    help="Of the window, in the intermediate's units; or pointwise [a quarter of its spread].",
+    help="The window's width in the intermediate's units, or pointwise. "
+    "[default: a quarter of its spread]",
 )
-@common.choice_option("--nuisances", ["flexible", "by_arm", "pooled"], "The last two are linear.")
+@common.choice_option(
+    "--nuisances", ["flexible", "by_arm", "pooled"], "The working models. The last two are linear."
+)
 @click.option(
     "--propensity",
     metavar="P|COLUMN",
-    help="The known chance of treatment, or a column of them [estimated].",
+    help="The known chance of treatment, or a column of them. [default: estimated]",
 )
 @click.option(
     "--bootstrap",
@@ -70,13 +76,14 @@ _GROUPS = {
     type=click.IntRange(0),
     default=0,
     metavar="N",
-    help="Replicates for the standard errors [none: they are analytic].",
+    help="Replicates for the standard errors. [default: none, as they are analytic]",
 )
 @click.option(
     "--stratum",
     metavar="M1,M0",
     multiple=True,
-    help="The intermediate if treated and if not. Repeat it for each stratum [a 9 x 9 grid].",
+    help="The intermediate if treated and if not. Repeat it for each stratum. "
+    "[default: a 9 x 9 grid]",
 )
 @click.option(
     "--contrast",
@@ -115,7 +122,7 @@ def pce(
         options["bandwidth"] = as_number(bandwidth, complaint)
     roles = ["outcome", "treatment", "intermediate", "covariates"]
     study = StudyOptions.take(options, saving.FORMAT.kind, roles)
-    with engine.job("pce"):
+    with engine.job("pce") as running:
         table = study.open_table()
         arm = treated and as_level(table, study.columns["treatment"], treated, "--treated")
         if propensity is not None:
@@ -139,7 +146,7 @@ def pce(
             tables["Contrasts"] = pd.concat([model.contrast(*both) for both in compared])
         if study.plot:
             _draw(model, uniform, study.plot)
-    study.report(summary, tables)
+    study.report(table, summary, tables, running.passes, also_used=propensity)
 
 
 def _copula(text: str) -> Copula:

@@ -10,8 +10,9 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.common import Command
-from streamsvd.cli.outputs import check_outputs, written
+from streamsvd.cli.outputs import check_outputs
 from streamsvd.cli.reading import TABLE_OPTIONS, reading_options
+from streamsvd.cli.summary import ignored_columns, summarise, what_was_read
 from streamsvd.engine import InputError, MemoryArray, Table
 
 from ..data.rehearsal import rehearse
@@ -23,26 +24,8 @@ if TYPE_CHECKING:
 
 _READING = tuple(name for name in TABLE_OPTIONS if name != "table")
 _WRITING = ("output", "plot", "save", "overwrite")
-
-
-class GroupedCommand(click.Command):
-    """Its help lists the options under headings. `groups` has the command's own, by their names."""
-
-    def __init__(self, *arguments: Any, groups: Mapping[str, str], **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        own = {heading: tuple(names.split()) for heading, names in groups.items()}
-        own["Columns"] += ("categorical", "continuous", "cluster", "weights", "drop_missing")
-        own["Model"] += ("sample_size", "seed")
-        own["Estimates"] += ("level", "uniform")
-        self.groups = own | {"Outputs": _WRITING, "Reading the table": _READING}
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = (one for one in self.get_params(ctx) if isinstance(one, click.Option))
-        records = {one.name: one.get_help_record(ctx) or ("", "") for one in options}
-        sections = {heading: [*map(records.pop, names)] for heading, names in self.groups.items()}
-        for heading, rows in (sections | {"Running": [*records.values()]}).items():
-            with formatter.section(heading):
-                formatter.write_dl(rows)
+#: The flags of `study_options` that go under the heading Columns.
+COLUMN_FLAGS = "--categorical --continuous --cluster --weights --drop-missing"
 
 
 def column_option(flag: str, text: str, required: bool = True) -> Callable[[Command], Command]:
@@ -74,10 +57,18 @@ def study_options(command: Command) -> Command:
             type=click.IntRange(1),
             default=200_000,
             metavar="N",
-            help="About how many rows choose the models' terms [200,000].",
+            show_default=True,
+            help="About how many rows choose the models' terms.",
         ),
-        click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]"),
-        click.option("--level", type=share, default=0.95, metavar="P", help="Coverage [0.95]."),
+        common.seed_option,
+        click.option(
+            "--level",
+            type=share,
+            default=0.95,
+            metavar="P",
+            show_default=True,
+            help="The intervals' coverage.",
+        ),
         click.option("--uniform", is_flag=True, help="Make the intervals cover all together."),
         click.option("-o", "--output", metavar="FILE", help="Write the estimates."),
         click.option("--plot", metavar="PICTURE", help="Draw the estimates and the overlap."),
@@ -117,16 +108,15 @@ class StudyOptions:
 
     @property
     def outputs(self) -> dict[str, str]:
-        return written({"estimates": self.output, "plot": self.plot, "fit": self.save})
+        named = {"estimates": self.output, "plot": self.plot, "fit": self.save}
+        return {what: name for what, name in named.items() if name}
 
     def open_table(self) -> Table:
         source = self.inputs[0] if len(self.inputs) == 1 else list(self.inputs)
         table = engine.read_table(source, **self.reading)
         for role, given in self.columns.items():
             try:
-                engine.require_columns(
-                    [given] if isinstance(given, str) else given or [], table.columns
-                )
+                engine.require_columns(_names(given), table.columns)
             except InputError as error:
                 raise InputError(f"--{role}: {error}") from None
         return table
@@ -150,11 +140,26 @@ class StudyOptions:
             }
             engine.write_columns(self.output, {n: MemoryArray(c) for n, c in columns.items()})
 
-    def report(self, summary: "Summary", tables: "Mapping[str, pd.DataFrame]") -> None:
+    def report(
+        self,
+        table: Table,
+        summary: "Summary",
+        tables: "Mapping[str, pd.DataFrame]",
+        passes: int,
+        also_used: object = None,
+    ) -> None:
         """Print the `tables` in place of the summary's estimates. Its warnings have been shown."""
         kept = dict([*summary.tables.items()][:-1])
-        common.say(summary.of(summary.heading, summary.facts, kept | dict(tables), []))
-        common.say("\n" + common.aligned(self.outputs))
+        found = summary.of(summary.heading, summary.facts, kept | dict(tables), [])
+        used = [also_used, *(name for given in self.columns.values() for name in _names(given))]
+        read = what_was_read(self.inputs)
+        read["table"] = f"{table.shape[0]:,} rows x {len(table.columns):,} columns"
+        read |= ignored_columns([name for name in table.columns if name not in used])
+        summarise(read, found, self.outputs, passes)
+
+
+def _names(given: str | list[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else given or []
 
 
 def as_level(table: Table, column: str, text: str, flag: str) -> str | float:

@@ -11,6 +11,7 @@ from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.inputs import CommandInput, Needs
 from streamsvd.cli.reading import TABLE_ONLY, TABLE_OPTIONS
+from streamsvd.cli.summary import what_was_read
 from streamsvd.engine import (
     Array,
     FirstRows,
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 RATINGS = r"(.*[\W_])?(ratings?|stars)"
 AMOUNTS = rf"{RATINGS}|(.*[\W_])?(play_?)?(counts?|plays|clicks|views|quantity)"
-_ROW_NAMES = r"|row_?names?|(.*[\W_])?id"
+ROW_NAMES = r"|row_?names?|(.*[\W_])?id"
 _WIDEST_LIST = 6
 
 
@@ -47,10 +48,10 @@ def open_entries(
     needs: Needs,
     values: str,
     has_gaps: bool = False,
-) -> Operator:
+) -> tuple[Operator, dict[str, str]]:
     """The matrix, whose `values` are in a column with such a name unless `reading` says otherwise.
 
-    With `has_gaps`, it needs values, and may be a table.
+    With `has_gaps`, it needs values, and may be a table. What to say of the input comes second.
     """
     reading = ({} if "directed" in reading else {"bipartite": True}) | reading
     table = reading.pop("table", False)
@@ -58,7 +59,7 @@ def open_entries(
     first = CommandInput(list(inputs), reading, table).first_rows()
     options_fit = set(reading) <= {*TABLE_OPTIONS, "bipartite"}
     if table or (first and has_gaps and options_fit and _is_table(first, values)):
-        return _with_row_names(common.load_input(inputs, True, needs, **reading), first)
+        return _with_row_names(inputs, common.load_input(inputs, True, needs, **reading), first)
     if first and "weight" not in reading and reading.get("duplicates") != "count":
         if (named := only_name(values, first.names or [])) is not None:
             reading["weight"] = named
@@ -66,7 +67,8 @@ def open_entries(
             reading["weight"] = 2
     if first and "source" not in reading and (ends := _id_columns(first)):
         reading["source"], reading["target"] = ends
-    return common.load_input(inputs, needs=needs, **reading)
+    A = common.load_input(inputs, needs=needs, **reading)
+    return A, what_was_read(inputs, A)
 
 
 def read_pairs(path: str, expected: Sequence[str], known: Sequence[Panel]) -> tuple[Array, Array]:
@@ -134,18 +136,21 @@ def _is_table(first: FirstRows, values: str) -> bool:
     return len(numeric) > _WIDEST_LIST or (bool(gappy) and not could_be_list)
 
 
-def _with_row_names(A: Operator, first: FirstRows | None) -> Operator:
+def _with_row_names(
+    inputs: Sequence[str], A: Operator, first: FirstRows | None
+) -> tuple[Operator, dict[str, str]]:
     """A first column of distinct names gives the rows their ids, and is no measurement."""
     if not isinstance(A, Table):
-        return A
+        return A, what_was_read(inputs, A)
     name = A.columns[0]
     if (
         A.kinds[name] == "text"
-        or only_name(f"{_ROW_NAMES}|{PEOPLE}", [name])
+        or only_name(f"{ROW_NAMES}|{PEOPLE}", [name])
         or (first and first.index)
     ):
         names = A[[name]].to_frame()[name]
         if names.is_unique and names.notna().all():
             others: Table = A[list(A.columns[1:])]
-            return others.with_ids(row_ids=Ids.plain(names).array)
-    return A
+            read = what_was_read(inputs, others) | {"ids": f"from the column {name}"}
+            return others.with_ids(row_ids=Ids.plain(names).array), read
+    return A, what_was_read(inputs, A)

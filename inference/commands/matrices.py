@@ -7,30 +7,71 @@ import click
 
 from streamsvd import engine
 from streamsvd.cli import common
-from streamsvd.cli.outputs import check_outputs, save_plot, written
+from streamsvd.cli.help import explained_command
+from streamsvd.cli.outputs import check_outputs, save_plot
 from streamsvd.cli.reading import reading_options
+from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.engine import Array, InputError, Panel, Solver
 
 from .entries import RATINGS, id_panels, open_entries, read_pairs, saved_kind
 from .needs import NO_GAPS, Wanted
 
 
-@click.command()
+@explained_command(
+    topic="Matrices, tables and ratings",
+    short_help="Estimate missing ratings or a table's gaps, with intervals.",
+    common="--predictions --pairs --recommendations -n --output --rank --weight --memory-limit "
+    "--overwrite",
+    groups={
+        "Estimates": "--level --kind --by --allow-unseen --plot",
+        "Method": "--max-rank --method",
+    },
+    examples={
+        "Fit ratings, and save the model": "ratings.csv -o model.zarr",
+        "Estimate some users' ratings of some films with it": "model.zarr --pairs wanted.csv "
+        "--predictions estimates.csv",
+        "Fill the gaps of a table": "survey.csv --predictions gaps.csv",
+    },
+)
 @common.inputs_argument
-@click.option("-k", "--rank", type=common.Rank("auto"), default="auto", show_default=True)
-@click.option("--max-rank", type=click.IntRange(1), default=62, help="The most for auto [62].")
+@click.option(
+    "-k",
+    "--rank",
+    type=common.Rank("auto"),
+    default="auto",
+    show_default=True,
+    help="How many factors.",
+)
+@click.option(
+    "--max-rank",
+    type=click.IntRange(1),
+    default=62,
+    show_default=True,
+    help="The most factors for -k auto.",
+)
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
-@click.option("-n", type=click.IntRange(1), default=10, help="Recommendations for each row [10].")
+@click.option(
+    "-n",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    help="How many recommendations for each row.",
+)
 @common.choice_option("--by", ["interest", "rating"], "The order of the recommendations.")
-@click.option("--pairs", metavar="FILE", help="A table of row and column ids [a table's gaps].")
-@click.option("--allow-unseen", is_flag=True, help="--pairs may be mostly of new ids.")
+@click.option(
+    "--pairs",
+    metavar="FILE",
+    help="A table of the row and column ids to estimate. [default: a table's gaps]",
+)
+@click.option("--allow-unseen", is_flag=True, help="Accept --pairs that are mostly of new ids.")
 @click.option("--predictions", metavar="FILE", help="Write estimates and intervals for --pairs.")
 @click.option(
     "--level",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     default=0.95,
-    help="Of the intervals [0.95].",
+    show_default=True,
+    help="The intervals' coverage.",
 )
 @common.choice_option(
     "--kind", ["rating", "mean"], "Intervals for a new rating, or for the true entry."
@@ -81,20 +122,20 @@ def complete(
     outputs = {"model": output, "recommendations": recommendations, "predictions": predictions}
     check_outputs(outputs, plot, overwrite, *inputs, *filter(None, [pairs]))
     wanted = Wanted(output, recommendations, n, predictions=predictions, pairs=pairs)
-    with engine.job("complete"):
+    with engine.job("complete") as running:
         if saved_kind(inputs) == saving.FORMAT.kind:
             if predictions and not pairs:
                 raise InputError(NO_GAPS)
             model, A = MatrixCompletion.load(inputs[0]), None
             common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
-            names = model.id_columns_
+            names, read = model.id_columns_, what_was_read(inputs)
         else:
             model = MatrixCompletion(
                 rank, method=method, max_rank=max_rank, solver=solver, random_state=seed
             )
             settings = model._settings()
             needs = partial(wanted.of_completion, settings=settings, by_interest=by == "interest")
-            A = open_entries(inputs, reading, needs, RATINGS, has_gaps=True)
+            A, read = open_entries(inputs, reading, needs, RATINGS, has_gaps=True)
             names = A.report.get("id_columns", ())
         if "source" in reading and not names:
             names = str(reading["source"]), str(reading.get("target"))
@@ -119,6 +160,7 @@ def complete(
             save_plot(model.plot_calibration().figure, plot)
     shape = "{:,} x {:,}".format(*model.shape_) + ", symmetric" * model.symmetric_
     shape += ", each column in its own units" * model.standardized_
-    facts = {"matrix": f"{shape}, {model.n_observed_:,} observed", "rank": model.rank_}
-    facts |= {"passes": model.n_passes_, "validation": model.validation_ or "too few entries"}
-    common.say(common.aligned(facts | written(outputs | {"plot": plot})))
+    facts = {"model": f"{shape}, {model.n_observed_:,} observed", "rank": model.rank_}
+    facts["validation"] = model.validation_ or "too few entries"
+    ways = "--predictions, --recommendations or -o"
+    summarise(read, facts, outputs | {"plot": plot}, running.passes, ways)

@@ -1,5 +1,6 @@
 """The command ``pca``."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.help import explained_command
 from streamsvd.cli.inputs import CommandInput, Needs, require_rank
-from streamsvd.cli.outputs import check_outputs, save_plot, written
+from streamsvd.cli.outputs import check_outputs, save_plot
 from streamsvd.cli.reading import TABLE_OPTIONS, table_options
+from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.engine import (
     Array,
     Ids,
@@ -24,11 +27,29 @@ from streamsvd.engine import (
     Table,
 )
 
+from ..lowrank.names import only_name
+from .entries import ROW_NAMES
+
 _LISTED = 8
 _MEAN_BINS = 20
 
 
-@click.command()
+@explained_command(
+    topic="Matrices, tables and ratings",
+    short_help="Find the principal components of a table, gaps and all.",
+    common="-k --output --loadings --plot --id --drop --standardize --memory-limit --overwrite",
+    groups={
+        "More outputs": "--color --score",
+        "Preparing the data": "--recode --transpose --row-sum --variable --log1p --clip --absent",
+        "Method": "--no-center --method --diagonal",
+    },
+    examples={
+        "Write three scores for each person": "survey.csv -k 3 -o scores.csv --id person "
+        "--standardize",
+        "Keep 90% of the variance, and write each feature's loadings": "survey.csv -k 0.9 "
+        "--drop person,age --loadings loadings.csv",
+    },
+)
 @common.inputs_argument
 @click.option(
     "-k",
@@ -36,9 +57,10 @@ _MEAN_BINS = 20
     type=click.FloatRange(0, min_open=True),
     default=2,
     metavar="N",
-    help="Components, or the share of variance to explain [2].",
+    show_default=True,
+    help="How many components, or the share of variance to explain.",
 )
-@click.option("-o", "--output", metavar="FILE", help="Write each sample's scores.")
+@click.option("-o", "--output", metavar="FILE", help="Write each sample's scores: pc_0, pc_1, ...")
 @click.option("--loadings", metavar="FILE", help="Write each feature's mean, scale and loadings.")
 @click.option("--plot", metavar="PICTURE", help="Draw the explained variance, scores and loadings.")
 @click.option(
@@ -137,11 +159,14 @@ def pca(
         yield replace(scores, panels=scores.written if output or plot else 0)
         yield engine.vectors_need(A, k, loadings, slice(1, 2))
 
-    with engine.job("pca"):
+    with engine.job("pca") as running:
         named = [name for name in (id_column, color) if name]
-        A, labels, facts = _open_samples(
+        A, labels, read = _open_samples(
             inputs, named, list(filter(None, drop.split(","))), recode, reading, needs
         )
+        facts = {}
+        if isinstance(A, Table) and not transpose:
+            facts["features"] = common.abridged(A.col_ids, _LISTED)
         A = A.T if transpose else A
         if row_sum:
             A = A.scale(rows=_row_factors(A, row_sum))
@@ -173,9 +198,11 @@ def pca(
     facts = {
         "data": f"{A.shape[0]:,} samples x {A.shape[1]:,} features, {gaps:.1%} missing"
     } | facts
-    facts["explained"] = f"{common.abridged(ratios, _LISTED, '.1%')} ({ratios.sum():.1%} in all)"
-    facts["passes"] = str(model.n_passes_)
-    common.say(common.aligned(facts | written(outputs | {"plot": plot})))
+    shares = common.abridged((f"pc_{at}: {ratio:.1%}" for at, ratio in enumerate(ratios)), 6)
+    facts["explained"] = f"{shares} ({ratios.sum():.1%} in all)"
+    if id_column:
+        read["ids"] = f"from the column {id_column}"
+    summarise(read, facts, outputs | {"plot": plot}, running.passes)
 
 
 def _open_samples(
@@ -186,7 +213,7 @@ def _open_samples(
     reading: dict[str, Any],
     needs: Needs,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
-    """The data; the table's columns `named`, which are no features; and what to say of them."""
+    """The data; the table's columns `named`, which are no features; and what to say was read."""
     first = CommandInput([inputs[0]], {"key": reading["key"]} if "key" in reading else {})
     # Opening a large sparse file sorts it, which must not happen twice.
     opened = first.load() if first.in_place else None
@@ -196,9 +223,10 @@ def _open_samples(
                 "--id, --color, --drop, --recode and several INPUTs need tables."
             )
         if opened is None or set(reading) - {"key"}:
-            return common.load_input(inputs, needs=needs, **reading), {}, {}
-        common.require_plan(opened.facts(), needs(opened))
-        return opened, {}, {}
+            opened = common.load_input(inputs, needs=needs, **reading)
+        else:
+            common.require_plan(opened.facts(), needs(opened))
+        return opened, {}, what_was_read(inputs, opened)
     table = engine.read_table(
         inputs[0] if len(inputs) == 1 else list(inputs),
         text=named + dropped + reading.pop("text", []),
@@ -208,12 +236,15 @@ def _open_samples(
     A = table[[name for name in table.columns if name not in left_out]]
     if recode:
         A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode.split(",")))
+    first_column = A.columns[0]
+    if A.kinds[first_column] != "text" and only_name(ROW_NAMES, [first_column]) is not None:
+        engine.warn(
+            f"Column {first_column!r} is taken for a feature. If it names the samples, pass "
+            f"--id {shlex.quote(first_column)}."
+        )
     labels = {name: Ids.plain(table[name].to_frame().iloc[:, 0]).array for name in named}
     common.require_plan(A.facts(), needs(A))
-    facts = {"features": common.abridged(A.col_ids, _LISTED)}
-    if text := [name for name in A.columns if A.kinds[name] == "text"]:
-        facts["ignored text"] = common.abridged(text, _LISTED)
-    return A, labels, facts
+    return A, labels, what_was_read(inputs, A, ignored=dropped)
 
 
 def _most_variable(A: Operator, count: int) -> Array:

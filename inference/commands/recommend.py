@@ -7,25 +7,66 @@ import click
 
 from streamsvd import engine
 from streamsvd.cli import common
-from streamsvd.cli.outputs import check_outputs, written
+from streamsvd.cli.help import explained_command
+from streamsvd.cli.outputs import check_outputs
 from streamsvd.cli.reading import reading_options
+from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.engine import Array
 
 from .entries import AMOUNTS, id_panels, open_entries, read_ids, saved_kind
 from .needs import Wanted
 
 
-@click.command()
+@explained_command(
+    topic="Matrices, tables and ratings",
+    short_help="List what each user is most likely to pick next.",
+    common="--output -n --model --source --target --weight --memory-limit --overwrite",
+    groups={"Lists": "--rows --among --allow-unseen", "Method": "--rank --max-rank"},
+    examples={
+        "List five films for each user, and save the model": "ratings.csv -n 5 -o best.csv "
+        "--model picks.zarr",
+        "List for some users, from the saved model": "picks.zarr -o some.csv --rows wanted.csv",
+    },
+)
 @common.inputs_argument
-@click.option("-n", type=click.IntRange(1), default=10, help="Columns for each row [10].")
-@click.option("-o", "--output", metavar="FILE", help="Write the lists.")
+@click.option(
+    "-n",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    help="How many items for each user.",
+)
+@click.option("-o", "--output", metavar="FILE", help="Write the lists of items.")
 @click.option("--model", "model_path", metavar="MODEL.zarr", help="Save the model.")
-@click.option("--rows", metavar="FILE", help="A table that starts with the rows to list for [all].")
-@click.option("--among", metavar="FILE", help="A table that starts with the columns to list [all].")
-@click.option("--allow-unseen", is_flag=True, help="--rows and --among may be mostly new ids.")
-@click.option("-k", "--rank", type=common.Rank("auto"), default="auto", show_default=True)
-@click.option("--max-rank", type=click.IntRange(1), default=256, help="The most for auto [256].")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option(
+    "--rows",
+    metavar="FILE",
+    help="A table whose first column has the users to list for. [default: all]",
+)
+@click.option(
+    "--among",
+    metavar="FILE",
+    help="A table whose first column has the items to list. [default: all]",
+)
+@click.option(
+    "--allow-unseen", is_flag=True, help="Accept --rows and --among that are mostly new ids."
+)
+@click.option(
+    "-k",
+    "--rank",
+    type=common.Rank("auto"),
+    default="auto",
+    show_default=True,
+    help="How many factors.",
+)
+@common.seed_option
+@click.option(
+    "--max-rank",
+    type=click.IntRange(1),
+    default=256,
+    show_default=True,
+    help="The most factors for -k auto.",
+)
 @common.overwrite_option
 @reading_options
 @common.runtime_options
@@ -59,18 +100,18 @@ def recommend(
     outputs = {"lists": output, "model": model_path}
     check_outputs(outputs, None, overwrite, *inputs, *filter(None, [rows, among]))
     wanted = Wanted(model_path, output, n, rows)
-    with engine.job("recommend"):
+    with engine.job("recommend") as running:
         model: Recommender | MatrixCompletion
         if (kind := saved_kind(inputs)) in ("recommender", "completion"):
             if rank != "auto":
                 raise click.UsageError("INPUT is a fitted model, so --rank cannot change it.")
             model = (Recommender if kind == "recommender" else MatrixCompletion).load(inputs[0])
             common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
-            A = None
+            A, read = None, what_was_read(inputs)
         else:
             model = Recommender(rank, max_rank=max_rank, random_state=seed)
             needs = partial(wanted.of_ranking, settings=model._settings())
-            A = open_entries(inputs, reading, needs, AMOUNTS)
+            A, read = open_entries(inputs, reading, needs, AMOUNTS)
 
         def ids(path: str, side: int, what: str) -> Array:
             known = id_panels(model if A is None else A)[side]
@@ -93,6 +134,6 @@ def recommend(
             }
             model.write_recommendations(output, n, overwrite=overwrite, **chosen)
     shape = "{:,} x {:,}".format(*model.shape_)
-    facts = {"matrix": f"{shape}, {model.n_observed_:,} entries", "rank": model.rank_}
-    facts |= {"passes": model.n_passes_, "validation": model.validation_ or "too few entries"}
-    common.say(common.aligned(facts | written(outputs)))
+    facts = {"model": f"{shape}, {model.n_observed_:,} entries", "rank": model.rank_}
+    facts["validation"] = model.validation_ or "too few entries"
+    summarise(read, facts, outputs, running.passes)

@@ -26,11 +26,12 @@ def plot_calibration(coverage: Mapping[float, float], n_entries: int, ax: Any = 
 
 def plot_explained_variance(ratios: Array, ax: Any = None) -> Any:
     ax = engine.axes_or_new(ax, figsize=(5.6, 3.8))
-    numbers = np.arange(1, len(ratios) + 1)
+    numbers = np.arange(len(ratios))
     ax.bar(numbers, ratios, label="each")
     ax.plot(numbers, np.cumsum(ratios), ".-", color="C1", label="cumulative")
-    ax.set(xlabel="component", ylabel="share of variance", xlim=(0.4, len(ratios) + 0.6))
-    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.set(xlabel="component", ylabel="share of variance", xlim=(-0.6, len(ratios) - 0.4))
+    ax.locator_params(axis="x", nbins=6, integer=True, min_n_ticks=1)
+    ax.xaxis.set_major_formatter(lambda at, _: f"pc_{round(at)}")
     ax.yaxis.set_major_formatter("{x:.0%}")
     ax.legend(frameon=False)
     return ax

@@ -86,9 +86,7 @@ class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Saveable, Panel
                 raise InputError(f"There are {len(groups):,} groups for {n_rows:,} samples.")
             shown = np.random.default_rng(0).choice(n_rows, min(n_rows, _MOST_POINTS), False)
             points = (engine.take_rows(self._scores(A), shown) / self._score_scales)[:, components]
-        titles = [
-            f"component {at + 1} ({self.explained_variance_ratio_[at]:.1%})" for at in components
-        ]
+        titles = [f"pc_{at} ({self.explained_variance_ratio_[at]:.1%})" for at in components]
         groups = None if groups is None else np.asarray(groups)[shown]
         return matrix_plots.plot_scores(points, titles, groups, ax)
 
@@ -108,7 +106,7 @@ class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Saveable, Panel
             loadings = engine.load(engine.lazy(lambda u: u[:, chosen], self._panels["vectors"]))
             shown = matrix_plots.strongest_features(loadings, n_features)
             names = engine.take_rows(self._panels["ids"], shown) if "ids" in self._panels else shown
-        titles = [f"{at + 1}\n{self.explained_variance_ratio_[at]:.1%}" for at in chosen]
+        titles = [f"pc_{at}\n{self.explained_variance_ratio_[at]:.1%}" for at in chosen]
         return matrix_plots.plot_loadings(loadings[shown], names, titles, ax)
 
     @property

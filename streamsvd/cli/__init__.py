@@ -1,6 +1,7 @@
 """The command line."""
 
 import importlib
+import time
 import warnings
 from importlib.metadata import entry_points
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import click
 
 from streamsvd import __version__
+from streamsvd.cli.help import TOPICS, write_section
 from streamsvd.cli.wording import in_words_of
 from streamsvd.errors import StreamSVDError, clear_of_progress
 from streamsvd.runtime.credentials import concealed
@@ -27,7 +29,18 @@ class _Commands(click.Group):
         found = entry_points(group="streamsvd.commands", name=cmd_name)
         return found[cmd_name].load() if found else None
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {topic: [] for topic in TOPICS}
+        for name in self.list_commands(ctx):
+            command = self.get_command(ctx, name)
+            rows = topics.setdefault(getattr(command, "topic", "Other commands"), [])
+            rows.append((name.ljust(len("recommend")), command.get_short_help_str()))
+        for topic, rows in topics.items():
+            write_section(formatter, topic, rows)
+
     def invoke(self, ctx: click.Context) -> Any:
+        ctx.meta["began"] = time.perf_counter()
+
         def worded(problem: Exception | str) -> str:
             if isinstance(problem, OSError) and problem.strerror and problem.filename:
                 return concealed(f"{problem.filename}: {problem.strerror}.")
@@ -48,7 +61,12 @@ class _Commands(click.Group):
                 raise click.ClickException(worded(error)) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Each command reads text files as they are. For its common options and examples, run: "
+    "streamsvd COMMAND -h",
+)
 @click.version_option(__version__)
 def main() -> None:
     """Singular vectors, communities, completion, PCA and causal effects, beyond memory."""

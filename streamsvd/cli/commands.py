@@ -8,16 +8,16 @@ import numpy as np
 
 from streamsvd.cli.common import (
     Rank,
-    aligned,
     check_outputs,
     inputs_argument,
     load_input,
     overwrite_option,
     runtime_options,
-    say,
     solving_options,
 )
+from streamsvd.cli.help import explained_command
 from streamsvd.cli.reading import reading_options, table_options
+from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.errors import InputError
 from streamsvd.opening import open as open_path
 from streamsvd.operators.base import Operator
@@ -32,7 +32,17 @@ from streamsvd.storage.group import Store, is_store, require_writable
 from streamsvd.storage.tiles import KIND
 
 
-@click.command()
+@explained_command(
+    topic="Stores",
+    short_help="Convert text to a store, which later commands open at once.",
+    common="--directed --bipartite --source --target --weight --table --append --overwrite",
+    examples={
+        "Store an undirected graph": "edges.txt graph.zarr",
+        "Add more edges to it": "new-edges.txt graph.zarr --append",
+        "Store ratings, with users as rows and films as columns": "ratings.csv ratings.zarr "
+        "--bipartite --source user --target film --weight rating",
+    },
+)
 @inputs_argument
 @click.argument("store")
 @overwrite_option
@@ -43,7 +53,8 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
     """Sort edge lists or a Matrix Market file into a store, or with --table copy rows there.
 
     A store that was made from the same files and options is reused. With --append, the store
-    becomes what one ingest of its edges and the new ones would give.
+    becomes what one ingest of its edges and the new ones would give. The command info prints the
+    store's full report.
     """
     if append and reading["overwrite"]:
         raise InputError("--append keeps the store's edges, so it cannot go with --overwrite.")
@@ -55,8 +66,8 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
         def needs(A: Operator) -> list[Need]:
             return [Need("store", written=A.dtype.itemsize * math.prod(A.shape), output=store)]
 
-        load_input(inputs, needs=needs, **reading).to_zarr(store, overwrite=overwrite)
-        say(aligned(_describe(open_path(store))))
+        (A := load_input(inputs, needs=needs, **reading)).to_zarr(store, overwrite=overwrite)
+        is_reused = False
     else:
 
         def require_place(place: Location, replaces: bool) -> None:
@@ -64,10 +75,29 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
                 require_writable(place, True)
 
         check_outputs([store], append or reading["overwrite"], inputs, require_place)
-        say(aligned(_describe(load_input(inputs, store=store, **reading))))
+        is_reused = is_store(Location.of(store)) and not (append or reading["overwrite"])
+        A = load_input(inputs, store=store, **reading)
+    found: dict[str, str] = {
+        name: f"{A.report[name]:,}" for name in ("lines", "records") if name in A.report
+    }
+    found["store"] = f"{format_size(Store(Location.of(store)).nbytes)}, for {A.dtype.name}"
+    if is_reused:
+        found["store"] += "; reused, as it was made from the same files and options"
+    read = what_was_read(inputs, A)
+    if append:  # the counts are those of the whole store
+        read["read"] += f", after what {store} held"
+    summarise(read, found, {} if is_reused else {"store": store}, keep_with=None)
 
 
-@click.command()
+@explained_command(
+    topic="Stores",
+    short_help="Say what a store, a saved result or a table holds.",
+    common="--verify --table --key",
+    examples={
+        "Describe a store, and check that no file of it is damaged": "graph.zarr --verify",
+        "List a table's columns of numbers and of text": "survey.csv --table",
+    },
+)
 @click.argument("path", metavar="STORE")
 @click.option("--verify", is_flag=True, help="Read every file, and check its checksum.")
 @table_options
@@ -77,26 +107,54 @@ def info(path: str, verify: bool, **reading: Any) -> None:
     location = Location.of(path)
     if not verify and not is_store(location):
         as_table: dict[str, Any] = reading | {"table": True}
-        say(aligned(_describe(load_input(path, **as_table) if reading else open_path(path))))
-        return
-    store = Store(location)
+        facts = _describe(load_input(path, **as_table) if reading else open_path(path))
+    else:
+        facts = _describe_store(Store(location), verify)
+    summarise(what_was_read([path]), facts, {}, keep_with=None)
+
+
+def _describe_store(store: Store, verify: bool) -> dict[str, str]:
     if verify:
         store.verify()
     facts = {"kind": store.kind, "format version": str(store.version)}
     facts["size"] = format_size(store.nbytes)
     if store.kind in (KIND, "svd", "eigh"):
-        facts |= _describe(open_path(path))
+        facts |= _describe(open_path(store.location))
     else:
         facts |= {name: " x ".join(map("{:,}".format, store[name].shape)) for name in store}
-    say(aligned(facts | ({"verified": "every file is sound"} if verify else {})))
+    return facts | ({"verified": "every file is sound"} if verify else {})
 
 
-@click.command()
+@explained_command(
+    topic="Matrices, tables and ratings",
+    short_help="Find the largest singular values and vectors of any matrix.",
+    common="-k --output --table --directed --bipartite --memory-limit --overwrite",
+    groups={"Solver": "--start"},
+    examples={
+        "Save a graph's ten largest values and their vectors": "edges.txt -k 10 -o factors.zarr",
+        "Let a table's numeric columns choose how many": "answers.csv -k auto --table",
+    },
+)
 @inputs_argument
-@click.option("-k", type=Rank("auto", "elbow"), required=True, help="How many values.")
-@click.option("-o", "--output", metavar="NAME", help="A .zarr store, or a .parquet folder.")
-@click.option("--tol", type=float, help="Relative residual [1e-4 for float32, else 1e-8].")
-@click.option("--max-passes", type=click.IntRange(1), help="A firm limit. [the work of 1,000]")
+@click.option(
+    "-k",
+    type=Rank("auto", "elbow"),
+    required=True,
+    help="How many values. auto keeps those above the noise.",
+)
+@click.option(
+    "-o", "--output", metavar="NAME", help="Write them, as a .zarr store or a .parquet folder."
+)
+@click.option(
+    "--tol",
+    type=float,
+    help="The relative residual to reach. [default: 1e-4 for float32, else 1e-8]",
+)
+@click.option(
+    "--max-passes",
+    type=click.IntRange(1),
+    help="Stop after this many passes. [default: the work of 1,000]",
+)
 @click.option(
     "--start", metavar="NAME", help="An earlier output, to start from and take signs from."
 )
@@ -130,10 +188,12 @@ def svd(
     if output is not None:
         as_zarr = Location.of(output).url.lower().endswith(".zarr")
         (result.to_zarr if as_zarr else result.to_parquet)(output, overwrite=overwrite)
-    facts = result.facts() | {"s": "  ".join(f"{value:.6g}" for value in result.s)}
+    facts = {"singular values": "  ".join(f"{value:.6g}" for value in result.s) or "none"}
+    facts["converged"] = result.facts()["converged"]
     if result.residuals is not None:
         facts["largest residual"] = f"{np.max(result.residuals, initial=0):.1e}"
-    say(aligned(facts | {"output": output or "none: give -o NAME to keep the vectors"}))
+    outputs = {"values and vectors": output}
+    summarise(what_was_read(inputs, A), facts, outputs, result.n_passes, "-o NAME.zarr")
 
 
 def _require_result_output(target: Location, overwrite: bool) -> None:

@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -34,6 +35,9 @@ _RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
 
 inputs_argument = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace outputs that exist.")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the random numbers."
+)
 
 
 def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
@@ -42,9 +46,7 @@ def with_options(command: Command, *options: Callable[[Command], Command]) -> Co
     return command
 
 
-def choice_option(
-    flag: str, choices: Sequence[str], text: str = ""
-) -> Callable[[Command], Command]:
+def choice_option(flag: str, choices: Sequence[str], text: str) -> Callable[[Command], Command]:
     """An option whose default is the first of `choices`."""
     return click.option(
         flag, type=click.Choice(choices), default=choices[0], show_default=True, help=text
@@ -64,7 +66,9 @@ def runtime_options(command: Command) -> Command:
             given["storage_options"] = _json_object(storage_options)
         if quiet:
             given["progress"] = False
-        click.get_current_context().meta.update({"quiet": quiet, "dry run": options.pop("dry_run")})
+        meta = click.get_current_context().meta
+        meta.update({"quiet": quiet, "dry run": options.pop("dry_run")})
+        meta.setdefault("began", time.perf_counter())  # `main` sets it before the imports
         with ExitStack() as stack:
             stack.enter_context(config(**given))
             stack.enter_context(keeping_lines())
@@ -84,12 +88,24 @@ def runtime_options(command: Command) -> Command:
         configured,
         click.option("--memory-limit", metavar="SIZE", help="Bound on peak memory, such as 2GB."),
         click.option("--scratch", metavar="FOLDER", help="Where to put what does not fit."),
-        click.option("--checkpoint", metavar="FOLDER", help="Record progress, and resume from it."),
-        click.option("--threads", type=click.IntRange(1), help="Tasks at once [one a core]."),
+        click.option(
+            "--checkpoint", metavar="FOLDER", help="Record progress there, and resume from it."
+        ),
+        click.option(
+            "--threads", type=click.IntRange(1), help="Tasks at once. [default: one for each core]"
+        ),
         click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
-        click.option("--dashboard", is_flag=True, help="Run on a local cluster; print its link."),
+        click.option(
+            "--dashboard",
+            is_flag=True,
+            help="Run on a local cluster, and print its dashboard's link.",
+        ),
         click.option("--storage-options", metavar="JSON", help="fsspec options for URLs."),
-        click.option("--dry-run", is_flag=True, help="Print the plan, and stop."),
+        click.option(
+            "--dry-run",
+            is_flag=True,
+            help="Print the memory and disk that the work needs, and stop.",
+        ),
         click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary."),
     )
 
@@ -118,11 +134,19 @@ def solving_options(command: Command) -> Command:
     return with_options(
         with_solver,
         overwrite_option,
-        click.option("--solver", type=solvers, help="[default: block-krylov]"),
-        click.option("--power", type=click.IntRange(0), help="A fixed power for rs-rsvd."),
-        click.option("--sketches", type=click.IntRange(1), help="Sketches for rs-rsvd."),
+        click.option(
+            "--solver",
+            type=solvers,
+            help="rs-rsvd is the thesis's randomized solver. [default: block-krylov]",
+        ),
+        click.option(
+            "--power", type=click.IntRange(0), help="A fixed number of power steps for rs-rsvd."
+        ),
+        click.option(
+            "--sketches", type=click.IntRange(1), help="How many random sketches rs-rsvd draws."
+        ),
         click.option("--width", type=click.IntRange(1), help="Columns in a block or sketch."),
-        click.option("--seed", type=click.IntRange(0), default=0, show_default=True),
+        seed_option,
         runtime_options,
     )
 
@@ -219,8 +243,8 @@ def say(text: str) -> None:
         click.echo(concealed(text))
 
 
-def aligned(facts: Mapping[str, object]) -> str:
-    width = max(map(len, facts), default=0)
+def aligned(facts: Mapping[str, object], width: int = 0) -> str:
+    width = max([width, *map(len, facts)])
     return "\n".join(f"{name:{width}}  {value}" for name, value in facts.items())
 
 

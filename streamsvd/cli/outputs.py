@@ -33,8 +33,3 @@ def check_outputs(
 def save_plot(figure: Any, name: str) -> None:
     with output_file(Location.of(name)) as file:
         figure.savefig(file, format=name.rpartition(".")[2].lower())
-
-
-def written(outputs: dict[str, str | None]) -> dict[str, str]:
-    named = {what: name for what, name in outputs.items() if name}
-    return named or {"output": "none: give -o to keep the result"}

@@ -26,12 +26,15 @@ def _choice(option: str) -> dict[str, Any]:
 _COLUMN: dict[str, Any] = {"metavar": "COLUMN", "callback": _column}
 _SEVERAL: dict[str, Any] = {"multiple": True, "metavar": "COLUMN", "callback": _several}
 _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "--table": ("INPUT's rows are the matrix's, and not edges.", {"is_flag": True}),
+    "--table": ("Each row of INPUT is a row of the matrix, and not an edge.", {"is_flag": True}),
     "--directed/--undirected": ("Whether edges have a direction. [default: undirected]", {}),
-    "--bipartite": ("Sources are rows and targets are columns.", {"is_flag": True}),
-    "--source": ("Name, or position from 0, of the first ids.", _COLUMN),
-    "--target": ("Name or position of the second ids.", _COLUMN),
-    "--weight": ("Name or position of the weights, or 'none'.", _COLUMN),
+    "--bipartite": (
+        "Sources and targets are two kinds of thing, such as users and films.",
+        {"is_flag": True},
+    ),
+    "--source": ("The column of the edges' first ends: its name, or its position from 0.", _COLUMN),
+    "--target": ("The column of the edges' second ends.", _COLUMN),
+    "--weight": ("The column of the edges' weights, or 'none'.", _COLUMN),
     "--duplicates": ("What an edge that is listed twice means.", _choice("duplicates")),
     "--symmetrize": ("How an edge's two directions combine.", _choice("symmetrize")),
     "--dtype": ("Precision of the matrix.", {"type": click.Choice(["float32", "float64"])}),
@@ -42,8 +45,8 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--skip-footer": ("Lines to leave out at the end of each file.", {"type": click.IntRange(0)}),
     "--comments": ("Characters that start a comment, or 'none'. [default: #%]", {}),
     "--decimal": ("The decimal mark.", _choice("decimal")),
-    "--encoding": ("Of text files. [default: UTF-8]", {}),
-    "--on-bad-lines": ("What a line that cannot be read does.", _choice("on_bad_lines")),
+    "--encoding": ("The encoding of the text. [default: UTF-8]", {}),
+    "--on-bad-lines": ("What to do with a line that cannot be read.", _choice("on_bad_lines")),
     "--text": ("A table's column that is text, such as codes.", _SEVERAL),
     "--numbers": ("A table's column in which 007 is the number 7.", _SEVERAL),
     "--missing": ("One more spelling of a gap in a table.", _SEVERAL | {"metavar": "TEXT"}),

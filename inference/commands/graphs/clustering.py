@@ -1,6 +1,5 @@
 """The commands ``cluster`` and ``demo``."""
 
-import time
 from dataclasses import fields
 from typing import Any
 
@@ -9,7 +8,9 @@ import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.help import explained_command
 from streamsvd.cli.outputs import check_outputs, save_plot
+from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.datasets import BlockModel
 from streamsvd.engine import InputError, Scratch, Solver
 
@@ -24,33 +25,80 @@ from ...graphs.graph import Graph
 from .shared import (
     LISTED,
     graph_options,
-    kind_and_size,
+    graph_used,
     open_graph,
+    other_side,
     output_option,
     write_tables,
-    written_sides,
 )
 
 
-@click.command()
+@explained_command(
+    topic="Graphs",
+    short_help="Find the communities of a graph.",
+    common="--output -k --resolution --plot --directed --bipartite --weight --memory-limit "
+    "--overwrite",
+    groups={
+        "More outputs": "--details --describe --column-output",
+        "Method": "--start --largest-component --multilevel --method --regularization "
+        "--dimensions --which --assign-labels --max-refinements",
+    },
+    examples={
+        "Let the graph choose the number of communities": "edges.txt -o labels.csv",
+        "Find six, and describe and draw them": "edges.txt -k 6 -o six.csv --describe clusters.csv "
+        "--plot clusters.png",
+        "Group users and films together": "ratings.csv -o users.csv --column-output films.csv "
+        "--bipartite --weight rating",
+    },
+)
 @common.inputs_argument
 @click.option(
-    "-k", "n_clusters", type=common.Rank("auto", "elbow"), default="auto", help="Clusters [auto]."
+    "-k",
+    "n_clusters",
+    type=common.Rank("auto", "elbow"),
+    default="auto",
+    show_default=True,
+    help="How many clusters.",
 )
 @click.option("--resolution", type=float, help="In place of -k: higher gives smaller clusters.")
-@click.option("--start", metavar="FILE", help="An earlier output, or a saved fit, to follow.")
+@click.option("--start", metavar="FILE", help="An earlier output or saved fit, to stay close to.")
 @output_option
-@click.option("--column-output", metavar="FILE", help="The same for a bipartite graph's columns.")
-@click.option("--details", is_flag=True, help="Add each node's confidence, and the other levels.")
+@click.option("--column-output", metavar="FILE", help="Like -o, for a bipartite graph's targets.")
+@click.option(
+    "--details", is_flag=True, help="Add each node's confidence, and coarser and finer clusters."
+)
 @click.option("--describe", metavar="FILE", help="Write a row for each cluster.")
-@click.option("--plot", metavar="PICTURE", help="Draw the graph of the clusters.")
+@click.option(
+    "--plot", metavar="PICTURE", help="Draw the graph of the clusters: .png, .pdf or .svg."
+)
 @common.choice_option("--method", choices.METHODS, "adjacency is Algorithm 2 of the thesis.")
-@click.option("--dimensions", "n_components", type=click.IntRange(1), help="Eigenvectors [k].")
-@common.choice_option("--assign-labels", choices.ASSIGNMENTS)
-@common.choice_option("--which", choices.ORDERS, "Eigenvalues.")
-@click.option("--max-refinements", type=click.IntRange(0), help="Block-model rounds at most [20].")
-@click.option("--multilevel/--no-multilevel", default=True, help="Without it, eigenvectors alone.")
-@click.option("--tol", type=float, default=1e-3, show_default=True)
+@click.option(
+    "--dimensions",
+    "n_components",
+    type=click.IntRange(1),
+    help="How many eigenvectors. [default: as -k]",
+)
+@common.choice_option(
+    "--assign-labels", choices.ASSIGNMENTS, "How nodes are grouped by their eigenvectors."
+)
+@common.choice_option(
+    "--which",
+    choices.ORDERS,
+    "Which eigenvalues. magnitude also finds groups that avoid themselves.",
+)
+@click.option(
+    "--max-refinements",
+    type=click.IntRange(0),
+    help="The most rounds of block-model refinement. [default: 20]",
+)
+@click.option(
+    "--multilevel/--no-multilevel",
+    default=True,
+    help="Whether to move nodes between clusters, which takes more memory. [default: yes]",
+)
+@click.option(
+    "--tol", type=float, default=1e-3, show_default=True, help="The relative residual to reach."
+)
 @graph_options
 def cluster(
     inputs: tuple[str, ...],
@@ -72,13 +120,13 @@ def cluster(
     given = {name: reading.pop(name) for name in names & set(reading)}
     options = ClusteringOptions(bipartite=reading.get("bipartite"), random_state=seed, **given)
     outputs = [output, column_output]
-    named = {"output": output, "column output": column_output, "described": describe}
+    named = {"labels": output, "labels of columns": column_output, "clusters": describe}
     check_outputs(named, plot, reading["overwrite"], *inputs, *filter(None, [start]))
 
     with engine.job("cluster") as running:
         earlier = None if start is None else read_start(start)
-        A = open_graph(inputs, [], **reading)
-        first_pass, graph = running.passes, Graph(A, options.bipartite)
+        A, read = open_graph(inputs, [], **reading)
+        graph = Graph(A, options.bipartite)
         if column_output and not graph.bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")
         stages = engine.require_needs(
@@ -95,15 +143,28 @@ def cluster(
             engine.write_columns(describe, tables.clusters())
         if plot:
             save_plot(plot_clusters(found).figure, plot)
-    facts = _describe(graph, found) | {"passes": str(running.passes - first_pass)}
-    others = {name: path for name, path in (("described", describe), ("plot", plot)) if path}
-    common.say(common.aligned(facts | written_sides(outputs, graph.bipartite) | others))
+    facts = _describe(graph, found) | other_side(column_output, graph.bipartite)
+    summarise(read | graph_used(graph, read), facts, named | {"plot": plot}, running.passes)
 
 
-@click.command()
-@click.option("--nodes", type=click.IntRange(1), default=100_000, show_default=True)
-@click.option("--edges", type=click.IntRange(1), help="Lines of text [20 for each node].")
-@click.option("-k", "n_clusters", type=click.IntRange(1), default=10, show_default=True)
+@explained_command(
+    topic="First steps",
+    short_help="See it work: make up a graph, and find its communities.",
+    common="--nodes --edges -k --output --memory-limit --dashboard",
+    examples={"Try a small graph, and keep the labels": "--nodes 2000 -k 4 -o found.csv"},
+)
+@click.option(
+    "--nodes", type=click.IntRange(1), default=100_000, show_default=True, help="How many nodes."
+)
+@click.option("--edges", type=click.IntRange(1), help="How many edges. [default: 20 for each node]")
+@click.option(
+    "-k",
+    "n_clusters",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    help="How many communities.",
+)
 @output_option
 @common.solving_options
 def demo(
@@ -125,23 +186,18 @@ def demo(
         text = (folder / "edges.txt").url
         model.write(text)
         common.say(f"Running the same as: streamsvd cluster edges.txt -k {n_clusters}\n")
-        start = time.perf_counter()
         options = ClusteringOptions(n_clusters, solver=solver, random_state=seed)
-        graph = Graph(common.load_input(text))
-        found = find_communities(graph, options)
-        write_tables([output], [ClusterTables.of(graph, found).nodes(0)])
-        seconds = time.perf_counter() - start
+        with engine.job("cluster") as running:
+            graph = Graph(common.load_input(text))
+            found = find_communities(graph, options)
+            write_tables([output], [ClusterTables.of(graph, found).nodes(0)])
     agreement = f"{_rand_index(graph, found, model):.4f} (adjusted Rand index; 1 is perfect)"
-    common.say(
-        common.aligned(
-            _describe(graph, found) | {"seconds": f"{seconds:.1f}", "agreement": agreement}
-        )
-    )
+    facts = _describe(graph, found) | {"agreement": agreement}
+    summarise(what_was_read(["edges.txt"], graph.A), facts, {"labels": output}, running.passes)
 
 
 def _describe(graph: Graph, found: Communities) -> dict[str, str]:
     facts = {
-        "graph": kind_and_size(graph),
         "clusters": f"{len(found.sizes):,}",
         "sizes": common.abridged(found.sizes, LISTED, ","),
         "unlabelled": f"{found.n_unlabelled:,}",

@@ -8,6 +8,8 @@ import click
 
 from streamsvd import engine
 from streamsvd.cli import common
+from streamsvd.cli.help import explained_command
+from streamsvd.cli.summary import summarise
 from streamsvd.engine import InputError, Location, Need, Operator, Panel
 
 from ...graphs.embedding import covariances, saving
@@ -18,31 +20,51 @@ from ...graphs.graph import Graph
 from .shared import (
     LISTED,
     graph_options,
-    kind_and_size,
+    graph_used,
     open_graph,
+    other_side,
     output_option,
     write_tables,
-    written_sides,
 )
 
 
-@click.command()
+@explained_command(
+    topic="Graphs",
+    short_help="Give each node of a graph a point, to plot or to learn from.",
+    common="--output -k --method --directed --bipartite --weight --memory-limit --overwrite",
+    groups={
+        "More outputs": "--covariance --column-output --model",
+        "Method": "--start --largest-component --scaled --regularization --plugin",
+    },
+    examples={
+        "Make features to classify nodes or predict links": "edges.txt -o features.parquet "
+        "--method diffusion",
+        "Place nodes in the plane, with their uncertainty": "edges.txt -k 2 -o points.csv "
+        "--covariance",
+    },
+)
 @common.inputs_argument
 @common.choice_option("--method", choices.METHODS, "diffusion gives features to learn from.")
 @click.option(
     "-k",
     "n_components",
     type=common.Rank("auto", "elbow"),
-    help="Dimensions [2; for diffusion, up to 128 by the graph's size].",
+    help="How many dimensions. [default: 2; for diffusion, up to 128 by the graph's size]",
 )
 @output_option
-@click.option("--column-output", metavar="FILE", help="The same for receivers, or columns.")
+@click.option("--column-output", metavar="FILE", help="Like -o, for the targets of edges.")
 @click.option("--model", metavar="MODEL.zarr", help="Save the fit, for --start or for Python.")
 @click.option("--start", metavar="MODEL.zarr", help="An earlier fit, whose orientation to keep.")
 @click.option("--scaled", is_flag=True, help="Multiply by the square roots of the values.")
-@click.option("--covariance", is_flag=True, help="Add the columns cov_I_J, for J <= I.")
+@click.option(
+    "--covariance",
+    is_flag=True,
+    help="Add each point's covariance: cov_I_J is that of x_I and x_J.",
+)
 @common.choice_option("--plugin", choices.PLUGINS, "How covariances are estimated.")
-@click.option("--tol", type=float, default=1e-4, show_default=True)
+@click.option(
+    "--tol", type=float, default=1e-4, show_default=True, help="The relative residual to reach."
+)
 @graph_options
 def embed(
     inputs: tuple[str, ...],
@@ -101,7 +123,7 @@ def embed(
 
     with engine.job("embed") as running:
         earlier = _read_start(start) if start else None
-        A = open_graph(inputs, [*outputs, model], needs=needs, **reading)
+        A, read = open_graph(inputs, [*outputs, model], needs=needs, **reading)
         options.dimensions(A.shape)  # refuses too many before any pass
         graph = Graph(A, options.bipartite)
         found = embed_graph(graph, options, earlier)
@@ -110,14 +132,11 @@ def embed(
             parameters = engine.plain_parameters(vars(options))
             record = saving.as_record(found, known, parameters, running.passes)
             saving.FORMAT.write(Location.of(model), record, reading["overwrite"])
-    facts = {
-        "graph": kind_and_size(graph),
-        "dimensions": str(found.solve.k),
-        "values": common.abridged(found.solve.values, LISTED, ".4g"),
-        "passes": str(running.passes),
-    }
-    facts |= written_sides(outputs, len(found.points) == 2) | ({"model": model} if model else {})
-    common.say(common.aligned(facts))
+    facts = {"dimensions": str(found.solve.k)}
+    facts["values"] = common.abridged(found.solve.values, LISTED, ".4g")
+    facts |= other_side(column_output, len(found.points) == 2)
+    named = {"points": output, "points of columns": column_output, "fit": model}
+    summarise(read | graph_used(graph, read), facts, named, running.passes)
 
 
 def _read_start(path: str) -> Placed:

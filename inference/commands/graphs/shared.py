@@ -7,6 +7,7 @@ import click
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.reading import reading_options
+from streamsvd.cli.summary import what_was_read
 from streamsvd.engine import Operator, Panel
 
 from ...graphs.components import largest_component
@@ -14,15 +15,28 @@ from ...graphs.graph import Graph
 
 LISTED = 12
 output_option = click.option(
-    "-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .zarr."
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="Write a row for each node: .csv, .tsv, .parquet or .zarr.",
 )
 
 
 def graph_options(command: common.Command) -> common.Command:
     return common.with_options(
         command,
-        click.option("--regularization", default=1.0, help="Mean degrees added to each [1]."),
-        click.option("--largest-component", "largest", is_flag=True, help="Leave the others out."),
+        click.option(
+            "--regularization",
+            default=1.0,
+            show_default=True,
+            help="Add this many mean degrees to each degree.",
+        ),
+        click.option(
+            "--largest-component",
+            "largest",
+            is_flag=True,
+            help="Use only the largest connected component.",
+        ),
         reading_options,
         common.solving_options,
     )
@@ -34,10 +48,12 @@ def open_graph(
     overwrite: bool,
     largest: bool,
     **reading: Any,
-) -> Operator:
+) -> tuple[Operator, dict[str, str]]:
+    """The graph, and what to say of the input."""
     common.check_outputs(outputs, overwrite, inputs)
     A = common.load_input(inputs, **reading)
-    return largest_component(A, bipartite=reading.get("bipartite")) if largest else A
+    read, bipartite = what_was_read(inputs, A), reading.get("bipartite")
+    return largest_component(A, bipartite=bipartite) if largest else A, read
 
 
 def write_tables(outputs: list[str | None], tables: list[dict[str, Panel]]) -> None:
@@ -46,13 +62,13 @@ def write_tables(outputs: list[str | None], tables: list[dict[str, Panel]]) -> N
             engine.write_columns(output, table)
 
 
-def kind_and_size(graph: Graph) -> str:
+def graph_used(graph: Graph, read: dict[str, str]) -> dict[str, str]:
+    """Its kind and size, unless what was `read` says the same."""
     nodes = " + ".join(f"{size:,}" for size in graph.A.shape[: 1 + graph.bipartite])
-    return f"{graph.kind}, {nodes} nodes"
+    used = f"{graph.kind}, {nodes} nodes"
+    return {} if read.get("graph", "").startswith(used) else {"graph used": used}
 
 
-def written_sides(outputs: list[str | None], two_sides: bool) -> dict[str, str]:
-    facts = {"output": outputs[0] or "none: give -o FILE to keep the result"}
-    if two_sides or outputs[1]:
-        facts["column output"] = outputs[1] or "none: give --column-output FILE for the other side"
-    return facts
+def other_side(column_output: str | None, two_sides: bool) -> dict[str, str]:
+    advice = {"other side": "not kept: give --column-output FILE for it"}
+    return advice if two_sides and not column_output else {}

@@ -49,7 +49,7 @@ def plot_points(
     else:
         points = points[:, plane]
         for axis, dimension, values in zip("xy", plane, points.T, strict=True):
-            _scale_axis(ax, axis, f"dimension {dimension}", np.abs(values))
+            _scale_axis(ax, axis, f"x_{dimension}", np.abs(values))
     _scatter(ax, points, labels)
     ax.autoscale_view()
     _draw_ellipses(ax, ellipses, level)

@@ -138,10 +138,3 @@ def test_a_dry_run_makes_each_refusal_and_names_the_flag(run, command, message):
 def test_a_warning_is_shown_once(run):
     assert run(f"{PCE} --stratum 0,0 --stratum 90,0").output.count("No estimate for") == 1
     assert run(f"{DOSE} --grid 0.2,90").output.count("1 of 2 estimates are missing") == 1
-
-
-@pytest.mark.parametrize("command", ["dose", "pce"])
-def test_the_help_has_groups_and_an_example(run, command):
-    text = run(f"{command} --help").output
-    marks = ["Columns:", "--cluster", "Model:", "Outputs:", "Running:", f"streamsvd {command} "]
-    assert sorted(marks, key=text.index) == marks
