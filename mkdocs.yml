@@ -4,6 +4,7 @@ theme:
   highlightjs: false # it would be fetched from another site
 nav:
   - index.md
+  - commands.md
   - Data: [edge-lists.md, matrices.md, tables.md]
   - Engine: [solvers.md, memory.md, clusters.md]
   - Estimators: [clustering.md, embedding.md, completion.md, recommendations.md, pca.md, recipes.md, local-pce.md, r-learner.md, panels-and-surveys.md]
