@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from scipy.special import expit
+from scipy.stats import multivariate_normal
 
 from streamsvd.causal import GaussianCopula, LocalPCE, RLearner
 
@@ -150,10 +151,29 @@ def surveyed_strata(rng, n=5000):
     return surveyed(rows, (rows.noise * (rows.z - 0.5) + 0.3 * rows.x).to_numpy(), rng)
 
 
-def strata_truth():
+def leveled_strata(n_levels, size, rng, uneven=False, skewed=False, sites=0):
+    """Levels move the treatment, the intermediate and the outcome together, and so do any sites.
+
+    The levels' part of the intermediate has variance 0.25, or with sites 0.5.
+    """
+    g = memberships(n_levels * size, n_levels, rng) if uneven else np.arange(n_levels).repeat(size)
+    level, own = rng.normal(size=(2, n_levels))[:, g]
+    x, e, noise = rng.normal(size=(3, len(g)))
+    rows, odds, shift = pd.DataFrame({"g": g, "x": x}), 0.7 * level + 0.3 * own, 0.5 * level
+    if sites:  # each level is spread over a few neighbouring sites
+        rows["site"] = (g * sites // n_levels + rng.integers(4, size=len(g))) % sites
+        place = rng.normal(size=sites)[rows.site]
+        odds, shift = odds + 0.5 * place, shift + 0.5 * place
+    z = (rng.random(len(g)) < expit(0.4 * x + odds)).astype(int)
+    m = 0.5 * x + 0.5 * z + shift + e
+    y = x + z + m + 3 * shift + 0.5 * own + noise
+    return rows.assign(z=z, m=np.exp(m / 2) if skewed else m, y=y)
+
+
+def strata_truth(shared=0.25):
     """(m1, m0) is normal, so the mean of m1 - m0 under the kernel has a closed form."""
     mean = np.array([0.5, 0.0])
-    covariance = 0.25 + np.array([[1, CORRELATION], [CORRELATION, 1]])
+    covariance = shared + np.array([[1, CORRELATION], [CORRELATION, 1]])
     gain = covariance @ np.linalg.inv(covariance + BANDWIDTH**2 * np.eye(2))
     return 1 + (mean + (STRATA - mean) @ gain.T) @ [1, -1]
 
@@ -176,6 +196,30 @@ def strata_fit(rows, n_bootstrap=0, **sampling):
     model = LocalPCE(GaussianCopula(CORRELATION), BANDWIDTH, n_bootstrap=n_bootstrap)
     roles = {"outcome": "y", "treatment": "z", "intermediate": "m", "covariates": "x"}
     return model.fit(rows, strata=STRATA, **roles, **sampling).effects_, strata_truth()
+
+
+def skewed_truth(strata, bandwidth):
+    """For the `leveled_strata` that are skewed, by quadrature."""
+    m1, m0 = np.meshgrid(*[np.linspace(-7, 7, 401)] * 2)
+    covariance = 0.5 + np.array([[1, CORRELATION], [CORRELATION, 1]])
+    density = multivariate_normal([0.5, 0], covariance).pdf(np.dstack([m1, m0]))
+    distances = [(np.exp(m1 / 2) - a) ** 2 + (np.exp(m0 / 2) - b) ** 2 for a, b in strata]
+    return np.array(
+        [
+            np.average(1 + m1 - m0, weights=density * np.exp(-d / 2 / bandwidth**2))
+            for d in distances
+        ]
+    )
+
+
+def leveled_fit(rows, skewed=False):
+    levels = list(rows.columns.intersection(["g", "site"]))
+    strata, bandwidth = (np.exp(STRATA / 2), BANDWIDTH / 2) if skewed else (STRATA, BANDWIDTH)
+    roles = {"outcome": "y", "treatment": "z", "intermediate": "m", "covariates": ["x", *levels]}
+    model = LocalPCE(GaussianCopula(CORRELATION), bandwidth)
+    found = model.fit(rows, strata=strata, categorical=levels, **roles).effects_
+    truth = skewed_truth(strata, bandwidth) if skewed else strata_truth(0.25 + 0.25 * len(levels))
+    return found, truth
 
 
 CLUSTERED, WEIGHTED = {"cluster": "g"}, {"weights": "w"}
@@ -211,6 +255,17 @@ DESIGNS = {
     "staged_80": (staged_doses, SATURATING, CLUSTERED | WEIGHTED),
     "masked": (masked_doses, STRAIGHT, WEIGHTED),
     "regional": (regional_doses, STRAIGHT, WEIGHTED),
+    # Loc.PCE with a category of that many levels, and rows in each.
+    "levels_1000_of_4": (partial(leveled_strata, 1000, 4), leveled_fit, {}),
+    "levels_600_of_10": (partial(leveled_strata, 600, 10), leveled_fit, {}),
+    "levels_600_of_50": (partial(leveled_strata, 600, 50), leveled_fit, {}),
+    "levels_uneven": (partial(leveled_strata, 800, 8, uneven=True), leveled_fit, {}),
+    "levels_skewed": (
+        partial(leveled_strata, 600, 10, skewed=True),
+        partial(leveled_fit, skewed=True),
+        {},
+    ),
+    "levels_two_way": (partial(leveled_strata, 700, 20, sites=520), leveled_fit, {}),
 }
 
 

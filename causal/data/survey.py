@@ -151,9 +151,7 @@ def _listed(
     for name, levels in counts.items():
         if len(levels) > MOST_LEVELS and name not in absorbable:
             raise InputError(
-                f"Column {name!r} has more than {MOST_LEVELS} categories, as only the R-learner's "
-                "confounders may. Merge rare categories, or leave it out. If it names groups of "
-                "rows that depend on each other, pass it as cluster=, and adjust for columns that "
-                "describe the groups."
+                f"Column {name!r} has more than {MOST_LEVELS} categories, as only a column that is "
+                "adjusted for may. Merge rare categories, or leave it out."
             )
     return {name: levels for name, levels in counts.items() if len(levels) <= MOST_LEVELS}

@@ -30,6 +30,16 @@ class Copula:
             )
         object.__setattr__(self, "parameter", float(value))
 
+    def given_means(self, own_share: float) -> "Copula":
+        """The copula of what is left by means in which the row itself has that share.
+
+        Such means take that share of the noise, and add it to both intermediates alike. Only a
+        Gaussian copula stays in its family, so the others are for shares too small to matter.
+        """
+        if self.family != GAUSSIAN:
+            return self
+        return GaussianCopula((self.parameter - own_share) / (1 - own_share))
+
     def __str__(self) -> str:
         return f"{type(self).__name__.removesuffix('Copula')}({self.parameter:g})"
 

@@ -135,7 +135,8 @@ class LocalPCE(CausalEstimator):
         table
             A pandas or Dask frame, Parquet or CSV files, Zarr, or a table from `read_table`.
         outcome, treatment, intermediate, covariates
-            Column names. Text columns are categories.
+            Column names. Text columns are categories. Up to two covariates may have more than 500
+            levels; the means of their levels then stand for them.
         strata : array_like of shape (count, 2), optional
             Pairs (m1, m0), treated value first, in the intermediate's units. The default is a
             9 x 9 grid from its 10th to its 90th percentile.
@@ -276,6 +277,10 @@ class LocalPCE(CausalEstimator):
         model.n_rows_, model.n_rows_dropped_, model.n_passes_ = state["counts"]
         model._warnings = state["warnings"]
         return model
+
+    def _rows_left_out(self) -> dict[str, int]:
+        used = int(self.overlap_[["control", "treated"]].to_numpy().sum())
+        return super()._rows_left_out() | {"in a level with one arm": self.n_rows_ - used}
 
     def _level(self, level: float | None) -> float:
         level = self._fitted().level if level is None else level

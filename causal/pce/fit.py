@@ -20,6 +20,7 @@ from .copulas import Copula
 from .diagnostics import concerns, diagnose
 from .flexible import FlexibleModels
 from .flexible_sums import estimate_flexibly
+from .level_means import level_concerns, with_level_means
 from .nuisances import ArmModels
 from .selection import choose_models
 from .setup import Arms
@@ -61,13 +62,19 @@ class PrincipalEffects:
 @engine.stage("Estimating the effects")
 def fit_effects(study: Study, arms: Arms, strata: Array) -> tuple[PrincipalEffects, list[Warning]]:
     """The results, and what to warn about. `strata` are pairs (m1, m0) in the data's units."""
-    settings, layout = arms.settings, arms.layout
-    _require_room(study, arms, len(settings.copulas) * len(strata))
+    settings, surveyed = arms.settings, arms
+    require_room = partial(_require_room, arms, len(settings.copulas) * len(strata))
+    if arms.large:
+        study, arms = with_level_means(study, arms, require_room)
+    else:
+        require_room(study, 0)
+    layout = arms.layout
     built_in = arms.built_in()
     centre, (unit, outcome_unit) = layout.standardized.centre[-2], layout.standardized.scale[-2:]
     bandwidth = _scaled_bandwidth(arms, built_in, unit)
     scaled = np.ascontiguousarray((strata[:, ::-1] - centre) / unit)
-    windows = [StratumWindows(scaled, bandwidth, copula) for copula in settings.copulas]
+    copulas = [copula.given_means(arms.own_share) for copula in settings.copulas]
+    windows = [StratumWindows(scaled, bandwidth, copula) for copula in copulas]
     flexible = choose_models(arms, built_in) if settings.nuisances == "flexible" else None
     learns = is_learner(settings.propensity_model) or is_learner(settings.outcome_model)
     shares = [1, 0.25] if learns and arms.sampled else [1]
@@ -113,7 +120,8 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> tuple[PrincipalEffec
         correlations=None if found.covariance is None else _as_correlations(found.covariance),
         degrees_of_freedom=found.degrees_of_freedom,
     )
-    return fit, list(concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift))
+    warnings = concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift)
+    return fit, [*warnings, *level_concerns(surveyed, arms, found.se.ravel() * units)]
 
 
 def _as_correlations(covariances: Array) -> Array:
@@ -122,8 +130,8 @@ def _as_correlations(covariances: Array) -> Array:
         return np.asarray(np.clip(covariances / scale[..., None] / scale[:, None], -1, 1))
 
 
-def _require_room(study: Study, arms: Arms, cases: int) -> None:
-    width = arms.layout.width
+def _require_room(arms: Arms, cases: int, study: Study, further_columns: int) -> None:
+    width = arms.layout.width + further_columns
     sums = (5 * width + 4) ** 2 + cases * 20 * (width + 2)
     sums += n_products(len(arms.settings.copulas), cases // len(arms.settings.copulas))
     sums += arms.settings.n_bootstrap * (3 * (width + 2) ** 2 + 2 * cases)

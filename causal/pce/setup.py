@@ -10,6 +10,7 @@ from streamsvd.engine import Array, InputError
 
 from ..data.clusters import Clusters
 from ..data.features import Standardized, describe, features_of, fit_logistic, weighted_gram
+from ..data.fixed_effects import large_categories
 from ..data.identifiers import refuse_identifiers
 from ..data.learners import cross_fit, is_learner
 from ..data.rows import MOST_CONFINED_SHARE, Batch, Folds, Level, show
@@ -25,13 +26,19 @@ _MOST_NODES = 256
 
 @dataclass(frozen=True)
 class Arms:
-    """The survey of the control and the treated arm, with their standardised Gram matrices."""
+    """The survey of the control and the treated arm, with their standardised Gram matrices.
+
+    The covariates that are `large` have too many levels to be in the layout. Once their levels'
+    means stand for them, `own_share` is a typical row's part in its own.
+    """
 
     settings: PCESettings
     folds: Folds
     layout: ArmDesign
     groups: tuple[Group, Group]
     grams: Array
+    large: tuple[str, ...] = ()
+    own_share: float = 0.0
 
     @classmethod
     def of(
@@ -45,12 +52,16 @@ class Arms:
         (treatment,), (intermediate,) = roles["treatment"], roles["intermediate"]
         names = [*roles["covariates"], intermediate, *roles["outcome"]]
         advice = "The treatment must be binary: keep the rows of two arms."
-        found = survey(study, [treatment], 2, advice, scatter_of=names)
+        found = survey(
+            study, [treatment], 2, advice, scatter_of=names, absorbable=roles["covariates"]
+        )
         samples = [group.sample for group in found.values()]
         refuse_identifiers(study, samples, roles["covariates"], [treatment, *roles["outcome"]])
         labels = _arm_labels([key[0] for key in found], treatment, treated)
         control, other = (found[(label,)] for label in labels)
-        levels = {name: counts + other.levels[name] for name, counts in control.levels.items()}
+        large = large_categories(study, roles["covariates"], [control, other])
+        names = [name for name in names if name not in large]
+        levels = {n: counts + other.levels[n] for n, counts in control.levels.items() if n in names}
         scatter = (control.scatter + other.scatter).over(features_of(names, levels))
         layout = ArmDesign(Standardized.of(scatter), treatment, labels)
         for arm, group in enumerate((control, other)):
@@ -69,9 +80,9 @@ class Arms:
                 )
         grams = np.array([layout.standardized.gram(group.scatter) for group in (control, other)])
         folds = study.folds
-        if study.clusters is not None:
+        if study.clusters is not None and not large:
             folds = _folds_of_clusters(study.clusters, folds, settings, layout, (control, other))
-        return cls(settings, folds, layout, (control, other), grams)
+        return cls(settings, folds, layout, (control, other), grams, tuple(large))
 
     @property
     def count(self) -> int:

@@ -8,7 +8,8 @@ from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 from streamsvd import InputError
-from streamsvd.causal import GaussianCopula, LocalPCE
+from streamsvd.causal import BiasWarning, FrankCopula, GaussianCopula, LocalPCE, OverlapWarning
+from streamsvd.causal.data.rehearsal import rehearse
 
 ROLES = {"outcome": "y", "treatment": "z", "intermediate": "m", "strata": [(1.5, 1.0), (1.0, 1.0)]}
 
@@ -62,11 +63,66 @@ def test_what_cannot_be_adjusted_for_is_refused():
         fit(rows, cluster="z")
     with pytest.raises(InputError, match=r"'person_id' .* look like ids"):
         fit(rows, covariates="person_id")
-    with pytest.raises(InputError, match=r"'person_id' has more than 500 .* pass it as cluster="):
-        fit(rows, covariates="person_id", categorical="person_id")
     with pytest.raises(InputError, match="level of 'site' that occurs in only one fold"):
         learner = {"outcome_model": LinearRegression()}
         fit(rows, learner, covariates="site", categorical="site", cluster="site")
+
+
+LINEAR = {"nuisances": "by_arm"}
+
+
+def schools(n_schools, size):
+    """Schools move all three. Also returns the true effects in the strata."""
+    rng, school = np.random.default_rng(0), np.arange(n_schools).repeat(size)
+    level, (x, first, second, noise) = (
+        rng.normal(size=n_schools)[school],
+        rng.normal(size=(4, len(school))),
+    )
+    z = (0.4 * x + 0.7 * level + rng.logistic(size=len(x)) > 0) * 1
+    m0 = 0.5 * (x + level) + first
+    m1 = 0.5 * (x + level + 1) + 0.5 * first + 0.75**0.5 * second
+    m = np.where(z, m1, m0)
+    rows = pd.DataFrame({"x": x, "z": z, "m": m, "y": x + z + 4 * m + 2 * level + 0.2 * noise})
+    kernels = (np.exp(-((m1 - a) ** 2 + (m0 - b) ** 2) / 0.32) for a, b in ROLES["strata"])
+    truth = [np.average(1 + 4 * (m1 - m0), weights=kernel) for kernel in kernels]
+    return rows.assign(school=school.astype(str)).sample(frac=1, random_state=0), truth
+
+
+def test_many_small_levels_do_not_confound():
+    rows, truth = schools(20_000, 4)
+    with pytest.warns(BiasWarning, match="about 4 rows"), pytest.warns(OverlapWarning) as caught:
+        model = fit(rows, LINEAR, ["x", "school"])
+    assert (np.abs(model.effects_.estimate - truth) < 3 * model.effects_.se).all()
+    assert (fit(rows, LINEAR).effects_.estimate - truth > 0.8).all()
+    one_arm = (rows.groupby("school").z.transform("nunique") == 1).sum()
+    assert any(f"{one_arm:,} of 80,000 rows were left out" in str(w.message) for w in caught)
+    assert f"{one_arm:,} in a level with one arm" in str(model.summary())
+
+
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
+def test_two_large_categories_on_workers_and_in_small_blocks(client, cramped):
+    rows, truth = schools(510, 12)
+    rows = rows.assign(z=rows.z.map({0: "no", 1: "yes"}), w=1 + (rows.x > 0), kind=rows.index % 3)
+    rows = rows.assign(town=np.random.default_rng(1).integers(505, size=len(rows)))
+    options = {"categorical": ["town", "kind"], "treated": "yes", "weights": "w"}
+    names = ["x", "town", "kind", "school"]
+    expected = fit(rows, LINEAR, names, **options).effects_
+    assert (np.abs(expected.estimate - truth) < 3 * expected.se).all()
+    with cramped(2_000_000), client.as_current():
+        assert_allclose(fit(rows, LINEAR, names, **options).effects_, expected, rtol=1e-4)
+
+
+def test_levels_that_cannot_be_adjusted_for_are_refused():
+    rows, names = schools(600, 6)[0], ["x", "school"]
+    pairs = rows.assign(school=(rows.index // 2).astype(str))
+    with pytest.raises(InputError, match=r"about 2\.0 rows for each level of 'school'"):
+        rehearse(lambda: fit(pairs, covariates=names))
+    with pytest.raises(InputError, match="only a Gaussian copula"):
+        rehearse(lambda: LocalPCE(FrankCopula(2)).fit(rows, covariates=names, **ROLES))
+    with pytest.raises(InputError, match="Leave out `?propensity_model"):
+        rehearse(lambda: fit(rows, {"propensity_model": 0.5}, names))
+    with pytest.raises(InputError, match="100% of rows have a level of 'school' that occurs in"):
+        fit(rows.assign(z=(rows.index // 6 % 7 == 0) * 1), covariates=names)
 
 
 def test_confounding_that_only_the_weights_show_is_adjusted_for():
