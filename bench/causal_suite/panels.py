@@ -18,6 +18,7 @@ from streamsvd.causal import GaussianCopula, LocalPCE, RLearner
 
 DOSES = np.array([-1.0, 0.5, 1.0])
 STRATA = np.array([(0.5, 0.0), (1.0, 0.0), (1.0, 1.0)])
+CONFOUNDERS = ["x", "z", "a", "b", "c", "d"]
 BANDWIDTH, CORRELATION = 0.4, 0.5
 
 
@@ -123,6 +124,22 @@ def masked_doses(rng, n=3000):
     return pd.DataFrame({"x": x, "z": z, "t": t, "y": x + 0.5 * t + noise, "w": weights})
 
 
+def masked_pattern(pattern, rng, n=4000):
+    """As `masked_doses`, for a `pattern` of six confounders."""
+    columns, (t, noise) = rng.normal(size=(6, n)), rng.normal(size=(2, n))
+    shift = pattern(*columns)
+    rows = pd.DataFrame(dict(zip(CONFOUNDERS, columns, strict=True)))
+    return rows.assign(t=t, y=rows.x + 0.5 * t + noise, w=np.exp(shift * (t + noise) - shift**2))
+
+
+def rule(x, z, a, b, c, d):
+    return 0.8 * ((x > -0.5) & (z < 0.6) & (a > -0.6) & (b < 0.5)) - 0.2
+
+
+def index(*columns):
+    return 0.6 * np.cos(2 * sum(columns) / 6**0.5)
+
+
 def regional_doses(rng, n=3000):
     """A product confounds where z is positive: half the population, but a tenth of the sample."""
     x, z, e, noise = rng.normal(size=(4, n))
@@ -184,7 +201,7 @@ def dose_fit(rows, modifiers=(), absorbed=(), truth=None, **sampling):
         outcome="y",
         treatment="t",
         modifiers=modifiers,
-        confounders=[*rows.columns.intersection(["x", "z"]), *absorbed],
+        confounders=[*rows.columns.intersection(CONFOUNDERS), *absorbed],
         categorical=absorbed,
         **sampling,
     )
@@ -255,6 +272,8 @@ DESIGNS = {
     "staged_80": (staged_doses, SATURATING, CLUSTERED | WEIGHTED),
     "masked": (masked_doses, STRAIGHT, WEIGHTED),
     "regional": (regional_doses, STRAIGHT, WEIGHTED),
+    "masked_rule": (partial(masked_pattern, rule), STRAIGHT, WEIGHTED),
+    "masked_index": (partial(masked_pattern, index), STRAIGHT, WEIGHTED),
     # Loc.PCE with a category of that many levels, and rows in each.
     "levels_1000_of_4": (partial(leveled_strata, 1000, 4), leveled_fit, {}),
     "levels_600_of_10": (partial(leveled_strata, 600, 10), leveled_fit, {}),

@@ -123,7 +123,7 @@ def choose_sieves(
         few = np.linspace(0, len(sample), min(wanted, len(sample)), endpoint=False).astype(np.intp)
         room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
         formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)
-        formula = grow(formula, sample.take(few), targets[:, few], room, max(count, 4))
+        formula = _grown(formula, sample.take(few), targets[:, few], room, max(count, 4))
         variables, terms, learned = formula.variables, formula.terms, formula.learned
         sample, doubt = learned(sample), formula.doubt * n_rows**0.5
 
@@ -177,6 +177,17 @@ def choose_sieves(
     )
 
 
+def _grown(formula: Formula, rows: Batch, targets: Array, room: int, intervals: int) -> Formula:
+    """The rows as they are have more power, but sampling by dose or outcome can hide a pattern."""
+    formula = grow(formula, rows, targets, room, intervals)
+    if rows.weights is None:
+        return formula
+    rows = formula.learned(rows)
+    weighted = rows.weighted(_unexplained(formula.sieve, rows, targets))
+    larger = grow(formula, rows, weighted, room, intervals)
+    return replace(larger, doubt=formula.doubt + larger.doubt)
+
+
 def most_columns(variables: Sequence[Variable], n_rows: int, intervals: int | None) -> int:
     """The largest basis that `choose_sieves` can give, whatever the sample shows."""
     first = _sieve(variables, _first_terms(variables, n_rows, intervals)[0]).size
@@ -217,8 +228,8 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
     return np.asarray(cho_solve(cho_factor(gram + np.diag(ridge), check_finite=False), cross))
 
 
-def _residuals(sieve: Sieve, sample: Batch, targets: Array) -> Array:
-    """Times any weights, and of length 1. The outcome's also leaves out what the dose explains."""
+def _unexplained(sieve: Sieve, sample: Batch, targets: Array) -> Array:
+    """The `targets` less their fit, with any weights."""
     numbered = replace(sample, index=np.arange(len(sample)))
     tiles = list(numbered.tiles(1_000_000 // sieve.entries | 1))
     sums = FoldSums.zeros(Folds(1, 0), sieve, len(targets))
@@ -226,7 +237,13 @@ def _residuals(sieve: Sieve, sample: Batch, targets: Array) -> Array:
         own = SparseRows.of(targets[:, tile.index])
         sums.add(sieve(tile), own, np.zeros(len(tile), np.intp), tile.weights)
     coefficients = _ridge_solve(sieve, symmetric(sums.grams[0]), sums.crosses[0])
-    residuals = targets - np.concatenate([sieve(tile).times(coefficients) for tile in tiles]).T
+    fitted = np.concatenate([sieve(tile).times(coefficients) for tile in tiles])
+    return np.asarray(targets - fitted.T)
+
+
+def _residuals(sieve: Sieve, sample: Batch, targets: Array) -> Array:
+    """Times any weights, and of length 1. The outcome's also leaves out what the dose explains."""
+    residuals = _unexplained(sieve, sample, targets)
     products = sample.weighted(residuals) @ residuals.T
     residuals[0] -= products[0, 1:] @ pseudo_inverse(products[1:, 1:]) @ residuals[1:]
     residuals = sample.weighted(residuals)

@@ -295,7 +295,7 @@ def test_strata_outside_the_data_get_a_reason_and_no_estimate():
         ({"z": lambda t: t.x2 > 0}, "'x2' runs from"),
         ({"z": lambda t: t.x1 + t.x3 > 0}, "separate the arms of 'z', chiefly through 'x[13]', 'x"),
         ({"x3": lambda t: np.where(t.z * t.x1 > 1, "p", "q")}, "'x3' = 'p' occurs only where"),
-        ({"x3": lambda t: t.index.astype(str) + "id"}, "'x3' has more than 500 categories"),
+        ({"x3": lambda t: t.index.astype(str) + "id"}, "1.0 rows for each level of 'x3'"),
         ({"y": "high"}, "'y' is categorical"),
         ({"x1": np.inf}, "'x1' is infinite in row 0"),
     ],

@@ -99,7 +99,7 @@ def test_many_small_levels_do_not_confound():
     assert f"{one_arm:,} in a level with one arm" in str(model.summary())
 
 
-@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning", "ignore:There are only")
 def test_two_large_categories_on_workers_and_in_small_blocks(client, cramped):
     rows, truth = schools(510, 12)
     rows = rows.assign(z=rows.z.map({0: "no", 1: "yes"}), w=1 + (rows.x > 0), kind=rows.index % 3)
@@ -119,7 +119,7 @@ def test_levels_that_cannot_be_adjusted_for_are_refused():
         rehearse(lambda: fit(pairs, covariates=names))
     with pytest.raises(InputError, match="only a Gaussian copula"):
         rehearse(lambda: LocalPCE(FrankCopula(2)).fit(rows, covariates=names, **ROLES))
-    with pytest.raises(InputError, match="Leave out `?propensity_model"):
+    with pytest.raises(InputError, match="Leave out `propensity_model`"):
         rehearse(lambda: fit(rows, {"propensity_model": 0.5}, names))
     with pytest.raises(InputError, match="100% of rows have a level of 'school' that occurs in"):
         fit(rows.assign(z=(rows.index // 6 % 7 == 0) * 1), covariates=names)

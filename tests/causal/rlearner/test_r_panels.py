@@ -152,6 +152,18 @@ def test_weakly_linked_effects_equal_indicators_in_few_steps(
     assert_allclose(found.estimate, expected, rtol=1e-6)
 
 
+def test_an_index_that_only_the_weights_show_is_learned():
+    rng = np.random.default_rng(0)
+    columns, (t, noise) = rng.normal(size=(6, 4000)), rng.normal(size=(2, 4000))
+    shift = 0.6 * np.cos(2 * columns.sum(axis=0) / 6**0.5)
+    rows = pd.DataFrame(dict(zip("abcdef", columns, strict=True)))
+    rows = rows.assign(t=t, y=0.5 * t + noise, w=np.exp(shift * (t + noise) - shift**2))
+    model = RLearner(0.0, **PARABOLA).fit(rows, confounders=list("abcdef"), weights="w", **ROLES)
+    oracle = least_squares(rows.assign(p=shift), "y ~ t + I(t**2) + p", "w")
+    # Without the index the estimate is about 0.14 higher.
+    assert_allclose(at_one(model).estimate, oracle.t_test("t + I(t ** 2)").effect[0], atol=0.04)
+
+
 def test_memory_is_refused_before_the_sort(cramped):
     rng = np.random.default_rng(0)
     t, y, x = rng.normal(size=(3, 400_000))
