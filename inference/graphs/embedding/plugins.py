@@ -19,11 +19,10 @@ from ...lowrank.moments import (
     outer_rows,
     residual_moments,
     squared_fit_weights,
-    unpack,
 )
 from ..graph import Graph
 from .pooling import column_totals, pooled
-from .positions import Embedding, scale_columns
+from .positions import Embedding, covariances_times, scale_columns
 
 # The solver's error, as a share of the statistical one, beyond which coverage falls by a point.
 _TOLERABLE_SHARE = 0.25
@@ -51,14 +50,7 @@ def plug_in(found: Embedding, graph: Graph, side: int, plugin: str) -> Panel:
         moments = pooled(moments, found, graph, side)
     factors, rotation = found.scales / values, found.rotation
     packed = scale_columns(moments, factors[rows] * factors[columns])
-    if rotation is None:
-        return packed
-
-    def turn(block: Array, out: Array) -> None:
-        out[...] = (rotation.T @ unpack(block) @ rotation)[:, rows, columns]
-
-    output = Output(len(rows), packed.dtype)
-    return engine.sweep("rotate", turn, [packed], [output], work_bytes=32 * rotation.size).panels[0]
+    return packed if rotation is None else covariances_times(packed, rotation)
 
 
 def _require_binary(graph: Graph) -> None:

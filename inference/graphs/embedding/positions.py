@@ -19,6 +19,7 @@ from streamsvd.engine import (
     SVDResult,
 )
 
+from ...lowrank.moments import unpack
 from ..graph import Graph, two_sided_laplacian
 from .diffusion import diffuse
 from .options import EmbeddingOptions
@@ -110,6 +111,17 @@ def best_rotation(points: Sequence[Panel], targets: Sequence[Panel]) -> Array:
 def times(panel: Panel, matrix: Array) -> Panel:
     weights = matrix.astype(panel.dtype)
     return engine.lazy(lambda rows: rows @ weights, panel, out=Output(len(weights.T), panel.dtype))
+
+
+def covariances_times(packed: Panel, matrix: Array) -> Panel:
+    """The packed covariances of ``points @ matrix``, from those of the points."""
+    rows, columns = np.tril_indices(len(matrix))
+
+    def turn(block: Array, out: Array) -> None:
+        out[...] = (matrix.T @ unpack(block) @ matrix)[:, rows, columns]
+
+    output = Output(len(rows), packed.dtype)
+    return engine.sweep("rotate", turn, [packed], [output], work_bytes=32 * matrix.size).panels[0]
 
 
 def scale_columns(panel: Panel, factors: Array) -> Panel:

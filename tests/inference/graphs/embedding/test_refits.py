@@ -107,13 +107,18 @@ def uneven_noise(rng, means):
     return means + sizes * rng.normal(size=means.shape)
 
 
-ACTIVITY = np.minimum(np.random.default_rng(1).pareto(2, 800) + 1, 15) / 2
+def with_hubs(most):
+    activity = np.minimum(np.random.default_rng(1).pareto(2, 800) + 1, most) / 2
+    return blocks(800, 2, 0.02, 0.005) * np.outer(activity, activity)
+
+
 MODELS = {
     "few edges to each block": (5, blocks(1500, 5, 0.08, 0.005), coins),
     "many blocks": (10, blocks(1500, 10, 0.32, 0.08 / 9), coins),
     "small and dense": (10, blocks(600, 10, 0.8, 0.2 / 9), coins),
     "nearly cliques": (10, blocks(500, 10, 0.96, 0.24 / 9), coins),
-    "sparse with hubs": (2, blocks(800, 2, 0.02, 0.005) * np.outer(ACTIVITY, ACTIVITY), coins),
+    "sparse with hubs": (2, with_hubs(15), coins),
+    "a star in place of the second vector": (2, with_hubs(50), coins),
     "skewed weights": (3, blocks(300, 3, 2.0, 1.0), np.random.Generator.exponential),
     "signed weights": (4, blocks(400, 4, 20.0, -3.0), uneven_noise),
 }
