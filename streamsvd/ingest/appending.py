@@ -1,5 +1,6 @@
 """New edges join a store, as if one ingest had read everything."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,7 @@ from streamsvd.storage.tiles import KIND, describe_matrix, read_tiles
 
 # The arrays that results and fits go on reading.
 _OF_NODES = r"(row|col)_ids.*|.*/(counts|sums)"
+_NOT_READ_AGAIN = r"(row|col)_ids.*|.*/sums"
 _AGAIN = "Ingest everything again, with overwrite=True."
 
 
@@ -46,6 +48,9 @@ def append_to(earlier: Store, recipe: Recipe) -> Store:
         require_space(earlier.nbytes + recipe.store_bytes, "The larger store", place)
         stages = Stages(folder)
         prepared = recipe.prepare(stages)
+        earlier.copy_out(_OF_NODES)
+        for array in (earlier[name] for name in earlier if re.fullmatch(_NOT_READ_AGAIN, name)):
+            array.release_pages(range(array.n_chunks))
         try:
             _build(writer, earlier, recipe, prepared, stages)
         except RepeatedEntry as repeat:
@@ -53,7 +58,6 @@ def append_to(earlier: Store, recipe: Recipe) -> Store:
             raise InputError(
                 f"The pair {pair} is in {place} {_objection(recipe.merging)}"
             ) from None
-        earlier.copy_out(_OF_NODES)
     return_freed_memory()
     return Store(place, KIND)
 

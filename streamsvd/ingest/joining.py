@@ -4,6 +4,7 @@ The stored entries are read twice and never copied to scratch. The first pass fi
 that are stored already, which says where each stripe will start.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,6 @@ import numpy as np
 from streamsvd.ingest.runs import Runs, Window
 from streamsvd.ingest.shifted import Shifted
 from streamsvd.ingest.sorting import RepeatedEntry, merge_rule
-from streamsvd.ingest.stages import batches
 from streamsvd.ingest.streams import Fragment, RowStream, join_fragments
 from streamsvd.ingest.writing import as_stored, repeat_counts
 from streamsvd.kernels import joining, sorting
@@ -28,6 +28,8 @@ from streamsvd.storage.tiles import TileArrays, create_tiles
 
 # Stored entries that are merged at a time, so that they stay in cache.
 _AT_A_TIME = 1 << 19
+# Tasks for each worker. Neighbouring tasks both read the stripe between them, so they are few.
+_ROUNDS = 4
 
 
 class StoredAlready(NamedTuple):
@@ -95,8 +97,11 @@ class Joined:
         items = [stripes[group] for group in _shares(np.diff(self.starts) + sorter.tile[0])]
         task = partial(replace(self, stretches=())._write_stripes, arrays, folder)
         left = run("write", task, items, task_bytes=sorter.task_bytes)
-        for name in left[0]:
-            join_fragments(getattr(arrays, name), (part for some in left for part in some[name]))
+        fragments = {name: [part for some in left for part in some[name]] for name in left[0]}
+        joins = [
+            partial(join_fragments, getattr(arrays, name), fragments[name]) for name in fragments
+        ]
+        run("write", operator.call, joins)
 
     def _write_stripes(
         self, arrays: TileArrays, folder: Location, stripes: Sequence[Sequence[_Stretch]]
@@ -210,7 +215,10 @@ class Joined:
 
 
 def _shares(costs: Array) -> list[slice]:
-    return batches(costs.tolist(), current_plan().share(costs.sum(), 1, rounds=4))
+    """Tasks of about equal cost, with none left over for one worker to run while others wait."""
+    tasks = (costs.cumsum() - costs / 2) // current_plan().share(costs.sum(), 1, rounds=_ROUNDS)
+    edges = [0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(costs)]
+    return list(map(slice, edges, edges[1:]))
 
 
 def _look_up(stored: Shifted, new: Runs, windows: Sequence[Window]) -> list[_Stretch]:

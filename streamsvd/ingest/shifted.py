@@ -71,9 +71,9 @@ class Shifted:
         times as quick to fill as any other.
         """
         before = self._chunks_within(first, stripe)
-        for index in self._chunks_within(first, stripe + 1)[len(before) :]:
-            for array in self.per_entry:
-                array.release_pages(index)
+        chunks = self._chunks_within(first, stripe + 1)[len(before) :]
+        for array in self.per_entry:
+            array.release_pages(chunks)
 
     def _chunks_within(self, first: int, stop: int) -> range:
         """The chunks on which only the new stripes from `first` up to `stop` draw."""

@@ -1,4 +1,4 @@
-"""Getting a folder's files onto the disk while the rest are still being computed."""
+"""Getting a folder's files onto the disk while the rest are being computed, and off it again."""
 
 import os
 import threading
@@ -42,6 +42,13 @@ def flushing(folder: str) -> Iterator[None]:
         early.result()  # the system reports a failed write only once
         # All of them, since a repeated task has replaced its files. Clean ones cost little.
         list(threads.map(_flush, _whole_files(folder)))
+
+
+def delete_files(folder: str) -> None:
+    """Delete what can be of the files in `folder`. Each may wait for the disk, as a flush does."""
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        for file in _whole_files(folder):
+            threads.submit(os.remove, file)
 
 
 def _whole_files(folder: str) -> set[str]:

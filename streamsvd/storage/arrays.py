@@ -167,9 +167,11 @@ class ChunkedArray:
             raise StoreError(f"Chunk {file} is not the one that was written there.{hint}")
         return rows
 
-    def release_pages(self, index: int) -> None:
-        """Let the system reuse the memory in which it caches a chunk that is not needed again."""
-        if self.location.is_local and hasattr(os, "posix_fadvise"):
+    def release_pages(self, chunks: range) -> None:
+        """Let the system reuse the memory in which it caches chunks that are not needed again."""
+        if not (self.location.is_local and hasattr(os, "posix_fadvise")):
+            return
+        for index in chunks:
             with suppress(OSError), self.chunk_file(index).open() as file:  # it is only advice
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -19,7 +19,7 @@ from streamsvd.kernels.spans import Array
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.disks import writing_to
 from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
-from streamsvd.runtime.flushing import flushing
+from streamsvd.runtime.flushing import delete_files, flushing
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.progress import stage
@@ -360,6 +360,8 @@ def _replace(staging: Location, location: Location, replaced: Location) -> None:
     except BaseException:
         _move(replaced, location)
         raise
+    if replaced.is_local:
+        delete_files(replaced.path)
     replaced.remove()
 
 

@@ -128,15 +128,15 @@ def test_chunks_leave_the_cache_only_after_their_last_read(store, monkeypatch):
         read_late.append(array.chunk_file(index) in released)
         return load(array, index)
 
-    def release_pages(array, index):
-        released.append(array.chunk_file(index))
+    def release_pages(array, chunks):
+        released.extend(map(array.chunk_file, chunks))
 
     monkeypatch.setattr(ChunkedArray, "load_chunk", load_chunk)
     monkeypatch.setattr(ChunkedArray, "release_pages", release_pages)
     with dask.config.set({"streamsvd.tile_side": 64, "streamsvd.chunk_entries": 300}):
         for day in days:
             ss.read_edgelist(day, store=store, append=True, bipartite=True, duplicates="mean")
-    assert {Path(file.path).parent.name for file in released} == {"entries", "values", "repeats"}
+    assert {Path(file.path).parent.name for file in released} >= {"entries", "values", "repeats"}
     assert len(set(released)) == len(released) and not any(read_late)
 
 
