@@ -27,6 +27,7 @@ from streamsvd.storage.ids import arrow_text
 
 # Memory for an id and for each byte of it, while it is numbered, sorted and saved.
 _ID_BYTES, _TEXT_FACTOR = 96, 4
+# The longest that a 64-bit integer is as text.
 _DIGITS = 20
 
 

@@ -19,6 +19,7 @@ from streamsvd.runtime.scheduler import current_plan
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.group import Store
 
+# Entries that are read at a time: some megabytes, however large the matrix is.
 _BLOCK = 1 << 19
 _MOST_A_LOADER = 1 << 24
 

@@ -19,6 +19,7 @@ from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import TextIds
 
+# A shard has up to a million ids, so listing one takes 8 MB at most.
 _WORDS_A_SHARD = 1 << 14
 
 

@@ -23,6 +23,7 @@ from streamsvd.runtime.scheduler import current_plan
 from streamsvd.runtime.scratch import Scratch, require_space, scratch_place
 from streamsvd.storage.mapped import MappedArray
 
+# A chunk is read whole: large enough that opening its file costs little, and small beside a task.
 CHUNK_BYTES = 1 << 21
 
 

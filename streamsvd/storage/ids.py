@@ -11,6 +11,7 @@ from streamsvd.kernels.spans import Array, cut
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel
 from streamsvd.storage.group import Store, StoreWriter
 
+# Ids that are handled at a time. As Python strings they take about 6 MB.
 _BLOCK = 1 << 16
 _DATES = "date", "datetime", "datetime64"
 

@@ -13,6 +13,7 @@ from streamsvd.runtime.settings import setting
 from streamsvd.storage.arrays import CHUNK_BYTES, ChunkedArray, Panel
 from streamsvd.storage.group import Store, StoreWriter
 
+# Positions are held as 32-bit signed integers.
 MAX_NODES = 2**31 - 1
 KIND = "sparse"
 

@@ -13,6 +13,7 @@ from zarr.storage import MemoryStore, StorePath, WrapperStore
 from streamsvd.errors import warn
 from streamsvd.operators.dense.chunks import gone
 
+# Enough to hide a server's latency, without a request for every chunk being open at once.
 _REQUESTS_AT_ONCE = 64
 
 

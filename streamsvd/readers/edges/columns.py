@@ -37,6 +37,7 @@ from streamsvd.readers.text.numbers import decimal_numbers
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import current_plan, run, run_on_chunks
 
+# As many as the lines by which a text file is judged.
 _SAMPLED_ROWS = 200
 
 

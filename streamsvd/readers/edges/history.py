@@ -12,6 +12,7 @@ from streamsvd.readers.edges.options import Column, EdgeOptions
 from streamsvd.readers.text.files import InputFile, identity_of
 from streamsvd.storage.group import Store
 
+# Thousands of lines from each end. Stores hold hashes of this many, so it cannot change.
 _SAMPLE_BYTES = 1 << 16
 _COLUMNS = ("source", "target", "weight")
 _STRUCTURES = {
@@ -132,45 +133,51 @@ def require_new_frame(store: Store, identity: dict[str, Any] | None) -> None:
 
 def unseen_files(store: Store, files: Sequence[InputFile]) -> list[InputFile]:
     """Leave out the files that `store` has read. A copy of one, or a longer one, is an error."""
-    batches, by_name, by_size = _batches(store), {}, dict[int, list[dict[str, Any]]]()
-    for seen in store.attributes.get("history", {}).get("files", []):
-        by_name[seen["name"], seen["version"], seen["size"]] = seen
-        by_size.setdefault(seen["size"], []).append(seen)
-    latest = {seen["name"]: seen for seen in by_name.values()}
+    batches, read = _batches(store), store.attributes.get("history", {}).get("files", [])
+    versions = {(seen["name"], seen["version"], seen["size"]) for seen in read}
 
     def is_batch(some: Sequence[InputFile]) -> bool:
         return bool(batches) and (identity_of(some, {}) or {}).get("inputs") in batches
 
     def is_known(file: InputFile) -> bool:
-        return bool(file.version and (str(file), file.version, file.size) in by_name)
+        return bool(file.version and (str(file), file.version, file.size) in versions)
 
     # A store of format version 1 knows its files only as one list, which may lead this one.
     n_leading = next((n for n in range(len(files), 0, -1) if is_batch(files[:n])), 0)
     unseen = [file for file in files[n_leading:] if not (is_known(file) or is_batch([file]))]
-    for file in filter(lambda file: file.size, unseen):
-        for seen in by_size.get(file.size or 0, []):
-            if seen["sample"] and seen["sample"] == _sample(file, seen["size"]):
-                raise InputError(
-                    f"{file} has the size, the start and the end of {seen['name']}, which "
-                    f"{store.location} has read already. {_IF_REAL}"
-                )
-        seen = latest.get(str(file))
-        if (
-            seen
-            and seen["sample"]
-            and seen["size"] < file.size
-            and seen["sample"] == _sample(file, seen["size"])
-        ):
-            raise InputError(
-                f"{file} has grown since {store.location} read its first {seen['size']:,} bytes. "
-                "Append the new lines from a file of their own, or ingest everything again, with "
-                "overwrite=True."
-            )
+    _refuse_copied_or_grown(store, read, unseen)
     if n_left := len(files) - len(unseen):
         first = next(file for file in files if file not in unseen)
         which = f"{n_left} files, from {first}," if n_left > 1 else first
         warn(f"{store.location} has read {which} already, so those edges were not added again.")
     return unseen
+
+
+def _refuse_copied_or_grown(
+    store: Store, read: Sequence[dict[str, Any]], files: Sequence[InputFile]
+) -> None:
+    latest, by_size = {}, dict[int, list[dict[str, Any]]]()
+    for one in read:
+        latest[one["name"]] = one
+        by_size.setdefault(one["size"], []).append(one)
+    for file in filter(lambda file: file.size, files):
+        for twin in by_size.get(file.size or 0, []):
+            if _starts_with(file, twin):
+                raise InputError(
+                    f"{file} has the size, the start and the end of {twin['name']}, which "
+                    f"{store.location} has read already. {_IF_REAL}"
+                )
+        seen = latest.get(str(file))
+        if seen and seen["sample"] and seen["size"] < file.size and _starts_with(file, seen):
+            raise InputError(
+                f"{file} has grown since {store.location} read its first {seen['size']:,} bytes. "
+                "Append the new lines from a file of their own, or ingest everything again, with "
+                "overwrite=True."
+            )
+
+
+def _starts_with(file: InputFile, seen: dict[str, Any]) -> bool:
+    return bool(seen["sample"] and seen["sample"] == _sample(file, seen["size"]))
 
 
 def _batches(store: Store | None) -> set[str]:

@@ -10,6 +10,7 @@ from streamsvd.readers.edges.options import Column
 from streamsvd.readers.text.numbers import MISSING_NUMBERS, is_number
 from streamsvd.readers.text.sniffing import Row
 
+# How much of a file a question shows, so that it can be read in a terminal.
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 4, 16, 24
 
 

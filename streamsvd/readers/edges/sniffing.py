@@ -14,7 +14,7 @@ from streamsvd.readers.edges.ids import numeric_ends
 from streamsvd.readers.edges.names import are_parts, known_ends, looks, positions_named, twin_ends
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.records import RecordLayout
-from streamsvd.readers.edges.samples import EdgeSource, FirstRows
+from streamsvd.readers.edges.samples import EdgeColumns, EdgeSource, FirstRows
 from streamsvd.readers.text.dialect import (
     DOUBLE_COLON,
     WHITESPACE,
@@ -23,7 +23,7 @@ from streamsvd.readers.text.dialect import (
     usual_width,
 )
 from streamsvd.readers.text.files import InputFile
-from streamsvd.readers.text.lines import estimate_lines, footer_start, head_lines, line_error
+from streamsvd.readers.text.lines import Line, estimate_lines, footer_start, head_lines, line_error
 from streamsvd.readers.text.numbers import MISSING_NUMBERS, is_number
 from streamsvd.readers.text.sniffing import (
     MOST_TITLES,
@@ -36,6 +36,7 @@ from streamsvd.readers.text.sniffing import (
 
 HASHTAG_ADVICE = "If ids can start with # or %, pass comments=None."
 
+# Comments are read slowly, line by line, and a file of hashtags may seem to have nothing else.
 _MOST_COMMENTS = 100_000
 _KONECT = re.compile(r"%\s*(sym|asym|bip)\s+([a-z]+)\s*")
 _STRUCTURES = {"sym": "undirected", "asym": "directed", "bip": "bipartite"}
@@ -53,10 +54,7 @@ def sniff_edges(
         return None
     inherits = first is not None and _continues(head, first)
     sample, top = _sample(head, replace(options, header=False) if inherits else options)
-    above = head.lines[top - 1] if top else head.skipped
-    if sample.names and not top:  # the header is a comment
-        above = [line for line in head.comments if line.number < head.lines[0].number][-1]
-    structure = None
+    above, structure = _line_above_edges(head, sample, top), None
     if first is not None and inherits:
         sample, chosen = replace(sample, names=first.sample.names), first.columns
     else:
@@ -65,6 +63,28 @@ def sniff_edges(
         if first is not None:
             require_same_columns(first.sample, sample, head.separator == first.layout.written_with)
         chosen = choose_columns(sample, options)
+    _require_settled(head, sample)
+
+    layout = _layout(head, above, sample, chosen, options)
+    ids = [row[column] for row in sample.rows for column in chosen.ids]
+    records = estimate_lines(file, fmean(line.stop - line.start for line in head.lines))
+    text_bytes = 0 if all(map(is_number, ids)) else 2 * records * fmean(map(len, ids))
+    counts = head.counts_to(above.number)
+    return EdgeSource(layout, sample, chosen, records, text_bytes, False, structure, counts)
+
+
+def _line_above_edges(head: Head, sample: FirstRows, top: int) -> Line:
+    if top:
+        return head.lines[top - 1]
+    return _comments_above(head)[-1] if sample.names else head.skipped  # a header may be a comment
+
+
+def _comments_above(head: Head) -> list[Line]:
+    return [line for line in head.comments if line.number < head.lines[0].number]
+
+
+def _require_settled(head: Head, sample: FirstRows) -> None:
+    """Ask about a title or a header that the sample only guessed at."""
     if sample.settings.get("skip_lines"):
         separator = head.separator.replace(WHITESPACE, "whitespace")
         raise head.error(
@@ -76,11 +96,16 @@ def sniff_edges(
     if sample.settings:
         raise sample.question("The first row may be names.", "Pass header=True or header=False.")
 
+
+def _layout(
+    head: Head, above: Line, sample: FirstRows, chosen: EdgeColumns, options: EdgeOptions
+) -> RecordLayout:
     numeric = all(is_number(value) for row in sample.rows for value in row)
     # Among numbers, a space for a tab can mean nothing else.
     loose = head.separator == "\t" and options.sep is None and numeric
-    layout = RecordLayout(
-        file,
+    footer = footer_start(head.file, options.skip_footer) if options.skip_footer else None
+    return RecordLayout(
+        head.file,
         above.stop,
         above.number,
         sample.width,
@@ -94,15 +119,8 @@ def sniff_edges(
         id_names=[sample.names[column] for column in chosen.ids] if sample.names else (),
         numeric_ids=numeric_ends(sample, chosen.ids),
         skip_bad=options.on_bad_lines == "skip",
-        end=max(footer_start(file, options.skip_footer), above.stop)
-        if options.skip_footer
-        else None,
+        end=None if footer is None else max(footer, above.stop),
     )
-    ids = [row[column] for row in sample.rows for column in chosen.ids]
-    records = estimate_lines(file, fmean(line.stop - line.start for line in head.lines))
-    text_bytes = 0 if all(map(is_number, ids)) else 2 * records * fmean(map(len, ids))
-    counts = head.counts_to(above.number)
-    return EdgeSource(layout, sample, chosen, records, text_bytes, False, structure, counts)
 
 
 def require_no_labels(sources: Sequence[EdgeSource], options: EdgeOptions) -> None:
@@ -270,7 +288,7 @@ def _may_be_numbering(head: Head, width: int) -> bool:
 
 def _commented_names(head: Head, width: int, options: EdgeOptions) -> Row | None:
     """The names in the comment above the edges, if it is their header."""
-    for comment in [line for line in head.comments if line.number < head.lines[0].number][-1:]:
+    for comment in _comments_above(head)[-1:]:
         names = split_fields(comment.text.lstrip(" \t" + options.comment_marks), head.separator)
         asked = [positions_named(name, names) for name in options.column_names]
         if len(names) == width and (

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.table.rows import EXACT_INTEGERS
 
+# Text is searched in pieces whose temporary arrays stay in the processor's cache.
 _CACHED_BYTES = 1 << 16
 
 

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from streamsvd.errors import InputError
-from streamsvd.operators.table.parts import Part
 from streamsvd.operators.table.rows import require_columns
 from streamsvd.operators.table.table import Table
 from streamsvd.panels.rearranging import stack
@@ -43,6 +42,7 @@ from streamsvd.storage.ids import integers_if_plain
 _IRREGULAR_SPACING = re.compile(rb"\t|  |^ | \r?$", re.MULTILINE)
 # Beyond this a block has so few rows that the work for each column outweighs that for each cell.
 _WIDE = 512
+# A run of columns that is not all numbers is halved until it is this short.
 _FEW_COLUMNS = 8
 
 _Tallies = dict[str, Words]
@@ -75,19 +75,45 @@ def read_text_table(
     block_bytes = min(plan.items_a_task(64, least=1 << 10), 1 << 21)
     is_wide = max(len(layout.names) for layout in layouts) > _WIDE
     parser = _Parser(tuple(parsed), options.missing, block_bytes, is_wide, declared, amounts, ids)
-    parser = replace(parser, text=declared)
-    size = plan.share(sum(file.size or 0 for file in files), 4 * block_bytes, rounds=4)
+    parser, results = _parse_all(parser, layouts, scratch)
+    by_file = [
+        [parser.format.part(file, scratch) for result in own for file in result.files]
+        for own in results
+    ]
+    pieces = list(chain.from_iterable(results))
+    if not (parts := list(chain.from_iterable(by_file))):
+        raise InputError(f"{files[0]} has no rows.")
+    kinds = {name: "text" if name in parser.text else "number" for name in parser.columns}
+    doubts, row_labels = doubts_about(_words_in(pieces)), None
+    if ids is not None:
+        whole = len(levels) == 1 and all(piece.integer_ids for piece in pieces)
+        dtype = np.dtype(np.int64 if whole else object)
+        row_labels = stack(*(ColumnIds(part, levels, dtype) for part in parts))
+    table = Table(parts, {name: kinds[name] for name in chosen}, np.float64, row_labels, doubts)
+    if options.totals is None:
+        for file, own in zip(files, by_file, strict=True):
+            refuse_totals(own, kinds, list(doubts), file)
+    return without_totals(table, by_file) if options.totals else table
+
+
+def _parse_all(
+    parser: "_Parser", layouts: Sequence[TableLayout], scratch: Scratch
+) -> tuple["_Parser", list[list[_ParsedPiece]]]:
+    """The parser that knows every column of text, and the pieces that it made of each file."""
+    total = sum(layout.file.size or 0 for layout in layouts)
+    size = current_plan().share(total, 4 * parser.block_bytes, rounds=4)
     pieces = [
         (layout, piece)
         for layout in layouts
         for piece in cut_into_pieces(layout.file, layout.first.start, size)
     ]
-    parser = replace(parser, text=declared | parser.first_words(*pieces[0]))
+    parser = replace(parser, text=parser.declared)
+    parser = replace(parser, text=parser.text | parser.first_words(*pieces[0]))
     while True:
         outputs = [scratch.location / str(number) for number in range(len(pieces))]
         results = run("parse", parser.parse, list(zip(pieces, outputs, strict=True)))
         errors = [result.error for result in results if result.error]
-        words = reduce(add_up, (result.words for result in results))
+        words = _words_in(results)
         if errors and len(pieces) == len(layouts):
             raise errors[0]
         if errors:  # a cut may have fallen within quotes, and only whole files have line numbers
@@ -97,22 +123,14 @@ def read_text_table(
         else:
             parser = replace(parser, text=parser.text | set(words))
     return_freed_memory()
-    by_file: dict[int, list[Part]] = {id(layout): [] for layout in layouts}
+    by_file: dict[int, list[_ParsedPiece]] = {id(layout): [] for layout in layouts}
     for (layout, _), result in zip(pieces, results, strict=True):
-        by_file[id(layout)] += [parser.format.part(file, scratch) for file in result.files]
-    if not (parts := list(chain.from_iterable(by_file.values()))):
-        raise InputError(f"{files[0]} has no rows.")
-    kinds = {name: "text" if name in parser.text else "number" for name in parser.columns}
-    doubts, row_labels = doubts_about(words), None
-    if ids is not None:
-        whole = len(levels) == 1 and all(result.integer_ids for result in results)
-        dtype = np.dtype(np.int64 if whole else object)
-        row_labels = stack(*(ColumnIds(part, levels, dtype) for part in parts))
-    table = Table(parts, {name: kinds[name] for name in chosen}, np.float64, row_labels, doubts)
-    if options.totals is None:
-        for file, own in zip(files, by_file.values(), strict=True):
-            refuse_totals(own, kinds, list(doubts), file)
-    return without_totals(table, list(by_file.values())) if options.totals else table
+        by_file[id(layout)].append(result)
+    return parser, list(by_file.values())
+
+
+def _words_in(pieces: Sequence[_ParsedPiece]) -> _Tallies:
+    return reduce(add_up, (piece.words for piece in pieces))
 
 
 def _respelled(layout: TableLayout, names: Sequence[str]) -> TableLayout:

@@ -16,6 +16,7 @@ _LABEL = re.compile(
     r"\W*((grand |overall )?(totals?|sums?|summe|gesamt|totale?|totaal)|all)\b.{0,30}", re.I
 )
 _SURE_LABEL = re.compile(r"\W*(grand )?totals?\W*", re.I)
+# Every table is checked, so only this much of its end is read unless the last row stands out.
 _TAIL_ROWS, _MOST_NUMBERS, _MOST_LABELS = 1000, 64, 4
 # Each row was rounded for print, and so was the sum.
 _ROUNDING, _LABELLED_ROUNDING = 1e-4, 0.02

@@ -10,10 +10,12 @@ from streamsvd.errors import InputError
 from streamsvd.readers.text.dialect import is_blank
 from streamsvd.readers.text.files import InputFile
 
+# A line is held whole, so a file without line ends must fail before it fills the memory.
 LONGEST_LINE = 1 << 20
 # Bytes that stay addressable after each block, for a parser that reads a word at a time.
 PADDING = 16
 
+# A guess, for estimating the lines of a compressed file without reading it.
 _USUAL_COMPRESSION = 3
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 
