@@ -16,50 +16,64 @@ _FEWEST_ROWS = 2048
 _JOINED_CELLS = 1 << 18
 # Rows that are summed in the blocks' own precision before joining a float64 total.
 _KERNEL_RUN, _BLAS_RUN = 256, 2048
+# Outside these, a sum of float32 products may have lost terms or overflowed.
+_LEAST_SUM, _GREATEST_SUM = 1e-24, 1e38
 
 
 def cross_product(left: Array, right: Array) -> Array:
     """``left' right`` as float64, even where float32 squares would overflow or vanish."""
-    total = np.zeros((left.shape[1], right.shape[1]))
-    lanes = _lanes(right, left)
-    if lanes and left.shape[1] % 8 == 0:
-        _cross_product(left, right, total, lanes)
-    else:
-        for low in range(0, len(left), _BLAS_RUN):
-            total += left[low : low + _BLAS_RUN].T @ right[low : low + _BLAS_RUN]
-    sizes = np.abs(total).max(axis=0, initial=0)
-    if right.dtype == np.float32 and not ((sizes > 1e-24) & (sizes < 1e38)).all():
-        return cross_product(left.astype(np.float64), right.astype(np.float64))
+    return cross_products([left], right)
+
+
+def cross_products(blocks: Sequence[Array], right: Array) -> Array:
+    """`cross_product` for ``[blocks...]``, which are never joined."""
+    total = np.zeros((sum(block.shape[1] for block in blocks), right.shape[1]))
+    lanes, first = _lanes(right), 0
+    for left in blocks:
+        part, first = total[first : first + left.shape[1]], first + left.shape[1]
+        if lanes and left.shape[1] % 8 == 0 and _is_like(left, right):
+            in_range = _cross_product(left, right, part, lanes)
+        else:
+            for low in range(0, len(left), _BLAS_RUN):
+                part += left[low : low + _BLAS_RUN].T @ right[low : low + _BLAS_RUN]
+            sizes = np.abs(part).max(axis=0, initial=0)
+            in_range = ((sizes > _LEAST_SUM) & (sizes < _GREATEST_SUM)).all()
+        if not in_range and right.dtype == np.float32:
+            part[...] = cross_product(left.astype(np.float64), right.astype(np.float64))
     return total
 
 
 def add_product(out: Array, block: Array, weights: Array, fresh: bool = False) -> None:
     """``out += block @ weights``, or with `fresh`, ``out = block @ weights``."""
-    weights = np.ascontiguousarray(weights, out.dtype)
-    done = 0
-    if lanes := _lanes(out, block):
-        done = len(out) // 8 * 8
-        _add_product(out, block, weights, done, fresh, lanes)
-    for low in range(done, len(out), _BLAS_RUN):
-        rows = slice(low, low + _BLAS_RUN)
-        if fresh:
-            np.matmul(block[rows], weights, out=out[rows])
-        else:
-            out[rows] += block[rows] @ weights
+    set_product(out, [block], weights, None if fresh else out)
 
 
-def set_joined_product(out: Array, blocks: Sequence[Array], weights: Array) -> None:
-    """``out = [blocks...] @ weights`` through BLAS, which is best given them side by side."""
-    weights = np.ascontiguousarray(weights, out.dtype)
-    step = max(_JOINED_CELLS // len(weights), 64)
+def set_product(
+    out: Array, blocks: Sequence[Array], weights: Array, onto: Array | None = None
+) -> None:
+    """``out = [blocks...] @ weights``, plus `onto` if that is given. It may be `out` itself."""
+    weights, lanes = np.ascontiguousarray(weights, out.dtype), _lanes(out)
+    if not (lanes and all(_is_like(block, out) for block in blocks)):
+        _set_by_blas(out, blocks, weights, onto)
+        return
+    base, first = out if onto is None else np.ascontiguousarray(onto, out.dtype), 0
+    for block in blocks:
+        part = weights[first : first + block.shape[1]]
+        _add_product(out, base, block, part, onto is None and first == 0, lanes)
+        base, first = out, first + block.shape[1]
+
+
+def _set_by_blas(out: Array, blocks: Sequence[Array], weights: Array, onto: Array | None) -> None:
+    """BLAS is best given the blocks side by side."""
+    step = _BLAS_RUN if len(blocks) == 1 else max(_JOINED_CELLS // len(weights), 64)
     for low in range(0, len(out), step):
         rows = slice(low, low + step)
-        np.matmul(np.concatenate([block[rows] for block in blocks], axis=1), weights, out=out[rows])
-
-
-def suits_kernel(block: Array) -> bool:
-    """Whether products with this block as their result are quicker here than in BLAS."""
-    return len(block) >= _FEWEST_ROWS and 0 < block.shape[1] <= _WIDEST and block.shape[1] % 8 == 0
+        parts = [block[rows] for block in blocks]
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        if onto is None:
+            np.matmul(joined, weights, out=out[rows])
+        else:
+            np.add(onto[rows], joined @ weights, out=out[rows])
 
 
 def column_extremes(block: Array) -> Array:
@@ -85,16 +99,17 @@ def scale_block(block: Array, factors: Array, out: Array) -> None:
             out[row, column] = factors[row] * block[row, column]
 
 
-def _lanes(vectors: Array, scalars: Array) -> Lanes:
-    """The vector that divides `vectors`' rows, or nothing if BLAS is the better choice."""
-    width = vectors.shape[1]
-    suitable = (
-        suits_kernel(vectors)
-        and vectors.dtype == scalars.dtype
-        and vectors.flags.c_contiguous
-        and scalars.flags.c_contiguous
-    )
-    return lanes_of(min(width & -width, vector_bytes() // vectors.itemsize) if suitable else 0)
+def _lanes(block: Array) -> Lanes:
+    """The vector that divides its rows, or nothing if BLAS is the better choice."""
+    n_rows, width = block.shape
+    suitable = n_rows >= _FEWEST_ROWS and width <= _WIDEST and width % 8 == 0
+    if not (suitable and block.flags.c_contiguous):
+        return ()
+    return lanes_of(min(width & -width, vector_bytes() // block.itemsize))
+
+
+def _is_like(block: Array, other: Array) -> bool:
+    return block.dtype == other.dtype and block.flags.c_contiguous
 
 
 @cache
@@ -125,7 +140,8 @@ def eight_rows(
 
 
 @kernel
-def _cross_product(left: Array, right: Array, total: Array, lanes: Lanes) -> None:
+def _cross_product(left: Array, right: Array, total: Array, lanes: Lanes) -> bool:
+    """Also says whether the greatest sum of each column is in range."""
     height, width = total.shape
     part = np.empty(height * width, right.dtype)
     flat = total.reshape(-1)
@@ -139,14 +155,24 @@ def _cross_product(left: Array, right: Array, total: Array, lanes: Lanes) -> Non
                     store(part, (row + offset) * width + lane, sums[offset])
         for index in range(len(flat)):
             flat[index] += part[index]
+    for column in range(width):
+        is_large = False
+        for row in range(height):
+            if not abs(total[row, column]) < _GREATEST_SUM:
+                return False
+            is_large |= abs(total[row, column]) > _LEAST_SUM
+        if not is_large:
+            return False
+    return True
 
 
 @kernel
 def _add_product(
-    out: Array, block: Array, weights: Array, n_rows: int, fresh: bool, lanes: Lanes
+    out: Array, onto: Array, block: Array, weights: Array, fresh: bool, lanes: Lanes
 ) -> None:
     depth, width = weights.shape
-    for row in range(0, n_rows, 8):
+    whole = len(out) // 8 * 8
+    for row in range(0, whole, 8):
         for lane in range(0, width, len(lanes)):
             sums = eight_rows(block, row * depth, depth, 1, weights, lane, depth, lanes)
             for offset in range(8):
@@ -154,4 +180,9 @@ def _add_product(
                 if fresh:
                     store(out, at, sums[offset])
                 else:
-                    store(out, at, add_scaled(load(out, at, lanes), 1, sums[offset]))
+                    store(out, at, add_scaled(load(onto, at, lanes), 1, sums[offset]))
+    for row in range(whole, len(out)):
+        for lane in range(0, width, len(lanes)):
+            at = row * width + lane
+            total = eight_rows(block, row * depth, 0, 1, weights, lane, depth, lanes)[0]
+            store(out, at, total if fresh else add_scaled(load(onto, at, lanes), 1, total))

@@ -41,6 +41,7 @@ def term_from_sums(
 @kernel(_nrt=False)  # counting references to the arrays would slow every row
 def term_from_rows(
     weights: Array,
+    order: Array | None,
     ends: Array,
     columns: Array,
     values: Array | None,
@@ -52,22 +53,27 @@ def term_from_rows(
     stop_row: int,
     lanes: Lanes,
 ) -> None:
-    """For some rows of a CSR matrix, with ``Y = last`` one vector wide. `out` may be `before`."""
+    """For some rows of a CSR matrix, with ``Y = last`` one vector wide. `out` may be `before`.
+
+    An `order` says which row each of the stored ones is. It is for panels that are in cache, so
+    nothing is then requested ahead.
+    """
     on_product, on_last, on_before, width = weights[0], weights[1], weights[2], len(lanes)
-    for row in range(first_row, stop_row):
-        entry, end = element(ends, row), element(ends, row + 1)
+    for place in range(first_row, stop_row):
+        row = place if order is None else element(order, place)
+        entry, end = element(ends, place), element(ends, place + 1)
         total = zeros(last, lanes)
         while end - entry >= 8:
             a = b = c = d = zeros(last, lanes)
             for _ in range(min(end - entry, _STRETCH) // 4):
-                a = _with_entry(a, columns, values, entry, last, lanes)
-                b = _with_entry(b, columns, values, entry + 1, last, lanes)
-                c = _with_entry(c, columns, values, entry + 2, last, lanes)
-                d = _with_entry(d, columns, values, entry + 3, last, lanes)
+                a = _with_entry(a, order, columns, values, entry, last, lanes)
+                b = _with_entry(b, order, columns, values, entry + 1, last, lanes)
+                c = _with_entry(c, order, columns, values, entry + 2, last, lanes)
+                d = _with_entry(d, order, columns, values, entry + 3, last, lanes)
                 entry += 4
             total = add_scaled(total, 1, add_scaled(add_scaled(a, 1, b), 1, add_scaled(c, 1, d)))
         while entry < end:
-            total = _with_entry(total, columns, values, entry, last, lanes)
+            total = _with_entry(total, order, columns, values, entry, last, lanes)
             entry += 1
         factor = on_product * element(factors, row) if len(factors) else on_product
         rest = add_scaled(zeros(out, lanes), on_before, load(before, row * width, lanes))
@@ -99,8 +105,15 @@ def list_by_row(
 
 @kernel(_nrt=False)
 def _with_entry(
-    total: Any, columns: Array, values: Array | None, entry: int, X: Array, lanes: Lanes
+    total: Any,
+    order: Array | None,
+    columns: Array,
+    values: Array | None,
+    entry: int,
+    X: Array,
+    lanes: Lanes,
 ) -> Any:
-    prefetch(X, element(columns, entry + LOOK_AHEAD) * len(lanes))
+    if order is None:
+        prefetch(X, element(columns, entry + LOOK_AHEAD) * len(lanes))
     value = 1 if values is None else element(values, entry)
     return add_scaled(total, value, load(X, element(columns, entry) * len(lanes), lanes))

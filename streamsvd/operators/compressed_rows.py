@@ -24,7 +24,9 @@ from streamsvd.runtime.scheduler import job, run
 _CACHE_BYTES = 1 << 25
 _MOST_ENTRIES = 1 << 25
 # In entries, of which a row costs this many. Less is done sooner than it is handed to a thread.
-_LEAST_WORK_A_TASK, _WORK_A_ROW = 1 << 19, 4
+_LEAST_WORK_A_TASK, _WORK_A_ROW = 1 << 18, 4
+# With more rows, visiting them out of order costs more cache misses than it saves in branches.
+_MOST_ROWS_TO_ORDER, _ROWS_A_RUN = 1 << 16, 1 << 10
 
 
 def suits_compressed_rows(A: Source, width: int, dtype: np.dtype[np.floating]) -> bool:
@@ -42,8 +44,9 @@ def suits_compressed_rows(A: Source, width: int, dtype: np.dtype[np.floating]) -
 
 @dataclass(frozen=True)
 class CompressedRows:
-    """Row i has the entries ``ends[i]:ends[i + 1]``. Each of `shares` is a task's rows."""
+    """Row ``order[i]`` has the entries ``ends[i]:ends[i + 1]``. Each of `shares` is a task's i."""
 
+    order: Array | None
     ends: Array
     columns: Array
     values: Array | None
@@ -61,14 +64,18 @@ class CompressedRows:
     def _copied(cls, A: Tiled, threads: int) -> "CompressedRows":
         tiles, n_rows, height = A.tiles, A.shape[0], A.tiles.tile_shape[0]
         assert tiles.counts is not None
-        ends = np.zeros(n_rows + 1, np.int64)
-        np.cumsum(tiles.counts.read(0, n_rows), out=ends[1:])
+        counts, ends = tiles.counts.read(0, n_rows), np.zeros(n_rows + 1, np.int64)
+        order = _by_length(counts) if n_rows <= _MOST_ROWS_TO_ORDER else None
+        stored = slice(None) if order is None else order
+        np.cumsum(counts[stored], out=ends[1:])
+        starts = np.empty(n_rows, np.int64)
+        starts[stored] = ends[:-1]
         columns = pool.empty((tiles.nnz + LOOK_AHEAD,), np.int32)
         columns[tiles.nnz :] = 0
         values = pool.empty((0 if tiles.values is None else tiles.nnz,), A.dtype)
 
         def fill(top: int) -> None:
-            free = ends[top : top + height].copy()
+            free = starts[top : top + height].copy()
             for part in tiles.runs(top // height, range(A.shape[1])):
                 list_by_row(*part, free, columns, values)
 
@@ -76,21 +83,30 @@ class CompressedRows:
         work = ends + _WORK_A_ROW * np.arange(n_rows + 1)
         tasks = max(min(threads, work[-1] // _LEAST_WORK_A_TASK), 1)
         cuts = np.searchsorted(work, np.linspace(0, work[-1], tasks + 1)).tolist()
-        return cls(ends, columns, None if tiles.values is None else values, list(pairwise(cuts)))
+        weights = None if tiles.values is None else values
+        return cls(order, ends, columns, weights, list(pairwise(cuts)))
 
     def last_term(self, X: Array, factors: Array, recurrence: Sequence[Array]) -> Array:
         """See `polynomial_product`. Each term but the first two takes the place of an old one."""
+        matrix = self.order, self.ends, self.columns, self.values
         last = before = X
         for weights in recurrence:
             out = pool.empty(X.shape, X.dtype) if before is X else before
-            operands = weights, self.ends, self.columns, self.values, factors, last, before, out
+            operands = weights, *matrix, factors, last, before, out
             with one_pass("filter"):
                 if len(self.shares) == 1:  # a stage would take longer to set up than to run
                     _term(operands, self.shares[0])
                 else:
-                    run("filter", partial(_term, operands), self.shares, local=True)
+                    run("filter", partial(_term, operands), self.shares, local=True, brief=True)
             before, last = last, out
         return last
+
+
+def _by_length(counts: Array) -> Array:
+    """Within each run of rows, those of one length together, so that their loops are foreseen."""
+    runs = np.arange(len(counts)) // _ROWS_A_RUN
+    keys = runs * 256 + np.minimum(counts, 255)
+    return np.argsort(keys.astype(np.uint16), kind="stable")
 
 
 def _term(operands: tuple[Any, ...], rows: tuple[int, int]) -> None:

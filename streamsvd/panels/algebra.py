@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamsvd.kernels.dense import (
-    add_product,
-    cross_product,
-    scale_block,
-    set_joined_product,
-    suits_kernel,
-)
+from streamsvd.kernels.dense import cross_product, cross_products, scale_block, set_product
 from streamsvd.kernels.random import fill_normal
 from streamsvd.kernels.spans import Array
 from streamsvd.panels.sweeps import Output, lazy, materialise, reduce_rows, sweep
@@ -91,7 +85,7 @@ def cross(left: Sequence[Panel], right: Panel) -> Array:
     """``[left...]' right``, in one sweep."""
 
     def on_block(rows: Array, *blocks: Array) -> Array:
-        return np.vstack([cross_product(block, rows) for block in blocks])
+        return cross_products(blocks, rows)
 
     total: Array = sweep("project", on_block, [right, *left], spread=True).total
     return total
@@ -106,19 +100,6 @@ def combine_columns(panels: Sequence[Panel], *weights: Array) -> list[Panel]:
 
     outputs = [Output(matrix.shape[1], panels[0].dtype) for matrix in weights]
     return sweep("rotate", on_block, panels, outputs, spread=True).panels
-
-
-def set_product(out: Array, blocks: Sequence[Array], weights: Array) -> None:
-    """``out = [blocks...] @ weights``. Later blocks whose weights are all zero are not read."""
-    if len(blocks) > 1 and not suits_kernel(out):
-        set_joined_product(out, blocks, weights)
-        return
-    first = 0
-    for block in blocks:
-        part = weights[first : first + block.shape[1]]
-        if first == 0 or part.any():
-            add_product(out, block, part, fresh=first == 0)
-        first += block.shape[1]
 
 
 def column_norms(panel: Panel) -> Array:

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from streamsvd.kernels.spans import Array, cut
 from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
-from streamsvd.storage.arrays import Panel, WritableArray, new_array, row_bytes
+from streamsvd.storage.arrays import MemoryArray, Panel, WritableArray, new_array, row_bytes
 
 Combine = Callable[[Any, Any], Any]
 #: For each task, its bands of rows. Together they cover all rows, in order.
@@ -39,7 +39,7 @@ class Output(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape(1)) * np.dtype(self.dtype).itemsize
+        return (1 if self.width is None else self.width) * np.dtype(self.dtype).itemsize
 
 
 class Swept(NamedTuple):
@@ -86,7 +86,8 @@ def sweep(
         assert all(panel.shape[0] == n_rows for panel in inputs)
         height = block_height(size)
         shares = share_out(n_rows, _even_height(n_rows, height, size) if spread else height)
-        return sweep_bands(name, on_band, shares, outputs, combine=combine)
+        brief = spread and len(shares[0]) == 1
+        return sweep_bands(name, on_band, shares, outputs, combine=combine, brief=brief)
 
 
 def sweep_bands(
@@ -98,13 +99,14 @@ def sweep_bands(
     combine: Combine = add_up,
     task_bytes: int | None = None,
     local: bool = False,
+    brief: bool = False,
 ) -> Swept:
     """`sweep` for a function that does its own reading: ``function(rows, memo, *outputs)``."""
     with job(name):
         edges = np.array([0, *(rows.stop for share in shares for rows in share)])
         targets = [new_array(out.shape(int(edges[-1])), out.dtype, edges) for out in outputs]
         task = _Share(function, targets, combine)
-        totals = run(name, task, shares, task_bytes=task_bytes, local=local)
+        totals = run(name, task, shares, task_bytes=task_bytes, local=local, brief=brief)
         return Swept(list(targets), combined(totals, combine))
 
 
@@ -199,8 +201,8 @@ def _even_height(n_rows: int, height: int, bytes_a_row: int) -> int:
 
 
 def _lazy_row_bytes(panel: Panel) -> int:
-    inputs = panel.inputs if isinstance(panel, Lazy) else ()
-    return row_bytes(panel) + sum(map(_lazy_row_bytes, inputs))
+    size = row_bytes(panel)
+    return size + sum(map(_lazy_row_bytes, panel.inputs)) if isinstance(panel, Lazy) else size
 
 
 def _copy(source: Array, target: Array) -> None:
@@ -219,6 +221,9 @@ class _Share:
 
     def _one(self, rows: slice, memo: Memo) -> Any:
         stop_if_cancelled()
+        if all(isinstance(target, MemoryArray) for target in self.targets):  # nothing to flush
+            blocks = [target.read(rows.start, rows.stop) for target in self.targets]
+            return self.function(rows, memo, *blocks)
         with ExitStack() as stack:
             writing = (target.writing(rows.start, rows.stop) for target in self.targets)
             return self.function(rows, memo, *map(stack.enter_context, writing))

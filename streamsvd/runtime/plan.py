@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import psutil
 from dask.system import CPU_COUNT
@@ -55,7 +56,7 @@ class Plan:
     result_bytes: int
     one_machine: bool = True
 
-    @property
+    @cached_property
     def task_bytes(self) -> int:
         """Working memory of an ordinary task: a power of two, so that it seldom varies."""
         return min(1 << int(math.log2(max(self.workspace / 4 / self.threads, 1))), 1 << 28)

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
+from itertools import count
 from os import getpid
 from typing import Any, TypeVar
 
@@ -49,6 +50,7 @@ class Job:
     progress: Progress
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     passes: int = 0
+    stages: Iterator[int] = field(default_factory=count)
     checkpoints: Counter[str] = field(default_factory=Counter)
     spare_files: list[tuple[int, Scratch]] = field(default_factory=list)
     #: Working copies of operators, which last as long as the job.
@@ -60,6 +62,10 @@ class Job:
     in_step: bool = False
     finished: bool = False
     measured_at: float = -math.inf
+
+    def new_stage(self) -> str:
+        """A name that no other stage of any job has."""
+        return f"{self.token}-{next(self.stages)}"
 
     def measure(self) -> None:
         """`Plan.measure`, unless that was done so lately that little memory can have been taken."""
@@ -144,19 +150,21 @@ def run(
     *,
     task_bytes: int | None = None,
     local: bool = False,
+    brief: bool = False,
 ) -> list[Result]:
     """Call `function` on every item in parallel, and return the results in order.
 
     A task may run twice, or in another process: it must write only whole files of its own, and
     return something small. `name` is one word, which labels the tasks on the dashboard. A task
     that needs more than the plan's `task_bytes` says so, and caches give way to it. With `local`,
-    tasks run in this process even under a client.
+    tasks run in this process even under a client. Tasks that are `brief` take about a millisecond,
+    so if there is a thread for each, they start without a graph.
     """
     with job(name) as running:
         if running.interrupts:
             raise running.interrupts.pop()
         if (outer := _task.get()) is not None:
-            return _run_nested(replace(outer, stage=uuid.uuid4().hex), function, items)
+            return _run_nested(replace(outer, stage=running.new_stage()), function, items)
         remote = running.client is not None and not local
         setting = _stage_setting(running, task_bytes, remote)
         task = partial(_run_task, setting, function)
@@ -167,6 +175,8 @@ def run(
                 return cluster.run_on_workers(running.client, name, task, items, progress.advance)
             if len(items) <= 1:
                 return [task(item) for item in items]
+            if brief and len(items) <= running.plan.threads:
+                return _run_at_once(task, items, running.plan.threads)
             return _run_on_threads(name, task, items, setting, progress.advance)
         finally:
             _shared.pop(setting.stage, None)
@@ -227,7 +237,9 @@ def _stage_setting(running: Job, task_bytes: int | None, remote: bool) -> _TaskS
     plan = running.plan
     reserved = plan.threads * max(task_bytes or 0, plan.task_bytes)
     workspace = plan.workspace if remote else plan.result_bytes
-    return _TaskSetting(plan, running.token, uuid.uuid4().hex, workspace - reserved - plan.overrun)
+    return _TaskSetting(
+        plan, running.token, running.new_stage(), workspace - reserved - plan.overrun
+    )
 
 
 def _run_task(setting: _TaskSetting, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -257,6 +269,18 @@ def _run_nested(
     finally:
         _task.reset(token)
         _shared.pop(setting.stage, None)
+
+
+def _run_at_once(
+    task: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> list[Result]:
+    """The caller takes the first item, which spares it two waits for a thread to wake."""
+    others = [_executor(threads, getpid()).submit(task, item) for item in items[1:]]
+    try:
+        return [task(items[0]), *(other.result() for other in others)]
+    except BaseException:
+        wait(others)
+        raise
 
 
 def _run_on_threads(

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from streamsvd.errors import NotFiniteError
+from streamsvd.kernels.dense import set_product
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.recurrence import stored_entries
-from streamsvd.panels.algebra import combine_columns, cross, set_product, side_by_side
+from streamsvd.panels.algebra import combine_columns, cross, side_by_side
 from streamsvd.panels.orthogonal import extend
 from streamsvd.panels.sweeps import Output, materialise, sweep
 from streamsvd.runtime.memory import pool
@@ -134,7 +135,7 @@ class _Filtered(Symmetric):
             values, bounds = self._estimates(ritz)
             likely = bounds[:k] * self.notes["share"]
             norm = self.notes["norm"]  # which a negative value that is not wanted may set
-            complete, with_norm = len(values) >= k, np.r_[values, norm]
+            complete, with_norm = len(values) >= k, np.append(values, norm)
             if complete and (plain.judge(with_norm, likely)[1] or self.out_of_passes):
                 found = _measured(plain, self._vectors(ritz), values[k:], norm)
                 if self.out_of_passes or (found.converged and self._locked_rightly(values)):
@@ -173,9 +174,8 @@ class _Filtered(Symmetric):
             reach, lifted = values - self.filter.low, ritz.values
         bounds = reach * np.minimum(ritz.misfit / np.maximum(lifted - 1, 1e-30), 1)
         bounds[lifted <= 1] = reach[lifted <= 1] / self.notes["share"]
-        return np.r_[self.notes["locked values"], values], np.r_[
-            self.notes["locked misfit"], bounds
-        ]
+        values = np.concatenate([self.notes["locked values"], values])
+        return values, np.concatenate([self.notes["locked misfit"], bounds])
 
     def _locked_rightly(self, values: Array) -> bool:
         """Copies beyond a block's width come late, and may push a locked value out."""
@@ -188,8 +188,9 @@ class _Filtered(Symmetric):
         """The locked vectors, and the others filtered once more, which needs no product."""
         wanted, n_locked = slice(0, self.k), self.problem.k - self.k
         images = [ritz.on_target[:, wanted] * ritz.values[wanted], ritz.on_block[:, wanted]]
-        weights = np.pad(np.linalg.qr(np.vstack(images))[0], (n_locked, 0))
-        weights[:n_locked, :n_locked] = np.eye(n_locked)
+        basis = np.linalg.qr(np.concatenate(images))[0]
+        weights = np.eye(n_locked + len(basis), self.problem.k)
+        weights[n_locked:, n_locked:] = basis
         return combine_columns([*self.locked, *ritz.target, ritz.block], weights)[0]
 
     def _may_polish(self, ritz: Ritz) -> bool:
@@ -305,6 +306,6 @@ def _measured(form: Symmetric, vectors: Panel, further: Array, norm: float) -> S
     swept = sweep(
         "rotate", on_block, [vectors, image], [output], work_bytes=output.row_bytes, spread=True
     )
-    values = np.r_[values, further[:1]]
-    residuals, converged = form.judge(np.r_[values, norm], np.sqrt(swept.total))
+    values = np.append(values, further[:1])
+    residuals, converged = form.judge(np.append(values, norm), np.sqrt(swept.total))
     return form.problem.solution(values, swept.panels[0], None, residuals, converged)
