@@ -31,17 +31,24 @@ def orthonormalise(Y: Panel, seed: int = 0) -> tuple[Panel, Array]:
     return block, triangle
 
 
-def extend(basis: Sequence[Panel], Y: Panel, seed: int, near: int = 0) -> Extension:
+def extend(
+    basis: Sequence[Panel], Y: Panel, seed: int, near: int = 0, known: Array | None = None
+) -> Extension:
     """Orthonormalise `Y` against the orthonormal `basis` and within itself.
 
     `Y` is known to be all but orthogonal to the first `near` panels, so the first of the (at
-    least two) projections skips them. There must be room for the new columns.
+    least two) projections skips them. If its overlap with the rest but the last is roughly `known`,
+    only the last is read to find that projection. There must be room for the new columns.
     """
     width, limits = Y.shape[1], np.finfo(Y.dtype)
     overlap = np.zeros((sum(panel.shape[1] for panel in basis), width))
     triangle = np.eye(width)
     if basis:
-        require_finite(projection := cross(basis[near:], Y))
+        if known is None:
+            projection = cross(basis[near:], Y)
+        else:
+            projection = np.concatenate([known, cross(basis[-1:], Y)])
+        require_finite(projection)
         overlap[len(overlap) - len(projection) :] = projection
         Y, measured = _subtract(basis, Y, near, projection)
     else:

@@ -149,6 +149,8 @@ class _Filtered(Symmetric):
                 if found.converged and self._locked_rightly(values):
                     return found
                 del found
+            if complete:
+                self.note_progress(ritz.step)
             if not ritz.is_whole and abs(ritz.values[self.k - 1]) <= 1:
                 break  # the filter lifts too few values
             # A value seen below the interval is only a sign of where the spectrum ends.

@@ -19,6 +19,10 @@ from streamsvd.panels.orthogonal import extend
 from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.storage.arrays import Panel
 
+# One step seldom divides the residuals by this much.
+_BEYOND_ONE_STEP = 200
+_CELLS_OF_A_QUICK_STEP = 1 << 20
+
 
 class BasisSize(NamedTuple):
     """The basis: `most` blocks of `width` columns, of which a restart leaves `kept`."""
@@ -103,7 +107,18 @@ class Symmetric:
     def is_due(self, step: int, size: int, width: int) -> bool:
         """Decomposing a large projected matrix can cost more than the step that it might save."""
         cheap = 20 * size**2 < max(self.A.shape[1] * width, 1e5)
-        return step in self.watched or (size >= self.k and (cheap or step % 4 == 0))
+        if step in self.watched or self._is_idle(step, width):
+            return step in self.watched
+        return size >= self.k and (cheap or step % 4 == 0)
+
+    def note_progress(self, step: int) -> None:
+        """Call this once the pairs of `step` have been judged."""
+        self.notes["hopeless"] = step + 1 if self.problem.shortfall > _BEYOND_ONE_STEP else 0
+
+    def _is_idle(self, step: int, width: int) -> bool:
+        """Whether a step is so quick that judging it must wait until that could end the solve."""
+        quick = self.A.traits.cheap_passes and self.A.shape[1] * width < _CELLS_OF_A_QUICK_STEP
+        return quick and (step < self.fewest_steps or step == self.notes.get("hopeless"))
 
     def multiply(self, side: int, X: Panel) -> Panel:
         if is_quicker_by_rows(self.A.source, X):
@@ -135,6 +150,7 @@ class Symmetric:
             width = ritz.target[-1].shape[1]
             (error.start,) = combine_columns(ritz.target, ritz.on_target[:, :width])
             raise
+        self.note_progress(ritz.step)
         return residuals, converged and ritz.step >= self.fewest_steps
 
 
@@ -223,9 +239,13 @@ def grow(form: Symmetric, start: Panel | None, blocks: BasisSize) -> Iterator[Ri
         side = step % form.sides
         step += 1
         source, target = bases[side], bases[step % form.sides]
-        seed, skipped = problem.seed + 100 * step, near and near + len(form.locked)
+        seed, skipped, known = problem.seed + 100 * step, 0, None
+        if form.sides == 2:
+            skipped = near
+        elif step > 1:  # by symmetry, the last step has shown all but the diagonal block
+            skipped, known = near + len(form.locked), projected[-width:, near * width : -width].T
         block, overlap, triangle = extend(
-            [*form.locked, *target], form.multiply(side, source[-1]), seed, skipped
+            [*form.locked, *target], form.multiply(side, source[-1]), seed, skipped, known
         )
         projected[:, -width:] = overlap[len(overlap) - len(projected) :]
         coupling = np.zeros((width, projected.shape[1]))

@@ -1,6 +1,7 @@
 """What a solver is asked, what it answers, and when it may stop."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,11 +34,11 @@ class Problem:
     counts_every_pass: bool = True
     history: list[tuple[int, float]] = field(default_factory=list)
 
-    @property
+    @cached_property
     def eps(self) -> float:
         return float(np.finfo(self.A.dtype).eps)
 
-    @property
+    @cached_property
     def rounding(self) -> float:
         """The residual, over the norm, that rounding in panels and in LAPACK can hide."""
         return 12 * self.eps + 50 * float(np.finfo(np.float64).eps)
@@ -49,6 +50,11 @@ class Problem:
     @property
     def out_of_passes(self) -> bool:
         return self.n_passes >= self.max_passes
+
+    @property
+    def shortfall(self) -> float:
+        """The worst residual over what it is allowed, when they were last judged."""
+        return self.history[-1][1] / (self.tol or self.eps)
 
     def sketch(self, n_rows: int, width: int) -> Panel:
         return gaussian(n_rows, width, self.A.dtype, self.seed)
@@ -68,12 +74,12 @@ class Problem:
     def is_met(self, values: Array, residuals: Array, norm: float) -> bool:
         """Record how far the solve has come, and say whether that is far enough."""
         allowed = self.allowed(values, norm)
-        worst = float(np.max(residuals / np.where(allowed > 0, allowed, 1))) * (
+        worst = float((residuals / np.where(allowed > 0, allowed, 1)).max()) * (
             self.tol or self.eps
         )
         self.history.append((self.n_passes, worst))
         self.job.progress.converge(worst, self.tol or self.eps)
-        return bool(np.all(residuals <= allowed))
+        return bool((residuals <= allowed).all())
 
     def solution(
         self, values: Array, left: Panel, right: Panel | None, residuals: Array, converged: bool
