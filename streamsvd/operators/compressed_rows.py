@@ -24,7 +24,7 @@ from streamsvd.runtime.scheduler import job, run
 _CACHE_BYTES = 1 << 25
 _MOST_ENTRIES = 1 << 25
 # In entries, of which a row costs this many. Less is done sooner than it is handed to a thread.
-_LEAST_WORK_A_TASK, _WORK_A_ROW = 1 << 18, 4
+_LEAST_WORK_A_TASK, _WORK_A_ROW = 3 << 16, 4
 # With more rows, visiting them out of order costs more cache misses than it saves in branches.
 _MOST_ROWS_TO_ORDER, _ROWS_A_RUN = 1 << 16, 1 << 10
 

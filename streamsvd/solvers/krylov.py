@@ -10,7 +10,7 @@ from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, identity
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
-from streamsvd.solvers.filtered import solve_with_filters
+from streamsvd.solvers.filtered import TALL, solve_with_filters
 from streamsvd.solvers.lanczos import (
     BasisSize,
     Squared,
@@ -74,8 +74,10 @@ class BlockKrylov:
         return solution._replace(left=solution.right, right=solution.left) if wide else solution
 
     def _width(self, A: Operator, k: int) -> int:
-        # A row of one cache line is gathered as fast as any narrower one.
-        narrow = 8 if A.dtype == np.float64 and k <= 32 else 16
+        # A row of one cache line is gathered as fast as any narrower one. But panels so tall may
+        # go to scratch, and there every column counts.
+        is_tall = min(A.shape) >= TALL
+        narrow = 8 if (A.dtype == np.float64 and k <= 32) or (is_tall and k <= 8) else 16
         return self.width or (min(_above(k), narrow) if A.traits.cheap_passes else _above(k))
 
     def _solve(self, form: Symmetric, start: Panel | None = None) -> Solution:

@@ -56,13 +56,27 @@ def test_thin_products_match_blas(monkeypatch, left, right, dtype, vector_bytes)
     rng = np.random.default_rng(0)
     A, B = (rng.normal(size=(2500 + 3, width)).astype(dtype) for width in (left, right))
     W, eps = rng.normal(size=(left, right)), np.finfo(dtype).eps
-    assert bool(dense._lanes(B, A)) == (right % 8 == 0)  # or this would compare BLAS with BLAS
+    assert bool(dense._lanes(B)) == (right % 8 == 0)  # or this would compare BLAS with BLAS
     assert_allclose(dense.cross_product(A, B), A.T.astype(float) @ B, atol=3000 * eps)
     out = B.copy()
     dense.add_product(out, A, W)
     assert_allclose(out, B + A @ W, atol=100 * eps)
     dense.add_product(out, A, W, fresh=True)
     assert_allclose(out, A @ W, atol=100 * eps)
+    joined, weights = np.hstack([A, B]).astype(float), rng.normal(size=(left + right, right))
+    assert_allclose(dense.cross_products([A, B], B), joined.T @ B, atol=10_000 * eps)
+    dense.set_product(out, [A, B], weights, onto=B)
+    assert_allclose(out, B + joined @ weights, atol=200 * eps)
+
+
+@pytest.mark.parametrize("n_rows", [100, 2503])
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_cross_products_of_float32_neither_vanish_nor_overflow(n_rows, scale):
+    plain = np.random.default_rng(0).uniform(size=(n_rows, 16)).astype(np.float32)
+    extreme = plain * np.float32(scale)
+    expected = np.hstack([plain, extreme]).astype(float).T @ extreme
+    with np.errstate(all="ignore"):
+        assert_allclose(dense.cross_products([plain, extreme], extreme), expected, rtol=1e-5)
 
 
 def test_random_numbers_follow_their_laws_and_ignore_blocks():

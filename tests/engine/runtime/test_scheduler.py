@@ -1,5 +1,6 @@
 import signal
 import threading
+import time
 import weakref
 
 import dask.array as da
@@ -18,6 +19,23 @@ def test_products_inside_tasks_keep_their_own_operands():
     A, operands = ss.as_operator(matrix), np.random.default_rng(0).normal(size=(4, 40, 3))
     for found, X in zip(run("nested", A.__matmul__, operands), operands, strict=True):
         assert_allclose(found, matrix @ X)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_brief_stage_keeps_its_order_and_leaves_no_task_running(failing):
+    ended = []
+
+    def task(item):
+        if item == failing:
+            raise ZeroDivisionError
+        time.sleep(0.02)
+        ended.append(item)
+
+    with ss.config(threads=2):
+        assert run("brief", abs, [-1, -2], brief=True) == [1, 2]
+        with pytest.raises(ZeroDivisionError):
+            run("brief", task, [0, 1], brief=True)
+    assert ended == [1 - failing]
 
 
 def test_overlapping_jobs_restore_the_blas_threads():
