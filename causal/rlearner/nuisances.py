@@ -18,6 +18,9 @@ from .laws import law_predictor
 from .sample import StratumSample, no_variation, require_rows
 from .settings import RLearnerSettings
 
+_SLIGHT_DOUBT = 0.15  # standard errors of bias
+_MOST_SEARCHED_ENTRIES, _BYTES_AN_ENTRY = 2_500_000, 80
+
 
 @dataclass(frozen=True)
 class DoseModels:
@@ -149,9 +152,7 @@ def plan_adjustment(
     nuisances, choice, check = _with_models(settings, sample, rows, bare), None, None
     thesis_regression = as_thesis and not is_learner(settings.outcome_model)
     if thesis_regression or not (nuisances.outcome_model and nuisances.treatment_model):
-        screened = rows.thinned(sample.folds.seed, screened_rows(group.count))
-        targets = screening_targets(sample, screened, nuisances)
-        choice = choose_regression(settings, sample, screened, targets, group.count)
+        choice = _chosen_from_sample(settings, sample, nuisances)
         if choice.determines_dose and not nuisances.treatment_model:
             raise no_variation(sample.dose.name, sample.label)
         check = nuisances if choice.smaller else None
@@ -173,6 +174,31 @@ def plan_adjustment(
     return adjustment
 
 
+def _chosen_from_sample(
+    settings: RLearnerSettings, sample: StratumSample, nuisances: DoseModels
+) -> Choice:
+    """A search that ends in doubt is made again on more rows, if the memory limit has room.
+
+    They place a sharp step better.
+    """
+
+    def chosen(n_rows: int, searches_all: bool) -> Choice:
+        screened = sample.rows.thinned(sample.folds.seed, n_rows)
+        targets = screening_targets(sample, screened, nuisances)
+        count = sample.group.count
+        return choose_regression(settings, sample, screened, targets, count, searches_all)
+
+    choice = chosen(usual := screened_rows(sample.group.count), False)
+    most = min(len(sample.rows), _MOST_SEARCHED_ENTRIES // choice.sieve.entries)
+    if choice.doubt <= _SLIGHT_DOUBT or most <= usual:
+        return choice
+    plan, size = engine.current_plan(), _BYTES_AN_ENTRY * most * choice.sieve.entries
+    if not plan.allows_locally(size):
+        return choice
+    plan.require_locally(size, "Learning columns from the sample")  # caches give way
+    return chosen(most, True)
+
+
 def screened_rows(count: int) -> int:
     """How many of `count` rows choose the built-in regression's terms."""
     return max(20_000, int(50 * count**0.5))
@@ -185,7 +211,12 @@ def screening_targets(sample: StratumSample, rows: Batch, nuisances: DoseModels)
 
 
 def choose_regression(
-    settings: RLearnerSettings, sample: StratumSample, screened: Batch, targets: Array, count: int
+    settings: RLearnerSettings,
+    sample: StratumSample,
+    screened: Batch,
+    targets: Array,
+    count: int,
+    searches_all: bool = False,
 ) -> Choice:
     """For `count` rows, from those `screened` and their `screening_targets`."""
     choice = choose_sieves(
@@ -196,6 +227,7 @@ def choose_regression(
         intervals=settings.nuisance_intervals,
         with_interactions=settings.nuisance_interactions,
         with_features=settings.learns_features,
+        searches_all=searches_all,
     )
     require_rows(sample.label, count, 2 * choice.sieve.size)
     return choice

@@ -101,12 +101,14 @@ def choose_sieves(
     intervals: int | None,
     with_interactions: bool,
     with_features: bool,
+    searches_all: bool = False,
 ) -> Choice:
     """For a stratum of `n_rows`. `targets` are the sample's outcome, then functions of its dose.
 
     Every variable starts with splines on about ``n_rows**0.2`` intervals. Rules and indices are
     learned from what those miss. Then splines are refined, and products of two or three variables
-    added, for as long as the residuals show a need.
+    added, for as long as the residuals show a need. Rules and indices are sought in a part of a
+    large sample, unless it `searches_all`.
     """
     if not variables:
         return Choice(Sieve(((),)))
@@ -120,6 +122,7 @@ def choose_sieves(
     if with_features:
         # A rule's error falls as 1 / rows, so this many keep it below the standard error.
         wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), 3_000_000 // start.entries))
+        wanted = len(sample) if searches_all else wanted
         few = np.linspace(0, len(sample), min(wanted, len(sample)), endpoint=False).astype(np.intp)
         room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
         formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)

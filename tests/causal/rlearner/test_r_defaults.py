@@ -8,7 +8,9 @@ from scipy.special import expit
 
 from bench.causal_suite.doses import DOSE_DESIGNS
 from streamsvd import InputError
-from streamsvd.causal import RLearner, dose_basis
+from streamsvd.causal import BiasWarning, RLearner, dose_basis
+from streamsvd.causal.rlearner import nuisances
+from streamsvd.runtime.plan import Plan
 
 ROLES = {"outcome": "y", "treatment": "t"}
 pytestmark = pytest.mark.filterwarnings("ignore::streamsvd.causal.BiasWarning")
@@ -29,6 +31,16 @@ def test_learned_columns_remove_the_bias(name):
     assert errors_in_se(design.estimate(rows), truth) < 3
     plain = design.estimate(rows, nuisance_features=False, average="weighted")
     assert errors_in_se(plain, truth) > 3
+
+
+@pytest.mark.filterwarnings("error::streamsvd.causal.BiasWarning")
+def test_a_sharp_step_is_placed_with_more_rows_or_else_the_fit_is_unsure(monkeypatch):
+    design, rows = DOSE_DESIGNS["oblique_step"], draw("oblique_step", 8000)
+    monkeypatch.setattr(nuisances, "screened_rows", lambda count: 1000)
+    assert errors_in_se(design.estimate(rows), [0.5, 1]) < 3
+    monkeypatch.setattr(Plan, "allows_locally", lambda plan, size: False)
+    with pytest.warns(BiasWarning, match="unsure"):
+        design.fit(rows)
 
 
 def test_the_curve_is_the_populations():
