@@ -22,6 +22,8 @@ Auto = Literal["auto"]
 _FIRST_RANK = 64
 _FIRST = {"penalty": 1.1, "confidence": 5.0}
 _LAST_SWEEPS = 2
+# A third would add about 1% to the recall, and a third to the time.
+_TRIAL_SWEEPS_IF_LARGE = 2
 # The multiplications in a pass that make a fit of about a second.
 _CHEAP = 5e8
 # The share that the weaker half of the factors must add for the rank to double, by whether the data
@@ -145,6 +147,8 @@ def _best_trial(
     trials: Trials, rank: int, most: int, penalties: Penalties, settings: RankingSettings
 ) -> Attempt:
     free, large = settings.free, trials.picks.n_entries > 2 * _SAMPLED_ENTRIES
+    if large:
+        trials = replace(trials, sweeps=_TRIAL_SWEEPS_IF_LARGE)
     if large and free:
         sample = _on_a_sample(trials)
         first = sample.trial(min(rank, *sample.picks.matrix.shape), penalties)
@@ -169,7 +173,8 @@ def _on_a_sample(trials: Trials) -> Trials:
     drawn = _some_rows(picks.row_counts, _SAMPLED_ENTRIES / picks.n_entries, journal.seed)
     rows = np.union1d(drawn, holdout.rows)
     sample = Picks.of(engine.tiled(picks.matrix.select(rows)))
-    return Trials(sample, replace(holdout, rows=np.searchsorted(rows, holdout.rows)), journal)
+    renumbered = replace(holdout, rows=np.searchsorted(rows, holdout.rows))
+    return Trials(sample, renumbered, journal, trials.sweeps)
 
 
 def _some_rows(counts: Panel, rate: float, seed: int) -> Array:

@@ -39,6 +39,7 @@ class Trials:
     picks: Picks
     holdout: Holdout
     journal: Journal
+    sweeps: int = TRIAL_SWEEPS
     _starts: dict[int, Factors] = field(default_factory=dict)
 
     def trial(self, rank: int, penalties: Penalties) -> Attempt:
@@ -49,7 +50,7 @@ class Trials:
             return self._starts[rank]
 
         objective, label = Objective.of(self.picks, penalties), f"{rank} {_key(penalties)}"
-        factors = objective.swept(start, TRIAL_SWEEPS, self.journal, label)
+        factors = objective.swept(start, self.sweeps, self.journal, label)
         return Attempt(rank, penalties, factors, self._marks(factors))
 
     def climbed(self, best: Attempt, free: list[str], revisits: bool = True) -> Attempt:
