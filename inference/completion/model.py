@@ -7,7 +7,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Panel
 
-from ..lowrank.regressions import trace_weights
+from ..lowrank.moments import trace_weights
 from ..lowrank.sides import Side
 from .units import COUNT, DEVIATION, HIGH, LOW, MEAN, variance_factors
 

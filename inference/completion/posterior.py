@@ -14,8 +14,8 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Operator, Output, Panel
 
-from ..lowrank.moments import unpack
-from ..lowrank.regressions import TermLayout, pack, solve
+from ..lowrank.moments import pack, unpack
+from ..lowrank.regressions import TermLayout, solve
 from ..lowrank.sides import Counts
 
 LEAST_NOISE = 1e-12

@@ -18,11 +18,10 @@ from streamsvd.engine import (
     Panel,
 )
 
-from ..lowrank.observed import Observed
+from ..lowrank.observed import Observed, is_shaped_like_a_list
 from ..lowrank.sides import Counts
 from .units import Verdict, extremes_of, judge_scales, least_pile
 
-_LIST_COLUMNS = 5
 _TABLE_COLUMNS = 100
 
 
@@ -135,7 +134,7 @@ def _check(A: Operator, values: _Values | None) -> None:
     if values is None:
         raise InputError("The matrix has no observed entries, so there is nothing to complete.")
     n_rows, n_cols = A.shape
-    narrow = A.traits.dense and n_cols <= _LIST_COLUMNS < n_rows / 2
+    narrow = A.traits.dense and is_shaped_like_a_list(A)
     if narrow and values.moments.counts == n_rows * n_cols:
         raise InputError(
             f"This {n_rows:,} x {n_cols} matrix has no gaps. If each of its rows is one entry, "

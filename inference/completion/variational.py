@@ -11,8 +11,8 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Journal, Panel, RsRSVD, Solver, TieWarning
 
+from ..lowrank.moments import pack
 from ..lowrank.observed import Observed
-from ..lowrank.regressions import pack
 from ..lowrank.sides import Counts, Side
 from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update

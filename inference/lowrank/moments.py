@@ -87,6 +87,17 @@ def outer_rows(block: Array) -> Array:
     return out
 
 
+def pack(matrices: Array) -> Array:
+    """The lower triangles of one symmetric matrix, or of a stack of them."""
+    packed: Array = matrices[..., np.tri(matrices.shape[-1], dtype=bool)]
+    return packed
+
+
+def trace_weights(size: int) -> Array:
+    """`w` such that ``trace(A B) = sum(pack(A) * pack(B) * w)``."""
+    return pack(2 - np.eye(size))
+
+
 def unpack(packed: Array) -> Array:
     """Packed rows as an array of shape ``(rows, k, k)``."""
     k = math.isqrt(2 * packed.shape[1])

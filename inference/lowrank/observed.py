@@ -9,6 +9,8 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, Operator, Panel, Reader, Source, Walk
 
+_LIST_COLUMNS = 5
+
 
 @dataclass(frozen=True)
 class Split:
@@ -77,6 +79,11 @@ class _ObservedEntries(Source):
                     yield piece._replace(values=values).take(slice(count))
 
         return replace(reader, read=read)
+
+
+def is_shaped_like_a_list(A: Operator) -> bool:
+    """Whether it is so tall and narrow that each row may be one entry of another matrix."""
+    return A.shape[1] <= _LIST_COLUMNS < A.shape[0] / 2
 
 
 def collect(data: Operator) -> Entries:

@@ -13,6 +13,8 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, Output, Panel, simd
 
+from .moments import pack, trace_weights
+
 _DOUBLES = simd.lanes_of(8)
 _CACHE_LINE = 64
 _LOOK_AHEAD = 6
@@ -121,17 +123,6 @@ def _line_lanes(dtype: Any) -> simd.Lanes:
 def _whole_lines(width: int, dtype: Any) -> int:
     """`width`, rounded up to whole cache lines."""
     return width + -width % len(_line_lanes(dtype))
-
-
-def pack(matrices: Array) -> Array:
-    """The lower triangles of one symmetric matrix, or of a stack of them."""
-    packed: Array = matrices[..., np.tri(matrices.shape[-1], dtype=bool)]
-    return packed
-
-
-def trace_weights(size: int) -> Array:
-    """`w` such that ``trace(A B) = sum(pack(A) * pack(B) * w)``."""
-    return pack(2 - np.eye(size))
 
 
 @engine.kernel

@@ -121,10 +121,7 @@ def fit(A: Operator, settings: Settings) -> Fit:
         settings.require_shape(features.n_samples, n_features)
         scaling, bounds, estimate = features.scaling(settings.standardize), None, None
         if settings.clip is not None:
-            bounds = Bounds.of(features, settings.clip)
-            A = bounds.clipped(A)
-            if not A.traits.dense:  # products straight from tiles are several times faster
-                A = Operator(engine.sparse_copy(A.source), A.row_labels, A.col_labels)
+            A = _clipped(A, bounds := Bounds.of(features, settings.clip))
             features = describe(A, settings.absent == "missing")
             scaling = features.scaling(False)._replace(scales=scaling.scales)
         overlap = None if features.only_empty_lines else find_overlap(A, features)
@@ -143,14 +140,8 @@ def fit(A: Operator, settings: Settings) -> Fit:
         most = min(features.n_samples, n_features)
         found = _spectrum(_chosen(problem, settings), settings.n_components, most, total)
 
-        signs, variances = loading_signs(found.vectors), np.maximum(found.values, 0)
-        # A solver leaves traces of its random start in features that have no entries.
-        vectors = engine.scale_rows(found.vectors, MemoryArray(np.sign(features.moments.counts)))
-        (vectors,) = engine.combine_columns([vectors], np.diag(signs))
-        scores = None
-        if found.unit_scores is not None and settings.solver is None:
-            lengths = signs * np.sqrt(variances * (features.n_samples - 1))
-            scores = engine.lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
+        variances = np.maximum(found.values, 0)
+        vectors, scores = _signed(found, features, settings.solver is None)
         gap_model = estimate.gap_model if estimate else None
         if problem.formed is not None and A.shape[1] <= NARROW:
             gap_model = from_complete_rows(problem.formed, features)
@@ -168,6 +159,26 @@ def fit(A: Operator, settings: Settings) -> Fit:
 
 
 @engine.stage("Estimating covariances")
+def _clipped(A: Operator, bounds: Bounds) -> Operator:
+    """Sparse data is copied, as products straight from tiles are several times faster."""
+    A = bounds.clipped(A)
+    if A.traits.dense:
+        return A
+    return Operator(engine.sparse_copy(A.source), A.row_labels, A.col_labels)
+
+
+def _signed(found: Spectrum, features: Features, with_scores: bool) -> tuple[Panel, Panel | None]:
+    """The vectors with scikit-learn's signs, and the scores to match if the solve gave them."""
+    signs = loading_signs(found.vectors)
+    # A solver leaves traces of its random start in features that have no entries.
+    vectors = engine.scale_rows(found.vectors, MemoryArray(np.sign(features.moments.counts)))
+    (vectors,) = engine.combine_columns([vectors], np.diag(signs))
+    if found.unit_scores is None or not with_scores:
+        return vectors, None
+    lengths = signs * np.sqrt(np.maximum(found.values, 0) * (features.n_samples - 1))
+    return vectors, engine.lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
+
+
 def _estimate(
     A: Operator, features: Features, overlap: Overlap, scales: Array, settings: Settings
 ) -> Estimate:

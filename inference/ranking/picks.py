@@ -8,7 +8,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, InputError, Operator, Panel
 
-_LIST_COLUMNS = 5
+from ..lowrank.observed import is_shaped_like_a_list
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def as_sparse(A: Operator) -> Operator:
     if A.traits.dense:
         n_rows, n_cols = A.shape
         A = engine.tiled(A.edit(lambda values: np.where(values == 0, np.nan, values)))
-        if n_cols <= _LIST_COLUMNS < n_rows / 2 and _looks_like_a_list(A):
+        if is_shaped_like_a_list(A) and _is_filled_like_a_list(A):
             raise InputError(
                 f"Nearly every cell of this {n_rows:,} x {n_cols} matrix is filled. If each of its "
                 "rows is one entry, such as (user, item), read it with "
@@ -98,7 +98,7 @@ def strength_of(A: Operator) -> Strength:
     return Strength(least, float(total / count))
 
 
-def _looks_like_a_list(A: Operator) -> bool:
+def _is_filled_like_a_list(A: Operator) -> bool:
     """Few columns of clicks or ratings are sparser, or hold nothing as large as an id."""
     largest = max(A.fold(Fold("survey", lambda entries, _: [entries.values.max()])).total or [0])
     return bool(A.nnz > 0.9 * math.prod(A.shape) and largest > 1)

@@ -11,9 +11,9 @@ import streamsvd as ss
 from streamsvd.inference import MatrixCompletion
 from streamsvd.inference.completion.posterior import Prior, starting, update
 from streamsvd.inference.completion.survey import survey
-from streamsvd.inference.lowrank.moments import unpack
+from streamsvd.inference.lowrank.moments import pack, unpack
 from streamsvd.inference.lowrank.observed import Observed, Split
-from streamsvd.inference.lowrank.regressions import Equations, pack, solve
+from streamsvd.inference.lowrank.regressions import Equations, solve
 from streamsvd.panels.arrays import load
 from streamsvd.storage.arrays import MemoryArray
 
