@@ -43,7 +43,12 @@ def one_pass(name: str) -> Iterator[None]:
     """Count all that is read within the block as one pass over the input."""
     with job(name) as running:
         running.passes = counted = running.passes + 1
-        yield
+        outer = running.open_pass
+        running.open_pass = outer or counted
+        try:
+            yield
+        finally:
+            running.open_pass = outer
         running.passes = counted
 
 

@@ -51,6 +51,8 @@ class Job:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     passes: int = 0
     stages: Iterator[int] = field(default_factory=count)
+    #: The number of the pass under way, or 0. Until it ends, `passes` also counts those within it.
+    open_pass: int = 0
     checkpoints: Counter[str] = field(default_factory=Counter)
     spare_files: list[tuple[int, Scratch]] = field(default_factory=list)
     #: Working copies of operators, which last as long as the job.
@@ -169,7 +171,7 @@ def run(
         setting = _stage_setting(running, task_bytes, remote)
         task = partial(_run_task, setting, function)
         progress = running.progress
-        progress.start(name, len(items), running.passes)
+        progress.start(name, len(items), running.open_pass or running.passes)
         try:
             if remote:
                 return cluster.run_on_workers(running.client, name, task, items, progress.advance)

@@ -40,7 +40,7 @@ def test_a_job_leaves_a_line_for_each_stage_and_none_runs_backwards(tmp_path, ca
                 running.passes = passes
                 running.progress.converge(residual, 1e-8)
                 run("count", abs, range(2))
-        ss.eigh(ss.read_edgelist(path), k=3, rng=0)
+        result = ss.eigh(ss.read_edgelist(path), k=3, rng=0)
     counting = [(share, passes) for stage, share, passes in states if stage.words == "Counting"]
     np.testing.assert_allclose(
         np.transpose(counting),
@@ -49,7 +49,7 @@ def test_a_job_leaves_a_line_for_each_stage_and_none_runs_backwards(tmp_path, ca
     lines = [line for line in screen(capsys.readouterr().err) if "Compiling" not in line]
     names = [re.split(r"  ", line)[0] for line in lines]
     assert names[1:4] == ["Counting", "Reading the input", "Numbering the ids"]
-    assert re.match(r"Finding eigenvectors .* 100% \[.* passes, residual", lines[-1])
+    assert re.match(rf"Finding eigenvectors .* 100% .*, {result.n_passes}.0 passes", lines[-1])
 
 
 def test_a_stage_within_another_is_not_shown_and_python_leaves_no_lines(capsys):
