@@ -1,7 +1,7 @@
 """The command ``complete``."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -44,10 +44,10 @@ from .needs import NO_GAPS, Wanted
 )
 @click.option(
     "--max-rank",
-    type=click.IntRange(1),
-    default=62,
+    type=common.Rank(),
+    default="auto",
     show_default=True,
-    help="The most factors for -k auto.",
+    help="The most factors for -k auto: 62, or fewer for a huge matrix.",
 )
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
@@ -85,7 +85,7 @@ from .needs import NO_GAPS, Wanted
 def complete(
     inputs: tuple[str, ...],
     rank: Any,
-    max_rank: int,
+    max_rank: int | Literal["auto"],
     output: str | None,
     recommendations: str | None,
     n: int,

@@ -62,10 +62,10 @@ from .needs import Wanted
 @common.seed_option
 @click.option(
     "--max-rank",
-    type=click.IntRange(1),
-    default=256,
+    type=common.Rank(),
+    default="auto",
     show_default=True,
-    help="The most factors for -k auto.",
+    help="The most factors for -k auto: 256, or fewer for a huge matrix.",
 )
 @common.overwrite_option
 @reading_options
@@ -79,7 +79,7 @@ def recommend(
     among: str | None,
     allow_unseen: bool,
     rank: int | Literal["auto"],
-    max_rank: int,
+    max_rank: int | Literal["auto"],
     seed: int,
     overwrite: bool,
     **reading: Any,

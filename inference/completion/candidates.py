@@ -15,7 +15,7 @@ from .covariance import columns_apart, fit_covariance, is_affordable
 from .model import Model
 from .posterior import Prior
 from .units import least_deviation, reciprocal_deviations, standardised, units_of
-from .variational import DEFAULT_MAX_RANK, State, Variational, as_model
+from .variational import LAST_RANK, State, Variational, as_model
 
 # By how many standard errors a model must do better on held-out entries to displace another.
 _DISPLACING = 2.0
@@ -53,7 +53,7 @@ class Contest:
         facts, method = self.method.facts, self.method
         best = self._either_scale() if standardize == "auto" else self._factors(standardize)
         size = self.A.shape[1]
-        free = method.rank is None and method.max_rank >= min(size, DEFAULT_MAX_RANK)
+        free = method.rank is None and method.max_rank >= min(size, LAST_RANK)
         narrow = facts.is_table and is_affordable(facts) and not facts.symmetric
         if standardize is False or not (free and narrow):
             return best

@@ -41,7 +41,6 @@ from .interest import interest_in, is_informative
 from .model import Model
 from .newcomers import fold_in
 from .predictions import Intervals, for_pairs, in_blocks, marked_pairs
-from .variational import DEFAULT_MAX_RANK
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,7 +72,8 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
         from the columns' ranges, and on held-out entries where those leave doubt.
     max_rank
         The most factors that ``"auto"`` tries in the variational method. The fit needs room for
-        that many from the start.
+        that many from the start. By default it is 62, or 30 beyond 585,000 rows and columns, or
+        14 beyond 2 million.
     validation_fraction
         The share of entries, up to 100,000, that is held out for `validation_`. They join the
         fit afterwards.
@@ -122,7 +122,7 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
         *,
         method: Literal["variational", "one-shot"] = "variational",
         standardize: bool | Literal["auto"] = "auto",
-        max_rank: int = DEFAULT_MAX_RANK,
+        max_rank: int | Literal["auto"] = "auto",
         validation_fraction: float = 0.05,
         sampling_rate: float | None = None,
         tol: float = 2e-3,

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ from streamsvd.engine import (
     Solver,
 )
 
+from ..lowrank.ceilings import MaxRank, ceiling, require_max_rank
 from ..lowrank.observed import Observed, Split, collect
 from ..lowrank.regressions import TermLayout
 from .candidates import Contest
@@ -27,7 +29,7 @@ from .posterior import Prior
 from .saving import Fitted
 from .survey import Filling, Survey, survey
 from .validation import MOST_HELD_OUT, Validation, validate
-from .variational import FIRST_RANK, Variational
+from .variational import FIRST_RANK, RANKS, Variational
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class CompletionSettings:
     rank: Any
     method: str
     standardize: bool | Literal["auto"]
-    max_rank: int
+    max_rank: MaxRank
     validation_fraction: float
     sampling_rate: float | None
     tol: float
@@ -54,7 +56,7 @@ class CompletionSettings:
             raise InputError("standardize goes with the variational method.")
         if self.rank != "auto":
             engine.require_count("rank, unless it is 'auto',", self.rank, 1)
-        engine.require_count("max_rank", self.max_rank, 1)
+        require_max_rank(self.max_rank)
         engine.require_count("max_iter", self.max_iter, 1)
         engine.require_between("validation_fraction", self.validation_fraction, 0, 0.5)
         engine.require_between("tol", self.tol, 0, 1)
@@ -67,10 +69,13 @@ class CompletionSettings:
     def fixed_rank(self) -> int | None:
         return None if self.rank == "auto" else int(self.rank)
 
+    def ceiling(self, shape: tuple[int, int]) -> int:
+        return ceiling(self.max_rank, RANKS, partial(_fit_bytes, shape))
+
     def largest_rank(self, shape: tuple[int, int], filling: Filling | None) -> int:
         """What the fit may reach. A rank that was given, and is too high, is refused."""
         if self.fixed_rank is None:
-            most = self.max_rank if self.method == "variational" else FIRST_RANK
+            most = self.ceiling(shape) if self.method == "variational" else FIRST_RANK
             return min(most, filling.highest_rank if filling else min(shape))
         if filling:
             filling.require_rank(self.fixed_rank)
@@ -82,13 +87,10 @@ class CompletionSettings:
         return self.fixed_rank
 
     def need(self, shape: tuple[int, int], filling: Filling | None) -> Need:
-        """A sweep holds the state that it reads and the one that it writes, beside an earlier fit.
-
-        It is for the largest rank, so that the rank that is found never depends on the machine.
-        """
+        """For the largest rank, so that the rank that is found never depends on the machine."""
         rank = self.largest_rank(shape, filling)
         memory = engine.current_plan().at_once(TermLayout(rank + 1, np.float32).solving_bytes)
-        size = 3 * model_bytes(shape, rank)
+        size = _fit_bytes(shape, rank)
         if self.fixed_rank or self.method == "one-shot":
             return Need(f"completion of rank {rank}", memory, size)
         advice = "Or lower `max_rank`: half the rank takes about a quarter of the room."
@@ -98,6 +100,11 @@ class CompletionSettings:
 def model_bytes(shape: tuple[int, int], rank: int) -> int:
     """Of the factors, means, covariances, noise ratios and counts of both sides."""
     return sum(shape) * (16 * (rank + 1) + 4 * TermLayout(rank + 1, np.float32).packed + 24)
+
+
+def _fit_bytes(shape: tuple[int, int], rank: int) -> int:
+    """A sweep holds the state that it reads and the one that it writes, beside an earlier fit."""
+    return 3 * model_bytes(shape, rank)
 
 
 def fit(A: Operator, settings: CompletionSettings, journal: Journal) -> Fitted:
@@ -141,7 +148,7 @@ class _Fitting:
         facts, settings, held_out = self.facts, self.settings, self._held_out()
         if facts.symmetric and settings.standardize is True:
             raise InputError("A symmetric matrix has one scale. Leave standardize at 'auto'.")
-        limits = settings.max_rank, settings.tol, settings.max_iter
+        limits = settings.ceiling(self.A.shape), settings.tol, settings.max_iter
         method = Variational(facts, settings.fixed_rank, *limits, settings.solver, self.journal)
         contest = Contest(self.A, method, held_out and self.training, held_out)
         with engine.stage("Fitting and validating"):

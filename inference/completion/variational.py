@@ -18,8 +18,7 @@ from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update
 from .survey import Survey
 
-DEFAULT_MAX_RANK = 62
-FIRST_RANK = 14
+RANKS = FIRST_RANK, _, LAST_RANK = 14, 30, 62
 _OFFSET_SHRINKAGE = 5
 _EXACT = 100 * LEAST_NOISE
 # In units of the least variance that a factor has when the data supports it.

@@ -60,6 +60,7 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
         The number of factors, or ``"auto"`` to choose it on held-out entries.
     max_rank
         The most factors that ``"auto"`` tries. The fit needs room for that many from the start.
+        By default it is 256, or 128 beyond 2 million rows and columns, or 64 beyond 4 million.
     penalty
         How far the factors are shrunk, in units that suit data of any size. About 1 is usual.
     confidence
@@ -95,7 +96,7 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
         self,
         rank: int | Auto = "auto",
         *,
-        max_rank: int = 256,
+        max_rank: int | Auto = "auto",
         penalty: float | Auto = "auto",
         confidence: float | Auto = "auto",
         validation_fraction: float = 0.1,

@@ -10,6 +10,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Journal, Need, Operator, Panel, Positions
 
+from ..lowrank.ceilings import MaxRank, ceiling, require_max_rank
 from ..lowrank.observed import Observed, Split
 from .als import Factors, Objective, Penalties, axes_of, first_factors, padded
 from .holdout import Holdout, Marks, Recall
@@ -20,6 +21,7 @@ from .trials import TRIAL_SWEEPS, Attempt, Trials
 Auto = Literal["auto"]
 
 _FIRST_RANK = 64
+_CEILINGS = _FIRST_RANK, 128, 256
 _FIRST = {"penalty": 1.1, "confidence": 5.0}
 _LAST_SWEEPS = 2
 # A third would add about 1% to the recall, and a third to the time.
@@ -42,7 +44,7 @@ class RankingSettings:
     """The parameters of `Recommender`, checked."""
 
     rank: int | Auto = "auto"
-    max_rank: int = 256
+    max_rank: MaxRank = "auto"
     penalty: float | Auto = "auto"
     confidence: float | Auto = "auto"
     validation_fraction: float = 0.1
@@ -50,7 +52,7 @@ class RankingSettings:
     def __post_init__(self) -> None:
         if self.rank != "auto":
             engine.require_count("rank, unless it is 'auto',", self.rank, 1)
-        engine.require_count("max_rank", self.max_rank, 1)
+        require_max_rank(self.max_rank)
         if self.penalty != "auto":
             engine.require_between("penalty, unless it is 'auto',", self.penalty, 1e-4, 1e4)
         if self.confidence != "auto":
@@ -66,15 +68,20 @@ class RankingSettings:
         return [name for name in _FIRST if getattr(self, name) == "auto"]
 
     def largest_rank(self, shape: tuple[int, int]) -> int:
-        return min(self.max_rank if self.rank == "auto" else self.rank, *shape)
+        most = ceiling(self.max_rank, _CEILINGS, partial(_fit_bytes, shape))
+        return min(most if self.rank == "auto" else self.rank, *shape)
 
     def need(self, shape: tuple[int, int]) -> Need:
-        """A step reads three arrays of factors and writes three, beside the start and best fit."""
         rank = self.largest_rank(shape)
-        sizes = 40 * rank**2, 8 * 4 * padded(rank) * sum(shape)
+        sizes = 40 * rank**2, _fit_bytes(shape, rank)
         if self.rank != "auto":
             return Need(f"ranking of rank {rank}", *sizes)
         return Need(f"ranking of rank up to {rank}", *sizes, advice="Or lower `max_rank`.")
+
+
+def _fit_bytes(shape: tuple[int, int], rank: int) -> int:
+    """A step reads three arrays of factors and writes three, beside the start and best fit."""
+    return 8 * 4 * padded(rank) * sum(shape)
 
 
 def fit(A: Operator, settings: RankingSettings, journal: Journal) -> Interest:

@@ -95,6 +95,17 @@ def test_an_automatic_rank_is_planned_at_its_largest(command, most, monkeypatch,
         assert not CliRunner().invoke(main, f"{line} --max-rank 2 --dry-run").exit_code
 
 
+@pytest.mark.parametrize(
+    ("n_rows", "completion", "ranking"),
+    [(480_000, 62, 256), (600_000, 30, 256), (2_200_000, 14, 128), (10**7, 14, 64)],
+)
+def test_millions_of_rows_are_not_refused_for_a_rank_that_few_need(n_rows, completion, ranking):
+    shape = n_rows, 18_000
+    assert MatrixCompletion()._settings().largest_rank(shape, None) == completion
+    assert Recommender()._settings().largest_rank(shape) == ranking
+    assert MatrixCompletion(max_rank=62)._settings().largest_rank(shape, None) == 62
+
+
 @pytest.mark.parametrize("kind", [MatrixCompletion, Recommender])
 def test_a_fit_with_no_room_to_grow_does_not_start(kind, monkeypatch, cramped):
     rng = np.random.default_rng(0)
