@@ -1,4 +1,4 @@
-"""``python -m bench.report``: put the saved results into docs/performance.md, with its chart."""
+"""``python -m bench.report``: put the saved results into the manual, with their chart."""
 
 import json
 import re
@@ -73,8 +73,8 @@ def chart():
 
 
 def main():
-    page = DOCS / "performance.md"
-    page.write_text(SLOT.sub(table, page.read_text()))
+    for page in DOCS.rglob("*.md"):
+        page.write_text(SLOT.sub(table, page.read_text()))
     chart()
 
 
