@@ -321,7 +321,7 @@ def test_separation_is_found_beyond_the_sample():
         ({"propensity_model": 1.0}, "strictly between"),
         ({"roles": {"strata": [1, 2, 3]}}, "pairs"),
         ({"roles": {"covariates": ["x9"]}}, "no column 'x9'"),
-        ({"roles": {"covariates": ["m"]}}, "as intermediate and as covariates"),
+        ({"roles": {"covariates": ["m"]}}, "as `intermediate` and as `covariates`"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
