@@ -4,12 +4,30 @@ theme:
   highlightjs: false # it would be fetched from another site
 nav:
   - index.md
-  - commands.md
-  - Data: [edge-lists.md, matrices.md, tables.md]
-  - Engine: [solvers.md, memory.md, clusters.md]
-  - Estimators: [clustering.md, embedding.md, completion.md, recommendations.md, pca.md, recipes.md, local-pce.md, r-learner.md, panels-and-surveys.md]
-  - Background: [performance.md, thesis.md, design.md, store-format.md]
-  - api.md
+  - How-to:
+      - edge-lists.md
+      - matrices.md
+      - tables.md
+      - solvers.md
+      - memory.md
+      - clusters.md
+      - clustering.md
+      - embedding.md
+      - completion.md
+      - recommendations.md
+      - pca.md
+      - recipes.md
+      - local-pce.md
+      - r-learner.md
+      - panels-and-surveys.md
+  - Reference:
+      - commands.md
+      - api.md
+      - store-format.md
+      - design.md
+  - Validation:
+      - performance.md
+      - thesis.md
 markdown_extensions: [tables, fenced_code]
 validation:
   anchors: warn
