@@ -1,4 +1,4 @@
-"""Node features from products alone: a rough spectral basis, smoothed over two hops.
+"""Node features from products alone: a rough spectral basis, smoothed over a few hops.
 
 The basis is kept in strips of a few columns, and one strip is worked on at a time. So memory
 holds little more than two copies of the features.
@@ -26,6 +26,10 @@ _SHARE_OF_REGULARIZATION = 0.25
 _CENTRING = 0.5
 # Directions with less than this times the median variance are mostly noise, and stay short.
 _RIDGE = 1.5
+# A walk forgets the basis in about 1 / (1 - last value) hops. This share of them is added to two.
+_SHARE_OF_HOPS, _MOST_HOPS = 0.7, 10
+# With this many features, the weakest gives way to the logarithm of the degree, with this weight.
+_ROOM_FOR_DEGREE, _WEIGHT_OF_DEGREE = 16, 0.15
 
 
 class _BothWays(engine.Source):
@@ -60,8 +64,9 @@ def diffuse(
             strip = engine.lazy(partial(_with_start, columns), strip, start)
         strips.append(strip)
     values = _converge(graph, factors, strips, seed)
-    _smooth(graph, strips)
-    return _whitened(strips, dtype), values
+    hops = 2 + int(_SHARE_OF_HOPS / max(1 - values[-1], 1e-3))
+    _smooth(graph, strips, min(hops, _MOST_HOPS))
+    return _whitened(strips, _degree_feature(graph), dtype), values
 
 
 def _with_start(columns: slice, noise: Array, start: Array) -> Array:
@@ -94,8 +99,8 @@ def _converge(graph: Graph, factors: Panel, strips: list[Panel], seed: int) -> A
     return values
 
 
-def _smooth(graph: Graph, strips: list[Panel]) -> None:
-    """Replace X, with its rows made unit, by ``P X + P P X``, where P averages over neighbours."""
+def _smooth(graph: Graph, strips: list[Panel], hops: int) -> None:
+    """Replace X, its rows made unit, by ``(I + P)^(hops - 1) P X``. P averages over neighbours."""
     shares = engine.map_rows("degrees", _reciprocal, graph.degrees)
     shrink = engine.map_rows("norms", lambda *rows: _inverse_norms(np.hstack(rows)), *strips)
 
@@ -106,11 +111,35 @@ def _smooth(graph: Graph, strips: list[Panel]) -> None:
         unit = engine.materialise("scale", engine.scale_rows(strips[number], shrink))
         strips[number] = engine.materialise("smooth", averaged(unit))
         del unit
-        strips[number] = engine.map_rows("smooth", np.add, strips[number], averaged(strips[number]))
+        for _ in range(hops - 1):
+            strips[number] = engine.map_rows(
+                "smooth", np.add, strips[number], averaged(strips[number])
+            )
 
 
-def _whitened(strips: list[Panel], dtype: np.dtype[np.floating]) -> Panel:
-    """Unit rows on their principal axes, the strongest first, with those made nearly equal."""
+def _degree_feature(graph: Graph) -> Panel:
+    """From -1 to 1, and 0 for a degree that is usual on the node's side."""
+
+    def logs(degrees: Array) -> Array:
+        return np.log(np.where(degrees > 0, degrees, 1))
+
+    def of_side(degrees: Panel) -> Panel:
+        total, count = engine.reduce_rows(
+            "degrees", lambda d: (logs(d).sum(), (d > 0).sum()), degrees
+        )
+        return engine.lazy(
+            lambda d: np.tanh(_WEIGHT_OF_DEGREE * (logs(d) - total / count)), degrees
+        )
+
+    sides = [of_side(degrees) for degrees in graph.sides(graph.degrees)[: 1 + graph.bipartite]]
+    return engine.stack(*sides)
+
+
+def _whitened(strips: list[Panel], degrees: Panel, dtype: np.dtype[np.floating]) -> Panel:
+    """Unit rows on their principal axes, the strongest first, with those made nearly equal.
+
+    The feature `degrees` takes the last one's place, if there is room.
+    """
 
     def moments(*blocks: Array) -> tuple[int, Array, Array]:
         rows = _unit_rows(np.hstack(blocks))
@@ -124,15 +153,17 @@ def _whitened(strips: list[Panel], dtype: np.dtype[np.floating]) -> Panel:
     weights = axes * engine.leading_signs(MemoryArray(axes.copy())) / np.sqrt(variances + ridge)
     weights, offset = weights.astype(dtype), (_CENTRING * mean @ weights).astype(dtype)
 
-    def on_block(*blocks: Array) -> None:
+    def on_block(degrees: Array, *blocks: Array) -> None:
         rows = _unit_rows(np.hstack(blocks[:-1]))
         out = np.matmul(rows, weights, out=blocks[-1])
         out -= offset
+        if len(mean) >= _ROOM_FOR_DEGREE:
+            out[:, -1] = degrees * np.sqrt(np.einsum("ij,ij->i", out[:, :-1], out[:, :-1]))
         out *= (_inverse_norms(out) * rows.any(axis=1)).astype(dtype)[:, None]
 
     output = Output(len(mean), dtype)
-    work_bytes = 2 * output.row_bytes
-    return engine.sweep("whiten", on_block, strips, [output], work_bytes=work_bytes).panels[0]
+    inputs, work_bytes = [degrees, *strips], 2 * output.row_bytes
+    return engine.sweep("whiten", on_block, inputs, [output], work_bytes=work_bytes).panels[0]
 
 
 def _reciprocal(numbers: Array) -> Array:

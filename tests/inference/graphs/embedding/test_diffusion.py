@@ -36,13 +36,25 @@ def test_features_follow_the_dense_recipe(monkeypatch):
         return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
     walk = dense / degrees[:, None]
-    smooth = unit((walk + walk @ walk) @ unit(vectors[:, -4:]))
+    lazy_walks = np.linalg.matrix_power(np.eye(240) + walk, 1 + int(0.7 / (1 - values[-4])))
+    smooth = unit(lazy_walks @ walk @ unit(vectors[:, -4:]))
     left, s, _ = np.linalg.svd(smooth - smooth.mean(0) / 2, full_matrices=False)
     expected = unit(left * s / np.sqrt(s**2 + 1.5 * np.median(s**2)))
 
     found = fit(sp.csr_array(dense))
     assert_allclose(found.embedding_ @ found.embedding_.T, expected @ expected.T, atol=1e-3)
     assert_allclose(found.eigenvalues_, values[:-5:-1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("bipartite", [False, True])
+def test_the_last_of_many_features_is_the_degree_on_each_side(bipartite):
+    matrix = 1e6 * (planted(80, 240) if bipartite else planted() + planted().T)
+    found = fit(matrix, 16)
+    for points, axis in (found.sender_embedding_, 1), (found.receiver_embedding_, 0):
+        degrees = matrix.sum(axis)
+        logs = np.log(degrees[degrees > 0])
+        slopes = np.tan(np.arcsin(points[degrees > 0, -1]))
+        assert_allclose(slopes, np.tanh(0.15 * (logs - logs.mean())), atol=1e-5)
 
 
 def test_direction_and_the_unit_of_weight_change_nothing():
