@@ -18,7 +18,7 @@ from bench.graphs import adjacency
 from bench.thesis.two_blocks import print_header, print_row
 from streamsvd.inference import SpectralEmbedding
 
-# The refits were designed with the first four in view, and not the others.
+# The method was chosen without eurosis and wiki-vote.
 GRAPHS = ("cora", "polblogs", "email-eu-core", "lastfm-asia", "eurosis", "wiki-vote", "ca-grqc")
 LEAST_DEGREES = (1, 6, 16, 51)
 FEWEST_IN_A_BAND, SPLITS = 10, 10

@@ -52,7 +52,7 @@ class SpectralEmbedding(Saveable, GraphEstimator):
     scaled
         Whether to multiply each unit vector by the square root of its value's magnitude.
     plugin
-        How covariances are estimated. ``"refits"`` embeds ``24 + 4 k`` redrawn graphs. The thesis's
+        How covariances are estimated. ``"refits"`` embeds ``14 + 3 k`` redrawn graphs. The thesis's
         formulas ``"general"`` (any weights) and ``"graph"`` (entries of 0 and 1) assume that only
         noise follows the last value. So does ``"pooled"``, which is ``"general"`` steadied for
         nodes with few edges. ``"auto"`` is ``"pooled"`` where the next value is at most a third of

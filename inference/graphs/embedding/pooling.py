@@ -43,6 +43,8 @@ def pooled(packed: Panel, found: Embedding, graph: Graph, side: int, widening: f
     to_surprises = _inverse(matrix)[rows, columns] * (1 + (rows != columns)) / k
     # With any less, a point that rests on one edge would exclude its place without that edge.
     least_trust = 1 / chdtri(k, 0.05)
+    if found.options.method == "regularized":
+        least_trust *= 2  # a Laplacian shrinks a hub's entries, and so hides how many it has
 
     def mix(own: Array, counts: Array, out: Array) -> None:
         evidence = np.maximum(counts, own @ to_surprises)

@@ -106,7 +106,7 @@ def test_broken_assumptions_are_reported():
 
 def test_spilled_distributed_and_pickled_results_agree(cramped, client):
     def by_each_plugin(found):
-        plugins = ("general", "graph")
+        plugins = ("general", "graph", "pooled")
         return [found.set_params(plugin=name).covariance(side="receivers") for name in plugins]
 
     matrix = draw(directed=True)
