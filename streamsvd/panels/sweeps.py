@@ -107,7 +107,8 @@ def sweep_bands(
         targets = [new_array(out.shape(int(edges[-1])), out.dtype, edges) for out in outputs]
         task = _Share(function, targets, combine)
         totals = run(name, task, shares, task_bytes=task_bytes, local=local, brief=brief)
-        return Swept(list(targets), combined(totals, combine))
+        with np.errstate(over="ignore", invalid="ignore"):  # as in tasks: callers check the total
+            return Swept(list(targets), combined(totals, combine))
 
 
 def share_out(n_rows: int, height: int, costs: Array | None = None) -> Shares:

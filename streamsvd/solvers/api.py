@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from streamsvd.checks import require_choice, require_count
-from streamsvd.errors import ConvergenceWarning, InputError, TieWarning, warn
+from streamsvd.errors import ConvergenceWarning, InputError, NotFiniteError, TieWarning, warn
 from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, draw_seed
 from streamsvd.readers.opening import as_operator
@@ -137,6 +137,8 @@ def _solve(
         words = "Finding singular vectors" if kind is SVDResult else "Finding eigenvectors"
         with running.progress.solving(words, plan.passes):
             found = solver.svd(problem) if kind is SVDResult else solver.eigh(problem)
+        if np.abs(found.values).max() > np.finfo(A.dtype).max:
+            raise NotFiniteError
         if earlier is not None and earlier.left.shape[1]:
             flips = np.diag(matching_signs(found.left, earlier.left))
         else:

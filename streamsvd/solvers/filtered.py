@@ -32,8 +32,6 @@ from streamsvd.solvers.lanczos import (
 from streamsvd.solvers.problem import Solution
 from streamsvd.storage.arrays import Panel
 
-#: Rows from which panels are likely to go to scratch.
-TALL = 1 << 21
 _FEWEST_STEPS = 4
 # By now, values before a clear gap have risen out of the rest, and would gain little from a filter.
 _SURVEY_STEPS = 8
@@ -71,8 +69,6 @@ def _plain_steps(form: Symmetric, start: Panel, blocks: BasisSize) -> "Solution 
     if costs.step <= _CHEAP_PRODUCTS * costs.product:
         # A second block of values rises later, and a short survey may not have seen its gap.
         unseen = form.k > blocks.width and survey < _SURVEY_STEPS
-        # So does the last value of a full block, and the later the more rows there are.
-        unseen |= form.k == blocks.width and form.A.shape[1] >= TALL
         patience = _SURVEY_STEPS + _FEWEST_STEPS * unseen
     form.notes, form.watched = {"patience": patience}, (survey,)
     for ritz in grow(form, start, blocks):

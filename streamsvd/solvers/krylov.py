@@ -10,7 +10,7 @@ from streamsvd.operators.base import Operator
 from streamsvd.panels.algebra import combine_columns, identity
 from streamsvd.panels.arrays import load
 from streamsvd.panels.orthogonal import orthonormalise
-from streamsvd.solvers.filtered import TALL, solve_with_filters
+from streamsvd.solvers.filtered import solve_with_filters
 from streamsvd.solvers.lanczos import (
     BasisSize,
     Squared,
@@ -22,6 +22,8 @@ from streamsvd.solvers.lanczos import (
 from streamsvd.solvers.problem import Problem, Solution
 from streamsvd.solvers.warm import WARM, solve_from, warm_blocks
 from streamsvd.storage.arrays import MemoryArray, Panel
+
+_ROWS_THAT_MAY_SPILL = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class BlockKrylov:
     def _width(self, A: Operator, k: int) -> int:
         # A row of one cache line is gathered as fast as any narrower one. But panels so tall may
         # go to scratch, and there every column counts.
-        is_tall = min(A.shape) >= TALL
+        is_tall = min(A.shape) >= _ROWS_THAT_MAY_SPILL
         narrow = 8 if (A.dtype == np.float64 and k <= 32) or (is_tall and k <= 8) else 16
         return self.width or (min(_above(k), narrow) if A.traits.cheap_passes else _above(k))
 

@@ -21,6 +21,7 @@ from streamsvd.storage.arrays import Panel
 
 # One step seldom divides the residuals by this much.
 _BEYOND_ONE_STEP = 200
+# In a block of fewer cells, judging a step costs a good part of taking it.
 _CELLS_OF_A_QUICK_STEP = 1 << 20
 
 
@@ -106,19 +107,19 @@ class Symmetric:
 
     def is_due(self, step: int, size: int, width: int) -> bool:
         """Decomposing a large projected matrix can cost more than the step that it might save."""
+        if step in self.watched:
+            return True
+        cannot_end = step < self.fewest_steps or step == self.notes.get("hopeless step")
+        is_quick = self.A.traits.cheap_passes and self.A.shape[1] * width < _CELLS_OF_A_QUICK_STEP
+        if cannot_end and is_quick:
+            return False
         cheap = 20 * size**2 < max(self.A.shape[1] * width, 1e5)
-        if step in self.watched or self._is_idle(step, width):
-            return step in self.watched
         return size >= self.k and (cheap or step % 4 == 0)
 
     def note_progress(self, step: int) -> None:
         """Call this once the pairs of `step` have been judged."""
-        self.notes["hopeless"] = step + 1 if self.problem.shortfall > _BEYOND_ONE_STEP else 0
-
-    def _is_idle(self, step: int, width: int) -> bool:
-        """Whether a step is so quick that judging it must wait until that could end the solve."""
-        quick = self.A.traits.cheap_passes and self.A.shape[1] * width < _CELLS_OF_A_QUICK_STEP
-        return quick and (step < self.fewest_steps or step == self.notes.get("hopeless"))
+        if self.problem.shortfall > _BEYOND_ONE_STEP:
+            self.notes["hopeless step"] = step + 1
 
     def multiply(self, side: int, X: Panel) -> Panel:
         if is_quicker_by_rows(self.A.source, X):

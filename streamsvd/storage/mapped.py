@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +32,7 @@ class MappedArray:
         self.chunk_rows = max(_RUN_BYTES // max(self._row_bytes, 1), 1)
         size = shape[0] * self._row_bytes
         with job("spill") as running:
-            self._folder, self._filled = _file_of(size, running)
+            self._folder = _file_of(size, running)
         self.location = self._folder.location / "rows"
         weakref.finalize(self, _give_back, weakref.ref(running), size, self._folder).atexit = False
 
@@ -58,13 +57,10 @@ class MappedArray:
 
     @contextmanager
     def writing(self, start: int, stop: int) -> Iterator[Array]:
-        # A full disk is an error in `write`, but kills a process that writes to a mapped hole.
-        if self._filled:
-            yield self.read(start, stop)
-        else:
-            rows = pool.empty((stop - start, *self.shape[1:]), self.dtype)
-            yield rows
-            self.write(start, rows)
+        # Writing to a mapping would first read the old rows from disk, and die if that were full.
+        rows = pool.empty((stop - start, *self.shape[1:]), self.dtype)
+        yield rows
+        self.write(start, rows)
 
 
 class _Mapping(mmap.mmap):
@@ -72,13 +68,12 @@ class _Mapping(mmap.mmap):
     panel: Any
 
 
-def _file_of(size: int, running: Job) -> tuple[Scratch, bool]:
-    """A folder with a file of `size` bytes, and whether the disk has set them all aside."""
+def _file_of(size: int, running: Job) -> Scratch:
+    """A folder with a file of `size` bytes."""
     spares = running.spare_files
     for position in reversed(range(len(spares))):
         if spares[position][0] == size:
-            folder = spares.pop(position)[1]
-            return folder, os.stat((folder.location / "rows").path).st_blocks * 512 >= size
+            return spares.pop(position)[1]
     if size > sum(spare_size for spare_size, _ in spares) / 16:
         spares.clear()  # the job has moved on to panels of another shape
     require_space(size, "Spilling a panel")
@@ -86,7 +81,7 @@ def _file_of(size: int, running: Job) -> tuple[Scratch, bool]:
     path = (folder.location / "rows").path
     with writing_to(path), open(path, "wb") as file:
         file.truncate(size)
-    return folder, False
+    return folder
 
 
 def _give_back(owner: "weakref.ref[Job]", size: int, folder: Scratch) -> None:
