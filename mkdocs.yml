@@ -21,13 +21,18 @@ nav:
       - r-learner.md
       - panels-and-surveys.md
   - Reference:
-      - commands.md
-      - api.md
+      - reference/api.md
+      - reference/api-inference.md
+      - reference/api-causal.md
+      - reference/api-engine.md
+      - reference/commands.md
       - store-format.md
       - design.md
   - Validation:
       - performance.md
       - thesis.md
+hooks: [docs/hooks.py]
+exclude_docs: "*.py*"
 markdown_extensions: [tables, fenced_code]
 validation:
   anchors: warn
@@ -41,7 +46,12 @@ plugins:
             docstring_style: numpy
             docstring_options: { warnings: false }
             show_root_heading: true
-            show_root_full_path: false
+            show_root_full_path: true
+            inherited_members: true
+            separate_signature: true
+            merge_init_into_class: true
+            docstring_section_style: list
+            extensions: [docs/hooks.py]
             show_source: false
             show_bases: false
             heading_level: 3

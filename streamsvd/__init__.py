@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from streamsvd.metrics import d2inf as d2inf
     from streamsvd.opening import open as open
     from streamsvd.operators.base import Operator as Operator
+    from streamsvd.operators.table.table import Table as Table
     from streamsvd.readers.edges.edgelist import read_edgelist as read_edgelist
     from streamsvd.readers.edges.mtx import read_mtx as read_mtx
     from streamsvd.readers.opening import as_operator as as_operator

@@ -10,16 +10,19 @@ from streamsvd.kernels.spans import Array
 
 
 def require_count(name: str, value: Any, least: int) -> None:
+    """Refuse the argument `name` unless its `value` is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
 def require_between(name: str, value: Any, low: float, high: float) -> None:
+    """Refuse the argument `name` unless its `value` is a number from `low` to `high`."""
     if not (isinstance(value, int | float | np.number) and low <= value <= high):
         raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
 
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    """Refuse the argument `name` unless its `value` is one of `choices`."""
     # By type too, because 0 is not False here, and an array cannot be compared.
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

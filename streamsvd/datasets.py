@@ -29,8 +29,12 @@ class BlockModel:
     ----------
     n_nodes, n_edges, n_blocks
         `n_edges` counts lines, among which a few are repeats or loops.
+    within
+        The probability that an edge is kept inside a block. Higher values give clearer blocks.
     tail
         Node weights are ``1 + Lomax(tail)``: smaller is more skewed. None makes them equal.
+    seed
+        The same seed gives the same edges.
     """
 
     n_nodes: int

@@ -13,7 +13,9 @@ from streamsvd.storage.arrays import Panel
 
 
 def d2(U1: Any, U2: Any) -> float:
-    """The least spectral norm of ``U1 - U2 W`` over orthogonal `W`.
+    """The distance between the subspaces that two sets of orthonormal columns span.
+
+    It is the least spectral norm of ``U1 - U2 W`` over orthogonal `W`.
 
     It lies between the sine of the largest principal angle and 1.41 times that, so a value near
     1.41 means that a direction is wholly missed. `U1` and `U2` are ``(n, k)`` arrays or panels.
@@ -24,7 +26,9 @@ def d2(U1: Any, U2: Any) -> float:
 
 
 def d2inf(U1: Any, U2: Any) -> float:
-    """The largest row norm of ``U1 - U2 W``, at the rotation `W` that `d2` uses.
+    """The distance between two subspaces in the row where they differ most.
+
+    It is the largest row norm of ``U1 - U2 W``, at the rotation `W` that `d2` uses.
 
     This is an upper bound on the least such norm over all orthogonal `W`.
     """

@@ -57,7 +57,8 @@ class RLearner(EffectAnswers):
         In place of `treatment_model`: a frozen ``scipy.stats`` distribution, a function from a
         DataFrame of rows to one, or a family to fit with a linear index.
     nuisance_intervals : int, optional
-        Intervals a covariate in the built-in regression; by default about ``rows**0.2``.
+        Spline intervals for each covariate in the built-in regression; by default about
+        ``rows**0.2``.
     nuisance_interactions : bool
         Whether that regression adds the products of two or three covariates that the sample shows.
     nuisance_features : bool

@@ -111,7 +111,8 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
     id_columns_
         The names of an edge list's two columns of ids, if it had any.
     shape_, symmetric_, n_observed_, n_iter_, n_passes_, converged_
-        What the fit found and took.
+        The matrix's shape, symmetry and number of entries; the sweeps and passes that the fit
+        took; and whether it met `tol`.
     """
 
     _FORMAT = saving.FORMAT

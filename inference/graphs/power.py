@@ -33,7 +33,7 @@ def advise_power(
     values: tuple[float, float] | None = None,
     rectangular: bool = False,
 ) -> PowerAdvice:
-    """The powers that the thesis asks for, from sparsity or, better, from measured values.
+    """The `power` for `RsRSVD` that the thesis advises, from sparsity or from measured values.
 
     Parameters
     ----------

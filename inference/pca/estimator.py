@@ -77,7 +77,7 @@ class PCA(Reducer):
         ``(pairs, 2)``: ids of features that no sample has together. Beyond 256 features, only some
         are listed.
     n_passes_, converged_
-        What the fit took.
+        The passes over the data, and whether the fit met its tolerance.
     """
 
     _FORMAT, _SAVED = PCA_FORMAT, PCA_ATTRIBUTES

@@ -34,7 +34,7 @@ class TruncatedSVD(Reducer):
         As in scikit-learn, signs included. The variances are those of the scores, so the first
         component, which is mostly the mean, need not have the largest.
     n_passes_, converged_
-        What the fit took.
+        The passes over the data, and whether the fit met its tolerance.
     """
 
     _FORMAT, _SAVED = SVD_FORMAT, SVD_ATTRIBUTES

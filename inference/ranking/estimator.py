@@ -87,7 +87,7 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
     unobserved_rows_, unobserved_columns_
         Ids that had no positive entry.
     shape_, n_observed_, n_passes_
-        What the fit found and took.
+        The matrix's shape and number of entries, and the passes that the fit took.
     """
 
     _FORMAT = saving.FORMAT

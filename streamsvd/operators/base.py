@@ -36,6 +36,10 @@ class Operator(Readable):
     Indexing, arithmetic and the methods that return an operator are lazy, and ids follow their
     rows. A product with a NumPy array is computed at once.
 
+    ``A[rows, columns]`` selects by position. ``+``, ``-`` and ``@`` take other operators, and ``*``
+    and ``/`` take a number, or an array with one for each row or column. `dot`, `matvec`, `matmat`,
+    `rmatvec` and `rmatmat` are the products under the names that SciPy calls.
+
     Attributes
     ----------
     shape, dtype
@@ -43,7 +47,7 @@ class Operator(Readable):
     row_ids, col_ids
         The id of each row and of each column; positions if the input had none.
     nnz
-        The number of stored entries, which for dense data is of cells that are not NaN.
+        The number of stored entries, or for dense data the number of cells that are not NaN.
     """
 
     ndim = 2
@@ -260,11 +264,11 @@ class Operator(Readable):
         return statistics.total(self._along(axis), axis is None)
 
     def mean(self, axis: int | None = None) -> Any:
-        """As `sum`, for the mean. An entry that a sparse matrix does not store counts as zero."""
+        """The mean along an axis, as in `sum`. An entry that is not stored counts as zero."""
         return statistics.mean(self._along(axis), axis is None)
 
     def var(self, axis: int | None = None, ddof: int = 0) -> Any:
-        """As `mean`, for the variance, with `ddof` taken off the number of values."""
+        """The variance along an axis, as in `mean`. `ddof` is taken off the number of values."""
         return statistics.variance(self._along(axis), axis is None, ddof)
 
     def std(self, axis: int | None = None, ddof: int = 0) -> Any:

@@ -66,7 +66,10 @@ class Readable(Described):
             return int(reduce_rows("count", np.sum, self.row_sums(0)))
 
     def apply(self, X: Panel) -> Panel:
-        """``A X`` in one pass, maybe lazy. `X` and the result share a dtype: this or float64."""
+        """The product ``A X`` with a panel, in one pass. The result may be lazy.
+
+        It has the dtype of `X`, which must be the operator's or float64.
+        """
         return multiply(self.source, X)
 
     def gram(self, X: Panel) -> Panel:

@@ -14,7 +14,7 @@ from streamsvd.operators.table.table import Table
 
 
 def entries_digest(A: Operator) -> list[int]:
-    """Of the shape and the entries, among which a stored zero counts and a gap does not."""
+    """A fingerprint of the shape and the entries. A stored zero counts, and a gap does not."""
 
     def visit(entries: Entries, block: Block) -> int:
         rows, columns, values = entries.moved(*block.corner)
@@ -24,7 +24,7 @@ def entries_digest(A: Operator) -> list[int]:
 
 
 def columns_digest(table: Table, names: Sequence[str]) -> list[int]:
-    """Of some columns of a table, and the order of its rows."""
+    """A fingerprint of some columns of a table, and the order of its rows."""
 
     def visit(block: Columns, start: int) -> int:
         places = np.arange(start, start + len(block[names[0]])) * len(names)

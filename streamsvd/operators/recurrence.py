@@ -36,7 +36,7 @@ class TermWeights(NamedTuple):
 
 
 def polynomial_product(A: Source, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:
-    """The last term, where the first is `X`. Each of the others takes one pass."""
+    """A polynomial of the matrix times `X`, by a recurrence that takes one pass a term."""
     inner, left, right = _unscaled(A)
     if right is None:
         return _last_term(None, inner, left, X, recurrence)

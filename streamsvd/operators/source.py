@@ -147,6 +147,7 @@ class Reader(Generic[Window]):
 
 CellReader = Reader[Array]
 EntryReader = Reader[Iterator[Entries]]
+"""What `Source.entries` returns: a `Reader` that yields the `Entries` of a window."""
 
 
 class Source:

@@ -42,6 +42,7 @@ def gaussian(n_rows: int, width: int, dtype: DTypeLike, seed: int) -> Panel:
 
 
 def take_columns(panel: Panel, columns: slice) -> Panel:
+    """``panel[:, columns]``, lazily."""
     if range(panel.shape[1])[columns] == range(panel.shape[1]):
         return panel
     return lazy(lambda rows: rows[:, columns], panel)
@@ -103,6 +104,7 @@ def combine_columns(panels: Sequence[Panel], *weights: Array) -> list[Panel]:
 
 
 def column_norms(panel: Panel) -> Array:
+    """The Euclidean length of each column, in one sweep."""
     squares = reduce_rows("norms", lambda rows: np.diag(cross_product(rows, rows)), panel)
     return np.asarray(np.sqrt(squares))
 

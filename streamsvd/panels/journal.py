@@ -31,7 +31,9 @@ _DATA = {
 
 
 class Journal:
-    """Steps are known by their order, so a fit must take them in an order that its seed fixes.
+    """The finished steps of a fit, which a checkpoint keeps so that the fit can resume.
+
+    Steps are known by their order, so a fit must take them in an order that its seed fixes.
 
     Their results are made of panels, arrays, plain values and the estimators' own classes. One
     step must not take another. Without a checkpoint, steps are simply computed.

@@ -16,7 +16,7 @@ _REACH_OF_TEXT = 1 << 18
 
 
 def stack(*panels: Panel) -> Panel:
-    """One under another, in the first one's dtype, except that ids become text if any are."""
+    """Panels one under another, in the first one's dtype. Ids become text if any are."""
     parts = [part for panel in panels for part in getattr(panel, "stacked", [panel])]
     kinds = {part.dtype.kind for part in parts}
     dtype = object if kinds & set("OUT") else np.int64 if kinds <= set("iu") else parts[0].dtype

@@ -43,6 +43,8 @@ class Output(NamedTuple):
 
 
 class Swept(NamedTuple):
+    """What a sweep or a fold gives: its output `panels`, and the `total` of what it returned."""
+
     panels: list[Panel]
     total: Any
 
@@ -175,6 +177,7 @@ def lazy(function: Callable[..., Array], *inputs: Panel, out: Output | None = No
 
 
 def cast(panel: Panel, dtype: DTypeLike) -> Panel:
+    """`panel` in another dtype, converted as it is read."""
     return panel if panel.dtype == dtype else lazy(partial(np.asarray, dtype=dtype), panel)
 
 

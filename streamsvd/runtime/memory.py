@@ -152,3 +152,4 @@ def return_freed_memory() -> None:
 
 
 pool = Pool()
+"""This process's buffers. ``pool.empty(shape, dtype)`` gives an array that the plan counts."""

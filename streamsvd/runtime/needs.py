@@ -17,7 +17,7 @@ _TEXT_GROWTH = 2.5
 
 @dataclass(frozen=True)
 class Need:
-    """One stage's sizes, in bytes.
+    """The memory and disk that one stage needs, in bytes. See `require_needs`.
 
     Attributes
     ----------

@@ -41,8 +41,8 @@ def config(
         Folder or fsspec URL for whatever does not fit in memory. By default the system's
         temporary folder. On a cluster, every worker must see it.
     checkpoint
-        Folder or URL in which ingests and solves record their progress, so that a run that was
-        killed continues when it is started again.
+        Folder or URL in which ingests, solves and fits record their progress, so that a run that
+        was killed continues when it is started again.
     storage_options
         fsspec options for URLs that are given none of their own, such as scratch. Give them by
         protocol, as in ``{"s3": {"anon": True}}``. Otherwise they go to the protocol that their
@@ -127,7 +127,7 @@ def _as_bytes(limit: int | str) -> int:
 
 
 def format_size(size: float) -> str:
-    """Decimal units, the ones in which ``memory_limit="2GB"`` is read."""
+    """Bytes as text, in the decimal units in which ``memory_limit="2GB"`` is read."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= 0.9995 * factor:
             return f"{size / factor:.3g} {unit}"

@@ -22,6 +22,7 @@ from streamsvd.solvers.signs import leading_signs, matching_signs
 from streamsvd.solvers.starts import Earlier, Start, earlier_vectors
 
 MAX_PASSES = 1000
+"""The default of a solve's `max_passes`."""
 
 
 def svd(
@@ -97,6 +98,7 @@ def eigh(
 
 
 def default_tolerance(dtype: np.dtype[Any]) -> float:
+    """The `tol` that `svd` and `eigh` use for a matrix of this dtype."""
     return 1e-4 if dtype == np.float32 else 1e-8
 
 

@@ -113,6 +113,8 @@ class Solution(NamedTuple):
 
 
 class Solver(Protocol):
+    """What ``solver=`` takes: `BlockKrylov` or `RsRSVD`."""
+
     def eigh(self, problem: Problem) -> Solution: ...
 
     def svd(self, problem: Problem) -> Solution: ...

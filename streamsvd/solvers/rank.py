@@ -16,6 +16,7 @@ from streamsvd.solvers.results import EighResult, Result, SVDResult
 from streamsvd.storage.arrays import Panel
 
 CANDIDATES = 20
+"""How many leading values are looked at when `k` is chosen automatically."""
 # Values within the noise converge slowly, and need only be placed on one side of the edge.
 _SURVEY_TOLERANCE = 2e-2
 
@@ -52,6 +53,7 @@ def solve_for_rank(
 
 
 def survey_spectrum(leading: Callable[[int, float | None], Result], count: int) -> Result:
+    """``leading(count, tol)`` at a loose tolerance, which is enough for `choose_rank`."""
     with warnings.catch_warnings(action="ignore", category=TieWarning):
         return leading(count, _SURVEY_TOLERANCE)
 

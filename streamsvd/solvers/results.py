@@ -170,7 +170,7 @@ class _Result(SelfContained, Described):
 
 
 class SVDResult(_Result):
-    """Singular triplets. Unpacks as ``U, s, Vt``.
+    """What `svd` returns. It unpacks as ``U, s, Vt``.
 
     Attributes
     ----------
@@ -182,7 +182,7 @@ class SVDResult(_Result):
     residuals
         For each triplet, a bound on ``|A v - s u|`` and ``|A' u - s v|``; None if not measured.
     n_passes
-        Traversals of the input.
+        How many times the input was read.
     converged
         Whether every residual met the tolerance; None if not measured.
     history
@@ -220,7 +220,18 @@ class SVDResult(_Result):
 
 
 class EighResult(_Result):
-    """Eigenpairs. Unpacks as ``eigenvalues, eigenvectors``; the diagnostics are `SVDResult`'s."""
+    """What `eigh` returns. It unpacks as ``eigenvalues, eigenvectors``.
+
+    Attributes
+    ----------
+    eigenvalues, eigenvectors
+        ``(k,)`` and ``(n, k)``. The vectors are a NumPy array, or a Dask array beyond the memory
+        limit.
+    row_ids
+        The ids of the rows of `eigenvectors`.
+    residuals, n_passes, converged, history, next_value, details
+        As in `SVDResult`.
+    """
 
     kind, value_name, vector_names = "eigh", "eigenvalues", ("eigenvectors",)
 

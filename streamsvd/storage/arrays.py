@@ -46,6 +46,7 @@ def is_panel(value: Any) -> TypeGuard[Panel]:
 
 
 def row_bytes(panel: Panel) -> int:
+    """The memory that one row of `panel` takes once it is read."""
     # A Python string with its pointer; an estimate, as are the lengths of names.
     return math.prod(panel.shape[1:]) * (96 if panel.dtype == object else panel.dtype.itemsize)
 
@@ -235,6 +236,7 @@ class ScratchArray(ChunkedArray):
 
 
 WritableArray = MemoryArray | MappedArray | ScratchArray
+"""A panel whose rows are stored, in memory or in scratch. `new_array` makes one."""
 
 
 def new_array(shape: tuple[int, ...], dtype: DTypeLike, edges: Array) -> WritableArray:

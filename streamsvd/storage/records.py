@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Record:
-    """What is saved.
+    """What a saved fit or result consists of.
 
     Attributes
     ----------

@@ -55,7 +55,7 @@ class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type
         ``"magnitude"`` also groups that avoid themselves. ``"auto"`` tries the second where it
         would differ, and keeps the likelier partition.
     regularization
-        This times the mean degree is added to every degree.
+        The multiple of the mean degree that is added to every degree.
     max_refinements
         Rounds of refinement at most; by default 20, or 0 for ``method="adjacency"``.
     n_init
@@ -93,8 +93,8 @@ class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type
     kind_
         ``"undirected"``, ``"directed"`` or ``"bipartite"``.
     eigenvalues_, residuals_, converged_
-        Of the solve. For a bipartite graph they are singular values. If no solve was needed, they
-        are empty.
+        The solver's values and diagnostics. A bipartite graph has singular values. If no solve was
+        needed, the arrays are empty.
     n_passes_, n_refinements_
         Passes over the input, and rounds of refinement.
     """

@@ -91,7 +91,7 @@ class Table(Operator):
     def select(
         self, rows: Any = None, columns: Any = None, *, row_ids: Any = None, col_ids: Any = None
     ) -> Operator:
-        """As for any operator. Some rows, in their order, are still a table, with its text."""
+        """As `Operator.select`. Rows chosen in their own order give a table, with its text."""
         if col_ids is None and (columns is None or are_same(columns, slice(None))):
             with job("select"):
                 rows, row_ids = either(rows, row_ids, self.row_labels, "row"), None

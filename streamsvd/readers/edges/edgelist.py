@@ -91,8 +91,8 @@ def read_edgelist(
     overwrite
         Read the input again, and replace the store once the new one is complete.
     append
-        Add these edges to the `store`, if there is one, as if one ingest had read everything. The
-        options must mean what the store's did. Files that it has read are left out, with a warning.
+        Add these edges to the `store`, if there is one, as if one call had read everything. Give
+        the options that made it. Files that it already holds are left out, with a warning.
     directed, bipartite
         By default the graph is undirected, unless a KONECT first line says otherwise. In a
         bipartite graph, sources are rows and targets are columns, with ids of their own.
@@ -107,8 +107,8 @@ def read_edgelist(
         weighted ones add, except that in a bipartite list they are an error.
     symmetrize : {"auto", "sum", "mean", "max"}
         How the weights of an undirected edge that is listed in both directions combine. With
-        ``"auto"`` they add, unless the whole list is its own mirror image, when each counts once.
-        A list that is mostly its own mirror image is an error.
+        ``"auto"`` they add, unless every edge is listed both ways with equal weights, when each
+        counts once. If that is so for most edges but not for all, it is an error.
     dtype : {"float32", "float64"}, optional
         By default, float32 with no weights or with float32 ones, and otherwise float64.
     mixed_ids
@@ -129,7 +129,7 @@ def read_edgelist(
     decimal : {".", ","}, optional
         The decimal mark. By default a point, or in a file with semicolons either.
     encoding
-        Of text files, if not UTF-8.
+        The encoding of text files, if it is not UTF-8.
     on_bad_lines : {"error", "skip"}
         Whether a line or row that cannot be read stops the ingest, or is counted and left out.
         More than a tenth of a file's lines are never left out.
@@ -138,7 +138,7 @@ def read_edgelist(
 
     Returns
     -------
-    SparseMatrix
+    Operator
         With the ids, in ascending order, as `row_ids` and `col_ids`, and counts in `report`.
     """
     given = {name: value for name, value in locals().items() if name in EdgeOptions.__annotations__}

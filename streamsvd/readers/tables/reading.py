@@ -68,7 +68,7 @@ def read_table(
     thousands
         What sets off thousands in a text file's numbers. By default, nothing does.
     encoding
-        Of a text file. By default UTF-8.
+        The encoding of text files, if it is not UTF-8.
     storage_options
         fsspec options for a URL.
     """
