@@ -101,7 +101,8 @@ from streamsvd.runtime.settings import format_size
 
 # Saving and writing
 from streamsvd.storage.export import require_output, to_frame, unescaped, write_columns
-from streamsvd.storage.group import Store, is_store
+from streamsvd.storage.group import Store
+from streamsvd.storage.manifest import is_store
 from streamsvd.storage.records import Form, Record, RecordFormat
 
 # Checks, warnings and plots

@@ -28,7 +28,9 @@ from streamsvd.solvers import api
 from streamsvd.solvers.costs import solve_need, vectors_need
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.results import SVDResult, read_result
-from streamsvd.storage.group import Store, is_store, require_writable
+from streamsvd.storage.group import Store
+from streamsvd.storage.manifest import is_store
+from streamsvd.storage.placing import require_writable
 from streamsvd.storage.tiles import KIND
 
 

@@ -28,8 +28,8 @@ from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
 from streamsvd.storage.export import require_output
-from streamsvd.storage.group import require_writable
-from streamsvd.storage.outputs import require_apart, require_file_place
+from streamsvd.storage.outputs import only_looking, require_apart, require_file_place
+from streamsvd.storage.placing import require_writable
 
 _RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
 
@@ -72,6 +72,8 @@ def runtime_options(command: Command) -> Command:
         with ExitStack() as stack:
             stack.enter_context(config(**given))
             stack.enter_context(keeping_lines())
+            if meta["dry run"]:
+                stack.enter_context(only_looking())
             if threading.current_thread() is threading.main_thread():
                 # A batch system ends jobs with SIGTERM; leaving by exception removes scratch.
                 before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -28,7 +28,8 @@ from streamsvd.solvers.costs import estimate
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rank import CANDIDATES
-from streamsvd.storage.group import Store, is_store
+from streamsvd.storage.group import Store
+from streamsvd.storage.manifest import is_store
 
 _STORE_OPTIONS = ("store", "overwrite")
 

@@ -22,8 +22,10 @@ from streamsvd.runtime.memory import return_freed_memory
 from streamsvd.runtime.scheduler import job
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import Panel
-from streamsvd.storage.group import Store, StoreWriter, is_store, require_writable, write_store
+from streamsvd.storage.group import Store, StoreWriter, write_store
 from streamsvd.storage.ids import write_ids
+from streamsvd.storage.manifest import is_store
+from streamsvd.storage.placing import require_writable
 from streamsvd.storage.tiles import KIND, MAX_NODES, describe_matrix, tile_shape
 
 StorePath = str | os.PathLike[str] | Location | None

@@ -28,9 +28,10 @@ from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job
 from streamsvd.runtime.shipping import Lent, locations_in
 from streamsvd.storage.arrays import Panel, default_chunk_rows
-from streamsvd.storage.group import require_writable, write_store
+from streamsvd.storage.group import write_store
 from streamsvd.storage.ids import write_ids
 from streamsvd.storage.outputs import require_apart
+from streamsvd.storage.placing import require_writable
 
 _ENTRIES_A_CHUNK = 1 << 22
 _CELLS_A_CHUNK = 1 << 23

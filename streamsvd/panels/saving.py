@@ -12,7 +12,8 @@ from streamsvd.panels.arrays import load
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import MemoryArray, total_bytes
-from streamsvd.storage.group import Store, require_writable
+from streamsvd.storage.group import Store
+from streamsvd.storage.placing import require_writable
 from streamsvd.storage.records import Record, RecordFormat
 
 

@@ -27,7 +27,8 @@ from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pan
 from streamsvd.readers.tables import sources as tables
 from streamsvd.runtime.credentials import concealing
 from streamsvd.runtime.location import Location
-from streamsvd.storage.group import Store, is_store
+from streamsvd.storage.group import Store
+from streamsvd.storage.manifest import is_store
 from streamsvd.storage.outputs import note_input
 
 PATH_TYPES = str, os.PathLike, Location

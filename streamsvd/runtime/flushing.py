@@ -1,5 +1,6 @@
 """Getting a folder's files onto the disk while the rest are being computed, and off it again."""
 
+import errno
 import os
 import threading
 import time
@@ -12,11 +13,13 @@ _AT_ONCE = 8
 _LEAST_PAUSE = 0.05
 # Listing a folder of many files takes at most this share of the time.
 _LISTING_SHARE = 0.05
+# What some network and virtual filesystems answer.
+_CANNOT_FLUSH_FOLDERS = (errno.EINVAL, errno.ENOTSUP, errno.EBADF)
 
 
 @contextmanager
 def flushing(folder: str) -> Iterator[None]:
-    """When the block succeeds, every file in `folder` is on the disk."""
+    """When the block succeeds, every file in `folder` is on the disk, and so is its name."""
     done = threading.Event()
 
     def flush_early(file: str) -> None:
@@ -42,6 +45,22 @@ def flushing(folder: str) -> Iterator[None]:
         early.result()  # the system reports a failed write only once
         # All of them, since a repeated task has replaced its files. Clean ones cost little.
         list(threads.map(_flush, _whole_files(folder)))
+        list(threads.map(flush_folder, [place for place, _, _ in os.walk(folder)]))
+
+
+def flush_folder(folder: str) -> None:
+    """Put the names in `folder` on the disk, which flushing the files themselves does not do."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folder
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_FLUSH_FOLDERS:
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def delete_files(folder: str) -> None:

@@ -24,7 +24,8 @@ from streamsvd.storage.export import (
     to_frame,
     write_parquet_files,
 )
-from streamsvd.storage.group import FORMAT_VERSION, Store, is_store
+from streamsvd.storage.group import Store
+from streamsvd.storage.manifest import FORMAT_VERSION, is_store
 from streamsvd.storage.outputs import require_file_place, require_folder_place, require_overwrite
 from streamsvd.storage.records import Form, Record, RecordFormat, as_json
 

@@ -20,9 +20,9 @@ from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job
 from streamsvd.storage.arrays import Panel, row_bytes, total_bytes
-from streamsvd.storage.group import require_writable
 from streamsvd.storage.ids import TextIds
 from streamsvd.storage.outputs import note_written, require_file_place
+from streamsvd.storage.placing import require_writable
 from streamsvd.storage.records import Record, RecordFormat
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".zarr")

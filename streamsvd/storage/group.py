@@ -1,14 +1,12 @@
 """Stores: versioned Zarr groups that appear whole or not at all."""
 
-import errno
 import hashlib
-import json
 import os
 import re
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,30 +15,18 @@ from numpy.typing import DTypeLike
 from streamsvd.errors import InputError, StoreError
 from streamsvd.kernels.spans import Array
 from streamsvd.runtime.cluster import require_visible
-from streamsvd.runtime.disks import writing_to
-from streamsvd.runtime.documents import read_json, sealed, unsealed, write_json
-from streamsvd.runtime.flushing import delete_files, flushing
+from streamsvd.runtime.documents import read_json, sealed, write_json
 from streamsvd.runtime.location import Location
-from streamsvd.runtime.locks import exclusive
 from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
+from streamsvd.storage.manifest import FORMAT_VERSION, MARKER, MATRIX_KINDS, read_manifest
 from streamsvd.storage.outputs import (
     note_input,
-    require_not_input,
-    require_overwrite,
-    require_writable_folder,
 )
+from streamsvd.storage.placing import staged
 
-FORMAT_VERSION = 2
-_MARKER = "zarr.json"
-_UNFINISHED = ".streamsvd-unfinished"
-_REPLACED = ".streamsvd-replaced"
-_MOVING = "streamsvd-moving"
-_MATRICES = ("sparse", "dense")
-# What file browsers leave behind, and what stands for a folder in an object store.
-_LITTER = re.compile(r"(^|/)(\.DS_Store|Thumbs\.db|desktop\.ini|\._[^/]*|)$")
 # By kind of store, the dimensions that its arrays share. Any other is named after its array.
 _IDS = {"row_ids": ("row",), "col_ids": ("column",)}
 _DIMENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -65,7 +51,7 @@ class Store:
     """
 
     def __init__(self, location: Location, kind: str | None = None, keep_alive: object = None):
-        manifest = _manifest(location)
+        manifest = read_manifest(location)
         self.location, self.keep_alive = location, keep_alive
         self.kind: str = manifest["kind"]
         self.attributes: dict[str, Any] = manifest["attributes"]
@@ -74,8 +60,8 @@ class Store:
         self._token = uuid.uuid4().hex
         if kind not in (None, self.kind):
             raise InputError(f"{location} holds {self.kind!r}, not {kind!r}.")
-        if self.kind in _MATRICES and keep_alive is None:
-            note_input(location / _MARKER)
+        if self.kind in MATRIX_KINDS and keep_alive is None:
+            note_input(location / MARKER)
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
@@ -123,11 +109,11 @@ class Store:
         """Read every file, and raise `StoreError` at the first that is damaged."""
         with stage("Checking every file"), job("verify"):
             for group in {name.rpartition("/")[0] for name in self} - {""}:
-                _require_json(self.location / group / _MARKER, _group({}))
+                _require_json(self.location / group / MARKER, _group({}))
             for name in self:
                 array = self[name]
                 dimensions = _dimensions(self.kind, name, array) if self.version > 1 else []
-                _require_json(array.location / _MARKER, array.metadata(dimensions))
+                _require_json(array.location / MARKER, array.metadata(dimensions))
                 run("verify", partial(_read_chunks, array), _chunk_ranges(array))
 
 
@@ -149,7 +135,7 @@ class StoreWriter:
         array.write_metadata(_dimensions(self.kind, name, array))
         if (group := name.rpartition("/")[0]) and group not in self._groups:
             self._groups.add(group)
-            write_json(self.location / group / _MARKER, _group({}))
+            write_json(self.location / group / MARKER, _group({}))
         self.arrays[name] = array
         return array
 
@@ -181,7 +167,7 @@ class StoreWriter:
             "attributes": self.attributes,
             "arrays": arrays,
         }
-        write_json(self.location / _MARKER, _group({"streamsvd": sealed(manifest)}))
+        write_json(self.location / MARKER, _group({"streamsvd": sealed(manifest)}))
 
 
 @contextmanager
@@ -190,120 +176,13 @@ def write_store(location: Location, kind: str, *, overwrite: bool = False) -> It
 
     Whatever was at `location` is untouched until then, and only a store of ours is ever replaced.
     """
-    location = location.for_writing()
-    require_writable_folder(location)  # the lock is written there too
-    with job("write"), exclusive(location):
-        staging, replaced = location.with_suffix(_UNFINISHED), location.with_suffix(_REPLACED)
-        _move_back(location)
-        require_writable(location, overwrite, kind)
-        staging.remove()
-        with writing_to(str(location)):
-            try:
-                staging.make_folder()
-                (staging / "probe").write(b"seen")
-                require_visible(staging / "probe", "the folder to write")
-                (staging / "probe").remove()
-                writer = StoreWriter(staging, kind)
-                # The old data goes only once the new would survive a power cut.
-                is_replacing = staging.is_local and is_store(location)
-                with flushing(staging.path) if is_replacing else nullcontext():
-                    yield writer
-                    writer._seal()
-            except BaseException:
-                staging.remove()
-                raise
-            _publish(staging, location, replaced)
-
-
-def recover_store(location: Location) -> None:
-    """Put back the store that a writer had moved aside when it died."""
-    location = location.for_writing()
-    if location.with_suffix(_REPLACED).exists():
-        with exclusive(location):
-            _move_back(location)
-
-
-def _move_back(location: Location) -> None:
-    replaced = location.with_suffix(_REPLACED)
-    if is_store(replaced) and not is_store(location) and _is_vacant(location):
-        _move(replaced, location)  # a writer died between its two moves
-
-
-def is_store(location: Location) -> bool:
-    """Whether `location` is one of our stores, sound or not."""
-    marker = location / _MARKER
-    text = marker.read() if marker.exists() else b""
-    try:
-        return isinstance(json.loads(text)["attributes"]["streamsvd"], dict)
-    except (KeyError, TypeError):
-        return False
-    except ValueError:
-        return b'"attributes": {\n  "streamsvd": {' in text[:100]
-
-
-def require_writable(location: Location, overwrite: bool, kind: str = "sparse") -> None:
-    """Refuse a place where a store of this `kind` would destroy anything but its predecessor."""
-    location = location.for_writing()
-    if location.is_local and os.path.ismount(location.path):
-        raise InputError(f"{location} is a mount point. Name a new folder inside it.")
-    require_writable_folder(location)
-    if is_store(location):
-        if kind not in _MATRICES:
-            require_not_input(location / _MARKER, kind, location)
-        require_overwrite(location, overwrite)
-        if stranger := _stranger_in(location):
-            raise InputError(
-                f"{location} holds {stranger}, which is no part of the store and would be lost. "
-                "Move it out, or write somewhere else."
-            )
-    elif not _is_vacant(location):
-        raise InputError(f"{location} exists and is not a streamsvd store, so it is left alone.")
-
-
-def _stranger_in(store: Location) -> str | None:
-    """A file or link within `store` that we did not write."""
-    try:
-        arrays = list(_manifest(store)["arrays"])
-    except StoreError:
-        array = group = r"[^/]+(/[^/]+)?"  # a damaged store's files are known only by their names
-    else:
-        array = "|".join(map(re.escape, arrays))
-        group = "|".join(re.escape(name.rpartition("/")[0]) for name in arrays)
-    ours = re.compile(rf"(({array}|{group})/)?zarr\.json|({array})/c(\.\d+)+|{_MOVING}")
-    names = (path[len(store.path) :].lstrip("/") for path in store.filesystem.find(store.path))
-    others = (name for name in names if not ours.fullmatch(name))
-    return next((name for name in others if not _LITTER.search(name)), None)
-
-
-def _is_vacant(location: Location) -> bool:
-    """Whether it is absent, empty, or what an interrupted `_move` left."""
-    if not location.exists() or (location / _MOVING).exists():
-        return True
-    return bool(location.filesystem.isdir(location.path)) and not location.names()
-
-
-def _manifest(location: Location) -> dict[str, Any]:
-    marker = location / _MARKER
-    if not marker.exists():
-        if (replaced := location.with_suffix(_REPLACED)).exists():
-            raise StoreError(f"A writer died while replacing {location}; it is now {replaced}.")
-        if location.exists() or location.with_suffix(_UNFINISHED).exists():
-            raise StoreError(f"{location} is unfinished or not a store: {marker} is missing.")
-        raise FileNotFoundError(errno.ENOENT, "No such store", str(location))
-    group = read_json(marker)
-    try:
-        manifest = group["attributes"]["streamsvd"]
-        newer = manifest["version"] > FORMAT_VERSION
-    except (KeyError, TypeError):
-        raise StoreError(f"{marker} is damaged, or not of a streamsvd store.") from None
-    if newer:
-        raise StoreError(
-            f"{marker} declares format version {manifest['version']}, but this streamsvd reads "
-            f"up to {FORMAT_VERSION}. Upgrade streamsvd."
-        )
-    if (group.get("zarr_format"), group.get("node_type")) != (3, "group"):
-        raise StoreError(f"{marker} is damaged.")
-    return unsealed(manifest, marker)
+    with job("write"), staged(location, kind, overwrite) as staging:
+        (staging / "probe").write(b"seen")
+        require_visible(staging / "probe", "the folder to write")
+        (staging / "probe").remove()
+        writer = StoreWriter(staging, kind)
+        yield writer
+        writer._seal()
 
 
 def _dimensions(kind: str, name: str, array: ChunkedArray) -> list[str]:
@@ -328,62 +207,6 @@ def _require_json(file: Location, expected: dict[str, Any]) -> None:
 
 def _group(attributes: dict[str, Any]) -> dict[str, Any]:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-
-
-def _publish(staging: Location, location: Location, replaced: Location) -> None:
-    """A finished store that cannot take its place is kept beside it."""
-    replaced.remove()
-    try:
-        if is_store(location) and not _stranger_in(location):
-            _replace(staging, location, replaced)
-            return
-        if _is_vacant(location):
-            _move(staging, location)
-            return
-        problem = f"Other files appeared in {location}"
-    except OSError as error:
-        if not is_store(staging):
-            raise
-        problem = f"{location} could not be replaced ({error.strerror or error})"
-    aside = location.with_suffix(f".{uuid.uuid4().hex[:8]}")
-    try:
-        _move(staging, aside)
-    except OSError:  # Windows moves no folder in which another program has a file open
-        aside = staging
-    raise InputError(f"{problem}, so the new store is {aside}.")
-
-
-def _replace(staging: Location, location: Location, replaced: Location) -> None:
-    _move(location, replaced)
-    try:
-        _move(staging, location)
-    except BaseException:
-        _move(replaced, location)
-        raise
-    if replaced.is_local:
-        delete_files(replaced.path)
-    replaced.remove()
-
-
-def _move(source: Location, target: Location) -> None:
-    """Move a store to a vacant place."""
-    if source.is_local:
-        if target.exists():
-            os.rmdir(target.path)  # Windows does not rename onto an empty folder
-        os.rename(source.path, target.path)
-        return
-    # Object stores cannot rename. While a place has no marker, a flag says that it is ours.
-    filesystem, marker = source.filesystem, source / _MARKER
-    target.remove()
-    (target / _MOVING).write(b"unfinished")
-    files = sorted(set(filesystem.find(source.path)) - {marker.path, (source / _MOVING).path})
-    if files:
-        filesystem.copy(files, [target.path + file.removeprefix(source.path) for file in files])
-    (target / _MARKER).write(marker.read())
-    (target / _MOVING).remove()
-    (source / _MOVING).write(b"unfinished")
-    marker.remove()
-    source.remove()
 
 
 def _stored_checksums(array: ChunkedArray) -> list[int]:

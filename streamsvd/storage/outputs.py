@@ -8,7 +8,9 @@ import posixpath
 import re
 import sys
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import permutations
 
 from streamsvd.errors import InputError
@@ -18,6 +20,18 @@ from streamsvd.runtime.protocols import family_of, protocols_of
 # A fit does not remember its files, so the process does.
 _inputs: set[Hashable] = set()
 _written: dict[Hashable, str] = {}
+_may_probe = ContextVar("may_probe", default=True)
+_AZURE_CONTAINER = re.compile(r"(?:^|::)(?:abfss?|az)://([^/:@]+)@")
+
+
+@contextmanager
+def only_looking() -> Iterator[None]:
+    """Within it no check writes to a server, so none can tell whether writing is allowed."""
+    token = _may_probe.set(False)
+    try:
+        yield
+    finally:
+        _may_probe.reset(token)
 
 
 def note_input(file: Location) -> None:
@@ -83,8 +97,11 @@ def _remote_obstacle(output: Location) -> str | None:
     # Named as a writer names its unfinished file, so that the same permissions apply.
     probe = output.for_writing().with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
     try:
-        probe.write(b"")
-        probe.remove()
+        if _may_probe.get():
+            probe.write(b"")
+            probe.remove()
+        else:
+            _look_for_folder(output)
     except FileNotFoundError:
         return "its bucket or folder does not exist"
     except PermissionError as error:
@@ -92,6 +109,15 @@ def _remote_obstacle(output: Location) -> str | None:
     except Exception as error:  # each remote filesystem has its own kinds
         return str(error).rstrip(".") or type(error).__name__
     return None
+
+
+def _look_for_folder(output: Location) -> None:
+    """Raise `FileNotFoundError` without its bucket, or its folder where folders are real."""
+    filesystem, path = output.filesystem, output.path
+    with suppress(PermissionError):  # credentials may reach only a part of a bucket
+        filesystem.info(
+            path.partition("/")[0] if filesystem.async_impl else posixpath.dirname(path)
+        )
 
 
 def require_overwrite(existing: Location, overwrite: bool) -> None:
@@ -141,10 +167,21 @@ def _address(location: Location) -> tuple[str, str]:
     if not location.is_local:
         protocol = protocols_of(url)[-1]
         path = re.split(rf"(?:^|::){re.escape(protocol)}://", url)[-1]
+        if family_of(protocol) == "abfs":
+            path = _azure_path(location, path)
         if protocol != "file":
             return family_of(protocol), posixpath.normpath("/" + path.lstrip("/"))
         url = path
     return "", Location.of(url).for_writing().path
+
+
+def _azure_path(location: Location, shown: str) -> str:
+    """``account/container/path``. The `shown` path lacks a ``container@``, as it does a login."""
+    if container := _AZURE_CONTAINER.search(location.url):
+        host, _, path = shown.partition("/")
+        return f"{host.partition('.')[0]}/{container[1]}/{path}"
+    options = location.options.get(protocols_of(location.url)[-1], location.options)
+    return f"{options.get('account_name', '')}/{shown}"
 
 
 def _local_identity(path: str) -> Hashable:

@@ -41,8 +41,10 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
 from streamsvd.runtime.settings import setting
 from streamsvd.storage.arrays import Panel
-from streamsvd.storage.group import Store, is_store, recover_store
+from streamsvd.storage.group import Store
 from streamsvd.storage.ids import TextIds, read_ids
+from streamsvd.storage.manifest import is_store
+from streamsvd.storage.placing import recover_store
 
 Parser = Callable[[Location], Parsed]
 

@@ -19,8 +19,10 @@ from streamsvd.inference import MatrixCompletion, SpectralClustering
 from streamsvd.runtime import scheduler
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.machine import mount_of
+from streamsvd.storage import placing
 from streamsvd.storage.arrays import MemoryArray
 from streamsvd.storage.export import write_columns
+from streamsvd.storage.outputs import require_apart
 
 EDGES = pd.DataFrame(ss.datasets.BlockModel(100, 1500, 2, tail=None).edges(), columns=["u", "v"])
 COLUMNS = {"x": MemoryArray(np.arange(3))}
@@ -156,6 +158,67 @@ def test_trying_a_bucket_leaves_nothing_in_it(s3):
     bucket = Location.of(*s3)
     write_columns(bucket / "new" / "o.csv", COLUMNS)
     assert bucket.filesystem.find(bucket.path) == [f"{bucket.path}/new/o.csv"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["cluster parts -o {}/new/o.csv", "svd parts -k 2 -o {}/o.zarr", "ingest parts {}/o.zarr"],
+)
+def test_a_dry_run_writes_nothing_and_still_finds_a_missing_bucket(s3, refused, monkeypatch, line):
+    bucket, options = s3
+    monkeypatch.delattr(Location, "write")
+    with ss.config(storage_options=options):
+        outcome = CliRunner().invoke(main, [*line.format(bucket).split(), "--dry-run"])
+        assert outcome.exit_code == 0, outcome.output
+        refused(line.format(f"{bucket}-absent") + " --dry-run", "does not exist")
+
+
+@pytest.mark.parametrize(
+    ("other", "is_same"),
+    [
+        ("abfs://two@acme.dfs.core.windows.net/a.csv", False),
+        ("abfs://one@else.dfs.core.windows.net/a.csv", False),
+        ("zip://x.csv::abfs://two@acme.dfs.core.windows.net/a.csv", False),
+        ("az://two/a.csv", False),
+        ("abfss://one@acme.blob.core.windows.net/a.csv", True),
+        ("zip://x.csv::abfs://one@acme.dfs.core.windows.net/a.csv", True),
+        ("az://one/a.csv", True),
+        ("simplecache::az://one/a.csv", True),
+    ],
+)
+def test_azure_places_are_told_apart_by_account_and_container(refused, monkeypatch, other, is_same):
+    monkeypatch.delattr(Location, "_resolved")  # the names alone decide
+    output = Location.of("abfs://one@acme.dfs.core.windows.net/a.csv")
+    source = Location.of(other, {"account_name": "acme"})
+    if is_same:
+        refused(lambda: require_apart([output], [source]), "is an input")
+    else:
+        require_apart([output], [source])
+
+
+@pytest.mark.posix
+def test_a_store_is_deleted_only_once_the_names_of_its_successor_are_on_disk(monkeypatch):
+    flushed, when_deleting = set(), set()
+    ss.read_edgelist("parts/p0.csv", store="g.zarr")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(placing, "delete_files", lambda _: when_deleting.update(flushed))
+    ss.read_edgelist("parts/p1.csv", store="g.zarr", append=True)
+    needed = [Path(), Path("g.zarr"), *Path("g.zarr").rglob("*")]
+    assert when_deleting >= {path.stat().st_ino for path in needed}
+
+
+def test_a_half_deleted_store_does_not_come_back(monkeypatch):
+    def die(folder):
+        shutil.rmtree(f"{folder}/matrix")
+        raise KeyboardInterrupt
+
+    ss.read_edgelist("parts/p0.csv", store="g.zarr")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(placing, "delete_files", die)
+        ss.read_edgelist("parts/p1.csv", store="g.zarr", append=True)
+    shutil.rmtree("g.zarr")
+    again = ss.read_edgelist("parts", store="g.zarr", append=True)
+    assert (again.to_scipy() != ss.read_edgelist("parts").to_scipy()).nnz == 0
 
 
 def test_a_result_that_was_read_back_can_be_written_again():
