@@ -14,6 +14,6 @@ parser.add_argument("--only", action="append", default=[], help="one contender; 
 arguments = parser.parse_args()
 for job in arguments.jobs or names:
     result = run_job(job, arguments.only)
-    print(f"\n{result['title']}\n\n{markdown(result)}", flush=True)
+    print(f"\n{result['title']}\n\n{markdown(result, targets=True)}", flush=True)
 if not (arguments.jobs or arguments.only):
     report.main()
