@@ -7,7 +7,7 @@ from streamsvd.exports import lazy_exports
 
 # In a checkout's root this folder shadows the installed one, which has `inference` and `causal`.
 __path__ = pkgutil.extend_path(__path__, __name__)
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from streamsvd import datasets as datasets
