@@ -20,6 +20,7 @@ from .settings import RLearnerSettings
 
 _SLIGHT_DOUBT = 0.15  # standard errors of bias
 _MOST_SEARCHED_ENTRIES, _BYTES_AN_ENTRY = 2_500_000, 80
+_LEAST_ENTRIES = 40  # a search adds terms as it goes, so a narrow row costs as much as this many
 
 
 @dataclass(frozen=True)
@@ -177,9 +178,9 @@ def plan_adjustment(
 def _chosen_from_sample(
     settings: RLearnerSettings, sample: StratumSample, nuisances: DoseModels
 ) -> Choice:
-    """A search that ends in doubt is made again on more rows, if the memory limit has room.
+    """A search that ends in doubt is made again on more rows, which place a sharp step better.
 
-    They place a sharp step better.
+    The data alone decide that, so that no estimate depends on the memory that is free.
     """
 
     def chosen(n_rows: int, searches_all: bool) -> Choice:
@@ -189,13 +190,14 @@ def _chosen_from_sample(
         return choose_regression(settings, sample, screened, targets, count, searches_all)
 
     choice = chosen(usual := screened_rows(sample.group.count), False)
-    most = min(len(sample.rows), _MOST_SEARCHED_ENTRIES // choice.sieve.entries)
+    entries = max(choice.sieve.entries, _LEAST_ENTRIES)
+    most = min(len(sample.rows), _MOST_SEARCHED_ENTRIES // entries)
     if choice.doubt <= _SLIGHT_DOUBT or most <= usual:
         return choice
-    plan, size = engine.current_plan(), _BYTES_AN_ENTRY * most * choice.sieve.entries
-    if not plan.allows_locally(size):
-        return choice
-    plan.require_locally(size, "Learning columns from the sample")  # caches give way
+    engine.current_plan().require_locally(
+        _BYTES_AN_ENTRY * most * entries,
+        f"Learning a sharp pattern from {most:,} rows (lower `sample_size` to need less)",
+    )
     return chosen(most, True)
 
 

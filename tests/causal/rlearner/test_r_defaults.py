@@ -7,10 +7,9 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from bench.causal_suite.doses import DOSE_DESIGNS
-from streamsvd import InputError
+from streamsvd import InputError, ResourceError
 from streamsvd.causal import BiasWarning, RLearner, dose_basis
 from streamsvd.causal.rlearner import nuisances
-from streamsvd.runtime.plan import Plan
 
 ROLES = {"outcome": "y", "treatment": "t"}
 pytestmark = pytest.mark.filterwarnings("ignore::streamsvd.causal.BiasWarning")
@@ -38,9 +37,15 @@ def test_a_sharp_step_is_placed_with_more_rows_or_else_the_fit_is_unsure(monkeyp
     design, rows = DOSE_DESIGNS["oblique_step"], draw("oblique_step", 8000)
     monkeypatch.setattr(nuisances, "screened_rows", lambda count: 1000)
     assert errors_in_se(design.estimate(rows), [0.5, 1]) < 3
-    monkeypatch.setattr(Plan, "allows_locally", lambda plan, size: False)
     with pytest.warns(BiasWarning, match="unsure"):
-        design.fit(rows)
+        design.fit(rows, sample_size=1000, random_state=0)
+
+
+def test_a_search_without_its_memory_is_refused_and_not_left_out(monkeypatch, cramped):
+    design, rows = DOSE_DESIGNS["oblique_step"], draw("oblique_step", 40_000)
+    monkeypatch.setattr(nuisances, "screened_rows", lambda count: 1000)
+    with cramped(100_000_000), pytest.raises(ResourceError, match="lower `sample_size`"):
+        design.fit(rows, random_state=0)
 
 
 def test_the_curve_is_the_populations():
