@@ -4,6 +4,8 @@ theme:
   highlightjs: false # it would be fetched from another site
 nav:
   - index.md
+  - Tutorial:
+      - tutorial.md
   - How-to:
       - edge-lists.md
       - matrices.md
@@ -26,11 +28,17 @@ nav:
       - reference/api-causal.md
       - reference/api-engine.md
       - reference/commands.md
+      - reference/edge-lists.md
+      - reference/matrices.md
+      - reference/tables.md
+      - reference/memory.md
+      - reference/clusters.md
       - store-format.md
       - design.md
   - Validation:
       - performance.md
       - thesis.md
+      - validation/transfers.md
 hooks: [docs/hooks.py]
 exclude_docs: "*.py*"
 markdown_extensions: [tables, fenced_code]
