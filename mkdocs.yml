@@ -39,6 +39,7 @@ nav:
       - performance.md
       - thesis.md
       - validation/transfers.md
+extra_css: [style.css]
 hooks: [docs/hooks.py]
 exclude_docs: "*.py*"
 markdown_extensions: [tables, fenced_code]

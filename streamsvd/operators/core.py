@@ -42,6 +42,7 @@ class Readable(Described):
 
     @property
     def traits(self) -> Traits:
+        """What is known of the matrix without reading it, such as whether it is dense."""
         return self.source.traits
 
     @property
