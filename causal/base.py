@@ -32,6 +32,9 @@ class CausalEstimator(Saveable, BaseEstimator):  # type: ignore[misc]
             engine.warn(str(concern), type(concern))
         return self
 
+    def _summary(self) -> dict[str, str]:
+        return {"rows": f"{self.n_rows_:,} used, {self.n_rows_dropped_:,} dropped"}
+
     def _plain_parameters(self) -> dict[str, Any]:
         """Parameters as JSON. An object becomes its description, so refitting with it fails."""
 

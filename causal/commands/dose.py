@@ -18,7 +18,6 @@ from .shared import (
     StudyOptions,
     as_level,
     column_option,
-    list_option,
     study_options,
 )
 
@@ -48,8 +47,8 @@ _MOST_STRATA_TOGETHER = 3
 @column_option("--outcome", "What the treatment may change.")
 @column_option("--treatment", "The dose: a number, or a category.")
 @click.option("--reference", metavar="DOSE", required=True, help="The dose to compare with.")
-@list_option("--modifiers", "Columns that the effect may vary with.")
-@list_option("--confounders", "Further columns to adjust for.")
+@common.list_option("--modifiers", "Columns that the effect may vary with.")
+@common.list_option("--confounders", "Further columns to adjust for.")
 @click.option(
     "--intervals",
     "n_intervals",
@@ -71,7 +70,7 @@ _MOST_STRATA_TOGETHER = 3
     metavar="N",
     help="Spline intervals for each confounder. [default: by the number of rows]",
 )
-@list_option(
+@common.list_option(
     "--grid", "Doses to report. [default: a few to print, about 100 to write]", "T1,T2,..."
 )
 @click.option("--slope", is_flag=True, help="Report and draw slopes in the dose, not effects.")

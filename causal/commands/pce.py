@@ -19,7 +19,6 @@ from .shared import (
     as_level,
     as_number,
     column_option,
-    list_option,
     study_options,
 )
 
@@ -46,7 +45,7 @@ if TYPE_CHECKING:
 @column_option("--treatment", "The arm: one of two values.")
 @click.option("--treated", metavar="VALUE", help="The treated arm's value. [default: 1]")
 @column_option("--intermediate", "A continuous response that comes before the outcome.")
-@list_option("--covariates", "Columns to adjust for.")
+@common.list_option("--covariates", "Columns to adjust for.")
 @click.option(
     "--copula",
     metavar="FAMILY:NUMBER",

@@ -32,23 +32,14 @@ def column_option(flag: str, text: str, required: bool = True) -> Callable[[Comm
     return click.option(flag, metavar="COLUMN", required=required, help=text)
 
 
-def list_option(flag: str, text: str, metavar: str = "A,B,...") -> Callable[[Command], Command]:
-    """Words between commas. The flag may be repeated."""
-
-    def split(context: click.Context, option: click.Parameter, given: Iterable[str]) -> list[str]:
-        return [word for words in given for word in words.split(",") if word]
-
-    return click.option(flag, metavar=metavar, multiple=True, callback=split, help=text)
-
-
 def study_options(command: Command) -> Command:
     """Add the options of both commands. `StudyOptions.take` gathers most of them."""
     share = click.FloatRange(0, 1, min_open=True, max_open=True)
     return common.with_options(
         command,
         click.argument("inputs", metavar="TABLE...", nargs=-1, required=True),
-        list_option("--categorical", "Numeric columns that are codes of categories."),
-        list_option("--continuous", "Columns of integers that are amounts, and not ids."),
+        common.list_option("--categorical", "Numeric columns that are codes of categories."),
+        common.list_option("--continuous", "Columns of integers that are amounts, and not ids."),
         column_option("--cluster", "Groups of rows that may depend on each other.", False),
         column_option("--weights", "Sampling weights, such as a survey's.", False),
         click.option("--drop-missing", is_flag=True, help="Leave out rows that have a gap."),

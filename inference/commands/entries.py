@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import click
 import numpy as np
+from click.core import ParameterSource
 
 from streamsvd import engine
 from streamsvd.cli import common
@@ -42,6 +44,15 @@ def saved_kind(inputs: Sequence[str]) -> str | None:
     return Store(place).kind if len(inputs) == 1 and engine.is_store(place) else None
 
 
+def refuse_refitting(*names: str) -> None:
+    """For an input that is a saved model, which the options with these `names` could not change."""
+    context = click.get_current_context()
+    for name in names:
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            flag = "--" + name.replace("_", "-")
+            raise click.UsageError(f"INPUT is a fitted model, so {flag} cannot change it.")
+
+
 def open_entries(
     inputs: tuple[str, ...],
     reading: dict[str, Any],
@@ -63,12 +74,15 @@ def open_entries(
     if first and "weight" not in reading and reading.get("duplicates") != "count":
         if (named := only_name(values, first.names or [])) is not None:
             reading["weight"] = named
-        elif has_gaps and first.width == 3 and "source" not in reading and not first.index:
-            reading["weight"] = 2
+        elif "source" not in reading and (spare := _third_column(first, has_gaps)) is not None:
+            reading["weight"] = spare
     if first and "source" not in reading and (ends := _id_columns(first)):
         reading["source"], reading["target"] = ends
     A = common.load_input(inputs, needs=needs, **reading)
-    return A, what_was_read(inputs, A)
+    read = what_was_read(inputs, A)
+    if (column := reading.get("weight")) is not None:
+        read["values"] = f"from the column {column}"
+    return A, read
 
 
 def read_pairs(path: str, expected: Sequence[str], known: Sequence[Panel]) -> tuple[Array, Array]:
@@ -121,6 +135,15 @@ def _id_columns(first: FirstRows) -> tuple[str, str] | None:
     names = list(first.names or [])
     ends = people_and_things(names)
     return None if any(first.holds_fractions(names.index(name)) for name in ends or ()) else ends
+
+
+def _third_column(first: FirstRows, is_needed: bool) -> int | str | None:
+    """Of three columns, the one beside the ids. With a header, only if values are needed."""
+    if first.width != 3 or first.index:
+        return None
+    ends = _id_columns(first)
+    at = [name in ends for name in first.names or []].index(False) if ends else 2
+    return first.column(at) if is_needed or (not first.names and first.holds_numbers(at)) else None
 
 
 def _is_table(first: FirstRows, values: str) -> bool:

@@ -13,7 +13,7 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.engine import Array, InputError, Panel, Solver
 
-from .entries import RATINGS, id_panels, open_entries, read_pairs, saved_kind
+from .entries import RATINGS, id_panels, open_entries, read_pairs, refuse_refitting, saved_kind
 from .needs import NO_GAPS, Wanted
 
 
@@ -24,7 +24,7 @@ from .needs import NO_GAPS, Wanted
     "--overwrite",
     groups={
         "Estimates": "--level --kind --by --allow-unseen --plot",
-        "Method": "--max-rank --method",
+        "Method": "--max-rank --standardize --max-iter --method",
     },
     examples={
         "Fit ratings, and save the model": "ratings.csv -o model.zarr",
@@ -48,6 +48,18 @@ from .needs import NO_GAPS, Wanted
     default="auto",
     show_default=True,
     help="The most factors for -k auto: 62, or fewer for a huge matrix.",
+)
+@click.option(
+    "--standardize/--no-standardize",
+    default=None,
+    help="Whether each column has units of its own. [default: detected]",
+)
+@click.option(
+    "--max-iter",
+    type=click.IntRange(1),
+    default=100,
+    show_default=True,
+    help="The most rounds of fitting.",
 )
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
@@ -86,6 +98,8 @@ def complete(
     inputs: tuple[str, ...],
     rank: Any,
     max_rank: int | Literal["auto"],
+    standardize: bool | None,
+    max_iter: int,
     output: str | None,
     recommendations: str | None,
     n: int,
@@ -124,6 +138,7 @@ def complete(
     wanted = Wanted(output, recommendations, n, predictions=predictions, pairs=pairs)
     with engine.job("complete") as running:
         if saved_kind(inputs) == saving.FORMAT.kind:
+            refuse_refitting("rank", "max_rank", "standardize", "max_iter", "method", "solver")
             if predictions and not pairs:
                 raise InputError(NO_GAPS)
             model, A = MatrixCompletion.load(inputs[0]), None
@@ -131,7 +146,13 @@ def complete(
             names, read = model.id_columns_, what_was_read(inputs)
         else:
             model = MatrixCompletion(
-                rank, method=method, max_rank=max_rank, solver=solver, random_state=seed
+                rank,
+                method=method,
+                standardize="auto" if standardize is None else standardize,
+                max_rank=max_rank,
+                max_iter=max_iter,
+                solver=solver,
+                random_state=seed,
             )
             settings = model._settings()
             needs = partial(wanted.of_completion, settings=settings, by_interest=by == "interest")
@@ -158,9 +179,5 @@ def complete(
             model._write_predictions(predictions, asked, level, kind, allow_unseen)
         if plot:
             save_plot(model.plot_calibration().figure, plot)
-    shape = "{:,} x {:,}".format(*model.shape_) + ", symmetric" * model.symmetric_
-    shape += ", each column in its own units" * model.standardized_
-    facts = {"model": f"{shape}, {model.n_observed_:,} observed", "rank": model.rank_}
-    facts["validation"] = model.validation_ or "too few entries"
     ways = "--predictions, --recommendations or -o"
-    summarise(read, facts, outputs | {"plot": plot}, running.passes, ways)
+    summarise(read, model._summary(), outputs | {"plot": plot}, running.passes, ways)

@@ -67,8 +67,8 @@ _MEAN_BINS = 20
     "--id", "id_column", metavar="COLUMN", help="A table's column that names the samples."
 )
 @click.option("--color", metavar="COLUMN", help="A table's column that colours the plot.")
-@click.option("--drop", metavar="A,B,...", default="", help="A table's columns to leave out.")
-@click.option("--recode", metavar="WORD=N,...", help="Numbers for the words in text columns.")
+@common.list_option("--drop", "A table's columns to leave out.")
+@common.list_option("--recode", "Numbers for the words in text columns.", "WORD=N,...")
 @click.option("--transpose", is_flag=True, help="Samples are the columns.")
 @click.option(
     "--row-sum", type=click.FloatRange(0, min_open=True), help="Scale samples to this sum."
@@ -105,8 +105,8 @@ def pca(
     plot: str | None,
     id_column: str | None,
     color: str | None,
-    drop: str,
-    recode: str | None,
+    drop: list[str],
+    recode: list[str],
     transpose: bool,
     row_sum: float | None,
     variable: int | None,
@@ -132,6 +132,8 @@ def pca(
     check_outputs(outputs, plot, overwrite, *inputs)
     if transpose and (id_column or color):
         raise click.UsageError("--id and --color describe a table's rows, so not with --transpose.")
+    if n_components > 1 and not n_components.is_integer():
+        raise click.UsageError(f"-k must be a whole number or a share below 1, not {n_components}.")
     count = int(n_components) if n_components.is_integer() else n_components
     model: PCA | TruncatedSVD = PCA(count, random_state=seed, **options)
     if no_center:
@@ -161,9 +163,7 @@ def pca(
 
     with engine.job("pca") as running:
         named = [name for name in (id_column, color) if name]
-        A, labels, read = _open_samples(
-            inputs, named, list(filter(None, drop.split(","))), recode, reading, needs
-        )
+        A, labels, read = _open_samples(inputs, named, drop, recode, reading, needs)
         facts = {}
         if isinstance(A, Table) and not transpose:
             facts["features"] = common.abridged(A.col_ids, _LISTED)
@@ -209,7 +209,7 @@ def _open_samples(
     inputs: tuple[str, ...],
     named: list[str],
     dropped: list[str],
-    recode: str | None,
+    recode: list[str],
     reading: dict[str, Any],
     needs: Needs,
 ) -> tuple[Operator, dict[Any, Any], dict[str, str]]:
@@ -235,7 +235,12 @@ def _open_samples(
     left_out = engine.require_columns(named + dropped, table.columns)
     A = table[[name for name in table.columns if name not in left_out]]
     if recode:
-        A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode.split(",")))
+        A = A.recode(dict(pair.rpartition("=")[::2] for pair in recode))
+    if not A.shape[1]:
+        raise InputError(
+            "The table has no column of numbers to use. If its words stand for numbers, say which "
+            "with --recode, as in --recode yes=1,no=0."
+        )
     first_column = A.columns[0]
     if A.kinds[first_column] != "text" and only_name(ROW_NAMES, [first_column]) is not None:
         engine.warn(

@@ -13,7 +13,7 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.engine import Array
 
-from .entries import AMOUNTS, id_panels, open_entries, read_ids, saved_kind
+from .entries import AMOUNTS, id_panels, open_entries, read_ids, refuse_refitting, saved_kind
 from .needs import Wanted
 
 
@@ -103,8 +103,7 @@ def recommend(
     with engine.job("recommend") as running:
         model: Recommender | MatrixCompletion
         if (kind := saved_kind(inputs)) in ("recommender", "completion"):
-            if rank != "auto":
-                raise click.UsageError("INPUT is a fitted model, so --rank cannot change it.")
+            refuse_refitting("rank", "max_rank")
             model = (Recommender if kind == "recommender" else MatrixCompletion).load(inputs[0])
             common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
             A, read = None, what_was_read(inputs)
@@ -133,7 +132,4 @@ def recommend(
                 "allow_unseen": allow_unseen,
             }
             model.write_recommendations(output, n, overwrite=overwrite, **chosen)
-    shape = "{:,} x {:,}".format(*model.shape_)
-    facts = {"model": f"{shape}, {model.n_observed_:,} entries", "rank": model.rank_}
-    facts["validation"] = model.validation_ or "too few entries"
-    summarise(read, facts, outputs, running.passes)
+    summarise(read, model._summary(), outputs, running.passes)

@@ -295,6 +295,15 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
         options = self.get_params(deep=False)
         return CompletionSettings(**{k: options[k] for k in options if k != "random_state"})
 
+    def _summary(self) -> dict[str, str]:
+        shape = "{:,} x {:,}".format(*self.shape_) + ", symmetric" * self.symmetric_
+        shape += ", each column in its own units" * self.standardized_
+        return {
+            "model": f"{shape}, {self.n_observed_:,} observed",
+            "rank": str(self.rank_),
+            "validation": str(self.validation_ or "too few entries"),
+        }
+
     def _as_record(self) -> Record:
         check_is_fitted(self)
         return saving.as_record(self._fitted, plain_parameters(self.get_params(deep=False)))

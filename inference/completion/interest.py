@@ -28,7 +28,9 @@ def interest_in(model: Model, seen: Pattern, earlier: Interest | None) -> Intere
                 A = Operator(matrix.source, ids, model.columns.ids)
                 engine.require_needs([interest_need(A.shape)])
                 journal = fit_journal("interest", A, {"random_state": 0})
-                interest = replace(fit(A, RankingSettings(), journal), skips_own=model.symmetric)
+                with engine.stage("Learning what rows pick"):
+                    fitted = fit(A, RankingSettings(), journal)
+                interest = replace(fitted, skips_own=model.symmetric)
             else:
                 interest = interest.with_rows(ids, matrix)
     assert interest is not None

@@ -126,6 +126,12 @@ class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Saveable, Panel
         self.components_ = engine.to_array(engine.cast(vectors, self._means.dtype)).T
         self.n_features_in_, self.n_components_ = vectors.shape
 
+    def _summary(self) -> dict[str, str]:
+        return {
+            "model": f"{self.n_components_:,} components of {self.n_features_in_:,} features",
+            "explained": f"{self.explained_variance_ratio_.sum():.1%} in all",
+        }
+
     def _as_record(self) -> Record:
         check_is_fitted(self)
         state = {key: getattr(self, name) for key, name in self._SAVED.state.items()}

@@ -277,6 +277,13 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
         options = self.get_params(deep=False)
         return RankingSettings(**{k: options[k] for k in options if k != "random_state"})
 
+    def _summary(self) -> dict[str, str]:
+        return {
+            "model": "{:,} x {:,}, {:,} entries".format(*self.shape_, self.n_observed_),
+            "rank": str(self.rank_),
+            "validation": str(self.validation_ or "too few entries"),
+        }
+
     def _as_record(self) -> Record:
         model, parameters = self._model, plain_parameters(self.get_params())
         facts = {"report": self._report, "parameters": parameters}

@@ -28,7 +28,7 @@ from streamsvd.solvers import api
 from streamsvd.solvers.costs import solve_need, vectors_need
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.results import SVDResult, read_result
-from streamsvd.storage.group import Store
+from streamsvd.storage.group import ESTIMATORS, Store
 from streamsvd.storage.manifest import is_store
 from streamsvd.storage.placing import require_writable
 from streamsvd.storage.tiles import KIND
@@ -122,6 +122,10 @@ def _describe_store(store: Store, verify: bool) -> dict[str, str]:
     facts["size"] = format_size(store.nbytes)
     if store.kind in (KIND, "svd", "eigh"):
         facts |= _describe(open_path(store.location))
+    elif store.kind in ESTIMATORS:
+        name = ESTIMATORS[store.kind]
+        facts["kind"] = f"a fitted {name}, which {name}.load opens in Python"
+        facts |= dict(store.attributes.get("summary", ()))
     else:
         facts |= {name: " x ".join(map("{:,}".format, store[name].shape)) for name in store}
     return facts | ({"verified": "every file is sound"} if verify else {})

@@ -53,6 +53,15 @@ def choice_option(flag: str, choices: Sequence[str], text: str) -> Callable[[Com
     )
 
 
+def list_option(flag: str, text: str, metavar: str = "A,B,...") -> Callable[[Command], Command]:
+    """Words between commas. The flag may be repeated."""
+
+    def split(context: click.Context, option: click.Parameter, given: Iterable[str]) -> list[str]:
+        return [word for words in given for word in words.split(",") if word]
+
+    return click.option(flag, metavar=metavar, multiple=True, callback=split, help=text)
+
+
 def runtime_options(command: Command) -> Command:
     """Add the options that say where and within what limits a command runs, and apply them."""
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -34,6 +35,7 @@ class Saveable:
         Parameters that are objects, such as a solver or a random generator, are left out.
         """
         location, record = Location.of(path, storage_options), self._as_record()
+        record = replace(record, facts={**record.facts, "summary": list(self._summary().items())})
         require_writable(location, overwrite, self._FORMAT.kind)
         with job("write"):
             with suppress(FileNotFoundError, StoreError):  # there is no sound store to replace
@@ -46,6 +48,10 @@ class Saveable:
     ) -> Self:
         """Read what `save` wrote. Arrays too large for memory stay in the store."""
         return cls._from_record(_loaded(cls._FORMAT.read(Location.of(path, storage_options))))
+
+    def _summary(self) -> dict[str, str]:
+        """A few lines about the fit. They are saved, so that ``info`` need not load it."""
+        return {}
 
     def _as_record(self) -> Record:
         raise NotImplementedError

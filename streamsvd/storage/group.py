@@ -27,6 +27,17 @@ from streamsvd.storage.outputs import (
 )
 from streamsvd.storage.placing import staged
 
+#: By kind of store, the estimator whose fit it is.
+ESTIMATORS = {
+    "clustering": "SpectralClustering",
+    "embedding": "SpectralEmbedding",
+    "completion": "MatrixCompletion",
+    "recommender": "Recommender",
+    "pca": "PCA",
+    "truncated-svd": "TruncatedSVD",
+    "local-pce": "LocalPCE",
+    "r-learner": "RLearner",
+}
 # By kind of store, the dimensions that its arrays share. Any other is named after its array.
 _IDS = {"row_ids": ("row",), "col_ids": ("column",)}
 _DIMENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -58,8 +69,8 @@ class Store:
         self.version: int = manifest["version"]
         self._arrays: dict[str, dict[str, Any]] = manifest["arrays"]
         self._token = uuid.uuid4().hex
-        if kind not in (None, self.kind):
-            raise InputError(f"{location} holds {self.kind!r}, not {kind!r}.")
+        if kind is not None and kind != self.kind:
+            raise InputError(f"{location} holds {_in_words(self.kind)}, not {_in_words(kind)}.")
         if self.kind in MATRIX_KINDS and keep_alive is None:
             note_input(location / MARKER)
 
@@ -168,6 +179,12 @@ class StoreWriter:
             "arrays": arrays,
         }
         write_json(self.location / MARKER, _group({"streamsvd": sealed(manifest)}))
+
+
+def _in_words(kind: str) -> str:
+    if kind in ESTIMATORS:
+        return f"a fitted {ESTIMATORS[kind]}"
+    return f"a {kind} matrix" if kind in MATRIX_KINDS else repr(kind)
 
 
 @contextmanager

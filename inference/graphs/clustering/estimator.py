@@ -209,6 +209,13 @@ class SpectralClustering(ClusterMixin, GraphEstimator, engine.Saveable):  # type
                 axis.set_major_formatter(lambda rank, _: names.get(rank, ""))
         return ax
 
+    def _summary(self) -> dict[str, str]:
+        return {
+            "graph": f"{self.kind_}, {self.cluster_sizes_.sum():,} labelled nodes",
+            "clusters": f"{self.n_clusters_:,}",
+            "modularity": f"{self.modularity_:.4f}",
+        }
+
     def _as_record(self) -> Record:
         check_is_fitted(self)
         facts = {key: getattr(self, f"{key}_") for key in ("kind", "n_passes", "n_features_in")}

@@ -258,6 +258,9 @@ class SpectralEmbedding(Saveable, GraphEstimator):
         arrays = (self.embedding_, self.receiver_embedding_)[: len(self._bare.ids)]
         return replace(self._bare, points=tuple(map(engine.as_panel, arrays)))
 
+    def _summary(self) -> dict[str, str]:
+        return {"model": "{:,} nodes in {:,} dimensions".format(*self.embedding_.shape)}
+
     def _as_record(self) -> Record:
         check_is_fitted(self)
         parameters = engine.plain_parameters(self.get_params(deep=False))

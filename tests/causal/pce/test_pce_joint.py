@@ -131,7 +131,7 @@ def test_a_saved_fit_answers_as_it_did(rows, tmp_path, options):
     pyplot.close("all")
     with pytest.raises(ss.InputError, match="overwrite=True"):
         fitted.save(tmp_path / "fit.zarr")
-    with pytest.raises(ss.InputError, match="local-pce"):
+    with pytest.raises(ss.InputError, match="LocalPCE"):
         RLearner.load(tmp_path / "fit.zarr")
 
 

@@ -89,3 +89,17 @@ def test_a_table_with_gaps_is_taken_as_it_is(run, width):
     table, model = pd.read_csv("out.csv"), MatrixCompletion(random_state=0).fit(frame)
     assert len(table) == np.isnan(X).sum()
     assert_allclose(table.estimate, model.predict(table.row, table.column))
+
+
+@pytest.mark.filterwarnings("default")
+def test_the_flags_of_a_fit_reach_it_and_cannot_change_a_saved_one(run):
+    pd.read_csv("ratings.csv").rename(columns={"stars": "x"})[["x", "item", "user"]].to_csv(
+        "turned.csv", index=False
+    )
+    said = run("complete turned.csv -k 2 --max-iter 1 --standardize -o model.zarr")
+    assert "Raise --max-iter." in said and "from the column x" in said
+    model = MatrixCompletion.load("model.zarr")
+    assert model.standardized_ and model.shape_ == (60, 30)
+    assert str(model.validation_) in run("info model.zarr")
+    for flag in "--rank 3", "--max-rank 3", "--max-iter 5", "--method one-shot":
+        assert f"{flag.split()[0]} cannot change it" in run(f"complete model.zarr {flag}", code=2)

@@ -103,3 +103,12 @@ def test_pca_of_words(run):
     run("pca votes.csv --recode y=1,n=0 --drop party -o scores.csv")
     scores = pd.read_csv("scores.csv", index_col="id")
     assert_allclose(scores, PCA(2).fit_transform(votes), atol=1e-8)
+
+
+def test_lists_may_be_given_in_several_flags_and_words_alone_get_advice(run):
+    run("pca table.csv --drop user,group --drop x0 --loadings l.csv")
+    assert pd.read_csv("l.csv").feature.tolist() == [f"x{at}" for at in range(1, 30)]
+    pd.DataFrame({"a": list("ynyy"), "b": list("nnyn")}).to_csv("votes.csv", index=False)
+    assert "--recode" in run("pca votes.csv", code=1)
+    assert "4 samples x 2 features" in run("pca votes.csv --recode y=1 --recode n=0")
+    assert "whole number" in run("pca table.csv -k 2.5", code=2)

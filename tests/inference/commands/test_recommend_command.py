@@ -72,3 +72,17 @@ def test_files_of_ids_that_are_words_need_no_header(clicks, header):
         run(f"complete {source} --predictions estimates.csv --overwrite")
         assert pd.read_csv("estimates.csv").iloc[:, :2].values.tolist() == pairs.values.tolist()
     assert "fitted model" in run("recommend lists.zarr -k 3", code=2)
+
+
+def test_the_third_of_three_columns_without_a_header_has_the_values(clicks):
+    clicks.to_csv("named.csv", index=False)
+    clicks.to_csv("bare.csv", index=False, header=False)
+    assert "from the column plays" in run("recommend named.csv -k 2 -o named.parquet")
+    assert "from the column 2" in run("recommend bare.csv -k 2 -o bare.parquet --model m.zarr")
+    pd.testing.assert_frame_equal(pd.read_parquet("bare.parquet"), pd.read_parquet("named.parquet"))
+    described = run("info m.zarr")
+    assert "a fitted Recommender" in described and "popularity gives" in described
+    assert "holds a fitted Recommender, not a sparse matrix" in run("cluster m.zarr", code=1)
+
+    clicks.rename(columns={"plays": "price"}).to_csv("prices.csv", index=False)
+    assert "may be the weights" in run("recommend prices.csv", code=1)

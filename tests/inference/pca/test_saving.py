@@ -61,7 +61,7 @@ def test_saving_and_loading_refuse_the_wrong_thing(tmp_path):
     with pytest.raises(NotFittedError):
         PCA().save(tmp_path / "fit.zarr")
     assert not list(tmp_path.iterdir())
-    with pytest.raises(ss.InputError, match="truncated-svd"):
+    with pytest.raises(ss.InputError, match="TruncatedSVD"):
         PCA.load(FIXTURES / "truncated-svd-v1.zarr")
 
 

@@ -277,7 +277,7 @@ def test_saved_and_pickled_models_outlive_their_data(cramped, tmp_path):
     for copy in on_disk, pickle.loads(pickled):
         pd.testing.assert_frame_equal(copy.recommend(["u3", "u70"]), expected)
         assert clone(copy).get_params() == parameters
-    with pytest.raises(ss.InputError, match="recommender"):
+    with pytest.raises(ss.InputError, match="a fitted Recommender"):
         MatrixCompletion.load(tmp_path / "model.zarr")
 
 
