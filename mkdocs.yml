@@ -33,12 +33,19 @@ nav:
       - reference/tables.md
       - reference/memory.md
       - reference/clusters.md
+      - reference/clustering.md
+      - reference/completion.md
+      - reference/recommendations.md
+      - reference/pca.md
       - store-format.md
       - design.md
   - Validation:
       - performance.md
       - thesis.md
       - validation/transfers.md
+      - validation/clustering.md
+      - validation/completion.md
+      - validation/pca.md
 extra_css: [style.css]
 hooks: [docs/hooks.py]
 exclude_docs: "*.py*"
