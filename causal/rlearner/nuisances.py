@@ -52,10 +52,13 @@ class DoseModels:
 
     def residuals(self, rows: Batch, folds: Array, design: SparseRows | None) -> Array:
         """Y - m, then psi - g: shape (rows, dose.size). `design` is the regression's."""
+        wild, scales = np.empty(0, np.intp), np.empty(0)
         if design is None or self.coefficients is None:
             out = np.empty((len(rows), self.dose.size))
         elif self.inverse is None:
             out = design.times(-self.coefficients, folds)
+            if self.treatment_model is None:
+                wild, scales = _wild_rows(out)
         elif self.treatment_model is None:
             out = design.times(-self.coefficients)
         else:
@@ -68,6 +71,7 @@ class DoseModels:
             means = self.treatment_model(rows, folds)
             out[:, 1:] = -(means if self.coarsening is None else means @ self.coarsening)
         self.targets(rows).add_to(out)
+        out[wild] *= scales[:, None]
         return out
 
     def with_means(
@@ -94,6 +98,28 @@ class DoseModels:
         matrix = self.onto(dose)
         coefficients = None if self.coefficients is None else self.coefficients @ matrix
         return replace(self, dose=dose, coefficients=coefficients, coarsening=matrix[1:, 1:])
+
+
+def _wild_rows(negated: Array) -> tuple[Array, Array]:
+    """From -m and -g: the rows whose g is far outside [0, 1], and what to scale their residuals by.
+
+    The other folds know nothing of a row that is alone in a long tail, and its residuals could
+    outweigh all the rest. The scale depends on the covariates alone, so it brings no bias.
+    """
+    distances = _distances_from_half(negated)
+    wild = np.flatnonzero(distances > 1)
+    return wild, distances[wild] ** -2
+
+
+@engine.kernel
+def _distances_from_half(negated: Array) -> Array:
+    distances = np.empty(len(negated))
+    for row in range(len(negated)):
+        farthest = 0.0
+        for column in range(1, negated.shape[1]):
+            farthest = max(farthest, abs(negated[row, column] + 0.5))
+        distances[row] = farthest
+    return distances
 
 
 @dataclass(frozen=True)

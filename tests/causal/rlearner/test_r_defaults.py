@@ -48,6 +48,23 @@ def test_a_search_without_its_memory_is_refused_and_not_left_out(monkeypatch, cr
         design.fit(rows, random_state=0)
 
 
+@pytest.mark.parametrize("options", [{}, {"average": "weighted"}])
+def test_a_row_alone_in_a_long_tail_does_not_outweigh_the_rest(options):
+    rng, n = np.random.default_rng(0), 2000
+    x, noise = rng.uniform(size=(6, n)), rng.normal(size=(2, n))
+    rows = pd.DataFrame({f"x{j}": row for j, row in enumerate(x)})
+    rows = rows.assign(t=x[0] + noise[0], y=1.5 * x[0] + 0.5 * noise[0] + noise[1])
+    tailed = rows.copy()
+    for j in range(1, 6):
+        tailed.loc[j, f"x{j}"] = 2.9  # too near to be left out as an extreme
+    design = DOSE_DESIGNS["linear"]
+    plain, found = (
+        design.estimate(table, n_folds=5, random_state=0, **options) for table in (rows, tailed)
+    )
+    assert (found.se < 1.1 * plain.se).all()
+    assert (np.abs(found.estimate - plain.estimate) < plain.se / 2).all()
+
+
 def test_the_curve_is_the_populations():
     design, rows = DOSE_DESIGNS["sorted_on_gains"], draw("sorted_on_gains")
     assert errors_in_se(design.estimate(rows), [-1, 1]) < 3
