@@ -38,7 +38,7 @@ _NAMING = re.compile(
     rf"(?P<others>(?:, '\w+')* or '\w+')?(?=[.,:;)]*(?:\s|$))(?P<joined>, (?=\w+=))?"
     r"|`(?P<either>\w+)` or `(?P<other>\w+)`"
     r"|`(?P<marked>[\w.()]+)`"
-    r"|\A(?P<first>[a-z_]+)(?= must | is | does not |, unless )"
+    r"|\A(?P<first>[a-z_]+)(?= must | is | does not | could not |, unless )"
 )
 # Stands where a message names what the command lacks, until that advice has been cut out.
 _LACKING = "\N{OBJECT REPLACEMENT CHARACTER}"

@@ -131,6 +131,7 @@ def test_every_phrase_and_exception_is_in_use(messages):
         ("svd", "Pass text=['a b', 'c'].", "Pass --text 'a b' --text c."),
         ("svd", "Pass duplicates='last', 'max' or 'sum'.", "Pass --duplicates last, max or sum."),
         ("svd", "k must be 2.", "-k must be 2."),
+        ("cluster", "start could not be read.", "--start could not be read."),
         ("cluster", "n_components=9 is too many.", "--dimensions 9 is too many."),
         ("embed", "n_components=9 is too many.", "-k 9 is too many."),
         ("svd", "Slow. Raise `max_passes` or `tol`.", "Slow. Raise --max-passes or --tol."),
