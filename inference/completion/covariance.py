@@ -19,12 +19,12 @@ _TOLERANCE = 1e-3
 # The variance of the noise and of a row's offset, neither of which this model needs.
 _NEGLIGIBLE = 1e-8
 # A row costs the cube of the number of columns. Up to 16 of them, the factor model's costs as much.
-_MOST_WORK, _ALWAYS_AFFORDABLE = 5e9, 16
+_MOST_WORK, ALWAYS_AFFORDABLE = 5e9, 16
 
 
 def is_affordable(facts: Survey) -> bool:
     n_rows, n_cols = facts.rows.panel.shape[0], facts.columns.panel.shape[0]
-    return n_cols <= _ALWAYS_AFFORDABLE or n_rows * n_cols**3 <= _MOST_WORK
+    return n_cols <= ALWAYS_AFFORDABLE or n_rows * n_cols**3 <= _MOST_WORK
 
 
 def fit_covariance(data: Operator, facts: Survey) -> State:

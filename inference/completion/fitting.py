@@ -23,13 +23,14 @@ from ..lowrank.ceilings import MaxRank, ceiling, require_max_rank
 from ..lowrank.observed import Observed, Split, collect
 from ..lowrank.regressions import TermLayout
 from .candidates import Contest
+from .covariance import ALWAYS_AFFORDABLE
 from .model import Model
 from .oneshot import fit_one_shot
 from .posterior import Prior
 from .saving import Fitted
 from .survey import Filling, Survey, survey
 from .validation import MOST_HELD_OUT, Validation, validate
-from .variational import FIRST_RANK, RANKS, Variational
+from .variational import FIRST_RANK, LAST_RANK, RANKS, Variational
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class CompletionSettings:
         return None if self.rank == "auto" else int(self.rank)
 
     def ceiling(self, shape: tuple[int, int]) -> int:
+        if self.max_rank == "auto" and shape[1] <= ALWAYS_AFFORDABLE:
+            return LAST_RANK  # which its columns cut down, and which leaves it a full covariance
         return ceiling(self.max_rank, RANKS, partial(_fit_bytes, shape))
 
     def largest_rank(self, shape: tuple[int, int], filling: Filling | None) -> int:

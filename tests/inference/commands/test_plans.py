@@ -104,6 +104,7 @@ def test_millions_of_rows_are_not_refused_for_a_rank_that_few_need(n_rows, compl
     assert MatrixCompletion()._settings().largest_rank(shape, None) == completion
     assert Recommender()._settings().largest_rank(shape) == ranking
     assert MatrixCompletion(max_rank=62)._settings().largest_rank(shape, None) == 62
+    assert MatrixCompletion()._settings().largest_rank((n_rows, 16), None) == 16
 
 
 @pytest.mark.parametrize("kind", [MatrixCompletion, Recommender])
