@@ -47,11 +47,12 @@ class CausalEstimator(Saveable, BaseEstimator):  # type: ignore[misc]
         return parameters
 
     @staticmethod
-    def _clusters(degrees_of_freedom: float) -> dict[str, str]:
+    def _clusters(degrees_of_freedom: float, column: str | None = None) -> dict[str, str]:
         """What a summary says of them, if there are any."""
         if np.isinf(degrees_of_freedom):
             return {}
-        return {"Errors": f"clustered, with {degrees_of_freedom:,.0f} degrees of freedom"}
+        by = "" if column is None else f" by {column}"
+        return {"Errors": f"clustered{by}, with {degrees_of_freedom:,.0f} degrees of freedom"}
 
     def _rows_left_out(self) -> dict[str, int]:
         """How many, for each reason."""

@@ -116,6 +116,7 @@ def dose(
         fit = partial(model.fit, table, **study.columns)
         study.end_if_dry_run(table, fit)
         effects = fit()._fitted()
+        passes = running.passes  # the questions below read no data
         if study.save:
             model.save(study.save, overwrite=study.overwrite)
         curves = typical.typical_curves(effects, doses, "slope" if slope else "effect")
@@ -140,7 +141,7 @@ def dose(
             tables[caption] = typical.at_typical_values(effects, bounds, doses)
         if study.plot:
             _draw(effects, curves.measure, level, uniform, study.plot)
-    study.report(table, model.summary(level), tables, running.passes)
+    study.report(table, model.summary(level), tables, passes)
 
 
 def _draw(effects: "Effects", measure: "Measure", level: float, uniform: bool, name: str) -> None:

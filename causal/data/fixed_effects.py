@@ -6,8 +6,9 @@ that have too many rows for one run.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,13 +18,19 @@ from streamsvd.engine import Array, InputError, Panel
 from .elimination import Stars
 from .links import stars_of
 from .rows import Batch
-from .sorting import CLUSTERS, ORDER, CellLayout, SortPlan
+from .sorting import CLUSTERS, ORDER, CellLayout, SortedRows, SortPlan
 from .study import Study
 from .survey import MOST_LEVELS, Group
 
+Label = TypeVar("Label")
+
 #: The keys of the first and the second absorbed column, as columns of the sorted rows.
 LEVELS = ("<first level>", "<second level>")
+#: The second column gives the clusters if a variance is this many times larger by it than by the
+#: first. Chance alone makes a difference of about a tenth with 500 levels.
+CLEARLY_LARGER = 1.2
 _MOST_RUN_ROWS, _LEAST_SAMPLED = 10_000, 10
+_MOST_PRUNING_PASSES = 10
 
 
 def large_categories(study: Study, names: Iterable[str], groups: Sequence[Group]) -> list[str]:
@@ -91,12 +98,14 @@ class FixedEffects:
     """The absorbed columns, the keys of the first's `long` levels, and those of the second's.
 
     A run is left out if it has a single row, or a single value of any column named `varying`.
+    So are the held levels that are `barred`, whose keys are listed under their column of `LEVELS`.
     """
 
     names: tuple[str, ...]
     long: Array
     second: Array
     varying: str | None = None
+    barred: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, names: tuple[str, ...], sample: Batch, n_rows: int) -> "FixedEffects":
@@ -152,14 +161,32 @@ class FixedEffects:
         census = study.total("census", visit, both)
         return replace(self, second=census.second), census
 
+    def with_both_sides(self, study: Study, side_of: Callable[[Batch], Array]) -> "FixedEffects":
+        """Bar the held levels whose rows are all on side 0, or all on side 1.
+
+        That can leave other levels on one side, so the pass over the sorted rows is repeated.
+        """
+        effects, columns = self, LEVELS[not len(self.long) : len(self.names)]
+        for _ in range(_MOST_PRUNING_PASSES if columns else 0):
+            found = study.total("sides", partial(effects._keys_by_side, columns, side_of), _merged)
+            lone = {name: np.setxor1d(found[name, 0], found[name, 1]) for name in columns}
+            if not any(map(len, lone.values())):
+                break
+            effects = replace(effects, barred=_merged(lone, effects.barred))
+        return effects
+
+    def clustered_by_second(self, study: Study, keys: Array) -> Study:
+        """The `study` reads sorted rows. `keys` are the second column's `lowest_keys`."""
+        assert isinstance(study.copy, SortedRows)
+        copy = replace(study.copy, layout=replace(study.copy.layout, clusters=LEVELS[1]))
+        return replace(study.clustered_by(self.names[1], keys), copy=copy)
+
     def level_counts(self, census: LevelCensus) -> list[int]:
         return [census.n_runs + len(self.long), len(self.second)][: len(self.names)]
 
     def tiles(self, block: Batch, height: int, most_runs: int) -> Iterator[LevelTile]:
         """Of about that `height`."""
-        is_long = self._is_long(block)
-        varies = _varies(block[ORDER], block[self.varying] if self.varying else block.index)
-        rows = block.where(varies & ~is_long)
+        rows, long = self._in_use(block)
         edges = np.append(np.flatnonzero(np.diff(rows[ORDER], prepend=-1)), len(rows))
         first = 0
         while first < len(edges) - 1:
@@ -170,7 +197,7 @@ class FixedEffects:
             held = [(self._seconds(tile), 1.0)] if len(self.second) else []
             yield LevelTile(tile, runs, 1 / np.bincount(runs, tile.weights), held)
             first = last
-        for tile in block.where(is_long).tiles(height):
+        for tile in long.tiles(height):
             # With this sign the normal equations are those of a graph's Laplacian.
             held = [(np.searchsorted(self.long, tile[LEVELS[0]]), -1.0), (self._seconds(tile), 1.0)]
             yield LevelTile(tile, np.zeros(len(tile), np.intp), np.zeros(1), held)
@@ -179,6 +206,25 @@ class FixedEffects:
         """Without the runs that stay in one held level, which say nothing of its effect."""
         moves = _varies(block[ORDER], block[LEVELS[1]]) if len(self.names) > 1 else False
         return self.tiles(block.where(moves | self._is_long(block)), height, height)
+
+    def _in_use(self, block: Batch) -> tuple[Batch, Batch]:
+        """The rows in runs, and those of long levels."""
+        for name, keys in self.barred.items():
+            block = block.where(~_are_among(keys, block[name]))
+        is_long = self._is_long(block)
+        varies = _varies(block[ORDER], block[self.varying] if self.varying else block.index)
+        return block.where(varies & ~is_long), block.where(is_long)
+
+    def _keys_by_side(
+        self, columns: Sequence[str], side_of: Callable[[Batch], Array], block: Batch
+    ) -> dict[tuple[str, int], Array]:
+        in_runs, long = self._in_use(block)
+        held = {LEVELS[0]: [long], LEVELS[1]: [in_runs, long]}
+        return {
+            (name, side): _distinct(*(rows[name][side_of(rows) == side] for rows in held[name]))
+            for name in columns
+            for side in (0, 1)
+        }
 
     def _keyed(self, rows: Batch) -> Batch:
         keys = {key: rows.keys(name) for key, name in zip(LEVELS, self.names, strict=False)}
@@ -189,8 +235,7 @@ class FixedEffects:
     def _is_long(self, rows: Batch) -> Array:
         if not len(self.long):
             return np.zeros(len(rows), bool)
-        nearest = np.searchsorted(self.long[:-1], rows[LEVELS[0]])
-        return np.asarray(self.long[nearest] == rows[LEVELS[0]])
+        return _are_among(self.long, rows[LEVELS[0]])
 
     def _seconds(self, rows: Batch) -> Array:
         if not len(self.second):
@@ -201,6 +246,17 @@ class FixedEffects:
 def _distinct(*keys: Array) -> Array:
     joined = np.sort(np.concatenate(keys))
     return joined[np.diff(joined, prepend=-1) > 0]
+
+
+def _merged(first: dict[Label, Array], other: dict[Label, Array]) -> dict[Label, Array]:
+    return first | {label: _distinct(first[label], keys) for label, keys in other.items()}
+
+
+def _are_among(keys: Array, wanted: Array) -> Array:
+    """The `keys` are sorted."""
+    if not len(keys):
+        return np.zeros(len(wanted), bool)
+    return np.asarray(keys[np.searchsorted(keys[:-1], wanted)] == wanted)
 
 
 def _varies(order: Array, values: Any) -> Array:

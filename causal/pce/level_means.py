@@ -11,6 +11,7 @@ With two such columns, the means are the fitted values of a regression on both.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,9 @@ from scipy.special import logit, ndtr
 from streamsvd import engine
 from streamsvd.engine import Array, InputError, Panel
 
-from ..data.clusters import lowest_keys
-from ..data.features import Feature, Standardized, describe
-from ..data.fixed_effects import FixedEffects, LevelTile, large_categories
+from ..data.clusters import lowest_keys, spread_of_sums
+from ..data.features import Feature, Standardized, describe, pseudo_inverse
+from ..data.fixed_effects import CLEARLY_LARGER, FixedEffects, LevelTile
 from ..data.held import HeldFit, require_held_room
 from ..data.learners import is_learner
 from ..data.rows import Batch, Level
@@ -80,9 +81,12 @@ class Averaged:
         columns = [*(f"mean of {name}" for name in means), "odds of treatment", "1 / rows"]
         return [f"<{column} by {self.absorbed}>" for column in columns]
 
+    def arm(self, rows: Batch) -> Array:
+        return rows.codes(self.treatment, self.arms)
+
     def __call__(self, rows: Batch, span: slice = slice(None)) -> Array:
         """Shape (rows, count), or that `span` of its columns."""
-        arm, values = rows.codes(self.treatment, self.arms), rows[self.intermediate]
+        arm, values = self.arm(rows), rows[self.intermediate]
         scores = np.choose(arm, [np.interp(values, own, _SCORES) for own in self.quantiles])
         return np.ascontiguousarray(np.vstack([arm, scores, self.others(rows)[1:]])[span].T)
 
@@ -129,15 +133,16 @@ def with_level_means(
     """For `arms` that left out some large covariates: a study of sorted rows, and its survey.
 
     `require_room` refuses a fit with that many more columns. Without clusters of its own, the
-    study is clustered by the column that has most levels.
+    study is clustered by the column that has most levels, unless the other gives larger errors.
     """
     settings, layout, seed = arms.settings, arms.layout, study.folds.seed
     rate = settings.sample_size / study.table.shape[0]
     whole = pooled(*arms.groups, seed, 1.0, study.names)
-    large = sorted(large_categories(study, study.names, [whole]), key=whole.n_levels, reverse=True)
+    large = sorted(arms.large, key=whole.n_levels, reverse=True)
     sample = Batch.join(whole.pieces).thinned(seed, 2000, rate)
     effects = replace(FixedEffects.of(tuple(large), sample, whole.count), varying=layout.treatment)
     _require_valid(settings, effects, sum(map(whole.n_levels, large)) / whole.count)
+    has_choice = study.clusters is None and len(large) > 1
     if study.clusters is None:
         study = study.clustered_by(large[0], lowest_keys(whole.keys[large[0]]))
     averaged = Averaged.of(arms, whole, str(effects))
@@ -147,13 +152,14 @@ def with_level_means(
     plan = effects.sort_plan(study, whole, kept, lambda rows: rows)
     study = sorted_copies(study, (), {(): plan}, scratch)[()]
 
+    effects = effects.with_both_sides(study, averaged.arm)
     effects, census = effects.census(study, lambda _: [])
     if (left_out := 1 - census.n_used / census.n_rows) > _MOST_LEFT_OUT:
         raise InputError(
-            f"{left_out:.0%} of rows have a level of {large[0]!r} that occurs in only one arm of "
-            f"{layout.treatment!r}, so the treatment cannot be told from the level. If whole "
-            "levels were treated, pass it as `cluster` and not as a covariate, and adjust for "
-            "columns that describe them."
+            f"{left_out:.0%} of rows have a level of {' or '.join(map(repr, large))} that occurs "
+            f"in only one arm of {layout.treatment!r}, so the treatment cannot be told from the "
+            "level. If whole levels were treated, pass their column as `cluster` and not as a "
+            "covariate, and adjust for columns that describe them."
         )
     squares = np.full(averaged.count, float(whole.count))
     held = HeldFit.of(study, effects, averaged, squares).times(np.eye(averaged.count))
@@ -164,18 +170,43 @@ def with_level_means(
         categories=study.categories.difference(large),
         continuous=frozenset(names),
     )
-    assert study.copy is not None
     height = min(engine.current_plan().items_a_task(2 * study.row_bytes, 500), 1 << 16)
-    study = replace(study, copy=RowsWithMeans(study.copy, effects, averaged, held, names, height))
+
+    def with_means(study: Study) -> Study:
+        assert study.copy is not None
+        copy = RowsWithMeans(study.copy, effects, averaged, held, names, height)
+        return replace(study, copy=copy)
 
     roles = {"treatment": [layout.treatment], "intermediate": [layout.intermediate]}
     covariates = [*dict.fromkeys(name for name, _ in layout.covariates), *averaged.names]
     roles |= {"outcome": [layout.outcome], "covariates": covariates}
+    sorted_study, study = study, with_means(study)
     arms = Arms.of(study, settings, roles, layout.arms[1])
+    if has_choice:
+        other = with_means(effects.clustered_by_second(sorted_study, whole.keys[large[1]]))
+        variance = partial(_variance_by_cluster, arms, averaged.names[0])
+        if variance(other) > CLEARLY_LARGER * variance(study):
+            study, arms = other, Arms.of(other, settings, roles, layout.arms[1])
     # The last covariate is each row's part in the mean of its run.
     own_share = float(arms.layout.standardized.centre[-3]) + effects.n_held / census.n_used
     _require_valid(settings, effects, own_share)
     return study, replace(arms, own_share=own_share)
+
+
+def _variance_by_cluster(arms: Arms, treated_share: str, study: Study) -> float:
+    """In proportion to that of a linear estimate of the average effect. One pass."""
+    clusters, width = study.clusters, arms.layout.width
+    assert clusters is not None
+    slopes = np.array([pseudo_inverse(g[:width, :width]) @ g[:width, -1] for g in arms.grams])
+
+    def visit(rows: Batch) -> Array:
+        tile, weights = arms.layout(rows), rows.weights_or_ones
+        errors = tile.outcome - np.choose(tile.arm, slopes @ tile.design)
+        scores = weights * errors * (tile.arm - rows[treated_share])
+        return clusters.sums(rows, np.array([scores, weights]))
+
+    sums = study.total("noise", visit)
+    return float(spread_of_sums(sums[:, :1], sums[:, 1])[0, 0])
 
 
 def level_concerns(before: Arms, after: Arms, se: Array) -> Iterator[Warning]:

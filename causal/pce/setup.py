@@ -15,7 +15,7 @@ from ..data.identifiers import refuse_identifiers
 from ..data.learners import cross_fit, is_learner
 from ..data.rows import MOST_CONFINED_SHARE, Batch, Folds, Level, show
 from ..data.study import Study
-from ..data.survey import Group, survey
+from ..data.survey import Group, pooled, survey
 from .copulas import GAUSSIAN
 from .nuisances import ArmDesign, ArmModels, Tile
 from .settings import PCESettings
@@ -59,10 +59,11 @@ class Arms:
         refuse_identifiers(study, samples, roles["covariates"], [treatment, *roles["outcome"]])
         labels = _arm_labels([key[0] for key in found], treatment, treated)
         control, other = (found[(label,)] for label in labels)
-        large = large_categories(study, roles["covariates"], [control, other])
+        # A column may have few enough levels in each arm, and too many in both together.
+        whole = pooled(control, other, study.folds.seed, 1.0, study.names)
+        large = large_categories(study, roles["covariates"], [whole])
         names = [name for name in names if name not in large]
-        levels = {n: counts + other.levels[n] for n, counts in control.levels.items() if n in names}
-        scatter = (control.scatter + other.scatter).over(features_of(names, levels))
+        scatter = whole.scatter.over(features_of(names, whole.levels))
         layout = ArmDesign(Standardized.of(scatter), treatment, labels)
         for arm, group in enumerate((control, other)):
             low, high = group.ranges[intermediate]
@@ -114,9 +115,9 @@ class Arms:
 
     def built_in(self) -> ArmModels:
         """The least-squares models, and the logistic one unless the settings replace it."""
-        pooled, propensity = self.settings.nuisances == "pooled", self.settings.propensity_model
+        shared, propensity = self.settings.nuisances == "pooled", self.settings.propensity_model
         empty = np.zeros(self.layout.width)
-        fitted = ArmModels(self.layout, pooled, self.folds, empty, empty, empty, empty, propensity)
+        fitted = ArmModels(self.layout, shared, self.folds, empty, empty, empty, empty, propensity)
         fitted = fitted.refitted(self.grams)
         for arm in np.flatnonzero(fitted.sds < 1e-5).tolist():
             raise InputError(

@@ -8,9 +8,16 @@ import numpy as np
 
 from streamsvd.engine import Array, InputError
 
-from ..data.clusters import lowest_keys, sums_by_code
+from ..data.clusters import lowest_keys, spread_of_sums, sums_by_code
 from ..data.features import pseudo_inverse
-from ..data.fixed_effects import LEVELS, FixedEffects, LevelCensus, LevelTile, large_categories
+from ..data.fixed_effects import (
+    CLEARLY_LARGER,
+    LEVELS,
+    FixedEffects,
+    LevelCensus,
+    LevelTile,
+    large_categories,
+)
 from ..data.held import require_held_room
 from ..data.rows import MOST_CONFINED_SHARE, Batch, Key
 from ..data.sorting import ORDER, sorted_copies
@@ -18,7 +25,7 @@ from ..data.study import Study
 from ..data.survey import MOST_LEVELS, Group
 from ..splines.bases import Sieve
 from ..splines.regression import most_columns
-from .clustered import noise_groups, variance_groups
+from .clustered import noise_groups, require_cluster_room, variance_groups
 from .ladder import Ladder, build_ladder
 from .nuisances import Adjustment, DoseModels, choose_regression, screened_rows, screening_targets
 from .passes import Stratum
@@ -71,10 +78,11 @@ def fit_within(
     groups: dict[Key, Group],
     absorbed: tuple[str, ...],
 ) -> dict[Key, StratumFit]:
-    """Without clusters of its own, the study is clustered by the first of the `absorbed`."""
+    """Without clusters of its own, the study is clustered by one of the `absorbed`."""
+    keys = [lowest_keys(*(group.keys[name] for group in groups.values())) for name in absorbed]
+    has_choice = study.clusters is None and len(keys) > 1 and len(keys[1]) > MOST_LEVELS
     if study.clusters is None:
-        keys = lowest_keys(*(group.keys[absorbed[0]] for group in groups.values()))
-        study = study.clustered_by(absorbed[0], keys)
+        study = study.clustered_by(absorbed[0], keys[0])
     assert study.clusters is not None
     kept = [name for name in roles.confounders if name not in absorbed]
     roles, cluster = replace(roles, confounders=kept, fold=None), study.clusters.column
@@ -85,7 +93,9 @@ def fit_within(
             group.pieces[:] = [replace(group.sample, clusters=group.sample.keys(cluster))]
         samples[key] = StratumSample.of(settings, roles, key, group, study)
         effects[key] = FixedEffects.of(absorbed, group.sample, group.count)
-        nested[key] = [_is_nested(group.sample, name) for name in absorbed]
+        for by in absorbed if has_choice else [cluster]:
+            outer = group.sample.keys(by) if has_choice else group.sample.clusters
+            nested[key, by] = [_is_nested(group.sample.keys(name), outer) for name in absorbed]
         scratch += _require_room(study, settings, roles, samples[key], effects[key])
         names = [roles.outcome, roles.treatment, *samples[key].covariates]
         untrimmed = partial(within, trimmed=samples[key].trimmed)
@@ -94,6 +104,16 @@ def fit_within(
     models, censuses = {}, {}
     for key, copy in sorted_copies(study, roles.strata, plans, scratch).items():
         models[key], censuses[key] = _solved(copy, settings, roles, samples.pop(key), effects[key])
+    if has_choice:
+        others = {
+            key: replace(model, study=model.effects.clustered_by_second(model.study, keys[1]))
+            for key, model in models.items()
+        }
+        ratios = [_variance_ratio(others[key], models[key], censuses[key]) for key in models]
+        if np.mean(ratios) > CLEARLY_LARGER:
+            models, cluster = others, absorbed[1]
+            study = study.clustered_by(cluster, keys[1])
+    assert study.clusters is not None
     tunings = {key: _tuned(settings, models[key], censuses[key]) for key in models}
     sizes = [tuning.undersmoothed.basis.size for tuning in tunings.values()]
     clusters, jackknife = variance_groups(study.clusters, sizes)
@@ -103,8 +123,8 @@ def fit_within(
         scores = model.scores(fit.basis, fit.coefficients, clusters, jackknife)
         clusters.require_several(scores.n_groups, model.stratum.label)
         # A level within one cluster takes nothing from that cluster's sum of scores.
-        counts = model.effects.level_counts(census)
-        lost = model.rank + sum(n for n, free in zip(counts, nested[key], strict=True) if not free)
+        counts, are_free = model.effects.level_counts(census), nested[key, cluster]
+        lost = model.rank + sum(n for n, free in zip(counts, are_free, strict=True) if not free)
         sums, has_others = {"clusters": scores}, len(models) > 1
         found = finish(settings, model.stratum, tunings[key], sums, has_others, lost)
         facts = {"fixed_effects": sum(counts), "singletons": census.n_rows - census.n_used}
@@ -129,6 +149,7 @@ def _require_room(
         f"A regression on up to {size:,} columns (lower `n_intervals` or `nuisance_intervals`)"
     )
     study.require_room(purpose, summed=8 * size**2, held=64 * size**2)
+    require_cluster_room(study, [size])
     return require_held_room(study, effects, sample.group, size)
 
 
@@ -145,11 +166,11 @@ def _ladder(
     return build_ladder(settings, sample, modifiers, freedom, most)
 
 
-def _is_nested(sample: Batch, name: str) -> bool:
-    """Whether no level is in two clusters, as far as the sample shows."""
-    assert sample.clusters is not None
-    order = np.argsort(keys := sample.keys(name))
-    return not np.diff(sample.clusters[order])[np.diff(keys[order]) == 0].any()
+def _is_nested(keys: Array, clusters: Array | None) -> bool:
+    """Whether no level is in two clusters, as far as these keys of a sample's rows show."""
+    assert clusters is not None
+    order = np.argsort(keys)
+    return not np.diff(clusters[order])[np.diff(keys[order]) == 0].any()
 
 
 def _solved(
@@ -198,10 +219,25 @@ def _solved(
     return model, census
 
 
-def _tuned(settings: RLearnerSettings, model: WithinModel, census: LevelCensus) -> Tuning:
-    ladder = model.stratum.ladder
+def _loss(model: WithinModel, census: LevelCensus) -> Loss:
     freedom = census.n_used - sum(model.effects.level_counts(census)) - model.rank
-    loss = Loss(ladder, freedom, model.gram, None)
+    return Loss(model.stratum.ladder, freedom, model.gram, None)
+
+
+def _variance_ratio(model: WithinModel, other: WithinModel, census: LevelCensus) -> float:
+    """How much more a coarse fit varies between the `model`'s clusters than between the `other`'s,
+    which has the same rows. A pass for each.
+    """
+    fit, variances = _loss(model, census).coarsest(), []
+    for each in model, other:
+        clusters = noise_groups(each.study.clusters, [fit.basis.size])
+        sums = each.scores(fit.basis, fit.coefficients, clusters, False)
+        variances.append(float(np.sum(fit.bread * spread_of_sums(sums.scores, sums.sizes))))
+    return variances[0] / max(variances[1], 1e-300)
+
+
+def _tuned(settings: RLearnerSettings, model: WithinModel, census: LevelCensus) -> Tuning:
+    loss = _loss(model, census)
     if (pilot := loss.pilot()) is not None:
         clusters = noise_groups(model.study.clusters, [pilot.basis.size])
         sums = model.scores(pilot.basis, pilot.coefficients, clusters, False)

@@ -9,6 +9,7 @@ from streamsvd.engine import Array
 
 from ..data.clusters import GROUP_CELLS, Clusters
 from ..data.features import block_diagonal
+from ..data.study import Study
 from .solve import SieveFit
 
 # If the other clusters have less than this share of a direction's squares, they have none.
@@ -105,7 +106,23 @@ def noise_groups(clusters: Clusters | None, sizes: list[int]) -> Clusters:
 def variance_groups(clusters: Clusters, sizes: list[int]) -> tuple[Clusters, bool]:
     """The groups for strata with bases of these `sizes`, and whether a jackknife has room."""
     groups = clusters.for_width(sum(sizes))
-    return groups, groups.are_groups and groups.n_groups * sum(k**2 for k in sizes) <= GROUP_CELLS
+    return groups, groups.are_groups and jackknife_cells(groups, sizes) <= GROUP_CELLS
+
+
+def jackknife_cells(clusters: Clusters, sizes: list[int]) -> int:
+    """The numbers in the scores and the grams of `ClusterSums` of these `sizes`."""
+    return clusters.n_groups * sum(k * (k + 1) for k in sizes)
+
+
+def require_cluster_room(study: Study, sizes: list[int]) -> None:
+    """For the `noise_groups` and the `variance_groups` of any bases up to these `sizes`."""
+    clusters = study.clusters or Clusters.of_single_rows()
+    groups = clusters if study.clusters else noise_groups(None, sizes)
+    cells = groups.for_width(sum(sizes)).n_groups * sum(sizes)
+    if clusters.are_groups:  # a smaller basis may have room for the jackknife
+        cells = max(cells, min(jackknife_cells(clusters, sizes), GROUP_CELLS))
+    purpose = f"Summing by cluster for up to {sum(sizes):,} coefficients (lower `n_intervals`)"
+    study.require_room(purpose, summed=8 * cells)
 
 
 @engine.kernel(fastmath={"contract"})

@@ -230,7 +230,7 @@ class RLearner(EffectAnswers):
             f"{effects.treatment} = {show(self.reference)} (R-learner, method {self.method!r})"
         )
         facts = {"Modifiers": ", ".join(effects.columns) or "none", "Rows used": self._rows_used()}
-        facts |= self._clusters(effects.degrees_of_freedom)
+        facts |= self._clusters(effects.degrees_of_freedom, effects.cluster)
         caption = f"Effects at typical values, with pointwise {100 * level:g}% intervals"
         tables = {
             "Tuning": self.tuning_.loc[:, self.tuning_.any()],

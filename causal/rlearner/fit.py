@@ -18,7 +18,7 @@ from ..data.survey import Group
 from ..splines.search import linear_prediction
 from .absorbing import absorbed_columns, fit_within
 from .averaging import HiddenModifiers, Lines
-from .clustered import noise_groups, variance_groups
+from .clustered import noise_groups, require_cluster_room, variance_groups
 from .ladder import build_ladder
 from .nuisances import plan_adjustment
 from .passes import Stratum, Sums, assemble, loss_sums, noise_sums, nuisance_sums, variance_sums
@@ -114,8 +114,6 @@ def _cross_fitted(
     clusters, jackknife = None, False
     if study.clusters is not None:
         clusters, jackknife = variance_groups(study.clusters, [f.basis.size for f in fits.values()])
-        cells = sum(fit.basis.size * (1 + jackknife * fit.basis.size) for fit in fits.values())
-        study.require_room("Summing by cluster", summed=8 * clusters.n_groups * cells)
     visitors = {
         key: partial(_last_sums, stratum, fits[key], for_slopes.get(key), clusters, jackknife)
         for key, stratum in strata.items()
@@ -206,6 +204,8 @@ def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
         summed=8 * max(regressions, cells),
         held=8 * (5 + 5 * penalised) * largest**2,
     )
+    if study.sampling.columns:
+        require_cluster_room(study, [stratum.ladder.fine.size for stratum in strata])
 
 
 def _loss(stratum: Stratum, sums: Sums) -> Loss:

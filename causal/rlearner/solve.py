@@ -125,9 +125,12 @@ class Loss:
         rungs, best = list(self.ladder.bases), self._best()
         if not best:
             return None
-        fit, span = self._limit(self.ladder.bases[rungs[0]]), self.ladder.spans[rungs[best]]
+        fit, span = self.coarsest(), self.ladder.spans[rungs[best]]
         coefficients = span.refinement(fit.basis) @ fit.coefficients.ravel()
         return Pilot(rungs[best], span, coefficients.reshape(span.shape))
+
+    def coarsest(self) -> SieveFit:
+        return self._limit(next(iter(self.ladder.bases.values())))
 
     def with_noise(self, pilot: Pilot, scores: Array, sizes: Array) -> "Loss":
         """From the `pilot`'s sums of d e in groups of clusters, and the groups' weights."""
@@ -176,6 +179,10 @@ class Loss:
                 replace(basis, dose=basis.dose.straightened()),
             )
         )
+        # Clusters and weights can drown a shape, so a line must also do for the rows as they are.
+        is_doubtful = self.is_grouped and basis.modifiers.size == 1 and along < _INTERVALS_FOR_HUMP
+        if is_doubtful and replace(self, noise=None)._best():
+            along = _INTERVALS_FOR_HUMP + 1
         return across, along
 
     def _fitted(self, basis: EffectBasis, rho: float) -> SieveFit:

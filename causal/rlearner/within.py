@@ -21,7 +21,7 @@ from ..data.rows import Batch
 from ..data.study import Study
 from ..splines.bases import EffectBasis
 from ..splines.sparse_rows import SparseRows, symmetric
-from .clustered import ClusterSums
+from .clustered import ClusterSums, jackknife_cells
 from .passes import Stratum
 
 # A combination of columns with less than this share of its squares left has only rounding errors.
@@ -84,7 +84,7 @@ class WithinModel:
     ) -> ClusterSums:
         """At these `coefficients` of a basis within the fine one. One pass."""
         squares = (basis.size + self.rank) ** 2
-        has_room = clusters.n_groups * squares <= GROUP_CELLS
+        has_room = jackknife_cells(clusters, [basis.size + self.rank]) <= GROUP_CELLS
         is_quick = self.stratum.count * squares <= _MOST_REFIT_PRODUCTS
         refitted = self.rank if jackknife and has_room and is_quick else 0
         width = basis.size + refitted

@@ -9,6 +9,7 @@ from sklearn.linear_model import LinearRegression
 
 from streamsvd import InputError
 from streamsvd.causal import BiasWarning, FrankCopula, GaussianCopula, LocalPCE, OverlapWarning
+from streamsvd.causal.data import fixed_effects
 from streamsvd.causal.data.rehearsal import rehearse
 
 ROLES = {"outcome": "y", "treatment": "z", "intermediate": "m", "strata": [(1.5, 1.0), (1.0, 1.0)]}
@@ -135,3 +136,44 @@ def test_confounding_that_only_the_weights_show_is_adjusted_for():
     found = fit(rows, covariates=["x", "v"], weights="w").effects_
     told = fit(rows.assign(p=product), {"nuisances": "by_arm"}, "p", weights="w").effects_
     assert_allclose(found.estimate, told.estimate, atol=0.04)  # the product's bias is about 0.18
+
+
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning", "ignore:There are only")
+@pytest.mark.parametrize("case", ["long", "second", "second singletons"])
+def test_any_level_with_one_arm_is_left_out(case, monkeypatch):
+    monkeypatch.setattr(fixed_effects, "_MOST_RUN_ROWS", 500)
+    (rows, truth), names = schools(800, 16), ["x", "school"]
+    if case == "long":
+        rows = pd.concat([rows, rows[:1500].assign(school="unknown", z=0)])
+    else:
+        town, names = np.random.default_rng(1).integers(700, size=len(rows)), [*names, "town"]
+        if case == "second":
+            rows = rows.assign(z=rows.z * (town % 5 > 0))
+        else:
+            town[:60] = 1000 + np.arange(60)
+        rows = rows.assign(town=town.astype(str))
+    kept = rows
+    for name in names[1:] * 4:
+        kept = kept[kept.groupby(name).z.transform("nunique") == 2]
+    model = fit(rows, LINEAR, names)
+    assert f"{len(rows) - len(kept):,} in a level with one arm" in str(model.summary())
+    assert (np.abs(model.effects_.estimate - truth) < 3 * model.effects_.se).all()
+
+
+def test_a_category_that_is_large_only_in_both_arms_together_is_named():
+    rows = schools(600, 12)[0]
+    town = np.random.default_rng(1).integers(260, size=len(rows)) + 260 * rows.z
+    for names in ["x", "town"], ["x", "school", "town"]:
+        with pytest.raises(InputError, match=r"100% of rows have a level of .*'town' that occurs"):
+            fit(rows.assign(town=town.astype(str)), covariates=names)
+
+
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning", "ignore:There are only")
+@pytest.mark.parametrize("varying", ["school", "town"])
+def test_two_large_categories_are_clustered_by_the_one_with_larger_errors(varying):
+    rows, rng = schools(700, 12)[0], np.random.default_rng(1)
+    rows = rows.assign(town=rng.integers(520, size=len(rows)).astype(str))
+    rows = rows.assign(y=rows.y + 9 * rows.z * rng.normal(size=700)[rows[varying].astype(int)])
+    names = ["x", "school", "town"]
+    expected = fit(rows, LINEAR, names, cluster=varying).effects_
+    assert_allclose(fit(rows, LINEAR, names).effects_, expected, rtol=1e-6)

@@ -1,6 +1,7 @@
 """Clusters, sampling weights and fixed effects, against least squares with indicators."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,10 @@ from sklearn.neighbors import KNeighborsRegressor
 from streamsvd import InputError, ResourceError
 from streamsvd.causal import RLearner
 from streamsvd.causal.data import elimination, fixed_effects, links, survey
+from streamsvd.causal.data.clusters import GROUP_CELLS
 from streamsvd.causal.data.rehearsal import rehearse
+from streamsvd.causal.data.study import Study
+from streamsvd.causal.rlearner.clustered import ClusterSums
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
 ROLES = {"outcome": "y", "treatment": "t"}
@@ -408,3 +412,51 @@ def test_nmes_agrees_with_statsmodels(data_dir):
     found = at_one(model.fit(people, outcome="TOTALEXP", treatment="heavy", **options))
     # Each row is left out of its own nuisances, which least squares does not do.
     assert_allclose([found.estimate, found.se], [oracle.params.heavy, oracle.bse.heavy], rtol=0.005)
+
+
+@pytest.mark.parametrize("sampling", [{"cluster": "unit"}, {"weights": "w"}, {}])
+@pytest.mark.filterwarnings("ignore:The effect needs about the finest basis")
+def test_sums_by_cluster_are_planned_before_the_long_passes(sampling, monkeypatch):
+    rows = panel(4000, n_units=700).assign(v=np.random.default_rng(1).normal(size=4000))
+    options = sampling or {"confounders": "unit", "categorical": "unit"}
+    planned, made = [], []
+    require, zeros = Study.require_room, ClusterSums.zeros
+
+    def plan(study, purpose, **sizes):
+        planned.extend([sizes["summed"]] if purpose.startswith("Summing by cluster") else [])
+        require(study, purpose, **sizes)
+
+    def make(*arguments):
+        sums = zeros(*arguments)
+        made.append(sums.scores.nbytes + (0 if sums.grams is None else sums.grams.nbytes))
+        return sums
+
+    monkeypatch.setattr(Study, "require_room", plan)
+    monkeypatch.setattr(ClusterSums, "zeros", make)
+    fit = partial(RLearner(0.0).fit, rows.eval("y = y + sin(3 * t)"), modifiers="v", **ROLES)
+    rehearse(partial(fit, **options))
+    (size,) = planned
+    assert not made
+    fit(**options)
+    assert max(made) <= size <= 8 * GROUP_CELLS
+
+
+@pytest.mark.parametrize("varying", ["unit", "period"])
+def test_two_large_fixed_effects_are_clustered_by_the_one_with_larger_errors(varying):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"unit": rng.integers(800, size=9000), "period": np.arange(9000) % 520})
+    t, noise = rng.normal(size=(2, 9000))
+    rows = rows.assign(t=t, y=t * rng.normal(size=800)[rows[varying]] + noise)
+    both = {"confounders": ["unit", "period"], "categorical": ["unit", "period"]}
+    found = RLearner(0.0, **PARABOLA).fit(rows, **ROLES, **both)
+    expected = RLearner(0.0, **PARABOLA).fit(rows, cluster=varying, **ROLES, **both)
+    assert_allclose(at_one(found).se, at_one(expected).se, rtol=1e-6)
+    assert str(found.summary()) == str(expected.summary())
+
+
+def test_a_bend_that_the_clusters_noise_drowns_still_gets_a_basis():
+    rng, unit = np.random.default_rng(0), np.arange(3000) % 30
+    t, shock = rng.normal(size=(2, 30))[:, unit]
+    rows = pd.DataFrame({"unit": unit, "t": t, "y": np.tanh(1.5 * t) + 3 * shock})
+    tuning = RLearner(0.0).fit(rows, cluster="unit", **ROLES).tuning_
+    assert (tuning.chosen_intervals[0], tuning.intervals[0]) == ("- x 1", "- x 4")
