@@ -13,6 +13,8 @@ from .refits import refit
 
 # The formula holds while the next value is at most this share of the last.
 _CLEAR_GAP = 1 / 3
+# A great hub makes a gap of its own. Its star fits its edges exactly, so the formula sees no noise.
+_MOST_STAR_LIKENESS = 0.5
 
 
 def chosen_plugin(found: Embedding, plugin: str) -> str:
@@ -21,7 +23,9 @@ def chosen_plugin(found: Embedding, plugin: str) -> str:
     if plugin != "auto":
         return plugin
     clear = abs(found.solve.next_value or 0) <= _CLEAR_GAP * abs(found.solve.values[-1])
-    return "pooled" if clear and found.options.method == "adjacency" else "refits"
+    if not clear or found.options.method != "adjacency":
+        return "refits"
+    return "pooled" if found.star_likeness.max() <= _MOST_STAR_LIKENESS else "refits"
 
 
 @engine.stage("Estimating covariances")

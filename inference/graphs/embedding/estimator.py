@@ -56,8 +56,8 @@ class SpectralEmbedding(Saveable, GraphEstimator):
         formulas ``"general"`` (any weights) and ``"graph"`` (entries of 0 and 1) assume that only
         noise follows the last value. So does ``"pooled"``, which is ``"general"`` steadied for
         nodes with few edges. ``"auto"`` is ``"pooled"`` where the next value is at most a third of
-        the last, and otherwise ``"refits"``. Each keeps ``k (k + 1) / 2`` numbers a node, in a
-        panel, from its first use.
+        the last and no single hub holds a vector, and otherwise ``"refits"``. Each keeps
+        ``k (k + 1) / 2`` numbers a node, in a panel, from its first use.
     regularization
         This times the mean degree is added to every degree of the Laplacian. Diffusion adds a
         quarter of that.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,9 @@ from ...lowrank.moments import unpack
 from ..graph import Graph, two_sided_laplacian
 from .diffusion import diffuse
 from .options import EmbeddingOptions
+
+# A unit vector's fourth powers sum to about this if it is one hub's star.
+_STAR = 0.2
 
 
 class Placed(NamedTuple):
@@ -67,6 +70,17 @@ class Embedding:
         points = self.points[side]
         unturned = points if self.rotation is None else times(points, self.rotation.T)
         return scale_columns(unturned, 1 / self.scales)
+
+    @cached_property
+    def star_likeness(self) -> Array:
+        """From 0 to 1, how nearly each vector lies on one hub and its neighbours alone."""
+
+        def beyond_random(vectors: Panel) -> Array:
+            fourths = engine.reduce_rows("stars", lambda rows: (rows**4).sum(0, float), vectors)
+            return np.asarray(fourths - 3 / vectors.shape[0])
+
+        sides = [beyond_random(self.vectors(side)) for side in range(len(self.points))]
+        return np.asarray(np.clip(sum(sides) / len(sides) ** 2 / _STAR, 0, 1))
 
 
 def embed_graph(graph: Graph, options: EmbeddingOptions, start: Placed | None = None) -> Embedding:

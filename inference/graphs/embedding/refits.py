@@ -13,19 +13,17 @@ from scipy.special import chdtri, fdtri
 from streamsvd import engine
 from streamsvd.engine import Array, Operator, Output, Panel, Positions, TieWarning
 
-from ...lowrank.moments import outer_rows, unpack
+from ...lowrank.moments import outer_rows
 from ..graph import Graph
 from .pooling import column_totals, pooled
-from .positions import Embedding, best_rotation, covariances_times, embed_graph, times
+from .positions import Embedding, best_rotation, embed_graph, times
 
 _TOLERANCE = 1e-3
 # Weights move by this share of their standard deviation, and the points' moves are scaled back up.
 # The graph has its own noise already, and as much again would drown values that stand clear of it.
 _STEP = 0.5
-# A unit vector's fourth powers sum to about this if it is one hub's star.
-_STAR = 0.2
 # A unit vector that is wholly wrong has this squared error. Refits see a fifth of it for a star.
-_WHOLLY_WRONG, _MOST_STRETCH = 2, 5
+_WHOLLY_WRONG, _MOST_WIDENING = 2, 5
 
 
 def refit(found: Embedding, graph: Graph) -> list[Panel]:
@@ -58,7 +56,7 @@ def refit(found: Embedding, graph: Graph) -> list[Panel]:
     widening = count * k * fdtri(k, spare, 0.95) / spare / chdtri(k, 0.05)
     doubts = _doubts(found)
     return [
-        _stretched(pooled(total[0], found, graph, -side, widening), found, doubts)
+        _widened(pooled(total[0], found, graph, -side, widening), found, doubts)
         for side, total in enumerate(totals)
     ]
 
@@ -68,24 +66,28 @@ def _doubts(found: Embedding) -> Array:
 
     A hub's edges give it a value by their noise alone, and every refit has that star too.
     """
-
-    def beyond_random(vectors: Panel) -> Array:
-        fourths = column_totals(engine.lazy(lambda rows: rows**4, vectors))
-        return fourths - 3 / vectors.shape[0]
-
-    sides = [beyond_random(found.vectors(side)) for side in range(len(found.points))]
-    likeness = np.clip(sum(sides) / len(sides) ** 2 / _STAR, 0, 1)
-    likeness[0] = 0  # the true leading vector leans on the greatest hub too
-    return np.asarray(_WHOLLY_WRONG * likeness**2)
+    doubts = np.asarray(_WHOLLY_WRONG * found.star_likeness**2)
+    doubts[0] = 0  # the true leading vector leans on the greatest hub too
+    return doubts
 
 
-def _stretched(packed: Panel, found: Embedding, doubts: Array) -> Panel:
-    """Widened along each vector whose variances add up to less than its doubt."""
-    rotation = np.eye(len(doubts)) if found.rotation is None else found.rotation
-    (total,) = unpack(column_totals(packed)[None])
-    errors = np.diag(rotation @ total @ rotation.T) / found.scales**2
-    stretch = np.clip(doubts / np.maximum(errors, 1e-30), 1, _MOST_STRETCH)
-    return covariances_times(packed, rotation.T * np.sqrt(stretch) @ rotation)
+def _widened(packed: Panel, found: Embedding, doubts: Array) -> Panel:
+    """With more variance along each vector whose variances add up to less than its doubt.
+
+    It is added, since stretching would turn a thin ellipse away from the errors that it held.
+    """
+    directions = np.eye(len(doubts)) if found.rotation is None else found.rotation
+    squares = outer_rows(directions)
+    rows, columns = np.tril_indices(len(doubts))
+    to_variances = (squares * (1 + (rows != columns))).T
+    errors = column_totals(packed) @ to_variances / found.scales**2
+    extra = np.clip(doubts / np.maximum(errors, 1e-30), 1, _MOST_WIDENING) - 1
+
+    def widen(block: Array, out: Array) -> None:
+        out[...] = block + (block @ to_variances * extra) @ squares
+
+    output = Output(len(rows), packed.dtype)
+    return engine.sweep("widen", widen, [packed], [output], work_bytes=24 * len(rows)).panels[0]
 
 
 def _chances(graph: Graph, name: str, A: Operator) -> dict[str, Panel]:

@@ -62,6 +62,17 @@ def test_split_halves_of_a_real_graph_agree_in_each_band_of_degree(data_dir):
     assert shares.min() > 0.9 and shares[1:].max() < 0.99
 
 
+@pytest.mark.parametrize("degree", [150, 300], ids=["no gap", "a gap of its own"])
+def test_the_neighbours_of_a_dominant_hub_agree_between_split_halves(degree):
+    rng = np.random.default_rng(0)
+    upper = np.triu(rng.random((1200, 1200)) < 0.004, 1)
+    upper[0, 1 : degree + 1] = True  # its star gives both vectors
+    first = upper & (rng.random(upper.shape) < 0.5)
+    halves = [sp.csr_array(half | half.T, dtype=float) for half in (first, upper & ~first)]
+    agrees = share_that_agrees(*(SpectralEmbedding(random_state=0).fit(half) for half in halves))
+    assert agrees[1 : degree + 1].mean() > 0.9
+
+
 def test_refits_are_the_default_without_a_gap_wherever_they_run(cramped):
     matrix = draw((140, 140), 0)
 
