@@ -15,6 +15,7 @@ nav:
       - clusters.md
       - clustering.md
       - embedding.md
+      - growing-graphs.md
       - completion.md
       - recommendations.md
       - pca.md
@@ -34,6 +35,7 @@ nav:
       - reference/memory.md
       - reference/clusters.md
       - reference/clustering.md
+      - reference/embedding.md
       - reference/completion.md
       - reference/recommendations.md
       - reference/pca.md
@@ -44,6 +46,7 @@ nav:
       - thesis.md
       - validation/transfers.md
       - validation/clustering.md
+      - validation/embedding.md
       - validation/completion.md
       - validation/pca.md
 extra_css: [style.css]
