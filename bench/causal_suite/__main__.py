@@ -20,8 +20,7 @@ import streamsvd as ss
 from bench.causal_suite.doses import DOSE_DESIGNS
 from bench.causal_suite.peer import econml
 from bench.causal_suite.strata import STRATUM_DESIGNS
-from bench.harness import RESULTS
-from bench.thesis.two_blocks import print_header, print_row
+from bench.causal_suite.tables import SAVED, markdown
 from streamsvd.causal import BiasWarning, RLearner
 
 DESIGNS = DOSE_DESIGNS | STRATUM_DESIGNS
@@ -70,40 +69,6 @@ def replicate_lines(method, name, n, replicate):
     )
 
 
-def paired_ratio(ours, other, column):
-    """Of root mean squares, on the replicates that both have."""
-    both = ours.merge(other, on=["replicate", "point"], suffixes=("", "_other"))
-    if both.empty:
-        return "-"
-    ratio = np.sqrt((both[column] ** 2).mean() / (both[f"{column}_other"] ** 2).mean())
-    return f"{ratio:.2f} ({both.replicate.nunique()})"
-
-
-def report(results, names):
-    """A missing interval counts as one that does not cover."""
-    print_header(
-        "design", "rows", "replicates", "coverage", "bias / se", "error", "warned",
-        "error / EconML's", "se / 0.1.0's",
-    )  # fmt: skip
-    for name in names:
-        for n, runs in results[results.design == name].groupby("rows"):
-            ours, before, peer = (runs[runs.method == method] for method in METHODS)
-            if ours.empty:
-                continue
-            means = ours.groupby("point")[["error", "se"]].mean()
-            print_row(
-                name,
-                f"{n:,}",
-                ours.replicate.nunique(),
-                f"{(ours.error.abs() <= 1.96 * ours.se).mean():.0%}",
-                f"{(means.error / means.se).abs().max():.2f}",
-                f"{np.sqrt((ours.error**2).mean()):.3f}",
-                f"{ours.warned.mean():.0%}",
-                paired_ratio(ours, peer, "error"),
-                paired_ratio(ours, before, "se"),
-            )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("designs", nargs="*", metavar="DESIGN", help=", ".join(DESIGNS))
@@ -114,7 +79,7 @@ def main():
         "--share", type=int, nargs=2, default=(1, 1), metavar=("I", "N"), help="as process I of N"
     )
     parser.add_argument("--method", choices=METHODS, default="default")
-    parser.add_argument("--results", type=Path, default=RESULTS / "causal_suite.csv")
+    parser.add_argument("--results", type=Path, default=SAVED)
     arguments = parser.parse_args()
     if unknown := set(arguments.designs) - set(DESIGNS):
         parser.error(f"no such design: {', '.join(unknown)}")
@@ -129,10 +94,7 @@ def main():
             )
         print(f"{left} fits are left.")
         return
-    for title, set_aside in (("Used in tuning", False), ("Set aside", True)):
-        print(f"\n{title}\n")
-        chosen = [name for name in names if DESIGNS[name].set_aside == set_aside]
-        report(pd.read_csv(arguments.results), chosen)
+    print(markdown(arguments.results, names))
 
 
 if __name__ == "__main__":
