@@ -39,6 +39,8 @@ nav:
       - reference/completion.md
       - reference/recommendations.md
       - reference/pca.md
+      - reference/local-pce.md
+      - reference/r-learner.md
       - store-format.md
       - design.md
   - Validation:
@@ -49,6 +51,9 @@ nav:
       - validation/embedding.md
       - validation/completion.md
       - validation/pca.md
+      - validation/causal-suite.md
+      - validation/local-pce.md
+      - validation/r-learner.md
 extra_css: [style.css]
 hooks: [docs/hooks.py]
 exclude_docs: "*.py*"

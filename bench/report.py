@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from bench import headlines
+from bench.causal_suite import tables as causal_suite
 from bench.limits import measuring
 from bench.tables import markdown, saved
 
@@ -12,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 SLOT = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLES = {
     "limits": measuring.markdown,
+    "causal_suite": causal_suite.markdown,
     "headlines": headlines.table,
     "readme": lambda: headlines.table(for_readme=True),
 }
