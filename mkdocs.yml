@@ -41,6 +41,7 @@ nav:
       - reference/pca.md
       - reference/local-pce.md
       - reference/r-learner.md
+      - reference/panels-and-surveys.md
       - store-format.md
       - design.md
   - Validation:
@@ -54,6 +55,7 @@ nav:
       - validation/causal-suite.md
       - validation/local-pce.md
       - validation/r-learner.md
+      - validation/panels-and-surveys.md
 extra_css: [style.css]
 hooks: [docs/hooks.py]
 exclude_docs: "*.py*"
