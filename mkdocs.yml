@@ -32,6 +32,7 @@ nav:
       - reference/edge-lists.md
       - reference/matrices.md
       - reference/tables.md
+      - reference/solvers.md
       - reference/memory.md
       - reference/clusters.md
       - reference/clustering.md

@@ -42,16 +42,16 @@ def svd(
     A
         An operator, or anything that `as_operator` takes.
     k
-        From 1 to ``min(A.shape)``. ``"auto"`` keeps the values above the noise edge, and
-        ``"elbow"`` those before the Zhu-Ghodsi elbow, among the first 20.
+        From 1 to ``min(A.shape)``. ``"auto"`` keeps the values that noise could not have made,
+        and ``"elbow"`` those before the Zhu-Ghodsi elbow, among the first 20.
     tol
         The solve stops when every residual is at most ``max(tol * s[i], 100 * eps * s[0])``. By
         default 1e-4 for float32 and 1e-8 for float64.
     solver
         `BlockKrylov` (the default) or `RsRSVD`.
     max_passes
-        By default 1,000, or as many of a filter's cheaper passes as are the same work. Running
-        out gives a `ConvergenceWarning` and ``converged=False``.
+        The most times to read the matrix. By default 1,000, or more where a polynomial filter makes
+        passes cheaper. Running out gives a `ConvergenceWarning` and ``converged=False``.
     rng
         A seed or a NumPy generator.
     start
