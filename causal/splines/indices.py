@@ -79,10 +79,14 @@ class IndexSearch:
     """Over the functions of each of the `choices` of axes: the linear ones, and any curved ones.
 
     `spanned` says whether the regression has curves already. If not, a curved prediction brings
-    the noise that it was fitted to.
+    the noise that it was fitted to. If `apart`, a step is turned to fit the outcome or the other
+    targets, and never a mix of the two.
     """
 
-    def __init__(self, choices: Sequence[Sequence[Axis]], sample: Batch, spanned: bool) -> None:
+    def __init__(
+        self, choices: Sequence[Sequence[Axis]], sample: Batch, spanned: bool, apart: bool
+    ) -> None:
+        self._apart = apart
         self._sample, self._n_spanned = sample, len(choices) if spanned else 1
         self._dictionaries = [Dictionary.of(axes, sample) for axes in choices]
 
@@ -123,7 +127,8 @@ class IndexSearch:
         for round_ in range(4):
             if not gain.total:
                 break
-            target = np.linalg.svd(gain.scores, full_matrices=False)[2][0]
+            followed = _stronger_side(gain.scores) if self._apart and trial.step else gain.scores
+            target = np.linalg.svd(followed, full_matrices=False)[2][0]
             scores = gain.scores @ target
             # The residual after the curve is fitted, plus the curve itself.
             partial = fit.residuals @ target + fit.design.times(gain.shared @ scores[:, None])[:, 0]
@@ -148,6 +153,18 @@ class IndexSearch:
             return trial
         dictionary = Dictionary.of(axes, self._sample)
         return replace(trial, dictionary=dictionary, weights=dictionary.matrix @ trial.values)
+
+
+def _stronger_side(scores: Array) -> Array:
+    """The `scores` of the outcome alone or of the other targets alone, whichever gain more.
+
+    A step that is fitted to a mix picks out rows where the two sides' noises agree. Adjusting for
+    it takes away their agreement, which biases the effect. A curve has less freedom to pick rows,
+    and loses more than it gains by following one side.
+    """
+    is_outcome = np.arange(scores.shape[1]) == scores.shape[1] - 1
+    sides = scores * is_outcome, scores * ~is_outcome
+    return np.asarray(max(sides, key=lambda side: np.linalg.norm(side, 2)))
 
 
 def _price(trial: TrialIndex) -> float:

@@ -126,7 +126,9 @@ def choose_sieves(
         few = np.linspace(0, len(sample), min(wanted, len(sample)), endpoint=False).astype(np.intp)
         room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
         formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)
-        formula = _grown(formula, sample.take(few), targets[:, few], room, max(count, 4))
+        # Both sides together place a step better, and the bias that they bring fades with rows.
+        apart = not checked
+        formula = _grown(formula, sample.take(few), targets[:, few], room, max(count, 4), apart)
         variables, terms, learned = formula.variables, formula.terms, formula.learned
         sample, doubt = learned(sample), formula.doubt * n_rows**0.5
 
@@ -180,14 +182,16 @@ def choose_sieves(
     )
 
 
-def _grown(formula: Formula, rows: Batch, targets: Array, room: int, intervals: int) -> Formula:
+def _grown(
+    formula: Formula, rows: Batch, targets: Array, room: int, intervals: int, apart: bool
+) -> Formula:
     """The rows as they are have more power, but sampling by dose or outcome can hide a pattern."""
-    formula = grow(formula, rows, targets, room, intervals)
+    formula = grow(formula, rows, targets, room, intervals, apart)
     if rows.weights is None:
         return formula
     rows = formula.learned(rows)
     weighted = rows.weighted(_unexplained(formula.sieve, rows, targets))
-    larger = grow(formula, rows, weighted, room, intervals)
+    larger = grow(formula, rows, weighted, room, intervals, apart)
     return replace(larger, doubt=formula.doubt + larger.doubt)
 
 

@@ -87,17 +87,23 @@ class Addition(NamedTuple):
 
 
 def grow(
-    formula: Formula, sample: Batch, targets: Array, room: int, index_intervals: int
+    formula: Formula,
+    sample: Batch,
+    targets: Array,
+    room: int,
+    index_intervals: int,
+    apart: bool = False,
 ) -> Formula:
     """Add the best candidate for as long as one helps rows that are held out, up to `room` columns.
 
-    `targets` are as for `Projection`. Memory is a few copies of the sample's design.
+    `targets` are as for `Projection`, and `apart` is as for `IndexSearch`. Memory is a few copies
+    of the sample's design.
     """
     fit = Projection(formula.sieve(sample), targets, cluster_codes(sample))
     given = fit.design.size
     raw = fit.unexplained(given)
     boxes = BoxSearch(_features(formula.variables, sample), sample)
-    indices = _index_search(formula, sample)
+    indices = _index_search(formula, sample, apart)
     faint: list[float] = []
     misplaced = 0.0
     for round_ in range(_MOST_ROUNDS):
@@ -205,7 +211,7 @@ def _for_indices(variables: Sequence[Variable], sample: Batch) -> list[Variable]
     ]
 
 
-def _index_search(formula: Formula, sample: Batch) -> IndexSearch | None:
+def _index_search(formula: Formula, sample: Batch, apart: bool) -> IndexSearch | None:
     usable = _for_indices(formula.variables, sample)
     if len(usable) < 2:
         return None
@@ -215,4 +221,4 @@ def _index_search(formula: Formula, sample: Batch) -> IndexSearch | None:
         if sum(axis.size - 1 for axis in curved) <= min(_MOST_CURVED_FUNCTIONS, len(sample) // 30):
             choices += [curved] if curved != choices[0] else []
             break
-    return IndexSearch(choices, sample, spanned=all(formula.terms.values()))
+    return IndexSearch(choices, sample, spanned=all(formula.terms.values()), apart=apart)

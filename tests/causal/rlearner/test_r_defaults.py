@@ -32,6 +32,17 @@ def test_learned_columns_remove_the_bias(name):
     assert errors_in_se(plain, truth) > 3
 
 
+def test_learned_steps_do_not_over_adjust_a_rare_outcome():
+    # A fit that is given the true index shares most of the noise, so few tables show a bias.
+    design, gaps = DOSE_DESIGNS["rare_outcome"], []
+    for seed in range(12):
+        rows = draw("rare_outcome", 1500, seed)
+        told = rows.assign(score=rows.filter(like="x").sum(axis=1))
+        found, known = design.estimate(rows), design.estimate(told, nuisance_features=False)
+        gaps.append((found.estimate - known.estimate) / known.se)
+    assert abs(np.mean(gaps)) < 0.4
+
+
 @pytest.mark.filterwarnings("error::streamsvd.causal.BiasWarning")
 def test_a_sharp_step_is_placed_with_more_rows_or_else_the_fit_is_unsure(monkeypatch):
     design, rows = DOSE_DESIGNS["oblique_step"], draw("oblique_step", 8000)
