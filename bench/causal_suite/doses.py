@@ -236,3 +236,37 @@ def missing_codes(n, rng):
     unknown = rng.random((4, n)) < 0.06
     g = np.where(unknown, 1.0, 0.5 * x).sum(axis=0) + (unknown[0] | (x[1] > 1)) * x[2] / 2
     return shared(np.where(unknown, -999.0, x), g, rng)
+
+
+@design(set_aside=True)
+def bonus_slopes(n, rng):
+    """Some covariates count only above a cut-off in another, or within a group."""
+    x, member = rng.normal(size=(5, n)), 1.0 * (rng.random(n) < 0.3)
+    g = 0.8 * (x[0] > 0.3) * x[1] + 0.6 * member * x[2] + 0.5 * (x[3] < -0.5) * (1 + x[4])
+    return shared(np.vstack([x, member]), g, rng)
+
+
+@design(doses=(1.0, 2.0), set_aside=True)
+def healthy_range(n, rng):
+    """Three measurements are near their norms together."""
+    x = rng.normal(size=(6, n))
+    near = (x[0] - 0.3) ** 2 + 0.5 * x[1] ** 2 + 1.5 * (x[2] + 0.2) ** 2 < 2
+    return shared(x, 1.2 * near + 0.4 * np.abs(x[3]), rng)
+
+
+@design(set_aside=True)
+def three_scores(n, rng):
+    x = correlated(10, n, rng)
+    first, second, third = index(x[:4]), index(x[3:6] - x[6:9]), x[9] - x[0]
+    return shared(x, expit(2 * first) + 0.7 * np.abs(second) + 0.5 * np.sin(1.5 * third), rng)
+
+
+@design(8.0, (4.0, 15.0), set_aside=True)
+def advertising(n, rng):
+    """Sales are a product of size, season and sector, and returns to the dose diminish."""
+    size, month = rng.lognormal(0, 0.6, n), rng.integers(1, 13, n)
+    sector, e = rng.integers(4, size=n), rng.normal(size=(2, n))
+    level = size**0.7 * (1 + 0.2 * np.sin(month / 2)) * np.array([0.7, 1, 1.1, 1.5])[sector]
+    x = {"size": size, "month": month, "sector": np.array(list("abcd"))[sector]}
+    t = 8 * level**0.5 * np.exp(0.4 * e[0])
+    return x, t, lambda t: 2 * np.sqrt(t) + 6 * level + 1.5 * level * e[1]
