@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from streamsvd.runtime.settings import config as config
     from streamsvd.solvers.api import eigh as eigh
     from streamsvd.solvers.api import svd as svd
+    from streamsvd.solvers.costs import SolvePlan as SolvePlan
     from streamsvd.solvers.costs import plan as plan
     from streamsvd.solvers.krylov import BlockKrylov as BlockKrylov
     from streamsvd.solvers.results import EighResult as EighResult

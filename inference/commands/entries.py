@@ -1,8 +1,9 @@
 """What ``complete`` and ``recommend`` read: ratings, tables with gaps, saved models and ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -35,7 +36,21 @@ if TYPE_CHECKING:
 RATINGS = r"(.*[\W_])?(ratings?|stars)"
 AMOUNTS = rf"{RATINGS}|(.*[\W_])?(play_?)?(counts?|plays|clicks|views|quantity)"
 ROW_NAMES = r"|row_?names?|(.*[\W_])?id"
+# A list of ratings seldom has more columns of numbers, so a file that does is a table.
 _WIDEST_LIST = 6
+
+
+def rank_options(automatic: int) -> Callable[[common.Command], common.Command]:
+    """``--rank`` and ``--max-rank``, which is `automatic` unless the matrix is huge."""
+    option = partial(click.option, type=common.Rank(), default="auto", show_default=True)
+    most = f"The most factors for -k auto: {automatic}, or fewer for a huge matrix."
+    return lambda command: common.with_options(
+        command, option("-k", "--rank", help="How many factors."), option("--max-rank", help=most)
+    )
+
+
+def length_option(text: str) -> Callable[[common.Command], common.Command]:
+    return click.option("-n", type=click.IntRange(1), default=10, show_default=True, help=text)
 
 
 def saved_kind(inputs: Sequence[str]) -> str | None:

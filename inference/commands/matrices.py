@@ -1,7 +1,7 @@
 """The command ``complete``."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,10 +11,15 @@ from streamsvd.cli.help import explained_command
 from streamsvd.cli.outputs import check_outputs, save_plot
 from streamsvd.cli.reading import reading_options
 from streamsvd.cli.summary import summarise, what_was_read
-from streamsvd.engine import Array, InputError, Panel, Solver
+from streamsvd.engine import Array, InputError, Operator, Panel
 
-from .entries import RATINGS, id_panels, open_entries, read_pairs, refuse_refitting, saved_kind
+from .entries import RATINGS, id_panels, length_option, open_entries, rank_options, read_pairs, refuse_refitting, saved_kind
 from .needs import NO_GAPS, Wanted
+
+if TYPE_CHECKING:
+    from ..completion import MatrixCompletion
+
+_OF_THE_FIT = ("rank", "max_rank", "standardize", "max_iter", "method", "solver")
 
 
 @explained_command(
@@ -34,21 +39,7 @@ from .needs import NO_GAPS, Wanted
     },
 )
 @common.inputs_argument
-@click.option(
-    "-k",
-    "--rank",
-    type=common.Rank("auto"),
-    default="auto",
-    show_default=True,
-    help="How many factors.",
-)
-@click.option(
-    "--max-rank",
-    type=common.Rank(),
-    default="auto",
-    show_default=True,
-    help="The most factors for -k auto: 62, or fewer for a huge matrix.",
-)
+@rank_options(62)
 @click.option(
     "--standardize/--no-standardize",
     default=None,
@@ -63,13 +54,7 @@ from .needs import NO_GAPS, Wanted
 )
 @click.option("-o", "--output", metavar="MODEL.zarr", help="Save the model.")
 @click.option("--recommendations", metavar="FILE", help="Write every row's best unseen columns.")
-@click.option(
-    "-n",
-    type=click.IntRange(1),
-    default=10,
-    show_default=True,
-    help="How many recommendations for each row.",
-)
+@length_option("How many recommendations for each row.")
 @common.choice_option("--by", ["interest", "rating"], "The order of the recommendations.")
 @click.option(
     "--pairs",
@@ -96,10 +81,6 @@ from .needs import NO_GAPS, Wanted
 @common.solving_options
 def complete(
     inputs: tuple[str, ...],
-    rank: Any,
-    max_rank: int | Literal["auto"],
-    standardize: bool | None,
-    max_iter: int,
     output: str | None,
     recommendations: str | None,
     n: int,
@@ -109,10 +90,8 @@ def complete(
     predictions: str | None,
     level: float,
     kind: Any,
-    method: Any,
     plot: str | None,
     overwrite: bool,
-    solver: Solver | None,
     seed: int,
     **reading: Any,
 ) -> None:
@@ -122,10 +101,6 @@ def complete(
     --directed is given), a table with gaps, a matrix file, or a model that -o saved. FILEs end in
     .csv, .tsv, .parquet or .zarr.
     """
-    from ..completion import MatrixCompletion, saving
-    from ..completion.predictions import find_gaps
-    from ..lowrank.questions import require_known
-
     if pairs and not predictions:
         raise click.UsageError("--pairs needs --predictions.")
     if output and not output.lower().endswith(".zarr"):
@@ -134,41 +109,11 @@ def complete(
             "with --predictions."
         )
     outputs = {"model": output, "recommendations": recommendations, "predictions": predictions}
-    check_outputs(outputs, plot, overwrite, *inputs, *filter(None, [pairs]))
+    check_outputs(outputs, plot, overwrite, *inputs, pairs)
     wanted = Wanted(output, recommendations, n, predictions=predictions, pairs=pairs)
     with engine.job("complete") as running:
-        if saved_kind(inputs) == saving.FORMAT.kind:
-            refuse_refitting("rank", "max_rank", "standardize", "max_iter", "method", "solver")
-            if predictions and not pairs:
-                raise InputError(NO_GAPS)
-            model, A = MatrixCompletion.load(inputs[0]), None
-            common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
-            names, read = model.id_columns_, what_was_read(inputs)
-        else:
-            model = MatrixCompletion(
-                rank,
-                method=method,
-                standardize="auto" if standardize is None else standardize,
-                max_rank=max_rank,
-                max_iter=max_iter,
-                solver=solver,
-                random_state=seed,
-            )
-            settings = model._settings()
-            needs = partial(wanted.of_completion, settings=settings, by_interest=by == "interest")
-            A, read = open_entries(inputs, reading, needs, RATINGS, has_gaps=True)
-            names = A.report.get("id_columns", ())
-        if "source" in reading and not names:
-            names = str(reading["source"]), str(reading.get("target"))
-        asked: Panel | tuple[Array, Array] | None = None
-        if pairs:
-            known = id_panels(model if A is None else A)
-            asked = read_pairs(pairs, names, known)
-            if not allow_unseen:
-                require_known(known[0], asked[0], "row")
-                require_known(known[1], asked[1], "column")
-        elif predictions and A is not None:
-            asked = find_gaps(A)
+        model, A, read = _open(inputs, reading, wanted, by == "interest", seed)
+        asked = _asked(model if A is None else A, reading, wanted, allow_unseen)
         if A is not None:
             model.fit(A)
         if recommendations:
@@ -181,3 +126,47 @@ def complete(
             save_plot(model.plot_calibration().figure, plot)
     ways = "--predictions, --recommendations or -o"
     summarise(read, model._summary(), outputs | {"plot": plot}, running.passes, ways)
+
+
+def _open(
+    inputs: tuple[str, ...], reading: dict[str, Any], wanted: Wanted, by_interest: bool, seed: int
+) -> tuple["MatrixCompletion", Operator | None, dict[str, str]]:
+    """The model, the matrix to fit unless the model was saved, and what to say was read."""
+    from ..completion import MatrixCompletion, saving
+
+    options = {name: reading.pop(name) for name in _OF_THE_FIT}
+    if saved_kind(inputs) == saving.FORMAT.kind:
+        refuse_refitting(*options)
+        if wanted.predictions and not wanted.pairs:
+            raise InputError(NO_GAPS)
+        model = MatrixCompletion.load(inputs[0])
+        common.require_plan({"model": inputs[0]}, wanted.of_answers(model.shape_))
+        return model, None, what_was_read(inputs)
+    if options["standardize"] is None:
+        options["standardize"] = "auto"
+    model = MatrixCompletion(random_state=seed, **options)
+    needs = partial(wanted.of_completion, settings=model._settings(), by_interest=by_interest)
+    return model, *open_entries(inputs, reading, needs, RATINGS, has_gaps=True)
+
+
+def _asked(
+    about: "Operator | MatrixCompletion",
+    reading: dict[str, Any],
+    wanted: Wanted,
+    allow_unseen: bool,
+) -> Panel | tuple[Array, Array] | None:
+    """What to predict: pairs of ids, or the marks of a table's gaps."""
+    from ..completion.predictions import find_gaps
+    from ..lowrank.questions import require_known
+
+    if not wanted.pairs:
+        return find_gaps(about) if wanted.predictions and isinstance(about, Operator) else None
+    names = about.report.get("id_columns", ()) if isinstance(about, Operator) else about.id_columns_
+    if "source" in reading and not names:
+        names = str(reading["source"]), str(reading.get("target"))
+    known = id_panels(about)
+    rows, columns = read_pairs(wanted.pairs, names, known)
+    if not allow_unseen:
+        require_known(known[0], rows, "row")
+        require_known(known[1], columns, "column")
+    return rows, columns

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 import numpy as np
@@ -30,7 +31,12 @@ from streamsvd.engine import (
 from ..lowrank.names import only_name
 from .entries import ROW_NAMES
 
+if TYPE_CHECKING:
+    from ..pca import PCA, TruncatedSVD
+
+# The names that fit on a line of the summary.
 _LISTED = 8
+# Features are compared within this many ranges of their means, as in Seurat.
 _MEAN_BINS = 20
 
 
@@ -107,10 +113,6 @@ def pca(
     color: str | None,
     drop: list[str],
     recode: list[str],
-    transpose: bool,
-    row_sum: float | None,
-    variable: int | None,
-    log1p: bool,
     no_center: bool,
     score: bool,
     overwrite: bool,
@@ -122,87 +124,127 @@ def pca(
     INPUT is a CSV or Parquet table, whose numeric columns are the features, or a matrix file or
     store. FILEs end in .csv, .tsv, .parquet or .zarr.
     """
-    from ..pca import PCA, TruncatedSVD
-    from ..pca.features import BYTES_A_FEATURE
-    from ..pca.narrow import NARROW
-
     reading = {name: options.pop(name) for name in TABLE_OPTIONS if name in options}
     reading.pop("table", None)  # rows are never taken for edges here
+    steps = _Preparation(*(options.pop(name) for name in _Preparation._fields))
     outputs = {"scores": output, "loadings": loadings}
     check_outputs(outputs, plot, overwrite, *inputs)
-    if transpose and (id_column or color):
+    if steps.transpose and (id_column or color):
         raise click.UsageError("--id and --color describe a table's rows, so not with --transpose.")
-    if n_components > 1 and not n_components.is_integer():
-        raise click.UsageError(f"-k must be a whole number or a share below 1, not {n_components}.")
-    count = int(n_components) if n_components.is_integer() else n_components
-    model: PCA | TruncatedSVD = PCA(count, random_state=seed, **options)
-    if no_center:
-        shared = {name: options.pop(name) for name in ("solver", "tol") if name in options}
-        defaults = PCA().get_params()
-        changed = [name for name in options if options[name] != defaults[name]] + ["score"] * score
-        if changed or not isinstance(count, int):
-            wrong = f"--{changed[0]}" if changed else "a share for -k"
-            raise click.UsageError(f"--no-center does not go with {wrong}.")
-        model = TruncatedSVD(count, random_state=seed, **shared)
-    settings = model._settings() if isinstance(model, PCA) else None
-
-    def needs(A: Operator) -> Iterator[Need]:
-        A = A.T if transpose else A
-        yield Need("summary of the features", BYTES_A_FEATURE * A.shape[1])
-        k, samples = count if isinstance(count, int) else "auto", A.shape[0]
-        if variable and variable < A.shape[1]:
-            A = Operator(Source((samples, variable), A.dtype, A.traits))
-        require_rank(count, A)
-        if settings and A.shape != (count, count):  # which stands in for a shape not yet known
-            settings.require_shape(*A.shape)
-        if A.shape[1] > NARROW or not A.traits.dense:  # or else the covariances are formed
-            yield engine.solve_need(A, k, model.solver)
-        scores = engine.vectors_need(A, k, output, slice(1))
-        yield replace(scores, panels=scores.written if output or plot else 0)
-        yield engine.vectors_need(A, k, loadings, slice(1, 2))
-
+    model = _model(n_components, no_center, score, seed, options)
+    needs = partial(_needs, model, steps, outputs, bool(plot))
     with engine.job("pca") as running:
         named = [name for name in (id_column, color) if name]
         A, labels, read = _open_samples(inputs, named, drop, recode, reading, needs)
-        facts = {}
-        if isinstance(A, Table) and not transpose:
-            facts["features"] = common.abridged(A.col_ids, _LISTED)
-        A = A.T if transpose else A
-        if row_sum:
-            A = A.scale(rows=_row_factors(A, row_sum))
-        if variable:
-            A = A[:, _most_variable(A, variable)]
-            facts["features"] = common.abridged(A.col_ids, _LISTED)
-        A = A.map(np.log1p) if log1p else A
+        A, facts = steps.applied(A)
         if output:
             ids = MemoryArray(labels[id_column]) if id_column else A.row_labels
             engine.write_columns(output, {"id": ids, "pc": engine.as_panel(model.fit_transform(A))})
         else:
             model.fit(A)
         if loadings:
-            columns = {"mean": model.mean_, "scale": model.scale_} if isinstance(model, PCA) else {}
-            columns["pc"] = model.components_.T
-            panels = {name: engine.as_panel(column) for name, column in columns.items()}
-            engine.write_columns(loadings, {"feature": A.col_labels} | panels)
+            engine.write_columns(loadings, {"feature": A.col_labels} | _loadings(model))
         if plot:
-            two = model.n_components_ > 1
-            axes = engine.axes_or_new(ncols=2 + two, figsize=(5.2 * (2 + two), 4.8))
-            model.plot_explained_variance(axes[0])
-            if two:
-                model.plot_scores(A, labels.get(color), ax=axes[1])
-            save_plot(model.plot_loadings(ax=axes[-1]).figure, plot)
+            save_plot(_figure(model, A, labels.get(color)), plot)
         if score:
             facts["log-likelihood"] = f"{model.score(A):.6g} a sample"
-    ratios = model.explained_variance_ratio_
-    gaps = 1 - model.n_observed_.mean() / A.shape[0] if isinstance(model, PCA) else 0
-    facts = {
-        "data": f"{A.shape[0]:,} samples x {A.shape[1]:,} features, {gaps:.1%} missing"
-    } | facts
-    shares = common.abridged((f"pc_{at}: {ratio:.1%}" for at, ratio in enumerate(ratios)), 6)
-    facts["explained"] = f"{shares} ({ratios.sum():.1%} in all)"
     if id_column:
         read["ids"] = f"from the column {id_column}"
-    summarise(read, facts, outputs | {"plot": plot}, running.passes)
+    summarise(read, _findings(model, A, facts), outputs | {"plot": plot}, running.passes)
+
+
+class _Preparation(NamedTuple):
+    """What is done to the data before the fit, in this order."""
+
+    transpose: bool
+    row_sum: float | None
+    variable: int | None
+    log1p: bool
+
+    def applied(self, A: Operator) -> tuple[Operator, dict[str, str]]:
+        """The data, and what to say of its features."""
+        has_names = isinstance(A, Table) and not self.transpose
+        A = A.T if self.transpose else A
+        if self.row_sum:
+            A = A.scale(rows=_row_factors(A, self.row_sum))
+        if self.variable:
+            A = A[:, _most_variable(A, self.variable)]
+        is_listed = has_names or self.variable
+        facts = {"features": common.abridged(A.col_ids, _LISTED)} if is_listed else {}
+        return A.map(np.log1p) if self.log1p else A, facts
+
+
+def _model(
+    n_components: float, no_center: bool, score: bool, seed: int, options: dict[str, Any]
+) -> "PCA | TruncatedSVD":
+    from ..pca import PCA, TruncatedSVD
+
+    if n_components > 1 and not n_components.is_integer():
+        raise click.UsageError(f"-k must be a whole number or a share below 1, not {n_components}.")
+    count = int(n_components) if n_components.is_integer() else n_components
+    if not no_center:
+        model = PCA(count, random_state=seed, **options)
+        model._settings()  # refuses options that do not go together, before anything is read
+        return model
+    solver, defaults = options.pop("solver"), PCA().get_params()
+    changed = [name for name in options if options[name] != defaults[name]] + ["score"] * score
+    if changed or not isinstance(count, int):
+        wrong = f"--{changed[0]}" if changed else "a share for -k"
+        raise click.UsageError(f"--no-center does not go with {wrong}.")
+    return TruncatedSVD(count, random_state=seed, solver=solver)
+
+
+def _needs(
+    model: "PCA | TruncatedSVD",
+    steps: _Preparation,
+    outputs: dict[str, str | None],
+    is_plotted: bool,
+    A: Operator,
+) -> Iterator[Need]:
+    from ..pca import PCA
+    from ..pca.features import BYTES_A_FEATURE
+    from ..pca.narrow import NARROW
+
+    A, count = A.T if steps.transpose else A, model.n_components
+    yield Need("summary of the features", BYTES_A_FEATURE * A.shape[1])
+    if steps.variable and steps.variable < A.shape[1]:
+        A = Operator(Source((A.shape[0], steps.variable), A.dtype, A.traits))
+    require_rank(count, A)
+    if isinstance(model, PCA) and A.shape != (count, count):  # which stands for an unknown shape
+        model._settings().require_shape(*A.shape)
+    k = count if isinstance(count, int) else "auto"
+    if A.shape[1] > NARROW or not A.traits.dense:  # or else the covariances are formed
+        yield engine.solve_need(A, k, model.solver)
+    scores = engine.vectors_need(A, k, outputs["scores"], slice(1))
+    yield replace(scores, panels=scores.written if outputs["scores"] or is_plotted else 0)
+    yield engine.vectors_need(A, k, outputs["loadings"], slice(1, 2))
+
+
+def _loadings(model: "PCA | TruncatedSVD") -> dict[str, Panel]:
+    columns = {"mean": model.mean_, "scale": model.scale_} if hasattr(model, "mean_") else {}
+    columns["pc"] = model.components_.T
+    return {name: engine.as_panel(column) for name, column in columns.items()}
+
+
+def _figure(model: "PCA | TruncatedSVD", A: Operator, groups: Array | None) -> Any:
+    """The explained variance, the scores if they span a plane, and the loadings."""
+    count = 3 if model.n_components_ > 1 else 2
+    axes = engine.axes_or_new(ncols=count, figsize=(5.2 * count, 4.8))
+    model.plot_explained_variance(axes[0])
+    if count == 3:
+        model.plot_scores(A, groups, ax=axes[1])
+    return model.plot_loadings(ax=axes[-1]).figure
+
+
+def _findings(model: "PCA | TruncatedSVD", A: Operator, more: dict[str, str]) -> dict[str, str]:
+    ratios = model.explained_variance_ratio_
+    gaps = 1 - model.n_observed_.mean() / A.shape[0] if hasattr(model, "n_observed_") else 0
+    shares = common.abridged((f"pc_{at}: {ratio:.1%}" for at, ratio in enumerate(ratios)), 6)
+    return {
+        "data": f"{A.shape[0]:,} samples x {A.shape[1]:,} features, {gaps:.1%} missing",
+        **more,
+        "explained": f"{shares} ({ratios.sum():.1%} in all)",
+    }
 
 
 def _open_samples(

@@ -304,6 +304,16 @@ class MatrixCompletion(Saveable, SelfContained, BaseEstimator):  # type: ignore[
             "validation": str(self.validation_ or "too few entries"),
         }
 
+    def _summary_of_lists(self) -> dict[str, str]:
+        """For the command ``recommend``: how the lists are ordered, once any have been made."""
+        facts, interest = {"model": self._summary()["model"]}, self._fitted.interest
+        if interest is None:
+            return facts
+        if not is_informative(interest):
+            return facts | {"order": "by estimate, as the pattern of entries is no guide to picks"}
+        order = "by what each row is likely to pick"
+        return facts | {"order": order, "validation": str(interest.validation)}
+
     def _as_record(self) -> Record:
         check_is_fitted(self)
         return saving.as_record(self._fitted, plain_parameters(self.get_params(deep=False)))

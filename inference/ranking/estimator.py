@@ -284,6 +284,8 @@ class Recommender(Saveable, SelfContained, BaseEstimator):  # type: ignore[misc]
             "validation": str(self.validation_ or "too few entries"),
         }
 
+    _summary_of_lists = _summary
+
     def _as_record(self) -> Record:
         model, parameters = self._model, plain_parameters(self.get_params())
         facts = {"report": self._report, "parameters": parameters}

@@ -8,7 +8,6 @@ import numpy as np
 
 from streamsvd.cli.common import (
     Rank,
-    check_outputs,
     inputs_argument,
     load_input,
     overwrite_option,
@@ -16,6 +15,7 @@ from streamsvd.cli.common import (
     solving_options,
 )
 from streamsvd.cli.help import explained_command
+from streamsvd.cli.outputs import check_outputs
 from streamsvd.cli.reading import reading_options, table_options
 from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.errors import InputError
@@ -63,21 +63,11 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
     if append:
         reading["append"] = True
     if reading.get("table"):
-        check_outputs([store], overwrite := reading.pop("overwrite"), inputs, require_writable)
-
-        def needs(A: Operator) -> list[Need]:
-            return [Need("store", written=A.dtype.itemsize * math.prod(A.shape), output=store)]
-
-        (A := load_input(inputs, needs=needs, **reading)).to_zarr(store, overwrite=overwrite)
-        is_reused = False
+        A, is_reused = _copy_table(inputs, store, **reading), False
     else:
-
-        def require_place(place: Location, replaces: bool) -> None:
-            if replaces or not is_store(place):  # or else it is only read
-                require_writable(place, True)
-
-        check_outputs([store], append or reading["overwrite"], inputs, require_place)
-        is_reused = is_store(Location.of(store)) and not (append or reading["overwrite"])
+        replaces = append or reading["overwrite"]
+        check_outputs({"store": store}, None, replaces, *inputs, require=_require_store_place)
+        is_reused = is_store(Location.of(store)) and not replaces
         A = load_input(inputs, store=store, **reading)
     found: dict[str, str] = {
         name: f"{A.report[name]:,}" for name in ("lines", "records") if name in A.report
@@ -89,6 +79,21 @@ def ingest(inputs: tuple[str, ...], store: str, append: bool, **reading: Any) ->
     if append:  # the counts are those of the whole store
         read["read"] += f", after what {store} held"
     summarise(read, found, {} if is_reused else {"store": store}, keep_with=None)
+
+
+def _copy_table(inputs: tuple[str, ...], store: str, overwrite: bool, **reading: Any) -> Operator:
+    def needs(A: Operator) -> list[Need]:
+        return [Need("store", written=A.dtype.itemsize * math.prod(A.shape), output=store)]
+
+    check_outputs({"store": store}, None, overwrite, *inputs, require=require_writable)
+    A = load_input(inputs, needs=needs, **reading)
+    A.to_zarr(store, overwrite=overwrite)
+    return A
+
+
+def _require_store_place(place: Location, replaces: bool) -> None:
+    if replaces or not is_store(place):  # or else it is only read
+        require_writable(place, True)
 
 
 @explained_command(
@@ -183,7 +188,8 @@ def svd(
     INPUT is a store, edge lists, a Matrix Market file, a Zarr array, a .npy or an HDF5 file;
     or with --table, CSV or Parquet files whose numeric columns are the matrix.
     """
-    check_outputs([output], overwrite, inputs, _require_result_output)
+    outputs = {"values and vectors": output}
+    check_outputs(outputs, None, overwrite, *inputs, require=_require_result_output)
     earlier = None if start is None else read_result(start)
 
     def needs(A: Operator) -> list[Need]:
@@ -198,7 +204,6 @@ def svd(
     facts["converged"] = result.facts()["converged"]
     if result.residuals is not None:
         facts["largest residual"] = f"{np.max(result.residuals, initial=0):.1e}"
-    outputs = {"values and vectors": output}
     summarise(what_was_read(inputs, A), facts, outputs, result.n_passes, "-o NAME.zarr")
 
 

@@ -7,29 +7,24 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import click
 
 from streamsvd.cli.inputs import CommandInput, Needs, least_matrix
 from streamsvd.cli.reading import Command as Command
-from streamsvd.errors import InputError
 from streamsvd.operators.base import Operator
-from streamsvd.readers.text.files import find_files
 from streamsvd.runtime import cluster
 from streamsvd.runtime.credentials import concealed
-from streamsvd.runtime.location import Location
 from streamsvd.runtime.needs import Need, require_needs
 from streamsvd.runtime.progress import keeping_lines
 from streamsvd.runtime.scheduler import current_plan
-from streamsvd.runtime.settings import config, configured_memory_limit, setting
+from streamsvd.runtime.settings import config, configured_memory_limit
 from streamsvd.solvers.krylov import BlockKrylov
 from streamsvd.solvers.problem import Solver
 from streamsvd.solvers.rsrsvd import RsRSVD
-from streamsvd.storage.export import require_output
-from streamsvd.storage.outputs import only_looking, require_apart, require_file_place
-from streamsvd.storage.placing import require_writable
+from streamsvd.storage.outputs import only_looking
 
 _RANK_NAMES = ("k", "n_clusters", "n_components", "rank")
 
@@ -60,6 +55,11 @@ def list_option(flag: str, text: str, metavar: str = "A,B,...") -> Callable[[Com
         return [word for words in given for word in words.split(",") if word]
 
     return click.option(flag, metavar=metavar, multiple=True, callback=split, help=text)
+
+
+def tol_option(default: float) -> Callable[[Command], Command]:
+    text = "The relative residual to reach."
+    return click.option("--tol", type=float, default=default, show_default=True, help=text)
 
 
 def runtime_options(command: Command) -> Command:
@@ -214,38 +214,6 @@ def end_if_dry_run(plan: Callable[[], Mapping[str, str]]) -> None:
     if context.meta.get("dry run"):
         click.echo(concealed(aligned(plan())))
         context.exit()
-
-
-def check_outputs(
-    outputs: Sequence[str | None],
-    overwrite: bool,
-    inputs: Sequence[str],
-    require: Callable[[Location, bool], object] = require_output,
-    pictures: Sequence[str] = (),
-    stores: Mapping[str, str] | None = None,
-) -> None:
-    """Refuse, before any work, outputs that coincide, would destroy data, or fail `require`.
-
-    `pictures` are further outputs, which are single files of any format. So are `stores`, each
-    with its kind.
-    """
-    targets = [Location.of(output) for output in outputs if output is not None]
-    files = [Location.of(picture) for picture in pictures]
-    folders = [(Location.of(store), kind) for store, kind in (stores or {}).items()]
-    everything = targets + files + [folder for folder, _ in folders]
-    places = *inputs, setting("scratch"), setting("checkpoint")
-    kept = [Location.of(place) for place in places if place is not None]
-    if any(target.exists() for target in everything):
-        for source in inputs:
-            with suppress(InputError):  # a store has no such files, and the reader reports the rest
-                kept += [file.location for file in find_files(source)]
-    require_apart(everything, kept)
-    for target in targets:
-        require(target, overwrite)
-    for file in files:
-        require_file_place(file.for_writing(), overwrite)
-    for folder, kind in folders:
-        require_writable(folder, overwrite, kind)
 
 
 def say(text: str) -> None:

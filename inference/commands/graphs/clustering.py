@@ -1,6 +1,5 @@
 """The commands ``cluster`` and ``demo``."""
 
-from dataclasses import fields
 from typing import Any
 
 import click
@@ -29,6 +28,7 @@ from .shared import (
     open_graph,
     other_side,
     output_option,
+    take_options,
     write_tables,
 )
 
@@ -96,9 +96,7 @@ from .shared import (
     default=True,
     help="Whether to move nodes between clusters, which takes more memory. [default: yes]",
 )
-@click.option(
-    "--tol", type=float, default=1e-3, show_default=True, help="The relative residual to reach."
-)
+@common.tol_option(1e-3)
 @graph_options
 def cluster(
     inputs: tuple[str, ...],
@@ -108,6 +106,7 @@ def cluster(
     details: bool,
     describe: str | None,
     plot: str | None,
+    overwrite: bool,
     seed: int,
     **reading: Any,
 ) -> None:
@@ -116,16 +115,14 @@ def cluster(
     The output has columns id and cluster. Clusters are numbered by descending size, or as they
     were in --start, and -1 marks a node with no edge.
     """
-    names = {field.name for field in fields(ClusteringOptions)} - {"bipartite"}
-    given = {name: reading.pop(name) for name in names & set(reading)}
-    options = ClusteringOptions(bipartite=reading.get("bipartite"), random_state=seed, **given)
+    options = take_options(ClusteringOptions, reading, seed)
     outputs = [output, column_output]
     named = {"labels": output, "labels of columns": column_output, "clusters": describe}
-    check_outputs(named, plot, reading["overwrite"], *inputs, *filter(None, [start]))
+    check_outputs(named, plot, overwrite, *inputs, start)
 
     with engine.job("cluster") as running:
         earlier = None if start is None else read_start(start)
-        A, read = open_graph(inputs, [], **reading)
+        A, read = open_graph(inputs, **reading)
         graph = Graph(A, options.bipartite)
         if column_output and not graph.bipartite:
             raise InputError("--column-output is for bipartite graphs, and this is not one.")
@@ -177,7 +174,7 @@ def demo(
     seed: int,
 ) -> None:
     """Generate an edge list with known communities, then read it and find them."""
-    common.check_outputs([output], overwrite, ())
+    check_outputs({"labels": output}, None, overwrite)
     model = BlockModel(nodes, edges or 20 * nodes, n_clusters, seed=seed)
     with Scratch("demo") as folder:
         common.say(

@@ -1,7 +1,8 @@
 """The command ``embed``."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
@@ -9,14 +10,16 @@ import click
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.help import explained_command
+from streamsvd.cli.outputs import check_outputs
 from streamsvd.cli.summary import summarise
 from streamsvd.engine import InputError, Location, Need, Operator, Panel
 
 from ...graphs.embedding import covariances, saving
 from ...graphs.embedding import options as choices
 from ...graphs.embedding.options import EmbeddingOptions
-from ...graphs.embedding.positions import Placed, embed_graph
+from ...graphs.embedding.positions import Embedding, Placed, embed_graph
 from ...graphs.graph import Graph
+from ...lowrank.moments import variances_need
 from .shared import (
     LISTED,
     graph_options,
@@ -24,6 +27,7 @@ from .shared import (
     open_graph,
     other_side,
     output_option,
+    take_options,
     write_tables,
 )
 
@@ -62,9 +66,7 @@ from .shared import (
     help="Add each point's covariance: cov_I_J is that of x_I and x_J.",
 )
 @common.choice_option("--plugin", choices.PLUGINS, "How covariances are estimated.")
-@click.option(
-    "--tol", type=float, default=1e-4, show_default=True, help="The relative residual to reach."
-)
+@common.tol_option(1e-4)
 @graph_options
 def embed(
     inputs: tuple[str, ...],
@@ -73,6 +75,7 @@ def embed(
     model: str | None,
     start: str | None,
     covariance: bool,
+    overwrite: bool,
     seed: int,
     **reading: Any,
 ) -> None:
@@ -83,60 +86,61 @@ def embed(
 
     The output has columns id, x_0, x_1, ... For a directed graph it holds the senders' points.
     """
-    names = {field.name for field in fields(EmbeddingOptions)} - {"bipartite"}
-    given = {name: reading.pop(name) for name in names & set(reading)}
-    options = EmbeddingOptions(bipartite=reading.get("bipartite"), random_state=seed, **given)
+    options = take_options(EmbeddingOptions, reading, seed)
     if covariance:
         choices.require_ellipses(options.method, options.plugin)
     if model and not model.lower().endswith(".zarr"):
         raise click.UsageError("--model saves the fit, and ends in .zarr.")
     outputs = [output, column_output]
-    if start:
-        common.check_outputs([*outputs, model], reading["overwrite"], [start])
-    known: dict[str, Panel] = {}
-
-    def table(side: int) -> dict[str, Panel]:
-        side = side if len(found.points) == 2 else 0
-        columns = {"id": found.ids[side], "x": found.points[side]}
-        if covariance:
-            plugin = covariances.chosen_plugin(found, options.plugin)
-            if (name := covariances.key(plugin, side)) not in known:
-                known.update(covariances.covariances(found, graph, plugin, side))
-            rows = range(found.solve.k)
-            columns |= {f"cov_{row}": _triangle_row(known[name], row) for row in rows}
-        return columns
-
-    def needs(A: Operator) -> Iterator[Need]:
-        k = options.n_components or options.default_dimensions(A.shape)
-        numbers = k + k * (k + 1) // 2 if covariance and isinstance(k, int) else k
-        if options.method == "diffusion":  # the basis, and the features that it becomes
-            yield Need("diffusion", panels=2 * A.dtype.itemsize * k * max(A.shape))
-        else:
-            yield engine.solve_need(A, k, options.solver)
-        if covariance and isinstance(k, int):
-            from ...lowrank.moments import variances_need
-
-            yield variances_need(k, k)
-        for side, path in enumerate(outputs):
-            need = engine.vectors_need(A, numbers, path, slice(side, side + 1))
-            yield replace(need, panels=need.written if path else 0)
-
+    named = {"points": output, "points of columns": column_output, "fit": model}
+    check_outputs(named, None, overwrite, *inputs, start)
     with engine.job("embed") as running:
         earlier = _read_start(start) if start else None
-        A, read = open_graph(inputs, [*outputs, model], needs=needs, **reading)
+        A, read = open_graph(inputs, needs=partial(_needs, options, covariance, outputs), **reading)
         options.dimensions(A.shape)  # refuses too many before any pass
         graph = Graph(A, options.bipartite)
         found = embed_graph(graph, options, earlier)
+        known: dict[str, Panel] = {}
+        table = partial(_table, found, graph, known if covariance else None)
         write_tables(outputs, [table(side) if outputs[side] or model else {} for side in (0, -1)])
         if model:
             parameters = engine.plain_parameters(vars(options))
             record = saving.as_record(found, known, parameters, running.passes)
-            saving.FORMAT.write(Location.of(model), record, reading["overwrite"])
+            saving.FORMAT.write(Location.of(model), record, overwrite)
     facts = {"dimensions": str(found.solve.k)}
     facts["values"] = common.abridged(found.solve.values, LISTED, ".4g")
     facts |= other_side(column_output, len(found.points) == 2)
-    named = {"points": output, "points of columns": column_output, "fit": model}
     summarise(read | graph_used(graph, read), facts, named, running.passes)
+
+
+def _needs(
+    options: EmbeddingOptions, covariance: bool, outputs: list[str | None], A: Operator
+) -> Iterator[Need]:
+    numbers = k = options.n_components or options.default_dimensions(A.shape)
+    if options.method == "diffusion":  # the basis, and the features that it becomes
+        yield Need("diffusion", panels=2 * A.dtype.itemsize * k * max(A.shape))
+    else:
+        yield engine.solve_need(A, k, options.solver)
+    if covariance and isinstance(k, int):
+        numbers = k + k * (k + 1) // 2
+        yield variances_need(k, k)
+    for side, path in enumerate(outputs):
+        need = engine.vectors_need(A, numbers, path, slice(side, side + 1))
+        yield replace(need, panels=need.written if path else 0)
+
+
+def _table(
+    found: Embedding, graph: Graph, known: dict[str, Panel] | None, side: int
+) -> dict[str, Panel]:
+    """One side's points. Unless `known` is None it has their covariances, which are kept there."""
+    side = side if len(found.points) == 2 else 0
+    columns = {"id": found.ids[side], "x": found.points[side]}
+    if known is None:
+        return columns
+    plugin = covariances.chosen_plugin(found, found.options.plugin)
+    if (name := covariances.key(plugin, side)) not in known:
+        known.update(covariances.covariances(found, graph, plugin, side))
+    return columns | {f"cov_{row}": _triangle_row(known[name], row) for row in range(found.solve.k)}
 
 
 def _read_start(path: str) -> Placed:

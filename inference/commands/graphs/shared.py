@@ -1,6 +1,7 @@
 """What the graph commands share: their options, their input and their tables."""
 
-from typing import Any
+from dataclasses import fields
+from typing import Any, TypeVar
 
 import click
 
@@ -10,9 +11,13 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.cli.summary import what_was_read
 from streamsvd.engine import Operator, Panel
 
+from ...graphs.clustering.options import ClusteringOptions
 from ...graphs.components import largest_component
+from ...graphs.embedding.options import EmbeddingOptions
 from ...graphs.graph import Graph
 
+Options = TypeVar("Options", ClusteringOptions, EmbeddingOptions)
+#: The sizes or values that fit on a line of a summary.
 LISTED = 12
 output_option = click.option(
     "-o",
@@ -42,15 +47,17 @@ def graph_options(command: common.Command) -> common.Command:
     )
 
 
+def take_options(kind: type[Options], given: dict[str, Any], seed: int) -> Options:
+    """Take the estimator's options out of `given`. ``bipartite`` stays, as the reader needs it."""
+    names = {field.name for field in fields(kind)} & set(given) - {"bipartite"}
+    own = {name: given.pop(name) for name in names}
+    return kind(bipartite=given.get("bipartite"), random_state=seed, **own)
+
+
 def open_graph(
-    inputs: tuple[str, ...],
-    outputs: list[str | None],
-    overwrite: bool,
-    largest: bool,
-    **reading: Any,
+    inputs: tuple[str, ...], largest: bool, **reading: Any
 ) -> tuple[Operator, dict[str, str]]:
     """The graph, and what to say of the input."""
-    common.check_outputs(outputs, overwrite, inputs)
     A = common.load_input(inputs, **reading)
     read, bipartite = what_was_read(inputs, A), reading.get("bipartite")
     return largest_component(A, bipartite=bipartite) if largest else A, read
