@@ -21,7 +21,7 @@ from streamsvd.operators.table.table import Table
 from streamsvd.readers.edges.names import known_ends
 from streamsvd.readers.edges.edgelist import read_edgelist
 from streamsvd.readers.edges.samples import FirstRows
-from streamsvd.readers.frames import is_counted
+from streamsvd.readers.frames import is_counted, is_pandas
 from streamsvd.readers.opening import as_operator
 from streamsvd.readers.tables.reading import as_table, read_table
 

@@ -108,7 +108,7 @@ def survey(A: Operator) -> Survey:
         return _Values(Moments.of(values), low, at_low, high, at_high)
 
     fold = Fold("survey", visit, Output(1, np.float64), combine=_pooled)
-    (row_counts,), values = Observed(A.require_entries("MatrixCompletion")).fold(fold)
+    (row_counts,), values = Observed(A).fold(fold)
     _check(A, values)
     number, mean = int(values.moments.counts), float(values.moments.means)
     deviation = math.sqrt(values.moments.squares / number)

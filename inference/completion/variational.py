@@ -141,8 +141,7 @@ class Variational:
         columns = {"b": engine.lazy(np.ravel, sides[1].means), "t": weights[1]}
         residuals = data.edit(_weighted_residuals, rows, columns, np.float32)
         solver = self.solver or RsRSVD(power=1, n_sketches=1, width=rank + 2 + -(rank + 2) % 16)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", TieWarning)
+        with warnings.catch_warnings(action="ignore", category=TieWarning):
             found = engine.svd(residuals, rank, tol=0.01, solver=solver, rng=self.journal.seed)
         directions = engine.scale_rows(found.right, weights[1])
         variance = math.sqrt(offsets.noise / (2 * rank))

@@ -71,11 +71,10 @@ def variances_need(rank: int, size: int) -> engine.Need:
 
 def squared_fit_weights(R: Panel, B: Panel) -> Array:
     """`W` such that ``outer_rows(L) @ W`` is, packed, the sum of ``(L_i' R_l)^2 b_l b_l'``."""
-    rows, columns = np.tril_indices(R.shape[1])
     engine.require_needs([variances_need(R.shape[1], B.shape[1])])
     on_block = partial(_fourth_moments, B is R)
     total: Array = engine.sweep("moments", on_block, [R] if B is R else [R, B]).total
-    total[rows != columns] *= 2
+    total *= trace_weights(R.shape[1])[:, None]
     return total
 
 

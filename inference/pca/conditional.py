@@ -1,8 +1,7 @@
 """Rows with gaps under a full covariance matrix: what the gaps are, given the other entries."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,36 +59,30 @@ class FullCovariance:
         """Dense `A` with its gaps filled, in one pass."""
 
         def fill(block: Array, out: Array) -> None:
-            out[...] = np.where(np.isnan(block), self._expected(block), block)
+            out[...] = self._filled(block)
 
-        return self._sweep(A, "impute", fill, [Output(A.shape[1], A.dtype)])
+        return sweep_gappy_rows(A, "impute", fill, outputs=[Output(A.shape[1], A.dtype)]).panels[0]
 
     def project(self, A: Operator, scaling: Scaling, vectors: Panel) -> Panel:
         """`A` imputed, after `scaling`, times `vectors`, in one pass."""
         weights = engine.load(vectors) / scaling.scales[:, None]
 
         def multiply(block: Array, out: Array) -> None:
-            filled = np.where(np.isnan(block), self._expected(block), block)
-            out[...] = (filled - scaling.means) @ weights
+            out[...] = (self._filled(block) - scaling.means) @ weights
 
-        return self._sweep(A, "scores", multiply, [Output(weights.shape[1], np.float64)])
+        outputs = [Output(weights.shape[1], np.float64)]
+        return sweep_gappy_rows(A, "scores", multiply, outputs=outputs).panels[0]
 
     def standardised(self, block: Array) -> Array:
         means, scales, _ = (part[self.used] for part in self.scaling)
         return np.asarray((block[:, self.used] - means) / scales)
 
-    def _expected(self, block: Array) -> Array:
+    def _filled(self, block: Array) -> Array:
         expected = np.tile(self.scaling.means, (len(block), 1))
         if len(self.used):
             rows, _ = GappyRows(self.standardised(block)).completed(self.normal)
             expected[:, self.used] += (rows + self.normal.mean) * self.scaling.scales[self.used]
-        return expected
-
-    @staticmethod
-    def _sweep(
-        A: Operator, name: str, function: Callable[..., Any], outputs: Sequence[Output]
-    ) -> Panel:
-        return sweep_gappy_rows(A, name, function, outputs=outputs).panels[0]
+        return np.where(np.isnan(block), expected, block)
 
 
 @engine.kernel(fastmath={"contract", "reassoc"})

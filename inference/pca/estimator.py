@@ -19,7 +19,7 @@ from streamsvd.engine import (
 from .estimates import GapModel
 from .fitting import Fit, Settings, fit
 from .likelihood import log_likelihood
-from .reducer import Reducer, is_frame
+from .reducer import Reducer
 from .saving import PCA_ATTRIBUTES, PCA_FORMAT
 from .scores import Latent
 
@@ -133,7 +133,7 @@ class PCA(Reducer):
                 raise InputError("impute fills the NaNs of dense data. Use MatrixCompletion.")
             filled = self._gap_model.impute(self._clipped(A))
             result = engine.to_array(self._bounds.restored(A, filled) if self._bounds else filled)
-        if is_frame(X) and isinstance(result, np.ndarray):
+        if engine.is_pandas(X) and isinstance(result, np.ndarray):
             return type(X)(result, index=X.index, columns=X.columns)
         return result
 

@@ -158,7 +158,6 @@ def fit(A: Operator, settings: Settings) -> Fit:
     return Fit(features, *models, found.values, ratios, scores, unobserved, passes, converged)
 
 
-@engine.stage("Estimating covariances")
 def _clipped(A: Operator, bounds: Bounds) -> Operator:
     """Sparse data is copied, as products straight from tiles are several times faster."""
     A = bounds.clipped(A)
@@ -179,6 +178,7 @@ def _signed(found: Spectrum, features: Features, with_scores: bool) -> tuple[Pan
     return vectors, engine.lazy(lambda rows: rows * lengths.astype(rows.dtype), found.unit_scores)
 
 
+@engine.stage("Estimating covariances")
 def _estimate(
     A: Operator, features: Features, overlap: Overlap, scales: Array, settings: Settings
 ) -> Estimate:

@@ -1,6 +1,5 @@
 """What `PCA` and `TruncatedSVD` share: their input, their inverse and their plots."""
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -169,7 +168,7 @@ class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Saveable, Panel
     def _operator(self, X: Any, reset: bool) -> Operator:
         in_memory = isinstance(X, np.ndarray | list | tuple) or sp.issparse(X)
         in_memory = in_memory and not np.ma.is_masked(X)  # validation would drop the mask
-        if is_frame(X):
+        if engine.is_pandas(X):
             validate_data(self, X, reset=reset, skip_check_array=True)
         elif in_memory or (hasattr(X, "__array__") and not hasattr(X, "shape")):
             options = {"ensure_all_finite": False, "ensure_min_samples": 1 + reset}
@@ -199,10 +198,6 @@ class Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Saveable, Panel
         tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def is_frame(X: Any) -> bool:
-    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
 
 
 def _require_same_ids(fitted: Panel, given: Panel) -> None:

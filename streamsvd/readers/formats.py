@@ -1,6 +1,5 @@
 """The one table of formats: how each kind of file or object is told, and what reads it."""
 
-import errno
 import os
 import re
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from streamsvd.readers.arrays.zarr_arrays import from_zarr, open_zarr
 from streamsvd.readers.edges.mtx import read_mtx
 from streamsvd.readers.frames import is_arrow, is_batched, is_dask_frame, is_pandas
 from streamsvd.readers.tables import sources as tables
+from streamsvd.readers.text.files import require_file
 from streamsvd.runtime.credentials import concealing
 from streamsvd.runtime.location import Location
 from streamsvd.storage.group import Store
@@ -111,7 +111,7 @@ def _is_10x(location: Location) -> bool:
 
 
 def _read_netcdf(location: Location, key: str | None = None) -> Operator:
-    _require_file(location)
+    require_file(location)
     field = open_netcdf_field(location, key)
     return fields.from_field(field, read_any, f"{field.name} in {location}")
 
@@ -145,16 +145,11 @@ def _refuse_rows(location: Location) -> Operator:
     if holds_result(location) or not is_file:
         return _read_store(location)  # which says what it is, or what is missing
     if "*" not in location.url:
-        _require_file(location)
+        require_file(location)
     raise InputError(
         f"{location} is not a saved matrix. If each of its rows is an edge or a rating, "
         "use read_edgelist; if each is a row of the matrix, use read_table."
     )
-
-
-def _require_file(location: Location) -> None:
-    if not location.exists():
-        raise FileNotFoundError(errno.ENOENT, "No such file", str(location))
 
 
 def _of_library(name: str) -> Callable[[Any], bool]:

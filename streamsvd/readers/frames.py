@@ -12,6 +12,7 @@ from streamsvd.runtime.location import Location
 
 
 def is_pandas(x: Any) -> bool:
+    """Whether this is a pandas frame. Asking does not import pandas."""
     return "pandas" in sys.modules and isinstance(x, sys.modules["pandas"].DataFrame)
 
 

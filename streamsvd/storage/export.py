@@ -47,7 +47,6 @@ def write_columns(
     columns: Mapping[str, Panel],
     *,
     overwrite: bool = True,
-    metadata: str | None = None,
 ) -> None:
     """Write panels of one length in the format that the name's ending gives, whole or not at all.
 
@@ -62,7 +61,7 @@ def write_columns(
             return
         with output_file(location) as file:
             if suffix == "parquet":
-                _write_parquet(file, _tables(columns), metadata)
+                _write_parquet(file, _tables(columns))
             else:
                 _write_text(file, _tables(columns), "," if suffix == "csv" else "\t")
 
@@ -86,7 +85,7 @@ def to_frame(columns: Mapping[str, Panel]) -> Any:
 
 
 class ParquetColumns:
-    """One column, or a slice of like columns, of a file from `write_columns`, as a panel."""
+    """One column, or a slice of like columns, of a file from `write_parquet_files`."""
 
     def __init__(self, file: Location, columns: int | slice) -> None:
         import pyarrow.parquet as pq
@@ -119,7 +118,7 @@ class ParquetColumns:
 
 
 def is_own_parquet(file: Location) -> bool:
-    """Whether `write_columns` wrote this file, with metadata."""
+    """Whether `write_parquet_files` wrote this file."""
     import pyarrow.parquet as pq
 
     with suppress(ValueError), file.open() as stream:
@@ -159,7 +158,7 @@ def _arrow(values: Array) -> Any:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def _write_parquet(file: IO[bytes], tables: Iterator[Any], metadata: str | None) -> None:
+def _write_parquet(file: IO[bytes], tables: Iterator[Any], metadata: str = "") -> None:
     import pyarrow.parquet as pq
 
     first = next(tables)

@@ -22,9 +22,7 @@ from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.scratch import Scratch, require_space
 from streamsvd.storage.arrays import ChunkedArray, MemoryArray, Panel, total_bytes
 from streamsvd.storage.manifest import FORMAT_VERSION, MARKER, MATRIX_KINDS, read_manifest
-from streamsvd.storage.outputs import (
-    note_input,
-)
+from streamsvd.storage.outputs import note_input
 from streamsvd.storage.placing import staged
 
 #: By kind of store, the estimator whose fit it is.
@@ -237,8 +235,9 @@ def _stored_checksums(array: ChunkedArray) -> list[int]:
     return [int.from_bytes(tail, "little") for tail in tails]
 
 
-def _chunk_ranges(array: ChunkedArray, most: int = 64) -> list[range]:
-    step = max(array.n_chunks // most, 8)
+def _chunk_ranges(array: ChunkedArray) -> list[range]:
+    """About 64 tasks at most, each with enough chunks to be worth scheduling."""
+    step = max(array.n_chunks // 64, 8)
     return [range(array.n_chunks)[low : low + step] for low in range(0, array.n_chunks, step)]
 
 

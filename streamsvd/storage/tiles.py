@@ -139,10 +139,9 @@ def create_tiles(
     value_dtype: DTypeLike | None,
     *,
     transpose: bool = False,
-    row_chunk: int | None = None,
     repeats: bool = False,
 ) -> TileArrays:
-    """Create one orientation, of the given `shape`; `row_chunk` is for its counts and sums.
+    """Create one orientation, of the given `shape`.
 
     With `repeats` there is an array for the number of times that each entry was listed.
     """
@@ -157,8 +156,8 @@ def create_tiles(
         writer.create(f"{name}/entries", (nnz, 2), np.uint16, chunk),
         values,
         writer.create(f"{name}/offsets", grid, np.int64),
-        writer.create(f"{name}/counts", shape[:1], np.int64, row_chunk),
-        writer.create(f"{name}/sums", shape[:1], np.float64, row_chunk),
+        writer.create(f"{name}/counts", shape[:1], np.int64),
+        writer.create(f"{name}/sums", shape[:1], np.float64),
         writer.create(f"{name}/repeats", (nnz,), np.uint32, chunk) if repeats else None,
     )
 

@@ -13,7 +13,7 @@ from scipy.special import chdtri
 from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, Operator, Output, Panel
 
-from ...lowrank.moments import unpack
+from ...lowrank.moments import pack, trace_weights, unpack
 from ..graph import Graph
 from .positions import Embedding, embedded_matrix, scale_columns
 
@@ -38,9 +38,8 @@ def pooled(packed: Panel, found: Embedding, graph: Graph, side: int, widening: f
     # Counts vary by their mean through chance alone, so this share of their variance is no sign.
     chance = mean / max(squares / packed.shape[0] - mean**2, mean)
     usual = column_totals(packed) / total
-    (matrix,) = unpack(usual[None])
-    k, (rows, columns) = len(matrix), np.tril_indices(len(matrix))
-    to_surprises = _inverse(matrix)[rows, columns] * (1 + (rows != columns)) / k
+    k = found.solve.k
+    to_surprises = pack(_inverse(unpack(usual[None])[0])) * trace_weights(k) / k
     # With any less, a point that rests on one edge would exclude its place without that edge.
     least_trust = 1 / chdtri(k, 0.05)
     if found.options.method == "regularized":

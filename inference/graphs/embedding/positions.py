@@ -19,7 +19,7 @@ from streamsvd.engine import (
     SVDResult,
 )
 
-from ...lowrank.moments import unpack
+from ...lowrank.moments import pack, unpack
 from ..graph import Graph, two_sided_laplacian
 from .diffusion import diffuse
 from .options import EmbeddingOptions
@@ -129,12 +129,11 @@ def times(panel: Panel, matrix: Array) -> Panel:
 
 def covariances_times(packed: Panel, matrix: Array) -> Panel:
     """The packed covariances of ``points @ matrix``, from those of the points."""
-    rows, columns = np.tril_indices(len(matrix))
 
     def turn(block: Array, out: Array) -> None:
-        out[...] = (matrix.T @ unpack(block) @ matrix)[:, rows, columns]
+        out[...] = pack(matrix.T @ unpack(block) @ matrix)
 
-    output = Output(len(rows), packed.dtype)
+    output = Output(packed.shape[1], packed.dtype)
     return engine.sweep("rotate", turn, [packed], [output], work_bytes=32 * matrix.size).panels[0]
 
 

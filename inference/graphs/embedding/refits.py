@@ -13,7 +13,7 @@ from scipy.special import chdtri, fdtri
 from streamsvd import engine
 from streamsvd.engine import Array, Operator, Output, Panel, Positions, TieWarning
 
-from ...lowrank.moments import outer_rows
+from ...lowrank.moments import outer_rows, trace_weights
 from ..graph import Graph
 from .pooling import column_totals, pooled
 from .positions import Embedding, best_rotation, embed_graph, times
@@ -78,16 +78,15 @@ def _widened(packed: Panel, found: Embedding, doubts: Array) -> Panel:
     """
     directions = np.eye(len(doubts)) if found.rotation is None else found.rotation
     squares = outer_rows(directions)
-    rows, columns = np.tril_indices(len(doubts))
-    to_variances = (squares * (1 + (rows != columns))).T
+    to_variances = (squares * trace_weights(len(doubts))).T
     errors = column_totals(packed) @ to_variances / found.scales**2
     extra = np.clip(doubts / np.maximum(errors, 1e-30), 1, _MOST_WIDENING) - 1
 
     def widen(block: Array, out: Array) -> None:
         out[...] = block + (block @ to_variances * extra) @ squares
 
-    output = Output(len(rows), packed.dtype)
-    return engine.sweep("widen", widen, [packed], [output], work_bytes=24 * len(rows)).panels[0]
+    output, work_bytes = Output(packed.shape[1], packed.dtype), 24 * packed.shape[1]
+    return engine.sweep("widen", widen, [packed], [output], work_bytes=work_bytes).panels[0]
 
 
 def _chances(graph: Graph, name: str, A: Operator) -> dict[str, Panel]:

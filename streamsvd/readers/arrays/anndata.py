@@ -1,6 +1,5 @@
 """Matrices in HDF5 files, and the layouts of AnnData and 10x in those and in Zarr."""
 
-import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +19,7 @@ from streamsvd.operators.dense.chunks import ChunkFiles, PlainChunks, regular_cu
 from streamsvd.operators.scipy_sparse import fits_in_memory, tiles_of
 from streamsvd.operators.stored import SparseMatrix
 from streamsvd.readers.arrays import fields, tenx
+from streamsvd.readers.text.files import require_file
 from streamsvd.runtime.cluster import require_visible
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import job
@@ -44,8 +44,7 @@ def from_h5py(node: Any) -> Operator:
 
 
 def open_hdf5(location: Location, key: str | None = None) -> Operator:
-    if not location.exists():
-        raise FileNotFoundError(errno.ENOENT, "No such file", str(location))
+    require_file(location)
     require_visible(location, "the HDF5 file")
     with _hdf5(location) as file:
 

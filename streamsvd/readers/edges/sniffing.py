@@ -143,9 +143,7 @@ def require_no_partitions(
     files: Sequence[InputFile], first: EdgeSource, options: EdgeOptions
 ) -> None:
     """Folders named ``key=value`` give a column to Parquet only, so here it must not be needed."""
-    folders = {
-        found for file in files for found in re.findall(r"/([^/=]+)=([^/]*)(?=/)", str(file))
-    }
+    folders = {found for file in files for found in file.partitions}
     keys = [key for key, count in Counter(key for key, _ in folders).items() if count > 1]
     has_ends = options.source is not None or known_ends(first.sample.names or [])
     if keys and not (has_ends and (options.states_weight or not positions_named("weight", keys))):

@@ -1,7 +1,6 @@
 """Tables from data that is in columns already: frames, Parquet, panels and matrices."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -176,7 +175,7 @@ def parquet_parts(files: Sequence[InputFile]) -> list[tuple[ParquetPart, Any]]:
     import pyarrow as pa
 
     files = [file for file in files if file.format == "parquet"]
-    keys = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", str(file))) for file in files]
+    keys = [dict(file.partitions) for file in files]
     varying = [key for key in keys[0] if len({found.get(key) for found in keys}) > 1]
     values = {key: _partition_values([found.get(key) for found in keys]) for key in varying}
     described = []

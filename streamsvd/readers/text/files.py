@@ -1,6 +1,7 @@
 """Finding input files, and reading them through their compression."""
 
 import bz2
+import errno
 import glob
 import hashlib
 import json
@@ -73,6 +74,11 @@ class InputFile:
         return str(self.location)
 
     @property
+    def partitions(self) -> list[tuple[str, str]]:
+        """The key and value of each folder above it that is named ``key=value``."""
+        return re.findall(r"/([^/=]+)=([^/]*)(?=/)", str(self))
+
+    @property
     def is_seekable(self) -> bool:
         """Whether tasks can share the text out by byte ranges."""
         return self.format == "plain" and self.encoding is None and self.location.sends_parts
@@ -125,6 +131,11 @@ def find_files(
     files = [_describe(match, encoding) for location in locations for match in _expand(location)]
     _refuse_repeated(files)
     return files
+
+
+def require_file(location: Location) -> None:
+    if not location.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such file", str(location))
 
 
 def _refuse_repeated(files: Sequence[InputFile]) -> None:
