@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 NO_GAPS = "--predictions needs --pairs, unless INPUT is a table with gaps."
 # A line of a file of ids, as a frame, as arrays and as positions.
 _BYTES_AN_ID = 64
+# For each entry of the pattern: while it is sorted both ways, and once it is in tiles.
 _BYTES_TO_SORT, _BYTES_IN_TILES = 52, 16
 
 

@@ -15,6 +15,7 @@ from .posterior import Prior, regress, starting
 from .survey import Survey
 from .variational import State
 
+# For EM. A gap's own uncertainty is far larger than changes of this size.
 _TOLERANCE = 1e-3
 # The variance of the noise and of a row's offset, neither of which this model needs.
 _NEGLIGIBLE = 1e-8

@@ -10,6 +10,7 @@ from ..ranking.fitting import RankingSettings, fit
 from ..ranking.model import Interest
 from .model import Model
 
+# Standard errors. A pattern that is a random sample hardly ever gains so much by luck.
 _ERRORS_ABOVE_CHANCE = 3
 
 

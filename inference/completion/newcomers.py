@@ -17,6 +17,7 @@ from .posterior import Posterior, Prior, regress, starting
 from .units import standardised
 from .variational import as_side
 
+# A new row's factors and its noise ratio depend on each other, so they are found in turns.
 _ROUNDS = 4
 
 

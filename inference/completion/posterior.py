@@ -18,8 +18,11 @@ from ..lowrank.moments import pack, unpack
 from ..lowrank.regressions import TermLayout, solve
 from ..lowrank.sides import Counts
 
+# Keeps the regressions solvable when the factors fit exactly.
 LEAST_NOISE = 1e-12
+# A row that happens to fit well must not outweigh more than ten usual ones.
 _LEAST_RATIO = 0.1
+# In entries. The least still shrinks a short row's noise, and the most makes all noise equal.
 _LEAST_STEADINESS, _MOST_STEADINESS = 4.0, 1e6
 
 

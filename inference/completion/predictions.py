@@ -16,6 +16,7 @@ from .validation import interval
 
 # Positions, their order, three moments, two limits, and the temporaries of an interval.
 _BYTES_A_PAIR = 128
+# Two positions, an estimate and two ends, of 8 bytes each.
 _BYTES_A_LINE = 40
 
 

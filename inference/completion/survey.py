@@ -22,6 +22,7 @@ from ..lowrank.observed import Observed, is_shaped_like_a_list
 from ..lowrank.sides import Counts
 from .units import Verdict, extremes_of, judge_scales, least_pile
 
+# As many as `PCA` fills from a whole covariance matrix.
 _TABLE_COLUMNS = 100
 
 

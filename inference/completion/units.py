@@ -13,6 +13,7 @@ Verdict = Literal["shared", "doubtful", "mixed"]
 
 #: The columns of a panel of units. A constant column has a deviation of zero.
 MEAN, DEVIATION, COUNT, LOW, HIGH = range(5)
+# With fewer entries, a column's range and signs say little about its scale.
 _ENOUGH = 20
 # How many times the whole matrix's range may be that of a column. On a rating scale it is 9.
 _DOUBTFUL, _MIXED = 10, 50

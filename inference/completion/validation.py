@@ -10,6 +10,7 @@ from streamsvd.engine import Array, Entries
 from .model import Model
 from .units import MEAN, reciprocal_deviations
 
+# They are kept in memory, and this many already fix the RMSE to about 0.2%.
 MOST_HELD_OUT = 100_000
 _LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 

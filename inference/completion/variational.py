@@ -18,8 +18,11 @@ from .model import Model
 from .posterior import LEAST_NOISE, Posterior, starting, update
 from .survey import Survey
 
+# With two columns for the offsets, these fill whole vectors of 16.
 RANKS = FIRST_RANK, _, LAST_RANK = 14, 30, 62
+# The first offsets are drawn towards zero as if by this many entries.
 _OFFSET_SHRINKAGE = 5
+# A variance below this is rounding error.
 _EXACT = 100 * LEAST_NOISE
 # In units of the least variance that a factor has when the data supports it.
 _FADED = 0.06

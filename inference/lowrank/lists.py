@@ -16,9 +16,13 @@ from .sides import Side
 if TYPE_CHECKING:
     import pandas as pd
 
+# A line of a list: with the temporaries that make it, and as its four columns.
 _BYTES_A_LINE, _BYTES_A_SAVED_LINE = 120, 32
+# A block of scores is 1 MB of float32, and so stays in cache while its best are taken.
 _COLUMNS, _ROWS = 4096, 64
+# Rows in a task, at most, so that long lists of rows are shared evenly.
 _MOST_ROWS = 4096
+# With the copies that `Pattern.lookup` makes to sort them by row.
 _BYTES_A_SEEN_ENTRY = 48
 
 #: For rows that are distinct and ascending, CSR offsets and columns, as `Pattern.lookup` gives.

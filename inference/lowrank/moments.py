@@ -12,8 +12,10 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, Operator, Output, Panel, simd
 
+# Vectors of four, since a triangle's short rows would waste wider ones.
 _LANES = (0, 0, 0, 0)
 _STEP = len(_LANES)
+# Entries between a row's request from memory and its use.
 _LOOK_AHEAD = 16
 _ROWS_IN_CACHE = 1024
 

@@ -9,6 +9,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, Operator, Panel, Reader, Source, Walk
 
+# Two ids, a value, and room for a time and one more.
 _LIST_COLUMNS = 5
 
 

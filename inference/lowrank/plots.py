@@ -8,6 +8,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array
 
+# The colours of the palette tab20.
 _MOST_GROUPS = 20
 
 

@@ -15,9 +15,13 @@ from streamsvd.engine import Array, InputError, Journal, Operator, Panel, Table
 from .names import people_and_things
 from .sides import Side
 
+# Ids that a message quotes.
 _SHOWN = 3
+# Enough to tell columns of ids from measurements, without a pass.
 _FIRST_ROWS = 1000
+# Ids that are searched for another spelling, so that a refusal is quick.
 _MOST_COMPARED = 1 << 16
+# For each id, with the index and the codes that `find_ids` makes.
 _BYTES_TO_FIND = 64
 
 

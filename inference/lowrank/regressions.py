@@ -17,7 +17,9 @@ from .moments import pack, trace_weights
 
 _DOUBLES = simd.lanes_of(8)
 _CACHE_LINE = 64
+# Entries between the request for a row of terms and its use. Few, as each is many cache lines.
 _LOOK_AHEAD = 6
+# 1 MB of float64, which stays in cache.
 _SLICE_NUMBERS = 1 << 17
 
 

@@ -22,9 +22,11 @@ from .narrow import NARROW
 
 # Up to here, forming the covariance matrix takes less time than the passes of a solver.
 _FEW_FEATURES = 1024
+# With fewer multiplications than this, float64 costs no time that anyone would notice.
 _SMALL_PRODUCT = 2e8
 # With gaps, sampling error dwarfs this.
 _GAPPY_TOLERANCE = 1e-4
+# The diagonal settles slowly, and each step is a pass.
 _IMPUTED_TOLERANCE = 1e-3
 
 

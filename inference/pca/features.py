@@ -10,6 +10,7 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, InputError, MemoryArray, Moments, Operator, Output, Panel, Swept
 
+# A dozen float64 arrays: its moments, its scaling, and their temporaries.
 BYTES_A_FEATURE = 96
 
 

@@ -29,6 +29,7 @@ from .overlap import Overlap, find_overlap
 from .scores import Latent
 from .wide import estimate_by_factors
 
+# Components in the first solve for a share of the variance. They fit one block of the solver.
 _FIRST_GUESS = 14
 # A smaller tol is for the eigenvectors alone, since sampling error dwarfs these.
 _EM_TOLERANCE, _FACTOR_TOLERANCE = 1e-4, 1e-3

@@ -22,14 +22,19 @@ from .features import Features, sweep_gappy_rows
 NARROW = 100
 # Beyond that, it needs rows enough to estimate it, and gaps few enough to invert for each row.
 _MOST_FEATURES, _ROWS_A_FEATURE, _GAPS_A_ROW = 256, 1.5, 64
+# EM takes most of its steps on a sample of this size, in memory, where a step is no pass.
 _SAMPLED_CELLS, _SAMPLED_ROWS = 300_000, 20_000
+# Half a decade apart. The search starts at the tenth, which is about three rows.
 _PENALTIES = 10.0 ** np.arange(-4, 4.1, 0.5)
 _FIRST_PENALTY = 9
+# Folds are used until they hold so many rows, which are tried with other gaps so often.
 _FOLDS, _ENOUGH_HELD_OUT, _ENOUGH_TRIALS = 5, 600, 3000
 # The share by which a step up, or down, must lower the held-out squared error. Too light a penalty
 # does the more harm, since rows with gaps are often unlike those that could be held out.
 _WORTHWHILE = {1: 0.001, -1: 0.03}
+# Penalties can be compared long before their fits have settled.
 _ROUGH_TOLERANCE, _ROUGH_STEPS = 0.01, 40
+# Steps on the sample, steps over all rows, and steps from which Anderson's method extrapolates.
 _MOST_STEPS, _MOST_PASSES, _REMEMBERED_STEPS = 1000, 100, 10
 
 #: The expected count, sums and squares of all rows about a model's mean.

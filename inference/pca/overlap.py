@@ -9,6 +9,7 @@ from streamsvd.engine import Array, Block, Entries, Fold, Operator, Output
 
 from .features import Features
 
+# Their pairs are counted, at the square of this for each row.
 _MOST_WATCHED = 256
 # In standard errors. The largest of all the watched pairs' deviations is about 4 by chance.
 _BEYOND_CHANCE = 6

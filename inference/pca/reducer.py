@@ -27,6 +27,7 @@ from ..estimators import PanelEstimator
 from ..lowrank import plots as matrix_plots
 from .saving import SavedAttributes
 
+# More points would only hide each other.
 _MOST_POINTS = 20_000
 
 

@@ -11,6 +11,7 @@ from ..lowrank.regressions import TermLayout, solve
 from .completed import Completed
 from .features import Features, Scaling
 
+# The noise is one number, which this many entries fix to well within 1%.
 _SAMPLED_ENTRIES, _SAMPLED_ROWS = 200_000, 256
 # With nearly as many components as features, EM run to the end would leave no noise and overfit.
 _NOISE_ROUNDS = 6

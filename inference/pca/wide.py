@@ -19,13 +19,17 @@ from .estimates import Estimate
 from .features import Features, Scaling
 from .scores import Latent
 
+# Doubled until the weakest factor is noise, since a sweep costs the square of the rank.
 _RANKS = (12, 24, 48, 96)
 # Multiplications in a sweep, beyond which the rank stops growing once it is at least 24.
 _AFFORDABLE = 2e10
+# Sweeps after which a rank is judged, and after which the chosen one is given up on.
 _EARLY_SWEEPS, _MOST_SWEEPS = 6, 200
 # Each feature's noise is drawn towards the others' as if by this many entries.
 _POOLED_ENTRIES = 4
+# Keeps the weight of a feature finite when the factors fit it exactly.
 _LEAST_NOISE = 1e-8
+# A prior precision that holds a coefficient at zero.
 _PINNED = 1e12
 
 

@@ -34,8 +34,11 @@ from streamsvd.engine import (
 
 from .picks import Picks, Strength
 
+# The float32 numbers in a cache line.
 _LANES = 16
+# Of conjugate gradients in half a sweep. The other side is about to move, so few will do.
 _STEPS = 2
+# Entries between the request for a column's factors and their use.
 _LOOK_AHEAD = 8
 _CONFIDENCE, _PENALTY, _SAY, _COUNT = range(4)
 # A busy row's entries each say less, as do a popular column's, and both are penalised more.

@@ -20,9 +20,11 @@ from .trials import TRIAL_SWEEPS, Attempt, Trials
 
 Auto = Literal["auto"]
 
+# The search halves or doubles this, and each doubling costs twice as much.
 _FIRST_RANK = 64
 _CEILINGS = _FIRST_RANK, 128, 256
 _FIRST = {"penalty": 1.1, "confidence": 5.0}
+# They start from the best trial, and have only the held-out entries to take in.
 _LAST_SWEEPS = 2
 # A third would add about 1% to the recall, and a third to the time.
 _TRIAL_SWEEPS_IF_LARGE = 2
@@ -31,7 +33,9 @@ _CHEAP = 5e8
 # The share that the weaker half of the factors must add for the rank to double, by whether the data
 # is large. The next doubling adds between a seventh and a half of that, at twice the cost.
 _WORTH_DOUBLING = {False: 0.02, True: 0.1}
+# Fewer rows cannot compare settings. Each is scored against every column, so more are dear.
 _FEWEST_SCORED_ROWS, _MOST_SCORED_ROWS = 20, 4000
+# The scored rows' entries are kept in memory.
 _MOST_SCORED_ENTRIES = 400_000
 # Beyond twice this many entries, penalties are chosen on a sample of the rows that has this many.
 _SAMPLED_ENTRIES = 1_000_000

@@ -14,6 +14,7 @@ from ..lowrank.observed import collect
 from ..lowrank.sides import Side
 from .als import Factors
 
+# The default length of a list.
 _LISTED = 10
 # Settings are compared on longer lists than are reported, which are less noisy.
 _DEPTH = 50

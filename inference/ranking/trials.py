@@ -13,6 +13,7 @@ from .als import Factors, Objective, Penalties, first_factors
 from .holdout import Holdout, Marks
 from .picks import Picks, Strength
 
+# From the SVD's start, enough to tell settings apart.
 TRIAL_SWEEPS = 3
 _STRIDES = {"penalty": 1.4, "confidence": 2.5}
 _RANGES = {"penalty": (0.02, 20.0), "confidence": (0.2, 300.0)}

@@ -19,6 +19,7 @@ _SHARED_GROUPS = {
     "Running": "--overwrite --seed --memory-limit --scratch --checkpoint --threads --scheduler "
     "--dashboard --storage-options --dry-run --quiet -h --help",
 }
+# For a terminal of 80 columns.
 _WIDEST_FLAGS, _EXAMPLE_WIDTH = 28, 72
 
 

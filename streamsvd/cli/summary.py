@@ -13,6 +13,7 @@ from streamsvd.storage.arrays import Panel
 from streamsvd.storage.ids import Positions
 
 Facts = Mapping[str, object]
+# The names that fit on a line.
 _MOST_NAMES = 8
 _REMARKABLE = {
     "loops": "loop{}",

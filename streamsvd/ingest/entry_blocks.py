@@ -21,6 +21,7 @@ from streamsvd.storage.group import Store
 
 # Entries that are read at a time: some megabytes, however large the matrix is.
 _BLOCK = 1 << 19
+# Bounds the work that is lost if a task must be run again.
 _MOST_A_LOADER = 1 << 24
 
 

@@ -17,6 +17,7 @@ from streamsvd.storage.ids import arrow_text
 
 # Entries in the block, bytes of packed numbers, and bytes of text or -1 for integers.
 _BLOCK_HEADER = struct.Struct("<qqq")
+# Numbers that are packed with one width, so that a rare large one widens only its own stretch.
 _STRIDE = 4096
 
 

@@ -22,10 +22,13 @@ from streamsvd.storage.group import Store
 from streamsvd.storage.mapped import MappedArray
 from streamsvd.storage.tiles import Tiles, tile_shape
 
+# As in `tile_shape`.
 _LEAST_HEIGHT = 64
+# 4 MB of indptr, however many lines there are.
 _LINES_A_READ = 1 << 19
 # The transpose reads a tile from every stripe, which on a disk pays only if tiles are large.
 _LEAST_MEAN_TILE = 1 << 15
+# Entries. A task holds its stripe three times over, so this bounds it under any limit.
 _MOST_IN_A_STRIPE = 1 << 22
 
 

@@ -21,7 +21,9 @@ from streamsvd.operators.traversal import one_pass
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run
 
+# A usual last-level cache.
 _CACHE_BYTES = 1 << 25
+# The copy takes up to 12 bytes an entry, so about 400 MB at most.
 _MOST_ENTRIES = 1 << 25
 # In entries, of which a row costs this many. Less is done sooner than it is handed to a thread.
 _LEAST_WORK_A_TASK, _WORK_A_ROW = 3 << 16, 4

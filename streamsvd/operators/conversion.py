@@ -33,6 +33,7 @@ from streamsvd.storage.ids import write_ids
 from streamsvd.storage.outputs import require_apart
 from streamsvd.storage.placing import require_writable
 
+# About 100 MB of coordinates and values, or 64 MB of cells: the sizes that Dask advises.
 _ENTRIES_A_CHUNK = 1 << 22
 _CELLS_A_CHUNK = 1 << 23
 

@@ -30,6 +30,7 @@ from streamsvd.storage.group import Store
 #: For the rows and for the columns: the new place of each, or None if they stay.
 Places = tuple[Array | None, Array | None]
 
+# Columns in a product: enough to make the passes few, in a panel of bounded width.
 _PRODUCT_WIDTH = 256
 
 

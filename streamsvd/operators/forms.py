@@ -27,7 +27,9 @@ from streamsvd.runtime.memory import pool
 
 #: Entries in a piece: few enough to stay in cache.
 PIECE = 1 << 18
+# Columns. A narrower window of a wide matrix would not pay for its read.
 _LEAST_WINDOW = 256
+# As pieces, joined, and as CSR.
 _BYTES_A_HELD_ENTRY = 64
 
 

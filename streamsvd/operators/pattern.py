@@ -20,7 +20,9 @@ from streamsvd.panels.sweeps import Output, lazy
 from streamsvd.storage.arrays import Panel
 from streamsvd.storage.tiles import Tiles
 
+# Rows that are unpacked at a time, to a byte for each column.
 _MASK_ROWS = 64
+# A dense matrix with fewer entries than one in this many cells is worth a sort into tiles.
 _MOST_BITS_AN_ENTRY = 1024
 
 

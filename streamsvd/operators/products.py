@@ -25,6 +25,7 @@ from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, job
 from streamsvd.storage.arrays import MemoryArray, Panel
 
+# Rows that are summed in float32, which drifts over many more, before they join a float64 total.
 _ROWS_A_RUN = 1 << 11
 # Loading a compiled kernel takes longer than solving a smaller matrix.
 _LEAST_CELLS_FOR_A_KERNEL = 1 << 21

@@ -25,6 +25,7 @@ from streamsvd.runtime.scheduler import current_plan, job
 from streamsvd.storage.arrays import Panel
 
 NO_DATA: Mapping[str, Panel] = MappingProxyType({})
+# Bytes of column data that a fold may always hold, since each further window costs a traversal.
 _LEAST_HELD = 1 << 25
 
 

@@ -16,6 +16,7 @@ from streamsvd.runtime.scheduler import current_plan, job, run
 from streamsvd.storage.arrays import MemoryArray
 
 _WHAT = "The sparse matrix"
+# Entries that are checked at a time, which bounds the temporaries.
 _ENTRIES_A_TASK = 1 << 22
 
 

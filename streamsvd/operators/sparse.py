@@ -22,6 +22,7 @@ from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.group import Store
 from streamsvd.storage.tiles import Run, Tiles, read_tiles, tile_shape
 
+# The sum of a row with more entries is taken in float64.
 _LONGEST_IN_FLOAT32 = 8192
 
 

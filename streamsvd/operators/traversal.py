@@ -22,8 +22,11 @@ from streamsvd.panels.sweeps import (
 )
 from streamsvd.runtime.scheduler import current_plan, job
 
+# A block of 2 to 4 MB is still in cache when a second product reads it.
 _CELLS_IN_CACHE = 1 << 19
+# What a visitor holds for a band, at most, however much memory there is.
 _BAND_BYTES = 1 << 25
+# Less is done sooner than it is scheduled.
 _LEAST_CELLS_A_TASK = 1 << 19
 
 #: The blocks of a band of a dense matrix: each with its rows, counted from the top of the matrix.

@@ -16,6 +16,7 @@ from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import Job, job
 from streamsvd.runtime.scratch import Scratch, require_space
 
+# Rows that are copied at a time: large enough to pay for opening the file.
 _RUN_BYTES = 1 << 23
 
 

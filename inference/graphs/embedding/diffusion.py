@@ -13,7 +13,9 @@ from streamsvd.engine import Array, MemoryArray, Operator, Output, Panel
 
 from ..graph import Graph, degree_factors
 
+# Columns that are multiplied together. The working panels are this wide, however many features.
 _STRIP = 32
+# Products between two orthogonalisations, and rounds of those. The basis need only be rough.
 _DEGREE = 8
 _MOST_ROUNDS = 6
 # Damping stops a little short of the least Ritz value, or the last vector would never gain.

@@ -7,7 +7,9 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, InputError, Panel
 
+# More points would only hide each other, and t-SNE takes long for each.
 _MOST_POINTS, _MOST_MAPPED = 20_000, 5_000
+# Those of the palette tab20.
 _MOST_COLOURS = 20
 # An axis turns logarithmic if three quarters of the nodes lie within this share of the farthest.
 _SPECK = 0.05

@@ -21,6 +21,7 @@ from .options import EmbeddingOptions, require_ellipses
 from .positions import Embedding, embed_graph
 
 _SIDES = ("rows", "columns", "senders", "receivers")
+# More ellipses, or more names, would hide the points.
 _MOST_ELLIPSES = 12
 # Covariances cost k^4 a node, which beyond this is too much to spend unasked.
 _MOST_PICKLED = 20

@@ -11,6 +11,7 @@ from ..graph import require_regularization
 
 METHODS = ("adjacency", "regularized", "diffusion")
 PLUGINS = ("auto", "refits", "pooled", "general", "graph")
+# The usual width of node embeddings. Time and memory grow with it.
 _MOST_FEATURES = 128
 
 

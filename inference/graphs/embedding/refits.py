@@ -18,6 +18,7 @@ from ..graph import Graph
 from .pooling import column_totals, pooled
 from .positions import Embedding, best_rotation, embed_graph, times
 
+# A refit's error need only be small beside the move that the redrawn weights cause.
 _TOLERANCE = 1e-3
 # Weights move by this share of their standard deviation, and the points' moves are scaled back up.
 # The graph has its own noise already, and as much again would drown values that stand clear of it.

@@ -6,6 +6,7 @@ from streamsvd.panels.sweeps import Memo
 from streamsvd.runtime.memory import pool
 from streamsvd.storage.arrays import MemoryArray, Panel, default_chunk_rows
 
+#: Cells that are read at a time: 8 MB at most, and enough to pay for the call.
 BLOCK_CELLS = 1 << 20
 DENSE = Traits(dense=True)
 

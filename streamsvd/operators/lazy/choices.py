@@ -25,6 +25,7 @@ from streamsvd.panels.sweeps import (
 from streamsvd.storage.arrays import MemoryArray, Panel
 from streamsvd.storage.ids import Positions, find_ids
 
+# Old rows for each item of an index, so that a read searches only the positions near it.
 _INDEX_STEP = 1 << 16
 
 

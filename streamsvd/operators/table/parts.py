@@ -24,6 +24,7 @@ from streamsvd.storage.export import replacing
 _PAGES_BYTES = 3 << 20
 # A Parquet footer takes this many times its length once it is parsed.
 _FOOTER_GROWTH = 8
+# Text that is decoded at a time, however long its values are.
 _BATCH_TEXT_BYTES = 1 << 22
 # Writers leave longer text out of a chunk's statistics.
 _LONGEST_STATED = 4096

@@ -29,6 +29,7 @@ Columns = dict[str, Any]
 
 # For a cell as it is decoded and converted. Text is a guess.
 CELL_BYTES = {"number": 32, "text": 128}
+# Fewer would not pay for opening a file and decoding its dictionaries.
 _LEAST_ROWS_A_TASK = 1 << 15
 #: Below this, float64 holds every integer.
 EXACT_INTEGERS = 2**53

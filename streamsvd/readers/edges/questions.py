@@ -9,6 +9,7 @@ from streamsvd.readers.edges.names import are_two_kinds
 from streamsvd.readers.edges.options import EdgeOptions
 from streamsvd.readers.edges.samples import FirstRows
 
+# Rows with this many numbers are taken for a table's. A question offers only a few as weights.
 _MOST_ATTRIBUTES, _MOST_WEIGHTS = 6, 3
 _AS_TABLE = "If each row is a row of the matrix, and not an edge, use read_table."
 

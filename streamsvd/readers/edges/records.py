@@ -43,6 +43,7 @@ from streamsvd.runtime.scheduler import current_plan, run
 from streamsvd.storage.ids import arrow_text
 
 _BAD_WEIGHT = "Its weight is not a finite number."
+# Lines that are read beyond a bad one, so that the advice on a huge file comes in seconds.
 _LINES_TO_JUDGE_BY = 10**7
 _LINE = re.compile(rb"[^\r\n]*")
 

@@ -17,6 +17,7 @@ from streamsvd.readers.text.lines import line_error
 from streamsvd.readers.text.numbers import is_number
 from streamsvd.runtime.scheduler import run
 
+# A sample in which `_RARE_FOR_NUMBERS` is a few edges, and the files whose ends are checked.
 _SAMPLED_EDGES, _MOST_FILES = 2000, 4
 # The shares of edges that touch no other, up to which one more at the top or the end is odd.
 _RARE_FOR_NAMES, _RARE_FOR_NUMBERS = 0.25, 0.002

@@ -25,6 +25,7 @@ from streamsvd.readers.text.sniffing import (
 NOT_UTF8 = "This is not UTF-8. Pass the encoding, such as encoding='cp1252'."
 # A row is held whole, and a quote that is never closed would make one of the rest of the file.
 LONGEST_ROW = 1 << 23
+# Enough rows to judge the layout by, or fewer if they are very wide.
 _HEAD_LINES, _HEAD_BYTES = 60, 1 << 20
 _OPEN_QUOTE = re.compile(r'(^|[,;|\t ])"([^"]|"")*+$')
 

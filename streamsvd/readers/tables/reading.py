@@ -19,6 +19,7 @@ from streamsvd.runtime.location import Location
 from streamsvd.runtime.progress import stage
 from streamsvd.runtime.scheduler import job
 
+# A larger Parquet file is not taken for a spreadsheet, so no row of totals is looked for.
 _MOST_SHEET_CELLS = 1 << 20
 
 

@@ -17,6 +17,7 @@ from streamsvd.readers.text.numbers import LIKE_A_NUMBER, MISSING_NUMBERS, numbe
 _TRUE, _FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 # A column with this share of numbers, and no more distinct words, was meant as numbers.
 _MOSTLY, _FEW_WORDS = 0.75, 8
+# Characters. A longer value is no misspelt number, and a message cuts it short.
 _LONGEST_SHOWN = 40
 
 

@@ -14,7 +14,9 @@ from streamsvd.readers.text.numbers import is_number
 
 Row = list[str]
 
+#: Lines above the data that may be titles or a header.
 MOST_TITLES = 10
+# The lines by which a file is judged. Once they pass these bytes, the lesser number will do.
 _MOST_LINES, _LEAST_LINES, _MOST_BYTES = 200, 9, 1 << 20
 _LINE_0 = Line(0, 0, 0, "")
 _EXCEL_HINT = re.compile(r'"?sep=(\W)"?')
