@@ -13,7 +13,16 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.engine import Array, InputError, Operator, Panel
 
-from .entries import RATINGS, id_panels, length_option, open_entries, rank_options, read_pairs, refuse_refitting, saved_kind
+from .entries import (
+    RATINGS,
+    id_panels,
+    length_option,
+    open_entries,
+    rank_options,
+    read_pairs,
+    refuse_refitting,
+    saved_kind,
+)
 from .needs import NO_GAPS, Wanted
 
 if TYPE_CHECKING:

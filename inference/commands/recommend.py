@@ -13,7 +13,16 @@ from streamsvd.cli.reading import reading_options
 from streamsvd.cli.summary import summarise, what_was_read
 from streamsvd.engine import Array, Operator
 
-from .entries import AMOUNTS, id_panels, length_option, open_entries, rank_options, read_ids, refuse_refitting, saved_kind
+from .entries import (
+    AMOUNTS,
+    id_panels,
+    length_option,
+    open_entries,
+    rank_options,
+    read_ids,
+    refuse_refitting,
+    saved_kind,
+)
 from .needs import Wanted
 
 if TYPE_CHECKING:
