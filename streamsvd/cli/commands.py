@@ -189,7 +189,7 @@ def svd(
     or with --table, CSV or Parquet files whose numeric columns are the matrix.
     """
     outputs = {"values and vectors": output}
-    check_outputs(outputs, None, overwrite, *inputs, require=_require_result_output)
+    check_outputs(outputs, None, overwrite, *inputs, start, require=_require_result_output)
     earlier = None if start is None else read_result(start)
 
     def needs(A: Operator) -> list[Need]:

@@ -61,6 +61,11 @@ class CommandInput:
         else:
             taken = ("key",) if self.in_place else (*_STORE_OPTIONS, "dtype")
             self.reading = {name: reading[name] for name in taken if name in reading}
+            if "store" in reading and self.in_place:
+                raise InputError(
+                    f"{only} is a matrix already, which every command reads as it is. To copy it "
+                    "to a store all the same, add --table."
+                )
             # Whether rows and columns are different things is a question for any matrix.
             if unused := sorted(set(reading) - {*taken, "overwrite", "bipartite"}):
                 option = "--" + unused[0].replace("_", "-")

@@ -38,6 +38,21 @@ def test_ingest_then_svd(output, solver):
     assert "--overwrite" in run(f"svd graph.zarr -k 3 -o {output}", code=1)
 
 
+@pytest.mark.parametrize("earlier", ["factors.zarr", "factors.parquet"])
+def test_a_start_is_an_input_too(earlier):
+    run(f"svd edges.txt -k 3 -o {earlier}")
+    line = f"svd edges.txt -k 3 --start {earlier} --overwrite -o"
+    assert "is an input" in run(f"{line} {earlier}", code=1)
+    run(f"{line} later.zarr")
+
+
+def test_ingest_says_how_to_store_an_array():
+    np.save("cells.npy", cells := np.arange(6.0).reshape(3, 2))
+    assert "add --table" in run("ingest cells.npy cells.zarr", code=1)
+    run("ingest cells.npy cells.zarr --table")
+    np.testing.assert_array_equal(ss.open("cells.zarr"), cells)
+
+
 def test_a_dry_run_plans_and_writes_nothing():
     assert "scratch" in run("ingest edges.txt graph.zarr --dry-run")
     assert os.listdir() == ["edges.txt"]

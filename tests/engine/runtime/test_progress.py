@@ -52,6 +52,16 @@ def test_a_job_leaves_a_line_for_each_stage_and_none_runs_backwards(tmp_path, ca
     assert re.match(rf"Finding eigenvectors .* 100% .*, {result.n_passes}.0 passes", lines[-1])
 
 
+def test_pca_says_that_it_estimates_covariances_only_where_there_are_gaps(capsys):
+    X = np.random.default_rng(0).normal(size=(60, 4))
+    with ss.config(progress=True):
+        ss.inference.PCA(2, clip=2).fit(X)
+        assert "Estimating covariances" not in capsys.readouterr().err
+        X[::7, 1] = np.nan
+        ss.inference.PCA(2).fit(X)
+        assert "Estimating covariances" in capsys.readouterr().err
+
+
 def test_a_stage_within_another_is_not_shown_and_python_leaves_no_lines(capsys):
     with ss.config(progress=True), job("test"), progress.stage("Outer"), progress.stage("Inner"):
         run("count", abs, range(2))

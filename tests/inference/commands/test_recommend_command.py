@@ -42,7 +42,9 @@ def test_lists_are_those_of_the_estimator(clicks, columns):
 def test_a_saved_completion_is_a_model_too(clicks):
     clicks.to_csv("plays.csv", index=False)
     run("complete plays.csv -k 2 -o model.zarr --recommendations rated.parquet --by rating")
-    run("recommend model.zarr -o best.parquet")
+    said = run("recommend model.zarr -o best.parquet --model ranked.zarr")
+    assert "recall@10" in said and "RMSE" not in said
+    assert "recall@10" in run("recommend ranked.zarr")  # which was saved with its ranking
     model = MatrixCompletion.load("model.zarr")
     for name, by in ("best", "interest"), ("rated", "rating"):
         expected = model.recommend(range(120), by=by)
