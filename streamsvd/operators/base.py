@@ -240,8 +240,10 @@ class Operator(Readable):
                 f"{self.shape[1]} rows, not a {type(other).__name__} of {x.dtype} and shape "
                 f"{x.shape}."
             )
+        dtype = np.result_type(self.dtype, x.dtype if x.dtype.kind == "f" else self.dtype)
+        if not x.size:
+            return np.zeros((self.shape[0], *x.shape[1:]), dtype)
         with job("product"):
-            dtype = np.result_type(self.dtype, x.dtype if x.dtype.kind == "f" else self.dtype)
             columns = MemoryArray(np.ascontiguousarray(x.reshape(len(x), -1), dtype))
             product = load(self.apply(columns))
         return product.reshape(self.shape[0], *x.shape[1:])

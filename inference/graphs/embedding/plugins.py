@@ -54,8 +54,8 @@ def plug_in(found: Embedding, graph: Graph, side: int, plugin: str) -> Panel:
 
 
 def _require_binary(graph: Graph) -> None:
-    weights = graph.weights
-    if weights.total != weights.squares or weights.n_negative:
+    others = graph.A.edit(lambda values: (values != 0) & (values != 1))
+    if graph.A.weighted and column_totals(others.row_sums()):
         raise InputError("plugin='graph' is for entries of 0 and 1. Use plugin='general'.")
 
 

@@ -48,6 +48,8 @@ def named(A):
         "-abs(-A) ** 2",
         "A / (1 + A.sum(axis=1))[:, None]",
         "np.arange(12) * A",
+        "A @ np.zeros((12, 0))",
+        "np.zeros((0, 30)) @ A",
         "A - A.mean(axis=0)",
         "A - A.mean(1)[:, None]",
         "3 - A",

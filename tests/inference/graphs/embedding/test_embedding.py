@@ -100,6 +100,11 @@ def test_broken_assumptions_are_reported():
         fit(draw(), 3, plugin="general").covariance([0])
     with pytest.raises(ss.InputError, match="entries of 0 and 1"):
         fit(2 * draw(), plugin="graph").covariance([0])
+    loops = np.zeros(300)
+    loops[:9] = 2, *[0.5] * 8  # they add up as their squares do, like zeros and ones
+    edges = draw().toarray() * (1 - np.eye(300))
+    with pytest.raises(ss.InputError, match="entries of 0 and 1"):
+        fit(sp.csr_array(edges + np.diag(loops)), plugin="graph").covariance([0])
     with pytest.raises(ss.InputError, match="such as 300"):
         fit(draw()).covariance([1, 300])
 
