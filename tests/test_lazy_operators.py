@@ -14,8 +14,10 @@ from streamsvd.causal import GaussianCopula, LocalPCE, RLearner
 from streamsvd.inference import (
     PCA,
     MatrixCompletion,
+    Recommender,
     SpectralClustering,
     SpectralEmbedding,
+    TruncatedSVD,
     connected_components,
 )
 
@@ -69,6 +71,13 @@ def completed(A):
     return np.hstack([model.predict(A.row_ids[:200], A.col_ids[:200]), best])
 
 
+def reduced_and_ranked(A):
+    scores = TruncatedSVD(2, random_state=0).fit_transform(A.edit(np.nan_to_num))
+    model = Recommender(2, validation_fraction=0, random_state=0).fit(A)
+    interest = model.row_factors_[:20] @ model.col_factors_.T
+    return np.hstack([scores.ravel() / scores.std(), interest.ravel() / interest.std()])
+
+
 def clusters(A):
     found = SpectralClustering(3, random_state=0).fit(A)
     return np.hstack([found.labels_, connected_components(A) == connected_components(A)[0]])
@@ -106,6 +115,10 @@ def assert_same(estimate, lazy, kind, where, of_stored_copy):
 @pytest.mark.parametrize("estimate", [singular_values, components, completed])
 def test_matrix_estimators(estimate, kind, where, of_stored_copy):
     assert_same(estimate, lazy_matrix, kind, where, of_stored_copy)
+
+
+def test_truncated_svd_and_recommender(where, of_stored_copy):
+    assert_same(reduced_and_ranked, lazy_matrix, "reordered", where, of_stored_copy)
 
 
 @pytest.mark.parametrize("kind", ["selected", "summed", "multiplied"])
