@@ -20,8 +20,8 @@ nav:
       - recommendations.md
       - pca.md
       - recipes.md
-      - local-pce.md
       - r-learner.md
+      - local-pce.md
       - panels-and-surveys.md
   - Reference:
       - reference/api.md
@@ -40,8 +40,8 @@ nav:
       - reference/completion.md
       - reference/recommendations.md
       - reference/pca.md
-      - reference/local-pce.md
       - reference/r-learner.md
+      - reference/local-pce.md
       - reference/panels-and-surveys.md
       - store-format.md
       - design.md
@@ -54,8 +54,8 @@ nav:
       - validation/completion.md
       - validation/pca.md
       - validation/causal-suite.md
-      - validation/local-pce.md
       - validation/r-learner.md
+      - validation/local-pce.md
       - validation/panels-and-surveys.md
 extra_css: [style.css]
 hooks: [docs/hooks.py]
