@@ -47,7 +47,7 @@ class CausalEstimator(Saveable, BaseEstimator):  # type: ignore[misc]
         return parameters
 
     @staticmethod
-    def _clusters(degrees_of_freedom: float, column: str | None = None) -> dict[str, str]:
+    def _clusters(degrees_of_freedom: float, column: str | None) -> dict[str, str]:
         """What a summary says of them, if there are any."""
         if np.isinf(degrees_of_freedom):
             return {}

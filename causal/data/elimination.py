@@ -140,6 +140,17 @@ def _sample_edges(
         tally[2] += len(members)
 
 
+@engine.kernel(inline="always")
+def _list_halves(ends: Array, n_halves: int, n_nodes: int) -> tuple[Array, Array, Array]:
+    """Linked lists: each node's first half, the half that follows each, and the lists' lengths."""
+    heads, following = np.full(n_nodes, -1, np.int32), np.empty(n_halves, np.int32)
+    degrees = np.zeros(n_nodes, np.int32)
+    for half in range(n_halves):
+        following[half], heads[ends[half]] = heads[ends[half]], half
+        degrees[ends[half]] += 1
+    return heads, following, degrees
+
+
 @engine.kernel
 def _eliminate(
     ends: Array,
@@ -156,11 +167,8 @@ def _eliminate(
     An edge of weight 0 is gone.
     """
     count = len(pivots)
-    heads, following = np.full(count, -1, np.int32), np.empty(2 * len(weights), np.int32)
-    degrees, slots = np.zeros(count, np.int32), np.full(count, -1, np.int32)
-    for half in range(len(following)):
-        following[half], heads[ends[half]] = heads[ends[half]], half
-        degrees[ends[half]] += 1
+    heads, following, degrees = _list_halves(ends, 2 * len(weights), count)
+    slots = np.full(count, -1, np.int32)
     members, halves = np.empty(count, np.int32), np.empty(count, np.int32)
     partners, own, tails = np.empty(count, np.int32), np.empty(count), np.empty(count)
     for node in range(count):

@@ -238,7 +238,7 @@ class LocalPCE(CausalEstimator):
             "Rows used": f"{self._rows_used()}, of which {self.overlap_.treated.sum():,} treated",
             "Intervals": f"{100 * fit.level:g}%, {errors}",
         }
-        facts |= self._clusters(fit.degrees_of_freedom)
+        facts |= self._clusters(fit.degrees_of_freedom, fit.cluster)
         return Summary.of(title, facts, {"Models": self.models_, "Effects": shown}, self._warnings)
 
     def plot_surface(self, copula: Copula | None = None, ax: Any = None) -> Any:

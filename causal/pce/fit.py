@@ -35,7 +35,7 @@ class PrincipalEffects:
     """A fit's results, which `LocalPCE` describes, and the columns that they are about.
 
     `correlations` are those of the estimates, indexed (copula, stratum, stratum), if they are few
-    enough to keep. `degrees_of_freedom` are for critical values, and infinite without clusters.
+    enough to keep. `degrees_of_freedom` are for critical values, and infinite without a `cluster`.
     """
 
     outcome: str
@@ -53,6 +53,7 @@ class PrincipalEffects:
     nuisance_shift: float | None
     correlations: Array | None
     degrees_of_freedom: float
+    cluster: str | None = None
 
     @property
     def n_strata(self) -> int:
@@ -76,14 +77,7 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> tuple[PrincipalEffec
     copulas = [copula.given_means(arms.own_share) for copula in settings.copulas]
     windows = [StratumWindows(scaled, bandwidth, copula) for copula in copulas]
     flexible = choose_models(arms, built_in) if settings.nuisances == "flexible" else None
-    learns = is_learner(settings.propensity_model) or is_learner(settings.outcome_model)
-    shares = [1, 0.25] if learns and arms.sampled else [1]
-    fits = [arms.with_learners(built_in, share) for share in shares]
-    if flexible is None:
-        windows = [arms.with_enough_nodes(each, built_in) for each in windows]
-        sums, (found, *poorer) = _estimate_linearly(study, arms, windows, fits)
-    else:
-        sums, (found, *poorer) = estimate_flexibly(study, arms, windows, flexible, fits)
+    sums, (found, *poorer) = _estimate(study, arms, windows, built_in, flexible)
 
     labels: dict[str, Any] = dict(zip(("m1", "m0"), np.tile(strata.T, len(windows)), strict=True))
     if not isinstance(settings.copula, Copula):
@@ -99,10 +93,7 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> tuple[PrincipalEffec
         found.degrees_of_freedom,
     )
     counts = dict(zip(("control", "treated"), sums["shares"].astype(int), strict=True))
-    shift = None
-    if poorer and supported.any():
-        moved = np.abs(poorer[0].effect - found.effect).ravel()[supported]
-        shift = float((moved / found.se.ravel()[supported]).max())
+    shift = _shift(found, poorer[0], supported) if poorer and supported.any() else None
     fit = PrincipalEffects(
         copulas=settings.copulas,
         estimand="pointwise" if settings.bandwidth == "pointwise" else "localized",
@@ -119,9 +110,33 @@ def fit_effects(study: Study, arms: Arms, strata: Array) -> tuple[PrincipalEffec
         nuisance_shift=shift,
         correlations=None if found.covariance is None else _as_correlations(found.covariance),
         degrees_of_freedom=found.degrees_of_freedom,
+        cluster=study.sampling.cluster,
     )
     warnings = concerns(diagnostics, int(sums["extreme"][0]), arms.count, shift)
     return fit, [*warnings, *level_concerns(surveyed, arms, found.se.ravel() * units)]
+
+
+def _estimate(
+    study: Study,
+    arms: Arms,
+    windows: list[StratumWindows],
+    linear: ArmModels,
+    flexible: FlexibleModels | None,
+) -> tuple[Sums, list[Estimates]]:
+    """Learners that see only a sample give a second estimate too, from a quarter of it."""
+    learns = is_learner(arms.settings.propensity_model) or is_learner(arms.settings.outcome_model)
+    shares = [1, 0.25] if learns and arms.sampled else [1]
+    fits = [arms.with_learners(linear, share) for share in shares]
+    if flexible is not None:
+        return estimate_flexibly(study, arms, windows, flexible, fits)
+    windows = [arms.with_enough_nodes(each, linear) for each in windows]
+    return _estimate_linearly(study, arms, windows, fits)
+
+
+def _shift(found: Estimates, poorer: Estimates, supported: Array) -> float:
+    """The most standard errors by which the `poorer` learners move an estimate."""
+    moved = np.abs(poorer.effect - found.effect).ravel()[supported]
+    return float((moved / found.se.ravel()[supported]).max())
 
 
 def _as_correlations(covariances: Array) -> Array:

@@ -152,15 +152,7 @@ def with_level_means(
     plan = effects.sort_plan(study, whole, kept, lambda rows: rows)
     study = sorted_copies(study, (), {(): plan}, scratch)[()]
 
-    effects = effects.with_both_sides(study, averaged.arm)
-    effects, census = effects.census(study, lambda _: [])
-    if (left_out := 1 - census.n_used / census.n_rows) > _MOST_LEFT_OUT:
-        raise InputError(
-            f"{left_out:.0%} of rows have a level of {' or '.join(map(repr, large))} that occurs "
-            f"in only one arm of {layout.treatment!r}, so the treatment cannot be told from the "
-            "level. If whole levels were treated, pass their column as `cluster` and not as a "
-            "covariate, and adjust for columns that describe them."
-        )
+    effects, n_used = _in_both_arms(study, effects, averaged, large)
     squares = np.full(averaged.count, float(whole.count))
     held = HeldFit.of(study, effects, averaged, squares).times(np.eye(averaged.count))
     names = (*kept, *averaged.names)
@@ -188,9 +180,24 @@ def with_level_means(
         if variance(other) > CLEARLY_LARGER * variance(study):
             study, arms = other, Arms.of(other, settings, roles, layout.arms[1])
     # The last covariate is each row's part in the mean of its run.
-    own_share = float(arms.layout.standardized.centre[-3]) + effects.n_held / census.n_used
+    own_share = float(arms.layout.standardized.centre[-3]) + effects.n_held / n_used
     _require_valid(settings, effects, own_share)
     return study, replace(arms, own_share=own_share)
+
+
+def _in_both_arms(
+    study: Study, effects: FixedEffects, averaged: Averaged, large: list[str]
+) -> tuple[FixedEffects, int]:
+    """The `effects` without the levels that have one arm, and the rows that are left."""
+    effects, census = effects.with_both_sides(study, averaged.arm).census(study, lambda _: [])
+    if (left_out := 1 - census.n_used / census.n_rows) > _MOST_LEFT_OUT:
+        raise InputError(
+            f"{left_out:.0%} of rows have a level of {' or '.join(map(repr, large))} that occurs "
+            f"in only one arm of {averaged.treatment!r}, so the treatment cannot be told from the "
+            "level. If whole levels were treated, pass their column as `cluster` and not as a "
+            "covariate, and adjust for columns that describe them."
+        )
+    return effects, census.n_used
 
 
 def _variance_by_cluster(arms: Arms, treated_share: str, study: Study) -> float:

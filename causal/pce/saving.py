@@ -23,6 +23,7 @@ _KEYS = (
     "nuisance_shift",
     "correlations",
     "degrees_of_freedom",
+    "cluster",
     *_TABLES,
 )
 FORMAT = RecordFormat(

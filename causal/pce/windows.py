@@ -198,73 +198,130 @@ def _quadrature(
     With m = nu + s t, the parameters enter through the kernel alone, so derivatives are moments
     under the same nodes, and the copula is never differentiated in two dimensions.
     """
-    h2, count = h * h, len(weights)
+    count = len(weights)
     # For each arm and node: m - a, the derivatives of the log kernel, and the copula's margin.
     offset, slopes = np.empty((2, count)), np.empty((2, 2, count))
     margins, density = np.empty((2, 2, count)), np.empty(count)
     mass, crossed, merged = np.empty((2, count)), np.empty((2, count)), np.empty(2)
     for stratum in range(len(strata)):
+        centre = strata[stratum]
         for row in range(len(arm)):
-            out = window[stratum, row]
+            out, mean = window[stratum, row], means[:, row]
             for z in range(2):
-                total, distance = sds[z] ** 2 + h2, strata[stratum, z] - means[z, row]
-                merged[z] = math.exp(-0.5 * distance**2 / total) / math.sqrt(2 * math.pi * total)
+                distance = centre[z] - mean[z]
+                merged[z] = _place_nodes(h, sds[z], distance, abscissae, offset[z], slopes[z])
                 for j in range(count):
-                    step = sds[z] * h / math.sqrt(total) * abscissae[j] - h2 * distance / total
-                    offset[z, j], mass[z, j], crossed[z, j] = step, 0.0, 0.0
-                    slopes[z, 0, j], slopes[z, 1, j] = -step / h2, -step * (distance + step) / h2
-                    margins[z, 0, j], margins[z, 1, j] = _margin(
-                        family, theta, (distance + step) / sds[z]
-                    )
-            for j in range(count):
-                _densities(family, theta, margins[0, 0, j], margins[0, 1, j], margins[1], density)
-                along, moment = 0.0, 0.0
-                for k in range(count):
-                    joint = weights[j] * weights[k] * density[k]
-                    along += joint
-                    moment += joint * offset[1, k]
-                    mass[1, k] += joint
-                    crossed[1, k] += joint * offset[0, j]
-                mass[0, j], crossed[0, j] = along, moment
-            integral = max(mass[0].sum(), _TINY)
+                    score = (distance + offset[z, j]) / sds[z]
+                    margins[z, 0, j], margins[z, 1, j] = _margin(family, theta, score)
+            integral = _integrate(family, theta, weights, margins, offset, density, mass, crossed)
             out[DENSITY] = merged[0] * merged[1] * integral
-            for z in range(2):
-                for j in range(count):
-                    mass[z, j] /= integral
-                    crossed[z, j] /= integral
-                    if masses.shape[2]:
+            if masses.shape[2]:
+                for z in range(2):
+                    for j in range(count):
                         masses[z, stratum, row, j] = mass[z, j]
-            lean = (_dot(mass[0], offset[0]), _dot(mass[1], offset[1]))
-            for z in range(2):
-                out[CENTRE + z] = strata[stratum, z] + lean[z]
-                for j in range(count):
-                    density[j] = mass[z, j] * offset[z, j]
-                for kind in range(2):
-                    slope, scalar = slopes[z, kind], 2 * kind + z
-                    out[D_DENSITY + scalar] = mean = _dot(mass[z], slope)
-                    direct = out[CENTRE + z] - means[z, row] if kind else 1.0
-                    out[D_CENTRE + 4 * z + scalar] = direct + _dot(density, slope) - lean[z] * mean
-                    out[D_CENTRE + 4 * (1 - z) + scalar] = (
-                        _dot(crossed[z], slope) - lean[1 - z] * mean
-                    )
+            _fill_moments(centre, mean, offset, slopes, mass, crossed, density, out)
 
             own = arm[row]
-            other = 1 - own
-            score = (observed[row] - means[own, row]) / sds[own]
-            rise = 0.0
-            for side in (1.0, -1.0, 0.0):  # a central difference, and last the value itself
-                argument, factor = _margin(family, theta, score + side * _STEP)
-                _densities(family, theta, argument, factor, margins[other], density)
-                integral = max(_dot(weights, density), _TINY)
-                rise += side * math.log(integral) / (2 * _STEP)
-            gap = (observed[row] - strata[stratum, own]) / h
+            other, score = 1 - own, (observed[row] - mean[own]) / sds[own]
+            integral, rise = _integrate_other(family, theta, weights, score, margins[other], density)
+            gap = (observed[row] - centre[own]) / h
             nearness = math.exp(-0.5 * gap * gap) / (math.sqrt(2 * math.pi) * h)
             out[WEIGHT] = nearness * merged[other] * integral
             out[D_WEIGHT + own], out[D_WEIGHT + 2 + own] = -rise / sds[own], -rise * score
-            for k in range(count):
-                density[k] *= weights[k] / integral
             for kind in range(2):
                 out[D_WEIGHT + 2 * kind + other] = _dot(density, slopes[other, kind])
+
+
+@engine.kernel(inline="always")
+def _place_nodes(
+    h: float, sd: float, distance: float, abscissae: Array, offset: Array, slopes: Array
+) -> float:
+    """Fill one arm's `offset` and `slopes`, and return the mass of its kernel times its margin."""
+    h2 = h * h
+    total = sd**2 + h2
+    for j in range(len(abscissae)):
+        offset[j] = step = sd * h / math.sqrt(total) * abscissae[j] - h2 * distance / total
+        slopes[0, j], slopes[1, j] = -step / h2, -step * (distance + step) / h2
+    return math.exp(-0.5 * distance**2 / total) / math.sqrt(2 * math.pi * total)
+
+
+@engine.kernel(inline="always")
+def _integrate(
+    family: int,
+    theta: float,
+    weights: Array,
+    margins: Array,
+    offset: Array,
+    density: Array,
+    mass: Array,
+    crossed: Array,
+) -> float:
+    """The copula's integral over both arms' nodes. `density` is scratch.
+
+    Fills each node's share of it, `mass`, and that times the other arm's mean offset, `crossed`.
+    """
+    count = len(weights)
+    for k in range(count):
+        mass[1, k], crossed[1, k] = 0.0, 0.0
+    for j in range(count):
+        _densities(family, theta, margins[0, 0, j], margins[0, 1, j], margins[1], density)
+        along, moment = 0.0, 0.0
+        for k in range(count):
+            joint = weights[j] * weights[k] * density[k]
+            along += joint
+            moment += joint * offset[1, k]
+            mass[1, k] += joint
+            crossed[1, k] += joint * offset[0, j]
+        mass[0, j], crossed[0, j] = along, moment
+    integral: float = max(mass[0].sum(), _TINY)
+    for z in range(2):
+        for j in range(count):
+            mass[z, j] /= integral
+            crossed[z, j] /= integral
+    return integral
+
+
+@engine.kernel(inline="always")
+def _fill_moments(
+    centre: Array,
+    mean: Array,
+    offset: Array,
+    slopes: Array,
+    mass: Array,
+    crossed: Array,
+    scratch: Array,
+    out: Array,
+) -> None:
+    """The window's centres, their derivatives, and those of log D."""
+    lean = (_dot(mass[0], offset[0]), _dot(mass[1], offset[1]))
+    for z in range(2):
+        out[CENTRE + z] = centre[z] + lean[z]
+        for j in range(len(scratch)):
+            scratch[j] = mass[z, j] * offset[z, j]
+        for kind in range(2):
+            slope, scalar = slopes[z, kind], 2 * kind + z
+            out[D_DENSITY + scalar] = average = _dot(mass[z], slope)
+            direct = out[CENTRE + z] - mean[z] if kind else 1.0
+            out[D_CENTRE + 4 * z + scalar] = direct + _dot(scratch, slope) - lean[z] * average
+            out[D_CENTRE + 4 * (1 - z) + scalar] = _dot(crossed[z], slope) - lean[1 - z] * average
+
+
+@engine.kernel(inline="always")
+def _integrate_other(
+    family: int, theta: float, weights: Array, score: float, margins: Array, shares: Array
+) -> tuple[float, float]:
+    """The copula's integral over the other arm's nodes, at a row's own `score`, and the derivative
+    of its logarithm in that score. Fills the nodes' `shares` of the integral.
+    """
+    rise = 0.0
+    for side in (1.0, -1.0, 0.0):  # a central difference, and last the value itself
+        argument, factor = _margin(family, theta, score + side * _STEP)
+        _densities(family, theta, argument, factor, margins, shares)
+        integral = max(_dot(weights, shares), _TINY)
+        rise += side * math.log(integral) / (2 * _STEP)
+    for k in range(len(weights)):
+        shares[k] *= weights[k] / integral
+    return integral, rise
 
 
 @engine.kernel(fastmath={"contract", "reassoc"})

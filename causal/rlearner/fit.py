@@ -1,7 +1,7 @@
 """The R-learner after its survey: three passes, from strata to fitted surfaces."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -28,6 +28,9 @@ from .settings import RLearnerSettings, Roles
 from .solve import Loss, SieveFit, Tuning
 from .support import Support
 
+# A finer fit, and the stratum with nuisances for it.
+_ForSlopes = tuple[Stratum, SieveFit]
+
 _ROWS_FOR_LINE = 20_000
 # A curve's pilot is fitted to the probe. Its error adds up within a cluster, and passes for noise.
 _PROBE_ROWS, _CLUSTERED_PROBE_ROWS = 1000, 10_000
@@ -52,13 +55,6 @@ def fit_strata(
 def _cross_fitted(
     study: Study, settings: RLearnerSettings, roles: Roles, groups: dict[Key, Group]
 ) -> dict[Key, StratumFit]:
-    def total(name: str, visitors: Mapping[Key, Callable[[Batch], Total]]) -> dict[Key, Total]:
-        def visit(block: Batch) -> dict[Key, Total]:
-            parts = block.grouped(roles.strata)
-            return {key: visitors[key](rows) for key, rows in parts if key in visitors}
-
-        return study.total(name, visit)
-
     strata = {}
     for key in sorted(groups, key=lambda key: groups[key].count):  # refuse the least first
         strata[key] = _prepare(
@@ -71,33 +67,66 @@ def _cross_fitted(
         "three, for the nuisances, the loss and the variance"
         + ", and perhaps one for the noise" * bool(study.sampling.columns)
     )
-    if any(stratum.adjustment.sieves for stratum in strata.values()):
-        sums = total("nuisances", {key: partial(nuisance_sums, s) for key, s in strata.items()})
-        for key, stratum in strata.items():
-            strata[key] = replace(stratum, adjustment=stratum.adjustment.fitted(sums.pop(key)))
-
-    groups_for_noise = None
+    passes = _Passes(study, roles.strata)
+    strata = _with_nuisances(passes, strata)
+    for_noise = None
     if study.sampling.columns:
-        groups_for_noise = noise_groups(
-            study.clusters, [s.ladder.fine.size for s in strata.values()]
-        )
+        for_noise = noise_groups(study.clusters, [s.ladder.fine.size for s in strata.values()])
     if settings.averages_population:
-        strata = {
-            key: _with_hidden_modifiers(stratum, groups_for_noise)
-            for key, stratum in strata.items()
-        }
+        strata = {key: _with_hidden_modifiers(s, for_noise) for key, s in strata.items()}
+    strata, tunings, for_slopes = _tuned(passes, settings, strata, penalised, for_noise)
+    found = _variances(passes, strata, tunings, for_slopes)
+    return {
+        key: finish(settings, stratum, tunings[key], found.pop(key), len(strata) > 1)
+        for key, stratum in strata.items()
+    }
 
-    found = total("loss", {key: partial(loss_sums, s, penalised) for key, s in strata.items()})
-    pilots, noises = {}, {}
-    if groups_for_noise is not None:
+
+@dataclass(frozen=True)
+class _Passes:
+    """Passes over a study whose strata are the values of the columns `by`."""
+
+    study: Study
+    by: list[str]
+
+    def total(self, name: str, visitors: Mapping[Key, Callable[[Batch], Total]]) -> dict[Key, Total]:
+        def visit(block: Batch) -> dict[Key, Total]:
+            parts = block.grouped(self.by)
+            return {key: visitors[key](rows) for key, rows in parts if key in visitors}
+
+        return self.study.total(name, visit)
+
+
+def _with_nuisances(passes: _Passes, strata: dict[Key, Stratum]) -> dict[Key, Stratum]:
+    """The pass that fits any built-in regressions."""
+    if not any(stratum.adjustment.sieves for stratum in strata.values()):
+        return strata
+    sums = passes.total("nuisances", {key: partial(nuisance_sums, s) for key, s in strata.items()})
+    return {
+        key: replace(stratum, adjustment=stratum.adjustment.fitted(sums.pop(key)))
+        for key, stratum in strata.items()
+    }
+
+
+def _tuned(
+    passes: _Passes,
+    settings: RLearnerSettings,
+    strata: dict[Key, Stratum],
+    penalised: bool,
+    for_noise: Clusters | None,
+) -> tuple[dict[Key, Stratum], dict[Key, Tuning], dict[Key, _ForSlopes]]:
+    """The pass for the loss, and with groups `for_noise`, perhaps one that measures its noise."""
+    visitors = {key: partial(loss_sums, stratum, penalised) for key, stratum in strata.items()}
+    found, pilots, noises = passes.total("loss", visitors), {}, {}
+    if for_noise is not None:
         pilots = {key: _loss(s, found[key]).pilot() for key, s in strata.items() if not s.hidden}
         noisy = {
-            key: partial(noise_sums, strata[key], groups_for_noise, pilot)
+            key: partial(noise_sums, strata[key], for_noise, pilot)
             for key, pilot in pilots.items()
             if pilot is not None
         }
-        noises = total("noise", noisy) if noisy else {}
-    tunings, for_slopes = {}, {}
+        noises = passes.total("noise", noisy) if noisy else {}
+    narrowed, tunings, for_slopes = {}, {}, {}
     for key, stratum in strata.items():
         support = replace(stratum.support, counts=found[key]["counts"])
         loss = _loss(stratum, found[key])
@@ -105,24 +134,29 @@ def _cross_fitted(
             loss = loss.with_noise(pilot, noises[key].scores, noises[key].sizes)
         tunings[key], hidden = _tune(settings, stratum, loss, found.pop(key))
         stratum = replace(stratum, support=support, hidden=hidden)
-        strata[key] = _narrowed(stratum, tunings[key].undersmoothed)
+        narrowed[key] = _narrowed(stratum, tunings[key].undersmoothed)
         if (finer := tunings[key].for_slopes) is not None:
             unchecked = replace(stratum, adjustment=replace(stratum.adjustment, check=None))
             for_slopes[key] = _narrowed(unchecked, finer), finer
+    return narrowed, tunings, for_slopes
 
+
+def _variances(
+    passes: _Passes,
+    strata: dict[Key, Stratum],
+    tunings: dict[Key, Tuning],
+    for_slopes: dict[Key, _ForSlopes],
+) -> dict[Key, Sums]:
+    """The last pass, for the fits' standard errors."""
     fits = {key: tuning.undersmoothed for key, tuning in tunings.items()}
-    clusters, jackknife = None, False
-    if study.clusters is not None:
-        clusters, jackknife = variance_groups(study.clusters, [f.basis.size for f in fits.values()])
+    clusters, jackknife = passes.study.clusters, False
+    if clusters is not None:
+        clusters, jackknife = variance_groups(clusters, [fit.basis.size for fit in fits.values()])
     visitors = {
         key: partial(_last_sums, stratum, fits[key], for_slopes.get(key), clusters, jackknife)
         for key, stratum in strata.items()
     }
-    found = total("variance", visitors)
-    return {
-        key: finish(settings, stratum, tunings[key], found.pop(key), len(strata) > 1)
-        for key, stratum in strata.items()
-    }
+    return passes.total("variance", visitors)
 
 
 def _narrowed(stratum: Stratum, fit: SieveFit) -> Stratum:
@@ -135,7 +169,7 @@ def _narrowed(stratum: Stratum, fit: SieveFit) -> Stratum:
 def _last_sums(
     stratum: Stratum,
     fit: SieveFit,
-    for_slopes: tuple[Stratum, SieveFit] | None,
+    for_slopes: _ForSlopes | None,
     clusters: Clusters | None,
     jackknife: bool,
     rows: Batch,

@@ -20,7 +20,7 @@ from .variables import Variable
 
 _MOST_ADDED_COLUMNS = 700
 _MOST_ADDED_ENTRIES = 200
-_MOST_INTERVALS = 128
+_MOST_INTERVALS, _MOST_PRODUCT_INTERVALS = 128, 8
 # From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
 CHECKED_FROM = 20_000
 _MOST_OWN_WEIGHT = 0.5
@@ -112,74 +112,116 @@ def choose_sieves(
     """
     if not variables:
         return Choice(Sieve(((),)))
-    checked = n_rows >= CHECKED_FROM
     terms, count = _first_terms(variables, n_rows, intervals)
-    start, products = _sieve(variables, terms), 8 * with_interactions
+    formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)
+    start, checked = formula.sieve, n_rows >= CHECKED_FROM
     room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
     if 2 * start.size > n_rows:  # the caller refuses this
         return Choice(start)
-    learned, doubt = LearnedColumns(), 0.0
     if with_features:
-        # A rule's error falls as 1 / rows, so this many keep it below the standard error.
-        wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), 3_000_000 // start.entries))
-        wanted = len(sample) if searches_all else wanted
-        few = np.linspace(0, len(sample), min(wanted, len(sample)), endpoint=False).astype(np.intp)
+        few = _searched_rows(len(sample), n_rows, start.entries, searches_all)
         room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
-        formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)
         # Both sides together place a step better, and the bias that they bring fades with rows.
         apart = not checked
         formula = _grown(formula, sample.take(few), targets[:, few], room, max(count, 4), apart)
-        variables, terms, learned = formula.variables, formula.terms, formula.learned
-        sample, doubt = learned(sample), formula.doubt * n_rows**0.5
-
-    def refine(term: Term, most: int) -> bool:
-        finer = 2 * terms.get(term, 0) or 1
-        trial = _sieve(variables, terms | {term: finer})
-        fits = trial.size <= room and trial.entries <= start.entries + _MOST_ADDED_ENTRIES
-        if fits and finer <= most:
-            terms[term] = finer
-        return terms.get(term) == finer
-
-    def settle(rows: Batch) -> Patterns | None:
-        """Refine the terms. Returns the patterns left, or None if nothing is left of the dose."""
-        refined = True
-        while refined:
-            residuals = _residuals(_sieve(variables, terms), rows, targets)
-            left: Patterns = {}
-            if not residuals[1:].any() and np.ptp(targets[1:], axis=1).any():
-                return None
-            for patterns in screen.patterns(residuals):
-                left |= patterns
-                # Correlated variables echo a strong term faintly, so weak ones wait a round.
-                least = 0.0
-                for term in sorted(patterns, key=lambda term: -patterns[term].max()):
-                    alone = _limit(variables[term[0]], n_rows, intervals)
-                    most = products if len(term) > 1 else alone
-                    if patterns[term].max() >= least and refine(term, most):
-                        least = least or 0.1 * patterns[term].max()
-                if refined := least > 0:
-                    break
-        return left
-
-    screen = Screen(variables, sample)
-    if (left := settle(replace(sample, weights=None))) is None:
-        return Choice(_sieve(variables, terms), determines_dose=True)
+        sample = formula.learned(sample)
+    most = _Limits(room, start.entries + _MOST_ADDED_ENTRIES, n_rows, intervals, with_interactions)
+    refinement = _Refinement(formula, most, Screen(formula.variables, sample), targets)
+    if (left := refinement.settle(replace(sample, weights=None))) is None:
+        return Choice(refinement.formula.sieve, determines_dose=True)
     # The rows as they are have more power, but sampling by dose or outcome can hide a pattern.
     if sample.weights is not None:
-        settle(sample)
-    # A pattern left in both the outcome and the dose biases by about this many standard errors.
-    biases = {t: np.sqrt(z[0] * z[1:].max() * n_rows) / len(sample) for t, z in left.items()}
-    worst = max(biases, key=lambda term: biases[term], default=None)
-    missed = " x ".join(variables[j].name for j in worst) if worst and biases[worst] > 1 else None
-    if not checked:
-        return Choice(_sieve(variables, terms), None, missed, learned=learned, doubt=doubt)
-    # The table has the power to be biased by what the sample could not detect: go one step finer.
-    for term in [term for term in terms if len(term) > 1]:
-        refine(term, 2 * products)
-    fewer = {term: _largest_divisor(count) for term, count in terms.items()}
+        refinement.settle(sample)
+    if checked:  # the table has the power to be biased by what the sample could not detect
+        refinement.refine_products()
+    formula = refinement.formula
+    fewer = {term: _largest_divisor(count) for term, count in formula.terms.items()}
     return Choice(
-        _sieve(variables, terms), _sieve(variables, fewer), missed, learned=learned, doubt=doubt
+        formula.sieve,
+        formula.with_terms(fewer).sieve if checked else None,
+        _worst_missed(formula.variables, left, len(sample), n_rows),
+        learned=formula.learned,
+        doubt=formula.doubt * n_rows**0.5,
     )
+
+
+class _Limits(NamedTuple):
+    """The most `columns` of a basis and `entries` in its rows, and what bounds its intervals."""
+
+    columns: int
+    entries: int
+    n_rows: int
+    intervals: int | None
+    with_interactions: bool
+
+    def of_term(self, variables: Sequence[Variable], term: Term) -> int:
+        if len(term) > 1:
+            return _MOST_PRODUCT_INTERVALS * self.with_interactions
+        return _limit(variables[term[0]], self.n_rows, self.intervals)
+
+
+@dataclass
+class _Refinement:
+    """A `formula` that gains finer splines and products, as the `screen` finds patterns."""
+
+    formula: Formula
+    most: _Limits
+    screen: Screen
+    targets: Array
+
+    def settle(self, rows: Batch) -> Patterns | None:
+        """Refine the terms. Returns the patterns left, or None if nothing is left of the dose."""
+        while True:
+            residuals = _residuals(self.formula.sieve, rows, self.targets)
+            if not residuals[1:].any() and np.ptp(self.targets[1:], axis=1).any():
+                return None
+            left: Patterns = {}
+            for patterns in self.screen.patterns(residuals):
+                left |= patterns
+                if self._refine_strongest(patterns):
+                    break
+            else:
+                return left
+
+    def refine_products(self) -> None:
+        """Take each product one step finer."""
+        for term in [term for term in self.formula.terms if len(term) > 1]:
+            self._refine(term, 2 * self.most.of_term(self.formula.variables, term))
+
+    def _refine_strongest(self, patterns: Patterns) -> bool:
+        """Correlated variables echo a strong term faintly, so weak ones wait a round."""
+        least = 0.0
+        for term in sorted(patterns, key=lambda term: -patterns[term].max()):
+            most = self.most.of_term(self.formula.variables, term)
+            if patterns[term].max() >= least and self._refine(term, most):
+                least = least or 0.1 * patterns[term].max()
+        return least > 0
+
+    def _refine(self, term: Term, most_intervals: int) -> bool:
+        finer = 2 * self.formula.terms.get(term, 0) or 1
+        trial = self.formula.with_terms({term: finer})
+        sieve, most = trial.sieve, self.most
+        if sieve.size > most.columns or sieve.entries > most.entries or finer > most_intervals:
+            return False
+        self.formula = trial
+        return True
+
+
+def _searched_rows(n_sampled: int, n_rows: int, entries: int, searches_all: bool) -> Array:
+    """The positions in the sample at which rules and indices are sought."""
+    # A rule's error falls as 1 / rows, so this many keep it below the standard error.
+    wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), 3_000_000 // entries))
+    count = n_sampled if searches_all else min(wanted, n_sampled)
+    return np.linspace(0, n_sampled, count, endpoint=False).astype(np.intp)
+
+
+def _worst_missed(
+    variables: Sequence[Variable], left: Patterns, n_sampled: int, n_rows: int
+) -> str | None:
+    """The term, if any, whose pattern in both the outcome and the dose biases the effect."""
+    in_errors = {t: np.sqrt(z[0] * z[1:].max() * n_rows) / n_sampled for t, z in left.items()}
+    worst = max(in_errors, key=lambda term: in_errors[term], default=None)
+    return " x ".join(variables[j].name for j in worst) if worst and in_errors[worst] > 1 else None
 
 
 def _grown(

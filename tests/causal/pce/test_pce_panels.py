@@ -176,4 +176,6 @@ def test_two_large_categories_are_clustered_by_the_one_with_larger_errors(varyin
     rows = rows.assign(y=rows.y + 9 * rows.z * rng.normal(size=700)[rows[varying].astype(int)])
     names = ["x", "school", "town"]
     expected = fit(rows, LINEAR, names, cluster=varying).effects_
-    assert_allclose(fit(rows, LINEAR, names).effects_, expected, rtol=1e-6)
+    model = fit(rows, LINEAR, names)
+    assert_allclose(model.effects_, expected, rtol=1e-6)
+    assert f"Errors: clustered by {varying}, " in model.summary()
