@@ -270,3 +270,20 @@ def advertising(n, rng):
     x = {"size": size, "month": month, "sector": np.array(list("abcd"))[sector]}
     t = 8 * level**0.5 * np.exp(0.4 * e[0])
     return x, t, lambda t: 2 * np.sqrt(t) + 6 * level + 1.5 * level * e[1]
+
+
+@design(doses=(1.0,), set_aside=True)
+def catchment(n, rng):
+    """Those who live within reach of a clinic are treated more often, and differ."""
+    east, north, x = rng.gamma(4, 1, n), rng.normal(0, 2, n), rng.normal(size=(3, n))
+    near, e = np.abs(east - 3.5) + 0.8 * np.abs(north - 0.5) < 2.2, rng.normal(size=n)
+    t = coin(expit(2 * near + 0.4 * x[0] - 1.2), rng)
+    return np.vstack([east, north, x]), t, lambda t: 0.5 * t + 1.2 * near + np.sin(x[0]) + e
+
+
+@design(doses=(1.0, 2.0), set_aside=True)
+def pensioners(n, rng):
+    """Wealth counts from the age of 65, and hours of work before it."""
+    age, wealth, hours = rng.uniform(40, 85, n), rng.lognormal(0, 0.6, n), rng.normal(size=n)
+    x = {"age": age, "wealth": wealth, "hours": hours, "other": rng.normal(size=n)}
+    return shared(x, np.where(age > 65, 1.5 * np.log(wealth) + 0.5, 0.6 * hours), rng)
