@@ -223,7 +223,9 @@ def _quadrature(
 
             own = arm[row]
             other, score = 1 - own, (observed[row] - mean[own]) / sds[own]
-            integral, rise = _integrate_other(family, theta, weights, score, margins[other], density)
+            integral, rise = _integrate_other(
+                family, theta, weights, score, margins[other], density
+            )
             gap = (observed[row] - centre[own]) / h
             nearness = math.exp(-0.5 * gap * gap) / (math.sqrt(2 * math.pi) * h)
             out[WEIGHT] = nearness * merged[other] * integral

@@ -89,7 +89,9 @@ class _Passes:
     study: Study
     by: list[str]
 
-    def total(self, name: str, visitors: Mapping[Key, Callable[[Batch], Total]]) -> dict[Key, Total]:
+    def total(
+        self, name: str, visitors: Mapping[Key, Callable[[Batch], Total]]
+    ) -> dict[Key, Total]:
         def visit(block: Batch) -> dict[Key, Total]:
             parts = block.grouped(self.by)
             return {key: visitors[key](rows) for key, rows in parts if key in visitors}

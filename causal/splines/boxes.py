@@ -50,9 +50,12 @@ class BoxSearch:
             edges[-1] = edges[-1] if edges[0] < edges[-1] else ordered[ordered < ordered[-1]][-1]
             self._edges[position, :-1] = edges
             self._bins[order, position] = np.searchsorted(edges, ordered)
-        cuts = sum(len(np.unique(edges)) - 1 for edges in self._edges)
+        cuts = np.array([len(np.unique(edges)) - 1 for edges in self._edges])
+        self._is_graded = np.array(
+            [np.count_nonzero(np.bincount(bins)) > 2 for bins in self._bins.T], bool
+        )
         #: The gain that the best of all cuts could have by chance.
-        self.price = 2 * np.log(cuts + 1)
+        self.price = 2 * np.log(cuts.sum() + 1)
 
     def best(self, fit: Projection, unexplained: Array) -> tuple[Box, Gain] | None:
         """`unexplained` still has the additive effects, which show a rule's first conditions."""
@@ -64,19 +67,53 @@ class BoxSearch:
         features, cuts, above = zip(*rule, strict=True)
         return Box(tuple(self._features[j] for j in features), cuts, above), gain
 
+    def best_for_slope(self, residuals: Array) -> tuple[Box, str] | None:
+        """A cut at which the slope in another number changes beyond chance, and that number."""
+        best, found, sloped = 3 * self.price, None, self._paired(residuals)
+        for j in sloped[self._is_graded[sloped]]:
+            ranks = self._bins[:, j] - self._bins[:, j].mean()
+            products = residuals * (ranks / ranks.std())[:, None]
+            products -= products.mean(axis=0)
+            counts, sums = self._below((), products)
+            scores = _contrast(sums, counts, len(products)).max(axis=1)
+            scores[j] = 0
+            if scores.max() > best:
+                best, found = scores.max(), (int(scores.argmax()), j, products)
+        if found is None:
+            return None
+        feature, j, products = found
+        _, below, above = self._best_cut(feature, products)
+        return Box((self._features[feature],), ((below + above) / 2,), (True,)), self._features[j][
+            0
+        ]
+
     def steps(self, targets: Array) -> list[Axis]:
         """For each number that divides the `targets`, an axis that steps at its best cut."""
-        axes, counts = [], np.arange(1, len(targets))
-        for (name, level), values, order in zip(
-            self._features, self._values, self._order, strict=True
-        ):
-            ordered = values[order]
-            scores = _contrast(np.cumsum(targets[order], axis=0)[:-1], counts, len(targets))
-            end = np.argmax(scores * (ordered[1:] > ordered[:-1]))
-            if level is None and scores[end] > 2 * self.price and ordered[end + 1] > ordered[end]:
-                knots = np.unique(ordered[[0, end, end + 1, -1]])
+        axes = []
+        for feature, (name, level) in enumerate(self._features):
+            score, below, above = self._best_cut(feature, targets)
+            if level is None and score > 2 * self.price:
+                values = self._values[feature]
+                knots = np.unique([values.min(), below, above, values.max()])
                 axes.append(Axis(name, 1, tuple(knots.tolist())))
         return axes
+
+    def _best_cut(self, feature: int, targets: Array) -> tuple[float, float, float]:
+        """The largest contrast of the centred `targets`, and the values on its two sides."""
+        order, counts = self._order[feature], np.arange(1, len(targets))
+        ordered = self._values[feature, order]
+        scores = _contrast(np.cumsum(targets[order], axis=0)[:-1], counts, len(targets))
+        scores *= ordered[1:] > ordered[:-1]
+        end = scores.argmax()
+        return float(scores[end]), float(ordered[end]), float(ordered[end + 1])
+
+    def _paired(self, residuals: Array) -> Array:
+        """The features to try in pairs. An interaction also shows in the residuals' spread."""
+        if len(self._features) <= _MOST_FEATURES_FOR_PAIRS:
+            return np.arange(len(self._features))
+        counts, sums = self._below((), residuals**2 - 1)
+        spread = _contrast(sums, counts, len(residuals)).max(axis=1)
+        return np.sort(np.argsort(-spread)[:_MOST_FEATURES_FOR_PAIRS])
 
     def _worth(self, scored: tuple[Rule, Gain]) -> float:
         return float(scored[1].total - self.price * len(scored[0]))
@@ -147,11 +184,7 @@ class BoxSearch:
 
     def _corner(self, residuals: Array) -> Rule:
         """The two cuts whose product the residuals follow best."""
-        counts, sums = self._below((), residuals**2 - 1)
-        # Where there are too many pairs, an interaction also shows in the residuals' spread.
-        spread = _contrast(sums, counts, len(residuals)).max(axis=1)
-        chosen = np.sort(np.argsort(-spread)[:_MOST_FEATURES_FOR_PAIRS])
-        step = _BINS // _BINS_FOR_PAIRS
+        chosen, step = self._paired(residuals), _BINS // _BINS_FOR_PAIRS
         coarse = np.ascontiguousarray((self._bins[:, chosen].T + step - 1) // step)
         first, first_edge, second, second_edge = _best_corner(coarse, residuals)
         if first < 0:

@@ -7,6 +7,7 @@ Gauss-Newton steps then turn the best of them, as in projection pursuit.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
@@ -21,6 +22,12 @@ from .projection import Gain, Projection, noise_limit
 from .sparse_rows import SparseRows
 
 _TESTED_KNOTS, _TURNED_KNOTS = (0, 0.2, 0.5, 0.8, 1), (0, 0.07, 0.25, 0.5, 0.75, 0.93, 1)
+# The share of a Gauss-Newton move to take, and its damping, in the order in which they are tried.
+# A step needs the longer search. A curve would only fit more noise with it.
+_CURVE_MOVES, _STEP_MOVES = ((1, 0), (0.3, 0)), ((1, 0.01), (1, 0.1), (1, 1), (0.3, 1))
+_CURVE_ROUNDS, _STEP_ROUNDS = 4, 8
+# In logarithms. A step that sharpens faster has too few rows on its slope before it is in place.
+_MOST_SOFTENING, _MOST_SHARPENING = 0.7, 0.3
 
 
 @dataclass(frozen=True)
@@ -97,19 +104,22 @@ class IndexSearch:
         """Candidates, each with the gain that its search could have found by chance."""
         starts = [trial for trial in self._starts(fit, unexplained) if trial.weights.any()]
         starts.sort(key=lambda trial: _price(trial) - _least_gain(trial, fit.residuals))
-        scored = [(trial, fit.gain(trial.curve(trial.values))) for trial in starts[:2]]
+        scored = [_scored(fit, trial) for trial in starts[:2]]
         if not scored:
             return
         start, gain = max(scored, key=_worth)
         yield start.column(), gain, _price(start) + 4
         if gain.total < noise_limit(gain.scores.size) + _price(start) / 2 + 8:
             return
-        step = _step_along(start, fit.residuals)
-        trials = [(replace(start, fitted=len(start.weights)), gain)]
-        if (step_gain := fit.gain(step.curve(step.values))).total > 0.4 * gain.total:
-            trials.append((step, step_gain))
-        for trial, found in (self._turned(fit, *pair) for pair in trials):
-            yield trial.column(), found, _price(trial) + 4
+        # A prediction also weights covariates that only add to the target, and a bend does not.
+        bent = _bend(start.dictionary, fit.residuals @ np.linalg.svd(gain.scores)[2][0])
+        start, gain = max((start, gain), _scored(fit, bent), key=_total)
+        curve, found = self._turned(fit, replace(start, fitted=len(start.weights)), gain)
+        yield curve.column(), found, _price(curve) + 4
+        steps = (_scored(fit, _step_along(trial, fit.residuals)) for trial in (start, curve))
+        if (best := max(steps, key=_total))[1].total > 0.4 * gain.total:
+            step, found = self._turned(fit, *best)
+            yield step.column(), found, _price(step) + 4
 
     def _starts(self, fit: Projection, unexplained: Array) -> Iterator[TrialIndex]:
         for position, dictionary in enumerate(self._dictionaries):
@@ -117,14 +127,11 @@ class IndexSearch:
             fitted = len(weights) if position >= self._n_spanned else 0
             leading = np.linalg.svd(weights[:, :-1], full_matrices=False)[0].T[:2]
             yield from (TrialIndex(dictionary, row, fitted) for row in (weights[:, -1], *leading))
-        linear = self._dictionaries[0]
-        for residuals in fit.residuals.T:
-            values, vectors = np.linalg.eigh((linear.matrix * residuals) @ linear.matrix.T)
-            yield TrialIndex(linear, vectors[:, np.abs(values).argmax()], 2 * len(values))
+        yield from (_bend(self._dictionaries[0], residuals) for residuals in fit.residuals.T)
 
     def _turned(self, fit: Projection, trial: TrialIndex, gain: Gain) -> tuple[TrialIndex, Gain]:
         """Descend with the rest of the regression held, refit that, and repeat."""
-        for round_ in range(4):
+        for round_ in range(_STEP_ROUNDS if trial.step else _CURVE_ROUNDS):
             if not gain.total:
                 break
             followed = _stronger_side(gain.scores) if self._apart and trial.step else gain.scores
@@ -133,15 +140,17 @@ class IndexSearch:
             # The residual after the curve is fitted, plus the curve itself.
             partial = fit.residuals @ target + fit.design.times(gain.shared @ scores[:, None])[:, 0]
             trial, covariance = _descend(trial, partial)
-            if not round_:
-                trial = self._pruned(trial, covariance)
-            before, gain = gain.total, fit.gain(trial.curve(trial.values))
+            before, (trial, gain) = gain.total, _scored(fit, trial)
+            fewer = (pruned := self._pruned(trial, covariance)) and _scored(fit, pruned)
+            # A sharp step has too few rows on its slope to say which weights matter.
+            if fewer and _total(fewer) > 0.9 * gain.total - _price(trial):
+                (trial, gain), before = fewer, -np.inf
             if round_ and gain.total < before + 3:
                 break
         return trial, gain
 
-    def _pruned(self, trial: TrialIndex, covariance: Array) -> TrialIndex:
-        """Without the axes whose weights could be noise, each of which blurs the index."""
+    def _pruned(self, trial: TrialIndex, covariance: Array) -> TrialIndex | None:
+        """Without the axes whose weights could be noise and only blur it; None if they are few."""
         sieve, rotation = trial.dictionary.sieve, trial.dictionary.rotation
         weights, covariance = rotation @ trial.weights, rotation @ covariance @ rotation.T
         axes, start = [], 0
@@ -150,9 +159,15 @@ class IndexSearch:
             if weights[own] @ pseudo_inverse(covariance[own, own]) @ weights[own] > 2 * size + 1:
                 axes.append(axis)
         if not 1 < len(axes) < 0.7 * len(sieve.terms):
-            return trial
+            return None
         dictionary = Dictionary.of(axes, self._sample)
         return replace(trial, dictionary=dictionary, weights=dictionary.matrix @ trial.values)
+
+
+def _bend(dictionary: Dictionary, residuals: Array) -> TrialIndex:
+    """The index whose square the residuals follow best."""
+    values, vectors = np.linalg.eigh((dictionary.matrix * residuals) @ dictionary.matrix.T)
+    return TrialIndex(dictionary, vectors[:, np.abs(values).argmax()], 2 * len(values))
 
 
 def _stronger_side(scores: Array) -> Array:
@@ -169,6 +184,14 @@ def _stronger_side(scores: Array) -> Array:
 
 def _price(trial: TrialIndex) -> float:
     return 1.5 * trial.fitted
+
+
+def _scored(fit: Projection, trial: TrialIndex) -> tuple[TrialIndex, Gain]:
+    return trial, fit.gain(trial.curve(trial.values))
+
+
+def _total(scored: tuple[TrialIndex, Gain]) -> float:
+    return scored[1].total
 
 
 def _worth(scored: tuple[TrialIndex, Gain]) -> float:
@@ -209,46 +232,24 @@ def _descend(trial: TrialIndex, target: Array) -> tuple[TrialIndex, Array]:
     matrix = trial.dictionary.matrix
     target = target - target.mean()
     target = target - (matrix @ target) @ matrix
-
-    def regress(columns: Array, mix: Array | None = None) -> tuple[Array, Array, float]:
-        """On the `columns`, or on their combinations in the rows of `mix`."""
-        mix = np.eye(len(columns)) if mix is None else mix
-        shared, sums = mix @ (columns @ matrix.T), mix @ columns.sum(axis=1)
-        whole, cross = mix @ (columns @ columns.T) @ mix.T, mix @ (columns @ target)
-        gram = whole - shared @ shared.T - np.outer(sums, sums) / len(target)
-        scale = 1 / np.sqrt(np.maximum(whole.diagonal(), 1e-200))
-        scales = np.outer(scale, scale)
-        inverse = np.linalg.inv(gram * scales + 1e-9 * np.eye(len(gram))) * scales
-        return inverse @ cross, inverse, float(cross @ inverse @ cross)
-
-    def linearised(trial: TrialIndex) -> tuple[Array, Array, float]:
-        """Columns for the curve's own parameters, its slope, and what it explains."""
-        values = trial.values
-        if trial.step:
-            curve = expit(values)
-            (height,), _, explained = regress(curve[None])
-            slope = height * curve * (1 - curve)
-            return np.array([slope, slope * values, curve]), slope, explained
-        axis, nudge = _axis(values, _TURNED_KNOTS), 1e-5 * values.std()
-        curve = axis.at(values).dense().T
-        heights, _, explained = regress(curve)
-        slope = (axis.at(values + nudge).times(heights[:, None])[:, 0] - heights @ curve) / nudge
-        return curve, slope - slope.mean(), explained
-
-    own, slope, explained = linearised(trial)
+    own, slope, explained = _linearised(trial, target)
     for _ in range(5 if trial.step else 3):
         # Only turns: a longer index is the same one under another curve.
         across = np.linalg.svd(trial.weights[None])[2][1:]
         columns = np.empty((len(own) + len(matrix), len(target)))
         columns[: len(own)] = own
         np.multiply(matrix, slope, out=columns[len(own) :])
-        solved, inverse, _ = regress(columns, block_diagonal([np.eye(len(own)), across]))
-        turn, covariance = solved[len(own) :] @ across, inverse[len(own) :, len(own) :]
-        for share in (1, 0.3):
-            moved = replace(trial, weights=trial.weights + share * turn)
+        mix = block_diagonal([np.eye(len(own)), across])
+        equations, turns = _Equations.of(columns, matrix, target, mix), slice(len(own), None)
+        covariance = equations.inverse()[turns, turns]
+        # Weights that act only where a step is flat are barely known, and would leap.
+        typical = np.mean(slope**2) * (np.arange(len(mix)) >= len(own))
+        for share, damping in _STEP_MOVES if trial.step else _CURVE_MOVES:
+            solved = share * equations.inverse(damping * typical) @ equations.cross
+            moved = replace(trial, weights=trial.weights + solved[turns] @ across)
             if trial.step:
-                moved = _sharpened(moved, share * solved[0], share * solved[1])
-            if (found := linearised(moved))[2] > explained:
+                moved = _sharpened(moved, solved[0], solved[1])
+            if (found := _linearised(moved, target))[2] > explained:
                 break
         else:
             break
@@ -258,10 +259,57 @@ def _descend(trial: TrialIndex, target: Array) -> tuple[TrialIndex, Array]:
     return trial, across.T @ covariance @ across
 
 
+class _Equations(NamedTuple):
+    """The normal equations of a regression, and its columns' squared `lengths`."""
+
+    gram: Array
+    cross: Array
+    lengths: Array
+
+    @classmethod
+    def of(
+        cls, columns: Array, given: Array, target: Array, mix: Array | None = None
+    ) -> "_Equations":
+        """On the `columns`, or their combinations in the rows of `mix`, beside a constant and the
+        orthonormal rows of `given`. The `target` is free of those already.
+        """
+        mix = np.eye(len(columns)) if mix is None else mix
+        shared, sums = mix @ (columns @ given.T), mix @ columns.sum(axis=1)
+        whole, cross = mix @ (columns @ columns.T) @ mix.T, mix @ (columns @ target)
+        gram = whole - shared @ shared.T - np.outer(sums, sums) / len(target)
+        return cls(gram, cross, whole.diagonal())
+
+    def inverse(self, ridge: Array | float = 0.0) -> Array:
+        scale = 1 / np.sqrt(np.maximum(self.lengths, 1e-200))
+        scales = np.outer(scale, scale)
+        scaled = self.gram * scales + np.diag(1e-9 + ridge * scale**2)
+        return np.asarray(np.linalg.inv(scaled) * scales)
+
+    def solved(self) -> tuple[Array, float]:
+        """The coefficients, and the sum of squares that they explain."""
+        coefficients = self.inverse() @ self.cross
+        return coefficients, float(self.cross @ coefficients)
+
+
+def _linearised(trial: TrialIndex, target: Array) -> tuple[Array, Array, float]:
+    """Columns for the curve's own parameters, its slope, and what it explains."""
+    values, matrix = trial.values, trial.dictionary.matrix
+    if trial.step:
+        curve = expit(values)
+        (height,), explained = _Equations.of(curve[None], matrix, target).solved()
+        slope = height * curve * (1 - curve)
+        return np.array([slope, slope * values, curve]), slope, explained
+    axis, nudge = _axis(values, _TURNED_KNOTS), 1e-5 * values.std()
+    curve = axis.at(values).dense().T
+    heights, explained = _Equations.of(curve, matrix, target).solved()
+    slope = (axis.at(values + nudge).times(heights[:, None])[:, 0] - heights @ curve) / nudge
+    return curve, slope - slope.mean(), explained
+
+
 def _sharpened(trial: TrialIndex, shift: float, growth: float) -> TrialIndex:
     """A step keeps a few rows on its slope for each weight, as nothing else could place it."""
     distances = np.abs(trial.values + shift)
     count = min(2 * len(trial.weights) + 4, len(distances) - 1)
     sharpest = 2 / max(np.partition(distances, count)[count], 1e-9)
-    scale = min(np.exp(np.clip(1.5 * growth, -0.7, 0.7)), sharpest)
+    scale = min(np.exp(np.clip(1.5 * growth, -_MOST_SOFTENING, _MOST_SHARPENING)), sharpest)
     return replace(trial, weights=scale * trial.weights, offset=scale * (trial.offset + shift))

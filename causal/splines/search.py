@@ -54,10 +54,21 @@ class Formula:
         return replace(self, terms=self.terms | terms)
 
 
+@dataclass(frozen=True)
+class Regime:
+    """A rule within which the variable at `position` has a curve of its own."""
+
+    box: Box
+    position: int
+
+
+Content = Box | Index | Regime | tuple[Term, int]
+
+
 class Addition(NamedTuple):
     """A column to learn, or a term with its intervals. `price` is what its search could gain."""
 
-    content: Box | Index | tuple[Term, int]
+    content: Content
     gain: Gain
     price: float
 
@@ -158,16 +169,25 @@ def _candidates(
             now = formula.terms.get(term)
             for finer in (0, 1, 2) if now is None else (2 * now or 1, 4 * now or 2):
                 yield from splines(term, finer)
+    if bent := boxes.best_for_slope(fit.residuals):
+        position = [variable.name for variable in formula.variables].index(bent[1])
+        larger, rows, terms = _added(formula, sample, regime := Regime(bent[0], position), 1)
+        price = boxes.price + 2 * np.log(len(formula.variables)) + 4
+        yield Addition(regime, fit.gain(replace(larger, terms=terms).sieve(rows)), price)
     if indices is not None:
         yield from (Addition(*found) for found in indices.best(fit, unexplained))
 
 
 def _added(
-    formula: Formula, sample: Batch, addition: Box | Index | tuple[Term, int], index_intervals: int
+    formula: Formula, sample: Batch, addition: Content, index_intervals: int
 ) -> tuple[Formula, Batch, Terms]:
     """The larger formula, the sample with any new column, and the new term."""
     if isinstance(addition, tuple):
         return formula.with_terms(dict([addition])), sample, dict([addition])
+    if isinstance(addition, Regime):
+        larger, sample, _ = _added(formula, sample, addition.box, index_intervals)
+        product: Terms = {(addition.position, len(formula.variables)): 1}
+        return larger.with_terms(product), sample, product
     is_curve = isinstance(addition, Index) and not addition.step
     name = f"<learned {'index' if is_curve else 'rule'} {len(formula.learned) + 1}>"
     sample = LearnedColumns(((name, addition),))(sample)
