@@ -32,7 +32,8 @@ class Average:
     """One segment's averages, one for each dose.
 
     They are linear in the coefficients, with these `weights` in each stratum. `sampling` is the
-    variance that they owe to the rows being a sample.
+    variance that they owe to the rows being a sample. One that `is_unknown` rests on coefficients
+    that no rows determine, and has no estimate.
     """
 
     weights: dict[Key, Array]
@@ -40,6 +41,7 @@ class Average:
     sampling: Array
     rows: Array
     rows_outside: Array
+    is_unknown: Array
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,7 @@ class Segments:
         query, sums, zeros = self.query, self.sums[segment], np.zeros(self.query.n_doses)
         used, weight, thin = (sums.get(name, 0) + zeros for name in ("used", "weight", "thin"))
         weights, estimate = {}, np.where(used > 0, 0, np.nan)
+        is_unknown = np.zeros(query.n_doses, bool)
         for key, total in sums["strata"].items():
             surface = query.effects.surfaces[key]
             if query.grid is None:
@@ -158,6 +161,10 @@ class Segments:
                 summed = np.kron(total.T, _along_grid(query, surface)[1])
             weights[key] = summed / np.where(used > 0, weight, 1)[:, None]
             estimate += weights[key] @ surface.coefficients.ravel()
+            variances = np.vecdot(summed @ surface.covariance, summed)
+            is_unknown |= surface.is_unknown(variances, np.vecdot(summed, summed))
+        estimate[is_unknown] = np.nan
+        weights = {key: part * ~is_unknown[:, None] for key, part in weights.items()}
         products, units, sampling = sums.get("products"), used, zeros
         if (groups := sums.get("groups")) is not None:
             products, units = _products(groups), np.count_nonzero(groups[:, 1], axis=0)
@@ -166,13 +173,14 @@ class Segments:
             with np.errstate(invalid="ignore", divide="ignore"):  # one unit shows no spread
                 sampling = np.where(units > 1, spread / weight**2 * units / (units - 1), np.nan)
         outside = thin + sums["rows"] - used
-        return Average(weights, estimate, sampling, used.astype(int), outside.astype(int))
+        return Average(weights, estimate, sampling, used.astype(int), outside.astype(int), is_unknown)
 
     def frame(self, columns: Callable[[Average], Columns]) -> pd.DataFrame:
         """Each segment's `columns`, between its labels and its counts."""
-        records, grid = [], self.query.grid
+        records, grid, unknown = [], self.query.grid, 0
         for segment in self.sums:
             average = self.average(segment)
+            unknown += int(average.is_unknown.sum())
             found = ({} if grid is None else {"t": np.asarray(grid)}) | columns(average)
             found |= {"rows": average.rows, "rows_outside": average.rows_outside}
             if clash := set(self.by) & {*found, "t"}:
@@ -183,6 +191,14 @@ class Segments:
             engine.warn(
                 f"{outside:,} effects in these averages are outside the data (see rows_outside). "
                 "Those beyond its range are left out; those in poor overlap are extrapolated.",
+                OverlapWarning,
+            )
+        if unknown:
+            engine.warn(
+                f"{unknown:,} of {len(result):,} averages have no estimate, since the data do not "
+                "determine the fitted curve at some of their rows, as where a few doses stand "
+                "apart. Leave out those rows, or fit again with fewer `n_intervals`. If rows share "
+                "their shocks, a fit without `cluster` can choose too many.",
                 OverlapWarning,
             )
         return result
@@ -203,7 +219,7 @@ def average_effects(
 
     def columns(average: Average) -> Columns:
         variance = effects.variances_of(average.weights) + average.sampling
-        se = np.where(average.rows > 0, standard_errors(variance), np.nan)
+        se = np.where(np.isnan(average.estimate), np.nan, standard_errors(variance))
         return intervals(average.estimate, se, level, effects.degrees_of_freedom)
 
     return segments.frame(columns)

@@ -111,14 +111,18 @@ class Surface:
         variances = _quadratic_forms(across, along, self.covariance)
         out[inside, 1] = standard_errors(variances)
         # Each modifier may have rows at a dose, and yet their combination have none.
-        well_known = np.quantile(self.covariance.diagonal(), 0.1)
-        is_unknown = variances > _UNKNOWN * well_known * np.sum(along.value**2, axis=0)
+        is_unknown = self.is_unknown(variances, np.sum(along.value**2, axis=0))
         out[inside, 2] = self.thin_at(rows, doses, measure) | is_unknown
         out[:, 3] = self.degrees_of_freedom or np.inf
         if measure == "effect":  # zero by definition, not by cancellation
             at_reference = doses.codes(self.basis.dose.name, [self.reference]) == 0
             out[np.flatnonzero(inside)[at_reference], :2] = 0
         return out
+
+    def is_unknown(self, variances: Array, squared_weights: Array) -> Array:
+        """Whether estimates rest on coefficients that no rows determine."""
+        well_known = np.quantile(self.covariance.diagonal(), 0.1)
+        return np.asarray(variances > _UNKNOWN * well_known * squared_weights)
 
     def predict(self, rows: Batch, doses: Batch) -> Array:
         """As `evaluate`, from the chosen basis and without a standard error."""
