@@ -173,7 +173,9 @@ class Segments:
             with np.errstate(invalid="ignore", divide="ignore"):  # one unit shows no spread
                 sampling = np.where(units > 1, spread / weight**2 * units / (units - 1), np.nan)
         outside = thin + sums["rows"] - used
-        return Average(weights, estimate, sampling, used.astype(int), outside.astype(int), is_unknown)
+        return Average(
+            weights, estimate, sampling, used.astype(int), outside.astype(int), is_unknown
+        )
 
     def frame(self, columns: Callable[[Average], Columns]) -> pd.DataFrame:
         """Each segment's `columns`, between its labels and its counts."""

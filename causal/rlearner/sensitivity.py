@@ -85,7 +85,7 @@ def average_bounds(
     """The confounder may be that strong in every stratum, so the strata's biases add."""
 
     def columns(average: Average) -> Columns:
-        known = np.where(average.rows > 0, 1, np.nan)
+        known = np.where(np.isnan(average.estimate), np.nan, 1)
         scale = sum(effects.surfaces[key].bias_scales(w) for key, w in average.weights.items())
         se = known * standard_errors(effects.variances_of(average.weights))
         freedom = effects.degrees_of_freedom

@@ -69,3 +69,17 @@ def test_real_tables_keep_their_rows(data_dir):
     model = RLearner(sales.logprice.median())
     model.fit(sales, outcome="logmove", treatment="logprice", confounders=["feat", "deal"])
     assert model.tuning_.rows[0] >= 0.995 * len(sales)
+
+
+@pytest.mark.filterwarnings("ignore:Overlap is poor")
+def test_an_average_of_slopes_that_no_rows_determine_has_no_estimate():
+    rng = np.random.default_rng(0)
+    t = np.r_[rng.uniform(size=2800), np.repeat([1.3, 1.45], 100)]
+    rows = pd.DataFrame({"t": t, "y": rng.normal(2 * t), "apart": t > 1})
+    model = RLearner(0.5, n_intervals=24).fit(rows, **ROLES)
+    with pytest.warns(OverlapWarning, match="1 of 2 averages have no estimate"):
+        near, apart = model.average_slope(rows, by="apart").itertuples()
+    assert abs(near.estimate - 2) < 3 * near.se < 3
+    assert np.isnan([apart.estimate, apart.se]).all()
+    found = model.average_effect(rows[rows.apart]).iloc[0]
+    assert abs(found.estimate - 2 * (1.375 - 0.5)) < 3 * found.se < 0.5

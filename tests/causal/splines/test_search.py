@@ -32,11 +32,18 @@ def learned(signal, seed=0, noise=None):
         lambda x: 2.0 * ((x[0] > 0) & (x[1] < 0.3)),
         lambda x: 2.0 * ((x[0] > -0.5) & (x[1] < 0.3) & (x[2] > -1)),
         lambda x: 2.0 * (x[0] + x[1] - x[2] > 0.5),
+        lambda x: 3.0 * (np.hypot(x[0], x[1] - 0.3) < 1.2),
     ],
 )
 def test_a_step_is_placed_to_within_a_few_rows(signal):
     column, truth = learned(signal)
     assert abs(np.corrcoef(column, truth)[0, 1]) > 0.98
+
+
+def test_the_cut_at_which_a_slope_changes_is_found():
+    column, _ = learned(lambda x: 1.5 * (x[0] > 0.3) * x[1])
+    _, rule = learned(lambda x: x[0] > 0.3)
+    assert np.mean(column == rule) > 0.995
 
 
 def test_an_index_without_a_linear_trace_is_found():
