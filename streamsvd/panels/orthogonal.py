@@ -12,8 +12,9 @@ from streamsvd.panels.algebra import cross, gaussian
 from streamsvd.panels.sweeps import Output, lazy, sweep
 from streamsvd.storage.arrays import Panel
 
-# One round loses orthogonality of about eps over the least eigenvalue of the scaled Gram matrix.
-_WELL_CONDITIONED = 0.05
+# One round loses orthogonality of about eps over the least eigenvalue of the scaled Gram matrix,
+# and that must stay within what the solvers' residuals allow for rounding.
+_WELL_CONDITIONED = 0.2
 _MOST_ROUNDS = 20
 
 

@@ -68,6 +68,13 @@ def test_rs_rsvd_chooses_a_power_that_matches_lapack(spectrum, dtype):
     check_svd(matrix, ss.svd(matrix, k=4, solver=ss.RsRSVD(n_sketches=2), rng=0))
 
 
+@pytest.mark.parametrize("spectrum", ["steep", "deficient"])
+def test_residuals_are_bounds_from_any_start(spectrum):
+    matrix = planted(SPECTRA[spectrum], 300, 200, np.float32)
+    for seed in range(60):
+        check_svd(matrix, ss.svd(matrix, k=5, rng=seed))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scale", [1e-25, 1e-12, 1e12, 1e25])
 @pytest.mark.parametrize("spectrum", ["slow", "steep", "deficient"])
