@@ -1,25 +1,21 @@
-"""Running tasks on the workers of a `distributed.Client`."""
+"""The active `distributed.Client`: its workers, what they can see, and its loss."""
 
 import logging
-import pickle
 import socket
 import sys
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from streamsvd.errors import ResourceError, warn
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.machine import enclosing_worker
 from streamsvd.runtime.plan import Plan, cluster_plan
-from streamsvd.runtime.scratch import Scratch, scratch_place
-from streamsvd.runtime.shipping import Parcel, pack
+from streamsvd.runtime.scratch import Scratch
+from streamsvd.runtime.shipping import Sealed, pack
 
-_LARGEST_IN_GRAPH = 1 << 20
-_PATIENCE = 2.0
 _QUIET_WAIT = 10.0
 _LOST = (
     "The connection to the Dask scheduler was lost. Run this again when the cluster is back; "
@@ -76,14 +72,14 @@ def explaining_losses(client: Any) -> Iterator[None]:
             f"{error.last_worker.address}. Their logs say why; most often, they need more memory."
         ) from None
     except Exception:
-        if _is_connected(client):
-            raise
-        raise ResourceError(_LOST) from None
+        require_connected(client)
+        raise
 
 
-def _is_connected(client: Any) -> bool:
+def require_connected(client: Any) -> None:
     stream = client.scheduler_comm
-    return client.status == "running" and stream is not None and not stream.closed()
+    if client.status != "running" or stream is None or stream.closed():
+        raise ResourceError(_LOST) from None
 
 
 def require_visible(location: Location, what: str) -> None:
@@ -91,7 +87,7 @@ def require_visible(location: Location, what: str) -> None:
     client = active_client()
     if client is None or location in _seen_by_workers.setdefault(client, set()):
         return
-    answers = client.run(_Sealed(pack(location.exists), "check"), on_error="return")
+    answers = client.run(Sealed(pack(location.exists), "check"), on_error="return")
     blind = [worker for worker, seen in answers.items() if seen is False]
     if blind:
         raise ResourceError(
@@ -109,71 +105,6 @@ def require_shared_scratch(client: Any, place: Location) -> None:
             (folder / "probe").write(b"seen")
             require_visible(folder / "probe", "the scratch folder")
         _seen_by_workers[client].add(place)
-
-
-def run_on_workers(
-    client: Any,
-    name: str,
-    function: Callable[[Any], Any],
-    items: Sequence[Any],
-    advance: Callable[[], None],
-) -> list[Any]:
-    from distributed import span
-
-    with ExitStack() as cleanup:
-        if scratch_place().is_local:
-            function = _AtMostOnce(function, cleanup.enter_context(Scratch("finished")))
-            items = list(enumerate(items))
-        parcel = pack(function)
-        if len(parcel.payload) * len(items) > _LARGEST_IN_GRAPH:
-            file = cleanup.enter_context(Scratch("task")) / "function"
-            file.write(parcel.payload)
-            parcel = pack(_Stored(file, parcel.credentials))
-        sealed, token = _Sealed(parcel, name), uuid.uuid4().hex
-        futures: dict[int, Any] = {}
-        cleanup.callback(lambda: futures and client.cancel(list(futures.values())))
-
-        def submit(index: int, home: str | None) -> None:
-            where = {"workers": [home], "allow_other_workers": True} if home else {}
-            key = f"{name}-{token}-{index}" + ("" if home else "-0")
-            with span(name):
-                item = _Sealed(pack(items[index]), "item")
-                futures[index] = client.submit(sealed, item, key=key, **where)
-            futures[index].add_done_callback(lambda done: finished.put((index, done)))
-
-        # The same share of the rows goes to the same worker, whose cache has its tiles.
-        addresses, finished = sorted(client.nthreads()) or [None], SimpleQueue[tuple[int, Any]]()
-        homes = {i: addresses[i * len(addresses) // len(items)] for i in range(len(items))}
-        for index, home in homes.items():
-            submit(index, home)
-        results: list[Any] = [None] * len(items)
-        while homes:
-            try:
-                index, future = finished.get(timeout=_PATIENCE)
-            except Empty:
-                if not _is_connected(client):
-                    raise ResourceError(_LOST) from None
-                for index in _stranded(client, homes, futures):
-                    homes[index] = None
-                    futures[index].cancel()
-                    submit(index, None)
-                continue
-            if index in futures and future is futures[index]:
-                results[index] = future.result()
-                del homes[index], futures[index]
-                advance()
-        return results
-
-
-def _stranded(client: Any, homes: dict[int, Any], futures: dict[int, Any]) -> list[int]:
-    """Once no worker at all was there, Dask keeps a task waiting for its own, even if dead."""
-    running = client.processing()
-    keys = {key for held in running.values() for key in held}
-    return [
-        index
-        for index, home in homes.items()
-        if home and home not in running and futures[index].key not in keys
-    ]
 
 
 @contextmanager
@@ -199,53 +130,12 @@ def connect(address: str | None, memory_limit: int | None) -> Iterator[Any]:
             )
         )
         # The client logs tracebacks of what `explaining_losses` says in a sentence.
-        logger = logging.getLogger("distributed.client")
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.CRITICAL)
+        for logger in map(logging.getLogger, ["distributed.client", "distributed.batched"]):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         client = stack.enter_context(Client(target))
         with explaining_losses(client):
             yield client
-
-
-class _Sealed:
-    """A pickled value. Dask logs a failed task's arguments, and these may hold credentials."""
-
-    def __init__(self, parcel: Parcel, name: str) -> None:
-        self.parcel, self.__name__ = parcel, name
-
-    def __repr__(self) -> str:
-        return f"<{self.__name__}>"
-
-    def __call__(self, *arguments: "_Sealed") -> Any:
-        return self.parcel.open()(*(item.parcel.open() for item in arguments))
-
-
-class _AtMostOnce:
-    """Dask reruns a finished task if its worker dies, perhaps after the next stage has begun.
-
-    By then the mapped files that it wrote may be in use, so the rerun only repeats its answer.
-    """
-
-    def __init__(self, function: Callable[[Any], Any], folder: Location) -> None:
-        self.function, self.folder = function, folder
-
-    def __call__(self, numbered: tuple[int, Any]) -> Any:
-        index, item = numbered
-        answer = self.folder / str(index)
-        if answer.exists():
-            return pickle.loads(answer.read())
-        self.folder.names()  # raises if the stage is over
-        result = self.function(item)
-        answer.write(pack(result).payload)  # a rerun's own task brings the credentials
-        return result
-
-
-class _Stored:
-    def __init__(self, file: Location, credentials: bytes) -> None:
-        self.file, self.credentials = file, credentials
-
-    def __call__(self, item: Any) -> Any:
-        return Parcel(self.file.read(), self.credentials).open()(item)
 
 
 def _workers(client: Any) -> dict[str, Any]:

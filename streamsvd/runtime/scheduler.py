@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import count
 from os import getpid
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from threadpoolctl import ThreadpoolController
 
 from streamsvd.runtime import cluster
 from streamsvd.runtime.credentials import concealing
+from streamsvd.runtime.dispatch import Dispatcher
 from streamsvd.runtime.interrupts import remembering_interrupts
 from streamsvd.runtime.machine import enclosing_worker
 from streamsvd.runtime.memory import pool, return_freed_memory
@@ -64,6 +65,10 @@ class Job:
     in_step: bool = False
     finished: bool = False
     measured_at: float = -math.inf
+
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.client, self.plan.one_machine)
 
     def new_stage(self) -> str:
         """A name that no other stage of any job has."""
@@ -174,7 +179,7 @@ def run(
         progress.start(name, len(items), running.open_pass or running.passes)
         try:
             if remote:
-                return cluster.run_on_workers(running.client, name, task, items, progress.advance)
+                return running.dispatcher.run(name, task, items, progress.advance)
             if len(items) <= 1:
                 return [task(item) for item in items]
             if brief and len(items) <= running.plan.threads:

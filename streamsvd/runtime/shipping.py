@@ -31,6 +31,19 @@ class Parcel:
         return pickle.loads(self.payload)
 
 
+class Sealed:
+    """A pickled value. Dask logs a failed task's arguments, and these may hold credentials."""
+
+    def __init__(self, parcel: Parcel, name: str) -> None:
+        self.parcel, self.__name__ = parcel, name
+
+    def __repr__(self) -> str:
+        return f"<{self.__name__}>"
+
+    def __call__(self, *arguments: "Sealed") -> Any:
+        return self.parcel.open()(*(item.parcel.open() for item in arguments))
+
+
 class Lent:
     """A function for a Dask graph. Its pickle refers to scratch.
 

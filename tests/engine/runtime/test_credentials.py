@@ -23,7 +23,7 @@ from numpy.testing import assert_allclose
 import streamsvd as ss
 from streamsvd.cli import main
 from streamsvd.inference import PCA
-from streamsvd.runtime import cluster, credentials
+from streamsvd.runtime import credentials, dispatch
 from streamsvd.runtime.location import Location
 from streamsvd.runtime.scheduler import run
 
@@ -85,7 +85,7 @@ def test_no_byte_that_a_run_writes_holds_a_secret(
         return key
 
     monkeypatch.setattr(S3Backend, "put_object", spy)
-    monkeypatch.setattr(cluster, "_LARGEST_IN_GRAPH", 0)  # every task goes through scratch
+    monkeypatch.setattr(dispatch, "_LARGEST_IN_GRAPH", 0)  # every task goes through scratch
     place = f"{bucket}/work" if remote_scratch else str(tmp_path)
     settings = {"scratch": f"{place}/scratch", "checkpoint": f"{place}/progress"}
     toggle = file_watcher()
