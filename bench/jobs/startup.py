@@ -7,7 +7,7 @@ import tempfile
 from functools import partial
 
 from bench.harness import DATA, best_of
-from bench.jobs.interfaces import files
+from bench.jobs.interfaces import file
 from bench.jobs.interfaces import prepare as prepare
 
 TITLE = "Starting up: a whole process, on 1,000 nodes"
@@ -26,7 +26,7 @@ def timed(case, *arguments, repeats=3, **environment):
 
 
 def ours():
-    command = ["-m", "streamsvd", "cluster", files("small")[0], "-k", "6", "-q"]
+    command = ["-m", "streamsvd", "cluster", file("edges", "small"), "-k", "6", "-q"]
     with tempfile.TemporaryDirectory() as empty:
         return [
             timed("import the solver", "-c", "from streamsvd import svd"),
@@ -38,7 +38,7 @@ def ours():
 def peer():
     return [
         timed("import the solver", "-c", "from scipy.sparse.linalg import svds"),
-        timed("text to clusters", "-c", PEER, files("small")[0]),
+        timed("text to clusters", "-c", PEER, file("edges", "small")),
     ]
 
 

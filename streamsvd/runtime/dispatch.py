@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 
 @dataclass
-class _Stage:
+class _Tasks:
     name: str
     function: Sealed
     items: list[Sealed]
@@ -75,7 +75,7 @@ class Dispatcher:
             addresses = sorted(self._client.nthreads()) or [None]
             homes = [addresses[at * len(addresses) // len(items)] for at in range(len(items))]
             sealed = [Sealed(pack(item), "item") for item in items]
-            stage = _Stage(name, Sealed(parcel, name), sealed, homes, advance)
+            stage = _Tasks(name, Sealed(parcel, name), sealed, homes, advance)
             if keeps_answers and self._may_go_straight(name):
                 _run_straight(self._client, stage)
             if stage.unfinished():
@@ -95,7 +95,7 @@ class Dispatcher:
         return not self._is_watched
 
 
-def _run_straight(client: Any, stage: _Stage) -> None:
+def _run_straight(client: Any, stage: _Tasks) -> None:
     """As ``client.run`` would, but over connections that stay open."""
     import asyncio
 
@@ -129,7 +129,7 @@ async def _run_here(
     return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
 
 
-def _run_scheduled(client: Any, stage: _Stage) -> None:
+def _run_scheduled(client: Any, stage: _Tasks) -> None:
     from distributed import span
 
     futures: dict[int, Any] = {}

@@ -7,8 +7,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
@@ -19,6 +19,11 @@ from streamsvd.kernels.spans import Array
 
 _CACHE_LINE = 64
 _POOLED_FROM = 1 << 18
+# From glibc's malloc.h, and its own default and greatest thresholds.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_USUAL_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP = 1 << 17, 1 << 25
+_reusing: list[int] = []
+_reusing_lock = threading.Lock()
 
 
 class Pool:
@@ -149,6 +154,35 @@ def return_freed_memory() -> None:
     if sys.platform == "linux":
         with suppress(AttributeError):  # only glibc has it
             ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def reusing_freed_memory(size: int) -> Iterator[None]:
+    """In a task on a worker: let glibc keep up to `size` freed bytes for the next temporaries.
+
+    Dask's nanny has it return each at once, and faulting them in again doubles NumPy's time.
+    """
+    nannys = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not nannys.isdigit() or (set_option := _mallopt()) is None:
+        yield
+        return
+    with _reusing_lock:
+        _reusing.append(size)
+        set_option(_M_MMAP_THRESHOLD, min(size // 2, _LARGEST_FROM_THE_HEAP))
+        set_option(_M_TRIM_THRESHOLD, size)
+    try:
+        yield
+    finally:
+        with _reusing_lock:
+            _reusing.remove(size)
+            if not _reusing:
+                set_option(_M_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
+                set_option(_M_TRIM_THRESHOLD, int(nannys))
+
+
+@cache
+def _mallopt() -> Callable[[int, int], int] | None:
+    return getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
 
 
 pool = Pool()

@@ -28,7 +28,7 @@ from streamsvd.runtime.credentials import concealing
 from streamsvd.runtime.dispatch import Dispatcher
 from streamsvd.runtime.interrupts import remembering_interrupts
 from streamsvd.runtime.machine import enclosing_worker
-from streamsvd.runtime.memory import pool, return_freed_memory
+from streamsvd.runtime.memory import pool, return_freed_memory, reusing_freed_memory
 from streamsvd.runtime.plan import Plan, local_plan
 from streamsvd.runtime.progress import Progress
 from streamsvd.runtime.scratch import Scratch, scratch_place
@@ -262,7 +262,10 @@ def _run_task(setting: _TaskSetting, function: Callable[..., Result], *arguments
     try:
         # Callers check their totals and raise; a warning from each block would only be noise.
         with concealing(), np.errstate(over="ignore", invalid="ignore"):
-            return function(*arguments)
+            if not setting.plan.on_cluster:
+                return function(*arguments)
+            with reusing_freed_memory(setting.plan.task_bytes // 2):
+                return function(*arguments)
     finally:
         _task.reset(token)
 

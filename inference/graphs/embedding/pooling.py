@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-from scipy.special import chdtri
 
 from streamsvd import engine
 from streamsvd.engine import Array, Block, Entries, Fold, Operator, Output, Panel
@@ -27,6 +26,8 @@ def pooled(packed: Panel, found: Embedding, graph: Graph, side: int, widening: f
     A node's own estimate reaches only along the edges that it has, and so misses those that it
     might have had. `widening` makes up for an own estimate's being drawn at random.
     """
+    from scipy.special import chdtri
+
     matrix = embedded_matrix(graph, found.options)
     A, others = matrix.T if side else matrix, found.vectors(-1 - side)
     surprises = _surprises(A, found.vectors(side), found.solve.values, others)

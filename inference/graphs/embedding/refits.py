@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy.special import chdtri, fdtri
 
 from streamsvd import engine
 from streamsvd.engine import Array, Operator, Output, Panel, Positions, TieWarning
@@ -29,6 +28,8 @@ _WHOLLY_WRONG, _MOST_WIDENING = 2, 5
 
 def refit(found: Embedding, graph: Graph) -> list[Panel]:
     """Packed covariances of each side, from the refits' mean square distance from the fit."""
+    from scipy.special import chdtri, fdtri
+
     k, seed = found.solve.k, found.options.random_state
     count = 14 + 3 * k
     options = replace(found.options, solver=None, tol=_TOLERANCE, max_passes=None)

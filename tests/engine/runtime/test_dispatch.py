@@ -1,7 +1,8 @@
-"""Brief stages go straight to the workers of one machine, and nothing is lost on that way."""
+"""The shortcuts that make stages on workers quick, none of which may lose anything."""
 
 import os
 
+import numpy as np
 import psutil
 import pytest
 from distributed import Client, LocalCluster
@@ -39,6 +40,21 @@ def test_an_error_arrives_as_itself(client):
         assert run("invert", lambda item: 1 / item, [1, 2]) == [1, 0.5]
         with pytest.raises(ZeroDivisionError):
             run("invert", lambda item: 1 / item, [1, 0])
+
+
+@pytest.mark.linux
+def test_a_task_reuses_freed_memory_and_leaves_the_workers_allocator_as_it_was(client):
+    def count_faults(_=None):
+        import resource
+
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(50):
+            [np.ones(1 << 17) for _ in range(30)]
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    with client.as_current():
+        in_tasks = run("fault", count_faults, [0, 1])
+    assert 4 * max(in_tasks) < client.submit(count_faults).result()
 
 
 def test_a_death_repeats_no_finished_task_and_a_watcher_sees_every_one(tmp_path):

@@ -72,7 +72,8 @@ def test_cluster_does_without_the_slow_imports():
     script = (
         "import sys; from streamsvd.cli import main\n"
         "main('cluster edges.txt -k 3 -o labels.csv -q'.split(), standalone_mode=False)\n"
-        "assert not {'sklearn', 'pandas', 'matplotlib', 'distributed'} & set(sys.modules)"
+        "slow = {'sklearn', 'pandas', 'matplotlib', 'distributed', 'scipy.special'}\n"
+        "assert not slow & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
