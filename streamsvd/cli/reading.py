@@ -27,7 +27,10 @@ _COLUMN: dict[str, Any] = {"metavar": "COLUMN", "callback": _column}
 _SEVERAL: dict[str, Any] = {"multiple": True, "metavar": "COLUMN", "callback": _several}
 _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--table": ("Each row of INPUT is a row of the matrix, and not an edge.", {"is_flag": True}),
-    "--directed/--undirected": ("Whether edges have a direction. [default: undirected]", {}),
+    "--directed/--undirected": (
+        "Whether edges have a direction. [default: a graph is undirected, and ratings bipartite]",
+        {},
+    ),
     "--bipartite": (
         "Sources and targets are two kinds of thing, such as users and films.",
         {"is_flag": True},

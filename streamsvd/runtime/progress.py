@@ -42,7 +42,7 @@ class Stage:
         self.share = max(self.share or 0, min(share, 1))
 
     def note(self) -> str:
-        passes = [f"{self.passes:.1f} passes"] if self.passes else []
+        passes = [f"{round(self.passes, 1):g} passes"] if self.passes else []
         return ", ".join(passes + [f"residual {self.residual:.0e}"] * (self.residual < math.inf))
 
 

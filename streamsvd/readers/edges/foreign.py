@@ -146,7 +146,7 @@ def _ragged_lists(head: Head) -> tuple[str, str] | None:
         return None
     if numbered and head.separator == WHITESPACE and (way_in := _metis(rows)):
         return "METIS", way_in
-    nodes = {row[0] for row in rows if row}
+    nodes = {row[0] for row in rows if row} - {""}  # a gap in a table is no node
     if len(nodes) < len(rows) or widths.count(2) > len(rows) / 2:
         return None
     # The rows of a triangular matrix repeat their values, and a node's neighbours do not.

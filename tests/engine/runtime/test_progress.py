@@ -49,7 +49,7 @@ def test_a_job_leaves_a_line_for_each_stage_and_none_runs_backwards(tmp_path, ca
     lines = [line for line in screen(capsys.readouterr().err) if "Compiling" not in line]
     names = [re.split(r"  ", line)[0] for line in lines]
     assert names[1:4] == ["Counting", "Reading the input", "Numbering the ids"]
-    assert re.match(rf"Finding eigenvectors .* 100% .*, {result.n_passes}.0 passes", lines[-1])
+    assert re.match(rf"Finding eigenvectors .* 100% .*, {result.n_passes} passes", lines[-1])
 
 
 def test_pca_says_that_it_estimates_covariances_only_where_there_are_gaps(capsys):

@@ -91,6 +91,15 @@ def test_a_table_with_gaps_is_taken_as_it_is(run, width):
     assert_allclose(table.estimate, model.predict(table.row, table.column))
 
 
+def test_gaps_and_an_unnamed_index_make_no_adjacency_list(run):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 1)) + rng.normal(size=(200, 3))
+    X[np.arange(0, 200, 5), 0] = X[np.arange(1, 200, 5), 1:] = X[np.arange(2, 200, 5), 2] = np.nan
+    pd.DataFrame(X).add_prefix("x").to_csv("gaps.csv")
+    run("complete gaps.csv --predictions out.csv")
+    assert len(pd.read_csv("out.csv")) == np.isnan(X).sum()
+
+
 @pytest.mark.filterwarnings("default")
 def test_the_flags_of_a_fit_reach_it_and_cannot_change_a_saved_one(run):
     pd.read_csv("ratings.csv").rename(columns={"stars": "x"})[["x", "item", "user"]].to_csv(
