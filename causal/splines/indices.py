@@ -22,12 +22,24 @@ from .projection import Gain, Projection, noise_limit
 from .sparse_rows import SparseRows
 
 _TESTED_KNOTS, _TURNED_KNOTS = (0, 0.2, 0.5, 0.8, 1), (0, 0.07, 0.25, 0.5, 0.75, 0.93, 1)
-# The share of a Gauss-Newton move to take, and its damping, in the order in which they are tried.
-# A step needs the longer search. A curve would only fit more noise with it.
-_CURVE_MOVES, _STEP_MOVES = ((1, 0), (0.3, 0)), ((1, 0.01), (1, 0.1), (1, 1), (0.3, 1))
-_CURVE_ROUNDS, _STEP_ROUNDS = 4, 8
-# In logarithms. A step that sharpens faster has too few rows on its slope before it is in place.
-_MOST_SOFTENING, _MOST_SHARPENING = 0.7, 0.3
+# A pattern is plain if it gains this much for each weight of its index.
+_PLAIN_GAIN = 8
+
+
+class _Effort(NamedTuple):
+    """Of a descent. `moves` are the shares of a Gauss-Newton move to try, each with its damping.
+
+    `sharpening` is the most by which a move may raise the logarithm of a step's steepness.
+    """
+
+    rounds: int
+    moves: tuple[tuple[float, float], ...]
+    sharpening: float
+
+
+# A plain step needs the thorough descent to find its edge. Anything else would only fit noise.
+_BRIEF = _Effort(4, ((1, 0), (0.3, 0)), 0.7)
+_THOROUGH = _Effort(8, ((1, 0.01), (1, 0.1), (1, 1), (0.3, 1)), 0.3)
 
 
 @dataclass(frozen=True)
@@ -111,14 +123,18 @@ class IndexSearch:
         yield start.column(), gain, _price(start) + 4
         if gain.total < noise_limit(gain.scores.size) + _price(start) / 2 + 8:
             return
-        # A prediction also weights covariates that only add to the target, and a bend does not.
-        bent = _bend(start.dictionary, fit.residuals @ np.linalg.svd(gain.scores)[2][0])
-        start, gain = max((start, gain), _scored(fit, bent), key=_total)
-        curve, found = self._turned(fit, replace(start, fitted=len(start.weights)), gain)
+        if _is_plain(start, gain):
+            # A prediction also weights covariates that only add to the target, and a bend does not.
+            bent = _bend(start.dictionary, fit.residuals @ np.linalg.svd(gain.scores)[2][0])
+            start, gain = max((start, gain), _scored(fit, bent), key=_total)
+        curve, found = self._turned(fit, replace(start, fitted=len(start.weights)), gain, _BRIEF)
         yield curve.column(), found, _price(curve) + 4
-        steps = (_scored(fit, _step_along(trial, fit.residuals)) for trial in (start, curve))
+        effort, along = (
+            (_THOROUGH, [start, curve]) if _is_plain(start, found) else (_BRIEF, [start])
+        )
+        steps = (_scored(fit, _step_along(trial, fit.residuals)) for trial in along)
         if (best := max(steps, key=_total))[1].total > 0.4 * gain.total:
-            step, found = self._turned(fit, *best)
+            step, found = self._turned(fit, *best, effort)
             yield step.column(), found, _price(step) + 4
 
     def _starts(self, fit: Projection, unexplained: Array) -> Iterator[TrialIndex]:
@@ -129,9 +145,11 @@ class IndexSearch:
             yield from (TrialIndex(dictionary, row, fitted) for row in (weights[:, -1], *leading))
         yield from (_bend(self._dictionaries[0], residuals) for residuals in fit.residuals.T)
 
-    def _turned(self, fit: Projection, trial: TrialIndex, gain: Gain) -> tuple[TrialIndex, Gain]:
+    def _turned(
+        self, fit: Projection, trial: TrialIndex, gain: Gain, effort: _Effort
+    ) -> tuple[TrialIndex, Gain]:
         """Descend with the rest of the regression held, refit that, and repeat."""
-        for round_ in range(_STEP_ROUNDS if trial.step else _CURVE_ROUNDS):
+        for round_ in range(effort.rounds):
             if not gain.total:
                 break
             followed = _stronger_side(gain.scores) if self._apart and trial.step else gain.scores
@@ -139,7 +157,7 @@ class IndexSearch:
             scores = gain.scores @ target
             # The residual after the curve is fitted, plus the curve itself.
             partial = fit.residuals @ target + fit.design.times(gain.shared @ scores[:, None])[:, 0]
-            trial, covariance = _descend(trial, partial)
+            trial, covariance = _descend(trial, partial, effort)
             before, (trial, gain) = gain.total, _scored(fit, trial)
             fewer = (pruned := self._pruned(trial, covariance)) and _scored(fit, pruned)
             # A sharp step has too few rows on its slope to say which weights matter.
@@ -190,6 +208,10 @@ def _scored(fit: Projection, trial: TrialIndex) -> tuple[TrialIndex, Gain]:
     return trial, fit.gain(trial.curve(trial.values))
 
 
+def _is_plain(trial: TrialIndex, gain: Gain) -> bool:
+    return gain.total > _PLAIN_GAIN * len(trial.weights)
+
+
 def _total(scored: tuple[TrialIndex, Gain]) -> float:
     return scored[1].total
 
@@ -227,7 +249,7 @@ def _step_along(trial: TrialIndex, residuals: Array) -> TrialIndex:
     )
 
 
-def _descend(trial: TrialIndex, target: Array) -> tuple[TrialIndex, Array]:
+def _descend(trial: TrialIndex, target: Array, effort: _Effort) -> tuple[TrialIndex, Array]:
     """A few Gauss-Newton steps, and the weights' covariance. Terms in the dictionary are free."""
     matrix = trial.dictionary.matrix
     target = target - target.mean()
@@ -244,11 +266,11 @@ def _descend(trial: TrialIndex, target: Array) -> tuple[TrialIndex, Array]:
         covariance = equations.inverse()[turns, turns]
         # Weights that act only where a step is flat are barely known, and would leap.
         typical = np.mean(slope**2) * (np.arange(len(mix)) >= len(own))
-        for share, damping in _STEP_MOVES if trial.step else _CURVE_MOVES:
+        for share, damping in effort.moves:
             solved = share * equations.inverse(damping * typical) @ equations.cross
             moved = replace(trial, weights=trial.weights + solved[turns] @ across)
             if trial.step:
-                moved = _sharpened(moved, solved[0], solved[1])
+                moved = _sharpened(moved, solved[0], solved[1], effort.sharpening)
             if (found := _linearised(moved, target))[2] > explained:
                 break
         else:
@@ -306,10 +328,10 @@ def _linearised(trial: TrialIndex, target: Array) -> tuple[Array, Array, float]:
     return curve, slope - slope.mean(), explained
 
 
-def _sharpened(trial: TrialIndex, shift: float, growth: float) -> TrialIndex:
+def _sharpened(trial: TrialIndex, shift: float, growth: float, most: float) -> TrialIndex:
     """A step keeps a few rows on its slope for each weight, as nothing else could place it."""
     distances = np.abs(trial.values + shift)
     count = min(2 * len(trial.weights) + 4, len(distances) - 1)
     sharpest = 2 / max(np.partition(distances, count)[count], 1e-9)
-    scale = min(np.exp(np.clip(1.5 * growth, -_MOST_SOFTENING, _MOST_SHARPENING)), sharpest)
+    scale = min(np.exp(np.clip(1.5 * growth, -0.7, most)), sharpest)
     return replace(trial, weights=scale * trial.weights, offset=scale * (trial.offset + shift))
