@@ -238,7 +238,7 @@ def missing_codes(n, rng):
     return shared(np.where(unknown, -999.0, x), g, rng)
 
 
-@design(set_aside=True)
+@design()
 def bonus_slopes(n, rng):
     """Some covariates count only above a cut-off in another, or within a group."""
     x, member = rng.normal(size=(5, n)), 1.0 * (rng.random(n) < 0.3)
@@ -246,7 +246,7 @@ def bonus_slopes(n, rng):
     return shared(np.vstack([x, member]), g, rng)
 
 
-@design(doses=(1.0, 2.0), set_aside=True)
+@design(doses=(1.0, 2.0))
 def healthy_range(n, rng):
     """Three measurements are near their norms together."""
     x = rng.normal(size=(6, n))
