@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from streamsvd import engine
-from streamsvd.engine import Array, InputError
+from streamsvd.engine import Array
 
 _MOST_NAMED = 10
 
@@ -19,11 +19,6 @@ class OverlapWarning(UserWarning):
 
 class BiasWarning(UserWarning):
     """The bias may be as large as the standard error, so intervals may cover too seldom."""
-
-
-def check_level(level: float) -> None:
-    if not (isinstance(level, float | int) and 0 < level < 1):
-        raise InputError(f"level is {level!r}; it must lie between 0 and 1, such as 0.95.")
 
 
 def intervals(

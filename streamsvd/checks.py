@@ -21,6 +21,12 @@ def require_between(name: str, value: Any, low: float, high: float) -> None:
         raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
 
 
+def require_level(level: Any) -> None:
+    """Refuse a `level` that cannot be the coverage of an interval."""
+    if not (isinstance(level, float | np.floating) and 0 < level < 1):
+        raise InputError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
+
+
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     """Refuse the argument `name` unless its `value` is one of `choices`."""
     # By type too, because 0 is not False here, and an array cannot be compared.

@@ -106,7 +106,13 @@ from streamsvd.storage.manifest import is_store
 from streamsvd.storage.records import Form, Record, RecordFormat
 
 # Checks, warnings and plots
-from streamsvd.checks import require_between, require_choice, require_count, require_finite
+from streamsvd.checks import (
+    require_between,
+    require_choice,
+    require_count,
+    require_finite,
+    require_level,
+)
 from streamsvd.errors import (
     ConvergenceWarning,
     InputError,

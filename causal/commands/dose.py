@@ -96,13 +96,13 @@ def dose(
     TABLE is CSV or Parquet, with a row for each unit. The estimates are curves for typical values
     of the modifiers, from the R-learner. FILE ends in .csv, .tsv, .parquet or .zarr.
     """
-    from ..reporting import OverlapWarning, check_level
+    from ..reporting import OverlapWarning
     from ..rlearner import joint, saving, sensitivity, typical
     from ..rlearner.estimator import RLearner
 
     roles = ["outcome", "treatment", "modifiers", "confounders"]
     study = StudyOptions.take(options, saving.FORMAT.kind, roles)
-    check_level(level)
+    engine.require_level(level)
     confounder = None if strength is None else sensitivity.Confounder.of(strength)
     with engine.job("dose") as running:
         table, treatment = study.open_table(), study.columns["treatment"]

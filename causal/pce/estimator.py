@@ -7,13 +7,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
+from streamsvd import engine
 from streamsvd.engine import InputError, Record
 
 from ..base import CausalEstimator
 from ..data.learners import is_learner
 from ..data.rows import Level, Names, as_names
 from ..data.study import Study
-from ..reporting import check_level
 from ..summaries import Summary
 from . import joint, plots, saving
 from .copulas import Copula
@@ -284,7 +284,7 @@ class LocalPCE(CausalEstimator):
 
     def _level(self, level: float | None) -> float:
         level = self._fitted().level if level is None else level
-        check_level(level)
+        engine.require_level(level)
         return level
 
     def _fitted(self) -> PrincipalEffects:

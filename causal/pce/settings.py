@@ -12,7 +12,6 @@ from streamsvd.engine import InputError
 
 from ..data.learners import is_learner
 from ..data.study import StudySettings
-from ..reporting import check_level
 from .copulas import Copula
 
 
@@ -46,7 +45,7 @@ class PCESettings(StudySettings):
             )
         engine.require_choice("nuisances", self.nuisances, ("flexible", "by_arm", "pooled"))
         engine.require_count("n_bootstrap", self.n_bootstrap, 2 if self.n_bootstrap else 0)
-        check_level(self.level)
+        engine.require_level(self.level)
         given = self.propensity_model
         known = isinstance(given, str) or (isinstance(given, float) and 0 < given < 1)
         if not (given is None or known or is_learner(given)):

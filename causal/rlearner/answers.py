@@ -7,9 +7,10 @@ from typing import Any
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
+from streamsvd import engine
+
 from ..base import CausalEstimator
 from ..data.rows import Level, Names, as_names
-from ..reporting import check_level
 from . import hypotheses, joint, plots, queries, segments, sensitivity, typical
 from .queries import Question
 from .surface import Effects
@@ -220,5 +221,5 @@ class EffectAnswers(CausalEstimator):
     def _fitted(self, level: float = 0.95) -> Effects:
         """The fit, once it is known to exist and `level` to be valid."""
         check_is_fitted(self)
-        check_level(level)
+        engine.require_level(level)
         return self._effects

@@ -225,15 +225,17 @@ class RLearner(EffectAnswers):
         It prints as text, is a table in a notebook, and has ``to_frame()``.
         """
         effects = self._fitted(level)
+        method = "R-learner, as in the thesis" if self.method == "thesis" else "R-learner"
         title = (
             f"Effect of {effects.treatment} on {effects.outcome}, against "
-            f"{effects.treatment} = {show(self.reference)} (R-learner, method {self.method!r})"
+            f"{effects.treatment} = {show(self.reference)} ({method})"
         )
         facts = {"Modifiers": ", ".join(effects.columns) or "none", "Rows used": self._rows_used()}
         facts |= self._clusters(effects.degrees_of_freedom, effects.cluster)
         caption = f"Effects at typical values, with pointwise {100 * level:g}% intervals"
+        tuning = self.tuning_.loc[:, self.tuning_.any()]
         tables = {
-            "Tuning": self.tuning_.loc[:, self.tuning_.any()],
+            "Tuning (spline intervals are for modifiers x dose, with - for none)": tuning,
             caption: typical.typical_estimates(effects, None, "effect", level),
         }
         return Summary.of(title, facts, tables, self._warnings)

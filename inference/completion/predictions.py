@@ -29,8 +29,7 @@ class Intervals:
     kind: Literal["rating", "mean"]
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.level, float | np.floating) and 0 < self.level < 1):
-            raise InputError(f"level must be between 0 and 1, such as 0.95, not {self.level!r}.")
+        engine.require_level(self.level)
         engine.require_choice("kind", self.kind, ("rating", "mean"))
         if self.kind == "rating" and self.model.noise is None:
             raise InputError(

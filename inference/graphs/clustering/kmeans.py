@@ -9,10 +9,13 @@ import numpy as np
 from streamsvd import engine
 from streamsvd.engine import Array, Output, Panel, Positions
 
-_MOST_STEPS = 100
-_SETTLED = 1e-4
+# A descent ends when a step lowers the cost by less than this share: labels then hardly change.
+_SETTLED, _MOST_STEPS = 1e-4, 100
+# A swap costs a whole descent, and the likeliest come first, so a few failures end the search.
 _FAILED_SWAPS, _MOST_SPLITS = 2, 16
+# Further starts are skipped when this many have reached the best cost again.
 _REPEATS_THAT_CONVINCE = 2
+# A sample of this many bytes is never cut, so small graphs get the same labels under any limit.
 _ALWAYS_ROOM = 96 << 20
 
 

@@ -330,8 +330,7 @@ class SpectralEmbedding(Saveable, GraphEstimator):
     def _ellipses(
         self, positions: Array, level: float, side: int, plane: list[int]
     ) -> dict[str, Array]:
-        if not 0 < level < 1:
-            raise InputError(f"level must be between 0 and 1, not {level!r}.")
+        engine.require_level(level)
         centres = engine.take_rows(self._found.points[side], positions)[:, plane]
         matrices = unpack(engine.take_rows(self._covariances(side), positions))
         return ellipse_shapes(centres, matrices[:, plane][:, :, plane], level)

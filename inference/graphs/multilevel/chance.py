@@ -12,11 +12,14 @@ from . import loops, scales
 from .moves import Climber
 from .network import Network, network_of, read_network
 
+# Rewired copies share this budget: a small graph's modularity varies most, and it gets most copies.
 _ENTRIES_IN_ALL, _MOST_DRAWS = 1 << 18, 10
+# The lead over the copies is wide, because their spread comes from few draws, or from one.
 _DEVIATIONS, _LEAST_LEAD = 3.5, 0.02
 # A graph that falls apart so cleanly has communities, even if any graph as sparse would.
 _CLEAN_CUT = 0.85
 _REPAIRS = 20
+# Entries compared in counting triangles, so that the probe is brief on a graph of any size.
 _PROBE_WORK = 1 << 21
 
 

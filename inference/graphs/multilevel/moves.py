@@ -19,7 +19,10 @@ from .contraction import contract
 from .network import Band, Network, singletons
 
 _NO_LABELS, _NO_MARKS = np.empty(0, np.int32), np.empty(0, bool)
+# Moves made together can undo each other for ever.
 _MOST_SWEEPS = 24
+# With nearly as many parts as nodes, moving the parts is moving the nodes, without a copy.
+_HARDLY_FEWER = 0.95
 # Sweeps over a large graph end when this share of its nodes moves.
 _SETTLED = 2e-3
 # While more than this share moves, nearly every node has a neighbour that did.
@@ -114,7 +117,7 @@ class Climber:
     def improve(self, network: Network, found: Grouping) -> Grouping:
         """Break communities into parts, and move those whole, as the Leiden method does."""
         parts = self.move(network, within=found.labels, sweeps=1)
-        if parts.n_groups > 0.95 * network.n_nodes:
+        if parts.n_groups > _HARDLY_FEWER * network.n_nodes:
             return self.climb(network, found.labels)
         coarse = contract(network, *parts)
         upper = self.improve(coarse, self.move(coarse, parts.lift(found.labels)))

@@ -107,6 +107,9 @@ def test_broken_assumptions_are_reported():
         fit(sp.csr_array(edges + np.diag(loops)), plugin="graph").covariance([0])
     with pytest.raises(ss.InputError, match="such as 300"):
         fit(draw()).covariance([1, 300])
+    for level in (95, "high"):
+        with pytest.raises(ss.InputError, match="between 0 and 1"):
+            fit(draw()).ellipses([1], level=level)
 
 
 def test_spilled_distributed_and_pickled_results_agree(cramped, client):
