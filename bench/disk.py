@@ -1,6 +1,7 @@
 """What a job would ask of the disk on a machine with no memory to spare. Linux only."""
 
 import os
+import resource
 import tempfile
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ from unittest import mock
 
 import psutil
 
-from bench.harness import DATA
+from bench.harness import DATA, peak_bytes
 
 SLOW_DISK = 500e6  # bytes a second
 
@@ -44,6 +45,8 @@ def measured(work, memory_limit, stores=(), cold=True):
         before, began = process.io_counters(), time.perf_counter()
         found = work()
         figures, after = {"seconds": time.perf_counter() - began}, process.io_counters()
+    # Now, because checking the answer is not held to the limit.
+    figures["peak_mb"] = peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) / 1e6
     if cold:
         read, written = after.read_bytes - before.read_bytes, after.write_bytes - before.write_bytes
         figures |= {"GB_read": read / 1e9, "GB_written": written / 1e9}

@@ -12,7 +12,6 @@ from bench import disk, graphs
 
 GRAPH = "G1" if os.environ.get("STREAMSVD_BENCH_CASE") == "G1" else "G2"
 TITLE = f"{GRAPH} from its store to 10 clusters, under a limit of 1 GB"
-ROUNDS = 2
 
 
 def prepare():
