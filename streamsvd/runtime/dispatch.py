@@ -5,6 +5,7 @@ import pickle
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -47,13 +48,15 @@ class Dispatcher:
     """Runs one job's stages through the scheduler.
 
     On one machine, a kind of stage that has proved brief goes straight to the workers, unless
-    somebody is watching the scheduler. Whatever fails on that way is left to the scheduler.
+    the scheduler is watched. Whatever fails or is declined on that way is left to the scheduler.
     """
 
     def __init__(self, client: Any, one_machine: bool) -> None:
         self._client, self._one_machine = client, one_machine
         self._seconds: dict[str, float] = {}
         self._looked_at, self._is_watched = -math.inf, False
+        #: How many stages have lost a worker, whose task may yet wake and use their files.
+        self.n_losses = 0
 
     def run(
         self,
@@ -80,6 +83,7 @@ class Dispatcher:
                 _run_straight(self._client, stage)
             if stage.unfinished():
                 _run_scheduled(self._client, stage)
+                self.n_losses += not {*addresses} <= {None, *self._client.nthreads()}
         self._seconds[name] = time.monotonic() - began
         return [stage.results[index] for index in range(len(items))]
 
@@ -87,12 +91,19 @@ class Dispatcher:
         if not self._one_machine or self._seconds.get(name, math.inf) > _BRIEF_SECONDS:
             return False
         if time.monotonic() > self._looked_at + _SECONDS_BETWEEN_LOOKS:
-            # The dashboard and performance reports add this plug-in when they are opened.
-            self._is_watched = self._client.run_on_scheduler(
-                lambda dask_scheduler: "task-stream" in dask_scheduler.plugins
-            )
-            self._looked_at = time.monotonic()
+            self._is_watched, self._looked_at = _is_watched(self._client), time.monotonic()
         return not self._is_watched
+
+
+def _is_watched(client: Any) -> bool:
+    """Whether something looks at the scheduler's tasks, and would take the cluster for idle."""
+
+    def has_watcher(dask_scheduler: Any) -> bool:
+        # The dashboard and performance reports add this plug-in when they are opened.
+        return "task-stream" in dask_scheduler.plugins or bool(dask_scheduler.idle_timeout)
+
+    is_adaptive = getattr(client.cluster, "_adaptive", None) is not None
+    return is_adaptive or client.run_on_scheduler(has_watcher)
 
 
 def _run_straight(client: Any, stage: _Tasks) -> None:
@@ -104,13 +115,20 @@ def _run_straight(client: Any, stage: _Tasks) -> None:
         call = {"function": pickle.dumps(_run_here), "args": pickle.dumps((stage.function, own))}
         return await client.rpc(address).run(**call)
 
-    async def ask_all() -> list[Any]:
-        addresses = {home for home in stage.homes if home}
-        return await asyncio.gather(*map(ask, addresses), return_exceptions=True)
-
-    for reply in client.sync(ask_all):
-        if isinstance(reply, dict) and reply["status"] == "OK":
-            for index, result in reply["result"]:
+    loop, homes = client.loop.asyncio_loop, filter(None, set(stage.homes))
+    asked = {asyncio.run_coroutine_threadsafe(ask(home), loop): home for home in homes}
+    try:
+        awaited = set(asked)
+        while late := wait(awaited, _PATIENCE).not_done:
+            require_connected(client)
+            members = client.nthreads()  # one that has hung or gone may never answer
+            awaited = {request for request in late if asked[request] in members}
+    finally:
+        for request in asked:
+            request.cancel()
+    for request in asked:
+        if not request.cancelled() and not request.exception():
+            for index, result in request.result().get("result", ()):
                 stage.finish(index, pickle.loads(result))
 
 
@@ -121,8 +139,11 @@ async def _run_here(
     import asyncio
 
     def call(index: int) -> tuple[int, bytes]:
-        return index, pack(function(items[index])).payload
+        return index, _pickled(function(items[index]))
 
+    state = dask_worker.state
+    if dask_worker.status.name != "running" or state.executing_count >= state.nthreads:
+        return []  # it is short of memory, leaving or busy, and the scheduler may know a better one
     loop = asyncio.get_running_loop()
     calls = [loop.run_in_executor(dask_worker.executor, call, index) for index in items]
     outcomes = await asyncio.gather(*calls, return_exceptions=True)
@@ -159,7 +180,7 @@ def _run_scheduled(client: Any, stage: _Tasks) -> None:
                         futures[index].cancel()
                     submit(stranded)
                 continue
-            if future is futures.get(index):
+            if index in futures and future is futures[index]:
                 stage.finish(index, future.result())
                 del futures[index]
     finally:
@@ -194,8 +215,13 @@ class _AtMostOnce:
             return pickle.loads(answer.read())
         self.folder.names()  # raises if the stage is over
         result = self.function(item)
-        answer.write(pack(result).payload)  # a rerun's own task brings the credentials
+        answer.write(_pickled(result))
         return result
+
+
+def _pickled(result: Any) -> bytes:
+    """By value, as a worker's scratch would not last. Its reader has the credentials already."""
+    return pack(result, substitute=False).payload
 
 
 class _Stored:

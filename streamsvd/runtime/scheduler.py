@@ -39,6 +39,7 @@ from streamsvd.runtime.turns import Turns
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _SECONDS_BETWEEN_MEASURES = 0.005
+_THIS_PROCESS = uuid.uuid4().hex
 
 
 @dataclass
@@ -93,6 +94,8 @@ class _TaskSetting:
     job: str
     stage: str
     buffer_bytes: int
+    #: The process that started the job.
+    origin: str = _THIS_PROCESS
 
 
 _job: ContextVar[Job | None] = ContextVar("streamsvd_job", default=None)
@@ -262,7 +265,8 @@ def _run_task(setting: _TaskSetting, function: Callable[..., Result], *arguments
     try:
         # Callers check their totals and raise; a warning from each block would only be noise.
         with concealing(), np.errstate(over="ignore", invalid="ignore"):
-            if not setting.plan.on_cluster:
+            # A nanny sets its variables in the client too, whose allocator never saw them.
+            if not setting.plan.on_cluster or setting.origin == _THIS_PROCESS:
                 return function(*arguments)
             with reusing_freed_memory(setting.plan.task_bytes // 2):
                 return function(*arguments)

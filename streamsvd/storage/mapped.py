@@ -35,7 +35,8 @@ class MappedArray:
         with job("spill") as running:
             self._folder = _file_of(size, running)
         self.location = self._folder.location / "rows"
-        weakref.finalize(self, _give_back, weakref.ref(running), size, self._folder).atexit = False
+        lent = weakref.ref(running), running.dispatcher.n_losses, size, self._folder
+        weakref.finalize(self, _give_back, *lent).atexit = False
 
     def __deepcopy__(self, _: object) -> "MappedArray":
         return self  # its file is reused once this object has gone
@@ -85,6 +86,8 @@ def _file_of(size: int, running: Job) -> Scratch:
     return folder
 
 
-def _give_back(owner: "weakref.ref[Job]", size: int, folder: Scratch) -> None:
-    if (running := owner()) is not None and not running.finished:
+def _give_back(owner: "weakref.ref[Job]", n_losses: int, size: int, folder: Scratch) -> None:
+    """Unless a worker has been lost since it was taken, which may still be reading or writing."""
+    running = owner()
+    if running is not None and not running.finished and running.dispatcher.n_losses == n_losses:
         running.spare_files.append((size, folder))
