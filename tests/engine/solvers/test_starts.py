@@ -118,11 +118,10 @@ def test_a_start_that_cannot_be_meant_is_refused():
             ss.eigh(A, 2, start=start)
 
 
-def test_the_command_can_replace_the_result_that_it_starts_from(tmp_path):
+def test_the_command_saves_passes_with_an_earlier_result(tmp_path):
     MODEL.write(tmp_path / "edges.txt")
-    output = str(tmp_path / "factors.zarr")
-    passes = []
-    for more in [], ["--start", output, "--overwrite"]:
+    first, second, passes = str(tmp_path / "first.zarr"), str(tmp_path / "second.zarr"), []
+    for output, more in (first, []), (second, ["--start", first]):
         arguments = [str(tmp_path / "edges.txt"), "-k", "4", "-o", output, *more]
         assert CliRunner().invoke(svd_command, arguments).exit_code == 0
         passes.append(ss.read_result(output).n_passes)
