@@ -67,8 +67,9 @@ def operators():
         A @ np.ones((203, 40))  # too wide for a whole stripe
     ss.as_operator(sp.csr_array(np.ones((3, 9001), np.float32))) @ np.ones(9001, np.float32)
     path = sp.diags_array([1, 1], offsets=[1, -1], shape=(301, 301), dtype=np.float32).tocsr()
-    for form in path, path.tocsc():  # without a gap, so through a filter: by rows, then by tiles
-        ss.eigh(form, 3, which="largest", rng=0)
+    for form in path.tocsc(), ss.as_operator(path).add_diagonal(1):  # by rows, then by sums
+        ss.eigh(form, 3, which="largest", rng=0)  # without a gap, so through a filter
+    ss.svd(path[:, 50:], 3, rng=0), ss.svd(path[50:], 3, rng=0)
     np.save("wide.npy", rng.normal(size=(3, 1001)))
     ss.open("wide.npy").T[:100].to_numpy()
 

@@ -46,6 +46,7 @@ def term_from_rows(
     columns: Array,
     values: Array | None,
     factors: Array,
+    Y: Array,
     last: Array,
     before: Array,
     out: Array,
@@ -53,32 +54,42 @@ def term_from_rows(
     stop_row: int,
     lanes: Lanes,
 ) -> None:
-    """For some rows of a CSR matrix, with ``Y = last`` one vector wide. `out` may be `before`.
+    """For some rows of a CSR matrix, with `Y` one vector wide. `out` may be `before`.
 
-    An `order` says which row each of the stored ones is. It is for panels that are in cache, so
-    nothing is then requested ahead.
+    If `last` has no rows, there is only the product. An `order` says which row each of the stored
+    ones is. It is for panels that are in cache, so nothing is then requested ahead.
     """
     on_product, on_last, on_before, width = weights[0], weights[1], weights[2], len(lanes)
     for place in range(first_row, stop_row):
         row = place if order is None else element(order, place)
         entry, end = element(ends, place), element(ends, place + 1)
-        total = zeros(last, lanes)
+        total = zeros(Y, lanes)
         while end - entry >= 8:
-            a = b = c = d = zeros(last, lanes)
+            a = b = c = d = zeros(Y, lanes)
             for _ in range(min(end - entry, _STRETCH) // 4):
-                a = _with_entry(a, order, columns, values, entry, last, lanes)
-                b = _with_entry(b, order, columns, values, entry + 1, last, lanes)
-                c = _with_entry(c, order, columns, values, entry + 2, last, lanes)
-                d = _with_entry(d, order, columns, values, entry + 3, last, lanes)
+                a = _with_entry(a, order, columns, values, entry, Y, lanes)
+                b = _with_entry(b, order, columns, values, entry + 1, Y, lanes)
+                c = _with_entry(c, order, columns, values, entry + 2, Y, lanes)
+                d = _with_entry(d, order, columns, values, entry + 3, Y, lanes)
                 entry += 4
             total = add_scaled(total, 1, add_scaled(add_scaled(a, 1, b), 1, add_scaled(c, 1, d)))
         while entry < end:
-            total = _with_entry(total, order, columns, values, entry, last, lanes)
+            total = _with_entry(total, order, columns, values, entry, Y, lanes)
             entry += 1
         factor = on_product * element(factors, row) if len(factors) else on_product
-        rest = add_scaled(zeros(out, lanes), on_before, load(before, row * width, lanes))
-        rest = add_scaled(rest, on_last, load(last, row * width, lanes))
+        rest = zeros(out, lanes)
+        if len(last):
+            rest = add_scaled(rest, on_before, load(before, row * width, lanes))
+            rest = add_scaled(rest, on_last, load(last, row * width, lanes))
         store(out, row * width, add_scaled(rest, factor, total))
+
+
+@kernel
+def count_by_row(entries: Array, starts: Array, stops: Array, swapped: int, counts: Array) -> None:
+    """Add a run of tiles to the `counts` of its stripe's rows."""
+    for tile in range(len(starts)):
+        for entry in range(np.uint64(starts[tile]), np.uint64(stops[tile])):
+            counts[entries[entry, swapped]] += 1
 
 
 @kernel
@@ -88,6 +99,7 @@ def list_by_row(
     starts: Array,
     stops: Array,
     first_columns: Array,
+    swapped: int,
     free: Array,
     columns: Array,
     values: Array,
@@ -95,10 +107,10 @@ def list_by_row(
     """Copy a run of tiles into a CSR matrix, where row i of the stripe goes on at ``free[i]``."""
     for tile in range(len(starts)):
         for entry in range(np.uint64(starts[tile]), np.uint64(stops[tile])):
-            row = entries[entry, 0]
+            row = entries[entry, swapped]
             place = np.uint64(free[row])
             free[row] += 1
-            columns[place] = first_columns[tile] + entries[entry, 1]
+            columns[place] = first_columns[tile] + entries[entry, 1 - swapped]
             if stored is not None:
                 values[place] = stored[entry]
 

@@ -3,7 +3,7 @@
 For a sparse matrix, scaled or not, a term is one stage, which reads two panels and writes one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from streamsvd.kernels.recurrence import term_from_sums
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.compressed_rows import CompressedRows, suits_compressed_rows
 from streamsvd.operators.lazy.entrywise import Scaled
-from streamsvd.operators.products import multiply
+from streamsvd.operators.products import multiply, multiply_gram
 from streamsvd.operators.source import Source
 from streamsvd.operators.sparse import Tiled
 from streamsvd.panels.algebra import scale_rows, take_columns, widen
@@ -56,6 +56,13 @@ def gram_polynomial_product(A: Source, X: Panel, recurrence: Sequence[TermWeight
     return _last_term(A if right is None else Scaled(A, right, None), inner, left, X, recurrence)
 
 
+def gram_product(A: Source, X: Panel) -> Panel:
+    """``A' (A X)`` for a solve, whose many products may repay CSR copies."""
+    if is_quicker_by_rows(_unscaled(A)[0], X):
+        return gram_polynomial_product(A, X, [TermWeights(1, 0, 0)])
+    return multiply_gram(A, X)
+
+
 def stored_entries(A: Source) -> int | None:
     """The entries that a product reads, if that is known without a pass."""
     inner = _unscaled(A)[0]
@@ -94,9 +101,9 @@ def _last_term(
     by_row = {} if factors is None else {"factors": materialise("scale", cast(factors, X.dtype))}
     output = Output(width, X.dtype)
     table = list(np.array(recurrence, X.dtype))
-    if first is None and isinstance(A, Tiled) and suits_compressed_rows(A, width, X.dtype):
-        scales = load(by_row["factors"]) if by_row else np.empty(0, X.dtype)
-        terms = CompressedRows.of(A).last_term(load(last), np.ascontiguousarray(scales), table)
+    if isinstance(A, Tiled) and suits_compressed_rows(A, width, X.dtype):
+        copy, scales = CompressedRows.of(A), _loaded(by_row.get("factors"), X.dtype)
+        terms = copy.last_term(load(last), scales, table, _in_memory(first, last))
         return take_columns(MemoryArray(terms), slice(0, X.shape[1]))
     for weights in table:
         operand = last if first is None else multiply(first, last)
@@ -110,6 +117,24 @@ def _last_term(
             (following,) = sweep("filter", on_block, inputs, [output]).panels
         before, last = last, following
     return take_columns(last, slice(0, X.shape[1]))
+
+
+def _in_memory(A: Source | None, like: Panel) -> Callable[[Array], Array]:
+    """The product with `A`, or with the identity, of an array `like` that panel."""
+    if A is None:
+        return np.asarray
+    inner, left, right = _unscaled(A)
+    if not (isinstance(inner, Tiled) and suits_compressed_rows(inner, like.shape[1], like.dtype)):
+        return lambda X: load(multiply(A, MemoryArray(X)))
+    copy, factors = CompressedRows.of(inner), _loaded(left, like.dtype)
+    if right is None:
+        return lambda X: copy.product(X, factors)
+    scales = MemoryArray(_loaded(right, like.dtype))
+    return lambda X: copy.product(scale_rows(MemoryArray(X), scales).read(0, len(X)), factors)
+
+
+def _loaded(factors: Panel | None, dtype: np.dtype[np.floating]) -> Array:
+    return np.ascontiguousarray([] if factors is None else load(factors), dtype)
 
 
 def _finish(weights: Array, sums: Array, rows: Mapping[str, Array], out: Array) -> None:

@@ -11,6 +11,7 @@ from streamsvd.operators.base import Operator
 from streamsvd.operators.recurrence import (
     TermWeights,
     gram_polynomial_product,
+    gram_product,
     is_quicker_by_rows,
     polynomial_product,
 )
@@ -161,7 +162,7 @@ class Squared(Symmetric):
     name, passes_a_product, least_value = "squared", 2, 0.0
 
     def multiply(self, side: int, X: Panel) -> Panel:
-        return self.A.gram(X)
+        return gram_product(self.A.source, X)
 
     def multiply_polynomial(self, X: Panel, recurrence: Sequence[TermWeights]) -> Panel:
         return gram_polynomial_product(self.A.source, X, recurrence)

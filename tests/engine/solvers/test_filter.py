@@ -98,6 +98,23 @@ def test_the_recurrence_gives_the_polynomial(form, width, cramped):
             assert_allclose(found.read(0, 300), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("form", ["csr", "csc", "wide", "scaled", "unweighted"])
+def test_csr_copies_of_both_sides_give_the_singular_triplets(form, cramped):
+    rng = np.random.default_rng(0)
+    matrix = sp.random_array((700, 333), density=0.08, rng=rng, dtype=np.float32).tocsr()
+    changed = {"csc": matrix.tocsc(), "wide": matrix.T.tocsr(), "unweighted": matrix.sign()}
+    matrix = changed.get(form, matrix)
+    with cramped(1 << 30), engine.job("test") as running:
+        A, dense = ss.as_operator(matrix), matrix.toarray().astype(float)
+        if form == "scaled":
+            left, right = rng.uniform(0.5, 1, 700), rng.uniform(0.5, 1, 333)
+            A, dense = A.scale(left, right), left[:, None] * dense * right
+        U, s, Vt = found = ss.svd(A, 5, rng=0)
+        assert len(running.copies) == 2
+    assert_allclose(s, np.linalg.svd(dense, compute_uv=False)[:5], rtol=1e-5)
+    assert (np.linalg.norm(dense.T @ U - Vt.T * s, axis=0) <= found.residuals).all()
+
+
 def test_a_memory_limit_and_workers_give_the_same_answer(cramped, client):
     matrix = rotated(np.r_[9, 3, EVEN[::5]])
     expected = ss.eigh(matrix, 4, which="largest", tol=1e-3, rng=0)
