@@ -287,3 +287,23 @@ def pensioners(n, rng):
     age, wealth, hours = rng.uniform(40, 85, n), rng.lognormal(0, 0.6, n), rng.normal(size=n)
     x = {"age": age, "wealth": wealth, "hours": hours, "other": rng.normal(size=n)}
     return shared(x, np.where(age > 65, 1.5 * np.log(wealth) + 0.5, 0.6 * hours), rng)
+
+
+@design(doses=(1.0,))
+def districts(n, rng):
+    """Each of 25 districts has its own level. Only the coordinates are recorded."""
+    x, e, chart = rng.uniform(size=(4, n)), rng.normal(size=n), np.random.default_rng(1)
+    centres, levels = chart.uniform(size=(25, 2)), chart.normal(size=25)
+    level = levels[((x[:2].T[:, None] - centres) ** 2).sum(axis=2).argmin(axis=1)]
+    return x, coin(expit(level), rng), lambda t: 0.5 * t + 0.7 * level + x[2] + e
+
+
+@design(doses=(1.0, 2.0), set_aside=True)
+def growing_zone(n, rng):
+    """A crop thrives where warmth and rain are in balance, and neither is extreme."""
+    x = correlated(5, n, rng)
+    warmth, rain = 14 + 4 * x[0], 700 * np.exp(0.3 * x[1])
+    thrives = (rain > 42 * warmth) & (rain < 250 + 50 * warmth) & (rain + 30 * warmth > 850)
+    thrives &= rain + 60 * warmth < 2000
+    columns = {"soil": x[2], "warmth": warmth, "slope": np.abs(x[3]), "rain": rain, "size": x[4]}
+    return shared(columns, 1.3 * thrives + 0.4 * x[2], rng)

@@ -26,7 +26,7 @@ from .results import StratumFit, finish
 from .sample import StratumSample, no_variation
 from .settings import RLearnerSettings, Roles
 from .solve import Loss, SieveFit, Tuning
-from .support import Support
+from .support import Support, one_sided_share
 
 # A finer fit, and the stratum with nuisances for it.
 _ForSlopes = tuple[Stratum, SieveFit]
@@ -192,6 +192,7 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
     )
     is_curve = settings.averages_population and ladder.fine.modifiers.size == 1
     probed = _CLUSTERED_PROBE_ROWS if is_curve and sample.rows.clusters is not None else _PROBE_ROWS
+    lines, one_sided = _dose_lines(sample) if is_curve else ((None, None), 0.0)
     return Stratum(
         label=sample.label,
         count=sample.group.count,
@@ -201,19 +202,25 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
         adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
         support=Support.of(modifiers, sample.dose, sample.group.count),
         probe=sample.rows.take(np.arange(0, len(sample.rows), len(sample.rows) // probed + 1)),
-        dose_lines=_dose_lines(sample) if is_curve else (None, None),
+        dose_lines=lines,
+        one_sided=one_sided,
     )
 
 
-def _dose_lines(sample: StratumSample) -> Lines:
+def _dose_lines(sample: StratumSample) -> tuple[Lines, float]:
+    """With the `one_sided_share` of a treatment that has two values."""
     rows, dose = sample.rows.thinned(sample.folds.seed, _ROWS_FOR_LINE), sample.dose
     target = rows.codes(dose.name, dose.typical[:1]) * 1.0 if dose.is_category else rows[dose.name]
     predict = partial(linear_prediction, list(sample.covariates.values()), rows)
     line = predict(target)
-    if line is None or dose.is_category or np.isin(target, (target.min(), target.max())).all():
-        return line, None
+    if line is None:
+        return (None, None), 0.0
     scores, centred = line(rows), target - target.mean()
-    return line, predict(np.abs(centred - scores * np.mean(scores * centred)))
+    if dose.fixed is not None and dose.fixed.size == 2:
+        return (line, None), one_sided_share(centred > 0, scores)
+    if dose.is_category or np.isin(target, (target.min(), target.max())).all():
+        return (line, None), 0.0
+    return (line, predict(np.abs(centred - scores * np.mean(scores * centred)))), 0.0
 
 
 def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Stratum:

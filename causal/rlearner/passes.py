@@ -33,7 +33,8 @@ class Stratum:
     """All that the long passes need for one stratum. `probe` is a few rows of its sample.
 
     `hidden`, and the linear predictions `dose_lines` that it uses, are for a curve without
-    modifiers that is to be the population's.
+    modifiers that is to be the population's. So is `one_sided`, the share of rows that hardly
+    ever get one of a treatment's two values.
     """
 
     label: str
@@ -46,6 +47,7 @@ class Stratum:
     probe: Batch
     dose_lines: Lines = (None, None)
     hidden: HiddenModifiers | None = None
+    one_sided: float = 0.0
 
     def tiles(self, rows: Batch) -> Iterator[tuple[Batch, Array, SparseRows | None]]:
         """Runs of the rows that are kept, with their folds and the built-in regression's design."""

@@ -9,12 +9,13 @@ from streamsvd.engine import Array
 
 from ..data.rows import Batch
 from ..reporting import BiasWarning, OverlapWarning
+from ..splines.regression import Choice
 from .passes import Stratum, Sums, assemble
 from .settings import RLearnerSettings
 from .solve import SieveFit, Tuning
 from .surface import FinerFit, Surface
 
-_THIN_SHARE = 0.02
+_THIN_SHARE, _ONE_SIDED_SHARE = 0.02, 0.1
 _MOST_DOUBT = 0.4
 
 
@@ -119,19 +120,14 @@ def _concerns(
             "so the present ones may bias them too. Raise `nuisance_intervals`, or for learners "
             "`sample_size`, and see whether the estimates settle."
         )
-    supplied = nuisances.outcome_model or nuisances.treatment_model
-    if choice and choice.missed and not supplied:
-        found["missed"] = BiasWarning(
-            f"The built-in regression{label} misses a pattern in {choice.missed} that the "
-            "outcome and the treatment share, which may bias the effect. Let it grow "
-            "with `nuisance_intervals` or `nuisance_interactions`, add a column for it, or use "
-            "learners in Python."
-        )
-    if choice and choice.doubt > _MOST_DOUBT and not supplied:
-        found["unsure"] = BiasWarning(
-            f"The fit{label} is unsure: the outcome and the treatment share a pattern in the "
-            "covariates that is too sharp or too intricate to learn fully from these rows, so "
-            "intervals may be off centre. If you know the rule behind it, add a column for it."
+    if choice and not (nuisances.outcome_model or nuisances.treatment_model):
+        found |= _regression_concerns(choice, label)
+    if stratum.one_sided > _ONE_SIDED_SHARE:
+        found["one-sided"] = OverlapWarning(
+            f"Overlap is poor{label}: {stratum.one_sided:.0%} of rows are of a kind that hardly "
+            f"ever has one of the two values of {nuisances.dose.name!r}, so the population's "
+            "effect is extrapolated. Pass average='weighted' for the effect among rows that could "
+            "have either."
         )
     at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
     if max(at_reference, anywhere) > _THIN_SHARE:
@@ -139,6 +135,31 @@ def _concerns(
             f"Overlap is poor{label}: {at_reference:.0%} of rows have hardly any similar row near "
             f"the reference dose, and {anywhere:.0%} near a random dose. Effects there are "
             "extrapolated, and flagged as outside; see `plot_overlap()`."
+        )
+    return found
+
+
+def _regression_concerns(choice: Choice, label: str) -> dict[str, Warning]:
+    found: dict[str, Warning] = {}
+    if choice.missed:
+        found["missed"] = BiasWarning(
+            f"The built-in regression{label} misses a pattern in {choice.missed} that the "
+            "outcome and the treatment share, which may bias the effect. Let it grow "
+            "with `nuisance_intervals` or `nuisance_interactions`, add a column for it, or use "
+            "learners in Python."
+        )
+    if choice.doubt > _MOST_DOUBT:
+        found["unsure"] = BiasWarning(
+            f"The fit{label} is unsure: the outcome and the treatment share a pattern in the "
+            "covariates that is too sharp or too intricate to learn fully from these rows, so "
+            "intervals may be off centre. If you know the rule behind it, add a column for it."
+        )
+    if choice.shared_nearby:
+        first, second = choice.shared_nearby
+        found["nearby"] = BiasWarning(
+            f"The fit{label} is unsure: rows that are close in {first!r} and {second!r} still "
+            "share a pattern in the outcome and the treatment, so intervals may be off centre. "
+            "If it follows areas that you know, such as districts, add a column for them."
         )
     return found
 

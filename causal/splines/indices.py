@@ -154,10 +154,7 @@ class IndexSearch:
                 break
             followed = _stronger_side(gain.scores) if self._apart and trial.step else gain.scores
             target = np.linalg.svd(followed, full_matrices=False)[2][0]
-            scores = gain.scores @ target
-            # The residual after the curve is fitted, plus the curve itself.
-            partial = fit.residuals @ target + fit.design.times(gain.shared @ scores[:, None])[:, 0]
-            trial, covariance = _descend(trial, partial, effort)
+            trial, covariance = _descend(trial, fit.partial(gain, target), effort)
             before, (trial, gain) = gain.total, _scored(fit, trial)
             fewer = (pruned := self._pruned(trial, covariance)) and _scored(fit, pruned)
             # A sharp step has too few rows on its slope to say which weights matter.

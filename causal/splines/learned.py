@@ -45,10 +45,27 @@ class Index:
 
 
 @dataclass(frozen=True)
+class Polygon:
+    """1 within an area of two columns and 0 outside it, with a logistic slope at each side.
+
+    The sides are where `weights` times a row's distances from the `centre` reach the `offsets`.
+    """
+
+    names: tuple[str, ...]
+    centre: Array
+    weights: Array
+    offsets: Array
+
+    def __call__(self, rows: Batch) -> Array:
+        points = np.array([rows[name] for name in self.names]) - self.centre[:, None]
+        return np.asarray(expit(self.offsets[:, None] - self.weights @ points).prod(axis=0))
+
+
+@dataclass(frozen=True)
 class LearnedColumns:
     """By name. Each may use those before it."""
 
-    columns: tuple[tuple[str, Box | Index], ...] = ()
+    columns: tuple[tuple[str, Box | Index | Polygon], ...] = ()
 
     def __len__(self) -> int:
         return len(self.columns)

@@ -80,6 +80,11 @@ class Projection:
         """The block's new part, orthonormal: shape (rows, its degrees of freedom)."""
         return np.asarray(gain.block.times(gain.rotation) - self.design.times(gain.shared))
 
+    def partial(self, gain: Gain, mix: Array) -> Array:
+        """A `mix` of the residuals after the block is fitted, plus the block's own part."""
+        moved = self.design.times(gain.shared @ (gain.scores @ mix)[:, None])[:, 0]
+        return np.asarray(self.residuals @ mix + moved)
+
     def held_out(self, gain: Gain) -> float:
         """The gain when each row is predicted without itself, in units of the noise where the
         block acts. A block that fits a few wild rows has none.

@@ -13,6 +13,7 @@ from ..data.features import pseudo_inverse
 from ..data.rows import Batch, Folds
 from .bases import Sieve
 from .learned import LearnedColumns
+from .neighbours import shared_by_neighbours
 from .screening import Patterns, Screen, Term
 from .search import Formula, Terms, grow
 from .sparse_rows import SparseRows, symmetric
@@ -78,7 +79,8 @@ def left_out(design: SparseRows, inverse: Array, rows: Batch) -> Array:
 class Choice:
     """The basis, the smaller one that checks it, and the confounding that it is known to miss.
 
-    `doubt` is about how many standard errors of bias the `learned` columns may leave.
+    `doubt` is about how many standard errors of bias the `learned` columns may leave. Rows that
+    are close in the two columns `shared_nearby` still have related outcomes and doses.
     """
 
     sieve: Sieve
@@ -87,6 +89,7 @@ class Choice:
     determines_dose: bool = False
     learned: LearnedColumns = field(default_factory=LearnedColumns)
     doubt: float = 0.0
+    shared_nearby: tuple[str, ...] = ()
 
     def design(self, rows: Batch) -> SparseRows:
         return self.sieve(self.learned(rows))
@@ -134,7 +137,7 @@ def choose_sieves(
         refinement.settle(sample)
     if checked:  # the table has the power to be biased by what the sample could not detect
         refinement.refine_products()
-    formula = refinement.formula
+    formula, residuals = refinement.formula, refinement.residuals
     fewer = {term: _largest_divisor(count) for term, count in formula.terms.items()}
     return Choice(
         formula.sieve,
@@ -142,6 +145,7 @@ def choose_sieves(
         _worst_missed(formula.variables, left, len(sample), n_rows),
         learned=formula.learned,
         doubt=formula.doubt * n_rows**0.5,
+        shared_nearby=shared_by_neighbours(variables, sample, targets, residuals),
     )
 
 
@@ -162,17 +166,21 @@ class _Limits(NamedTuple):
 
 @dataclass
 class _Refinement:
-    """A `formula` that gains finer splines and products, as the `screen` finds patterns."""
+    """A `formula` that gains finer splines and products, as the `screen` finds patterns.
+
+    `residuals` are those that it screened last.
+    """
 
     formula: Formula
     most: _Limits
     screen: Screen
     targets: Array
+    residuals: Array = field(init=False)
 
     def settle(self, rows: Batch) -> Patterns | None:
         """Refine the terms. Returns the patterns left, or None if nothing is left of the dose."""
         while True:
-            residuals = _residuals(self.formula.sieve, rows, self.targets)
+            self.residuals = residuals = _residuals(self.formula.sieve, rows, self.targets)
             if not residuals[1:].any() and np.ptp(self.targets[1:], axis=1).any():
                 return None
             left: Patterns = {}

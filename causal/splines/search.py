@@ -14,7 +14,8 @@ from ..data.rows import Batch
 from .bases import Axis, Sieve
 from .boxes import BoxSearch
 from .indices import Dictionary, IndexSearch, TrialIndex
-from .learned import Box, Index, LearnedColumns
+from .learned import Box, Index, LearnedColumns, Polygon
+from .polygons import PolygonSearch
 from .projection import Gain, Projection, noise_limit
 from .screening import Term
 from .variables import Variable
@@ -27,6 +28,8 @@ _MOST_LEVELS = 30
 _MOST_CURVED_FUNCTIONS = 160
 _MOST_TERM_COLUMNS = 150
 _CLEARLY, _SHARP = 2, 0.01
+# What turning a cut could gain by chance.
+_PRICE_OF_SLANT = 3
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Regime:
     position: int
 
 
-Content = Box | Index | Regime | tuple[Term, int]
+Content = Box | Index | Polygon | Regime | tuple[Term, int]
 
 
 class Addition(NamedTuple):
@@ -90,7 +93,9 @@ class Addition(NamedTuple):
     @property
     def misplaced(self) -> float:
         """The shared gain that a sharp step loses to the rows on its wrong side."""
-        if isinstance(self.content, Index) and self.content.step:
+        if isinstance(self.content, Polygon) or (
+            isinstance(self.content, Index) and self.content.step
+        ):
             step = self.gain.block.value[0]
             if (on_slope := np.sum(step * (1 - step))) < _SHARP * len(step):
                 return float(self.shared * self.gain.rotation[0, 0] ** 2 * on_slope)
@@ -161,14 +166,18 @@ def _candidates(
             yield from splines(term, count + 1)
     if found := boxes.best(fit, unexplained):
         box, gain = found
-        yield (candidate := Addition(box, gain, boxes.price * len(box.cuts) + 4))
+        alike = [Addition(box, gain, boxes.price * len(box.cuts) + 4)]
         # Rules would fit a smooth surface too, but only a great many of them.
         names = {name for name, _ in box.features}
         term = tuple(j for j, variable in enumerate(formula.variables) if variable.name in names)
-        if candidate.worth > -boxes.price and len(term) <= 3:
+        if alike[0].worth > -boxes.price and len(term) <= 3:
             now = formula.terms.get(term)
             for finer in (0, 1, 2) if now is None else (2 * now or 1, 4 * now or 2):
-                yield from splines(term, finer)
+                alike += splines(term, finer)
+        yield from alike
+        side, matters = boxes.price + _PRICE_OF_SLANT, any(each.worth > 0 for each in alike)
+        if matters and (area := PolygonSearch(sample, fit, side).near(box)):
+            yield Addition(*area, side * len(area[0].offsets) + 4)
     if bent := boxes.best_for_slope(fit.residuals):
         position = [variable.name for variable in formula.variables].index(bent[1])
         larger, rows, terms = _added(formula, sample, regime := Regime(bent[0], position), 1)

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from bench.causal_suite.doses import DOSE_DESIGNS
 from streamsvd import InputError, ResourceError
-from streamsvd.causal import BiasWarning, RLearner, dose_basis
+from streamsvd.causal import BiasWarning, OverlapWarning, RLearner, dose_basis
 from streamsvd.causal.rlearner import nuisances
 
 ROLES = {"outcome": "y", "treatment": "t"}
@@ -50,6 +50,31 @@ def test_a_sharp_step_is_placed_with_more_rows_or_else_the_fit_is_unsure(monkeyp
     assert errors_in_se(design.estimate(rows), [0.5, 1]) < 3
     with pytest.warns(BiasWarning, match="unsure"):
         design.fit(rows, sample_size=1000, random_state=0)
+
+
+@pytest.mark.filterwarnings("error::streamsvd.causal.BiasWarning")
+def test_a_pattern_that_neighbours_share_is_reported_unless_a_column_explains_it():
+    rng, n = np.random.default_rng(0), 3000
+    rows = pd.DataFrame(rng.uniform(size=(n, 12))).add_prefix("x")
+    block = (12 * rows.x4).astype(int) * 12 + (12 * rows.x11).astype(int)
+    level = rng.normal(0, 0.6, 144)[block] + rows.x4 + rows.x11
+    rows = rows.assign(t=rng.normal(level), y=rng.normal(level))
+    with pytest.warns(BiasWarning) as caught:
+        DOSE_DESIGNS["linear"].fit(rows)
+    assert any("close in 'x4' and 'x11'" in str(warning.message) for warning in caught)
+    DOSE_DESIGNS["linear"].fit(rows.assign(block=block.astype(str)))
+
+
+@pytest.mark.filterwarnings("error::streamsvd.causal.OverlapWarning")
+@pytest.mark.parametrize("flipped", [False, True])
+def test_a_population_that_is_mostly_never_treated_is_reported(flipped):
+    rng, n = np.random.default_rng(0), 4000
+    rows = pd.DataFrame(rng.uniform(size=(n, 3)), columns=["x", "z", "y"])
+    rows["t"] = ((rows.x > 0.6) & (rng.random(n) < 0.5)) ^ flipped
+    design = DOSE_DESIGNS["additive_binary"]
+    with pytest.warns(OverlapWarning, match=r"6\d% of rows"):
+        design.fit(rows)
+    design.fit(rows, average="weighted")
 
 
 def test_a_search_without_its_memory_is_refused_and_not_left_out(monkeypatch, cramped):

@@ -33,6 +33,9 @@ def learned(signal, seed=0, noise=None):
         lambda x: 2.0 * ((x[0] > -0.5) & (x[1] < 0.3) & (x[2] > -1)),
         lambda x: 2.0 * (x[0] + x[1] - x[2] > 0.5),
         lambda x: 3.0 * (np.hypot(x[0], x[1] - 0.3) < 1.2),
+        lambda x: 3.0 * (np.abs(x[0]) + 0.8 * np.abs(x[1] - 0.3) < 1.3),
+        lambda x: 3.0 * ((x[1] > 0.2 * x[3] - 0.8) & (x[1] + 1.3 * np.abs(x[3]) < 1.4)),
+        lambda x: 3.0 * ((x[0] + x[2] > 0) & (x[0] - 0.5 * x[2] > -0.3)),
     ],
 )
 def test_a_step_is_placed_to_within_a_few_rows(signal):
