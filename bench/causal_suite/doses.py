@@ -298,7 +298,7 @@ def districts(n, rng):
     return x, coin(expit(level), rng), lambda t: 0.5 * t + 0.7 * level + x[2] + e
 
 
-@design(doses=(1.0, 2.0), set_aside=True)
+@design(doses=(1.0, 2.0))
 def growing_zone(n, rng):
     """A crop thrives where warmth and rain are in balance, and neither is extreme."""
     x = correlated(5, n, rng)
@@ -307,3 +307,14 @@ def growing_zone(n, rng):
     thrives &= rain + 60 * warmth < 2000
     columns = {"soil": x[2], "warmth": warmth, "slope": np.abs(x[3]), "rain": rain, "size": x[4]}
     return shared(columns, 1.3 * thrives + 0.4 * x[2], rng)
+
+
+@design(doses=(1.0,), set_aside=True)
+def referral(n, rng):
+    """A chart of age and blood pressure, with slanted lines, says who is at risk."""
+    age, x, e = rng.integers(30, 86, n), rng.normal(size=(4, n)), rng.normal(size=n)
+    pressure = np.round(105 + 0.4 * age + 14 * x[0])
+    at_risk = (pressure > 165 - 0.7 * age) & (pressure > 60 + 0.8 * age) & (pressure + age < 225)
+    columns = {"age": age, "weight": x[1], "pressure": pressure, "pulse": x[2], "sleep": x[3]}
+    t = coin(expit(2.2 * at_risk + 0.3 * x[1] - 1.3), rng)
+    return columns, t, lambda t: 0.5 * t + 1.5 * at_risk + 0.02 * age + 0.5 * x[1] + e

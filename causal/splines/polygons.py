@@ -20,6 +20,7 @@ from .sparse_rows import SparseRows
 
 _FIRST_SIDES, _FIRST_STEEPNESS = 8, 4.0
 _MOST_SHARPENINGS, _STEPS = 9, 4
+_CELLS = 10
 _DAMPINGS = (0.01, 0.3, 10)
 # Nothing but the rows on a side's slope could place it.
 _ROWS_ON_SLOPE = 5
@@ -29,12 +30,12 @@ _LEAST_VALUES, _MOST_NUMBERS = 8, 4
 @dataclass(frozen=True)
 class _Outline:
     """Each side has a normal at one of the `angles`, and lies at one of the `distances` from the
-    origin of the `points`: two columns less their `centre`, over their `scale`.
+    origin of the `points`: two columns less their `centre`, after a `whitening`.
     """
 
     points: Array
     centre: Array
-    scale: Array
+    whitening: Array
     angles: Array
     distances: Array
     steepness: float
@@ -46,14 +47,16 @@ class _Outline:
         if not own.size or (own.std(axis=1) <= 1e-9 * values.std(axis=1)).any():
             return None
         centre, scale = own.mean(axis=1), own.std(axis=1)
-        points = (values - centre[:, None]) / scale[:, None]
+        correlations = 0.99 * np.corrcoef(own / scale[:, None]) + 0.01 * np.eye(2)
+        whitening = np.linalg.inv(np.linalg.cholesky(correlations)) / scale
+        points = whitening @ (values - centre[:, None])
         angles = np.arange(_FIRST_SIDES) * (2 * np.pi / _FIRST_SIDES)
-        start = cls(points, centre, scale, angles, np.empty(0), _FIRST_STEEPNESS)
+        start = cls(points, centre, whitening, angles, np.empty(0), _FIRST_STEEPNESS)
         reach = np.quantile(start.normals @ points[:, within], 0.98, axis=1)
         return replace(start, distances=reach + 1 / _FIRST_STEEPNESS)
 
     def column(self, names: tuple[str, ...]) -> Polygon:
-        weights = self.steepness * self.normals / self.scale
+        weights = self.steepness * self.normals @ self.whitening
         return Polygon(names, self.centre, weights, self.steepness * self.distances)
 
     @cached_property
@@ -95,7 +98,7 @@ class PolygonSearch:
     def __init__(self, sample: Batch, fit: Projection, price: float) -> None:
         self._sample, self._fit, self._price = sample, fit, price
 
-    def near(self, box: Box) -> tuple[Polygon, Gain] | None:
+    def near(self, box: Box, unexplained: Array) -> tuple[Polygon, Gain] | None:
         """In the two numbers whose cuts by the `box` gain most; None if it cuts no two."""
         cuts: dict[str, list[Array]] = {}
         for (name, level), cut, above in zip(box.features, box.cuts, box.above, strict=True):
@@ -110,7 +113,8 @@ class PolygonSearch:
         # Beside additive terms, a rule gains the same from either side of a number's only cut.
         bands = [[np.all(c, 0)] if len(c) > 1 else [c[0], ~c[0]] for c in map(cuts.get, names)]
         values = np.array([self._sample[name] for name in names])
-        starts = [_Outline.around(values, first & second) for first, second in product(*bands)]
+        areas = [first & second for first, second in product(*bands)]
+        starts = [_Outline.around(values, a) for a in (*areas, *_extremes(values, unexplained))]
         placed = [self._placed(*self._scored(start)) for start in starts if start]
         if not placed:
             return None
@@ -165,6 +169,17 @@ class PolygonSearch:
 
     def _worth(self, scored: _Scored) -> float:
         return scored[1].total - self._price * len(scored[0].angles)
+
+
+def _extremes(values: Array, targets: Array) -> tuple[Array, Array]:
+    """The rows in the cells of a grid where the `targets` are clearly low, and clearly high."""
+    edges = np.quantile(values, np.arange(1, _CELLS) / _CELLS, axis=1).T
+    across, along = map(np.searchsorted, edges, values)
+    cells = across * _CELLS + along
+    roots = np.sqrt(np.maximum(np.bincount(cells), 1))
+    scores = np.array([np.bincount(cells, target) for target in targets.T]) / roots
+    mixed = np.linalg.svd(scores, full_matrices=False)[2][0]
+    return (mixed < mixed.min() / 2)[cells], (mixed > mixed.max() / 2)[cells]
 
 
 def _explained(inside: Array, target: Array) -> float:

@@ -176,7 +176,7 @@ def _candidates(
                 alike += splines(term, finer)
         yield from alike
         side, matters = boxes.price + _PRICE_OF_SLANT, any(each.worth > 0 for each in alike)
-        if matters and (area := PolygonSearch(sample, fit, side).near(box)):
+        if matters and (area := PolygonSearch(sample, fit, side).near(box, unexplained)):
             yield Addition(*area, side * len(area[0].offsets) + 4)
     if bent := boxes.best_for_slope(fit.residuals):
         position = [variable.name for variable in formula.variables].index(bent[1])
