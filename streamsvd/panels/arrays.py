@@ -12,7 +12,7 @@ from streamsvd.panels.sweeps import block_height, reduce_rows
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import job, run
 from streamsvd.runtime.shipping import Lent, guard_of
-from streamsvd.storage.arrays import MemoryArray, Panel, is_panel, row_bytes, total_bytes
+from streamsvd.storage.arrays import MemoryArray, Panel, bytes_to_read, is_panel, total_bytes
 from streamsvd.storage.ids import Positions
 
 
@@ -32,7 +32,7 @@ def load(panel: Panel) -> Array:
     with job("load") as running:
         running.plan.require_locally(total_bytes(panel), "Loading this array")
         whole = (np.empty if panel.dtype.hasobject else pool.empty)(panel.shape, panel.dtype)
-        step = block_height(4 * row_bytes(panel))
+        step = block_height(4 * bytes_to_read(panel))
 
         def fill(start: int) -> None:
             whole[start : start + step] = panel.read(start, min(start + step, len(whole)))
@@ -57,7 +57,7 @@ def to_dask(panel: Panel) -> Any:
 
     return da.from_array(
         _Sliceable(panel),
-        chunks=(block_height(row_bytes(panel)), *panel.shape[1:]),
+        chunks=(block_height(bytes_to_read(panel)), *panel.shape[1:]),
         name=f"panel-{uuid.uuid4().hex}",
         fancy=False,
         meta=np.empty((0,) * len(panel.shape), panel.dtype),

@@ -10,7 +10,7 @@ import numpy as np
 from streamsvd.kernels.spans import Array, cut, length
 from streamsvd.runtime.memory import pool
 from streamsvd.runtime.scheduler import current_plan, shared_in_process
-from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+from streamsvd.storage.arrays import MemoryArray, Panel, bytes_to_read, row_bytes
 
 _FILL_BYTES = 1 << 22
 _CACHE_LINE = 64
@@ -56,7 +56,7 @@ class _Loading:
                 continue
             array = pool.empty((length(rows), *panel.shape[1:]), panel.dtype)
             self.arrays.append(array)
-            step = 1 << min(max(_FILL_BYTES // row_bytes(panel), 1).bit_length() - 1, 16)
+            step = 1 << min(max(_FILL_BYTES // bytes_to_read(panel), 1).bit_length() - 1, 16)
             for part in cut(slice(0, length(rows)), step):
                 self.pending[len(self.pending)] = threading.Lock(), panel, array, part
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamsvd.kernels.spans import Array, length, overlaps, within
 from streamsvd.runtime.memory import pool
-from streamsvd.storage.arrays import MemoryArray, Panel, row_bytes
+from streamsvd.storage.arrays import MemoryArray, Panel, bytes_behind, bytes_to_read
 from streamsvd.storage.ids import TextIds
 
 _REACH_BYTES = 1 << 22
@@ -65,6 +65,10 @@ class _Stack:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    @property
+    def bytes_behind(self) -> int:
+        return max(map(bytes_behind, self.stacked))
+
     def read(self, start: int, stop: int) -> Array:
         pieces = []
         for number, span, whole in overlaps(self.edges, slice(start, stop)):
@@ -84,6 +88,10 @@ class _Taken:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    @property
+    def bytes_behind(self) -> int:
+        return bytes_behind(self.source)
+
     def read(self, start: int, stop: int) -> Array:
         if isinstance(self.rows, slice):
             return self.source.read(self.rows.start + start, self.rows.start + stop)
@@ -98,7 +106,7 @@ class _Taken:
         else:
             allocate = np.empty if self.dtype.hasobject else pool.empty
             rows = allocate((len(index), *self.shape[1:]), self.dtype)
-            reach = max(len(index), _REACH_BYTES // max(row_bytes(self.source), 1))
+            reach = max(len(index), _REACH_BYTES // max(bytes_to_read(self.source), 1))
             for group, span in nearby_groups(index, reach):
                 block = self.source.read(span.start, span.stop)
                 rows[group] = np.take(block, index[group] - span.start, axis=0)

@@ -16,7 +16,14 @@ from numpy.typing import DTypeLike
 
 from streamsvd.kernels.spans import Array, cut
 from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
-from streamsvd.storage.arrays import MemoryArray, Panel, WritableArray, new_array, row_bytes
+from streamsvd.storage.arrays import (
+    MemoryArray,
+    Panel,
+    WritableArray,
+    bytes_to_read,
+    new_array,
+    row_bytes,
+)
 
 Combine = Callable[[Any, Any], Any]
 #: For each task, its bands of rows. Together they cover all rows, in order.
@@ -83,7 +90,7 @@ def sweep(
         return function(*(panel.read(rows.start, rows.stop) for panel in inputs), *blocks)
 
     with job(name):
-        size = work_bytes + sum(map(_lazy_row_bytes, inputs)) + panel_bytes((), outputs)
+        size = work_bytes + sum(map(bytes_to_read, inputs)) + panel_bytes((), outputs)
         n_rows = inputs[0].shape[0]
         assert all(panel.shape[0] == n_rows for panel in inputs)
         height = block_height(size)
@@ -163,6 +170,10 @@ class Lazy:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    @property
+    def bytes_behind(self) -> int:
+        return sum(map(bytes_to_read, self.inputs))
+
     def read(self, start: int, stop: int) -> Array:
         blocks = (panel.read(start, stop) for panel in self.inputs)
         return np.ascontiguousarray(self.function(*blocks), self.dtype)
@@ -186,7 +197,7 @@ def materialise(name: str, panel: Panel) -> Panel:
     if isinstance(panel, WritableArray):
         return panel
     output = Output(panel.shape[1] if len(panel.shape) > 1 else None, panel.dtype)
-    work_bytes = _lazy_row_bytes(panel)
+    work_bytes = bytes_to_read(panel)
     return sweep(name, _copy, [panel], [output], work_bytes=work_bytes).panels[0]
 
 
@@ -202,11 +213,6 @@ def _even_height(n_rows: int, height: int, bytes_a_row: int) -> int:
         return height
     bands = math.ceil(n_rows / height / threads) * threads
     return min(math.ceil(n_rows / bands / 8) * 8, height)
-
-
-def _lazy_row_bytes(panel: Panel) -> int:
-    size = row_bytes(panel)
-    return size + sum(map(_lazy_row_bytes, panel.inputs)) if isinstance(panel, Lazy) else size
 
 
 def _copy(source: Array, target: Array) -> None:

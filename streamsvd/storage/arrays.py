@@ -51,6 +51,16 @@ def row_bytes(panel: Panel) -> int:
     return math.prod(panel.shape[1:]) * (96 if panel.dtype == object else panel.dtype.itemsize)
 
 
+def bytes_behind(panel: Panel) -> int:
+    """What else is held to read one row, if the panel is computed from others."""
+    return int(getattr(panel, "bytes_behind", 0))
+
+
+def bytes_to_read(panel: Panel) -> int:
+    """The memory that one row takes while it is read. Blocks are sized by this."""
+    return row_bytes(panel) + bytes_behind(panel)
+
+
 def total_bytes(panel: Panel) -> int:
     return panel.shape[0] * row_bytes(panel)
 

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose
 
 import streamsvd as ss
 from streamsvd.operators.reads import Fold
-from streamsvd.panels.arrays import as_panel, load, to_array
+from streamsvd.panels.arrays import as_panel, load, to_array, to_dask
 from streamsvd.panels.orthogonal import extend, orthonormalise
 from streamsvd.panels.rearranging import stack, take, take_rows
-from streamsvd.panels.sweeps import Output, map_rows
+from streamsvd.panels.sweeps import Output, lazy, map_rows
 from streamsvd.runtime.scheduler import job
 
 
@@ -52,12 +52,12 @@ def test_spilled_panels_read_like_arrays(cramped, scratch):
         assert (take_rows(doubled, positions[::-1]) == 2 * rows[positions[::-1]]).all()
         both = stack(take(doubled, slice(4000, 5000)), as_panel(rows))
         assert (both.read(990, 1010) == np.vstack([2 * rows[4990:], rows[:10]])).all()
-        lazy = to_array(doubled)
+        unread = to_array(doubled)
     folder = doubled.location
     del doubled
-    assert isinstance(lazy, da.Array)
-    assert (lazy[4000:10:-7, 2].compute() == 2 * rows[4000:10:-7, 2]).all()
-    assert (lazy[33].compute() == 2 * rows[33]).all()
+    assert isinstance(unread, da.Array)
+    assert (unread[4000:10:-7, 2].compute() == 2 * rows[4000:10:-7, 2]).all()
+    assert (unread[33].compute() == 2 * rows[33]).all()
     assert folder.exists()
 
 
@@ -97,3 +97,26 @@ def test_a_scratch_file_is_reused_only_when_no_view_of_it_lives(cramped):
         assert again.location == dropped
         assert (view == 1).all()
         assert (again.read(0, 5000) == 3).all()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda panel: panel, stack, lambda panel: take(panel, slice(0, panel.shape[0]))]
+)
+@pytest.mark.parametrize(
+    "read",
+    [
+        load,
+        lambda panel: take_rows(panel, np.arange(0, panel.shape[0], 1000)),
+        lambda panel: load(map_rows("copy", np.asarray, panel)),
+        lambda panel: to_dask(panel).compute(scheduler="synchronous"),
+    ],
+)
+def test_a_narrow_view_of_a_wide_panel_is_read_in_small_blocks(wrap, read):
+    wide, sizes = np.broadcast_to(np.arange(4096.0), (20_000, 4096)), []
+
+    def second_column(rows):
+        sizes.append(rows.nbytes)
+        return rows[:, 1]
+
+    assert (read(wrap(lazy(second_column, as_panel(wide)))) == 1).all()
+    assert max(sizes) <= 32 << 20
