@@ -154,7 +154,7 @@ def _regression_concerns(choice: Choice, label: str) -> dict[str, Warning]:
             "covariates that is too sharp or too intricate to learn fully from these rows, so "
             "intervals may be off centre. If you know the rule behind it, add a column for it."
         )
-    if choice.shared_nearby:
+    if choice.shared_nearby and not choice.missed:
         first, second = choice.shared_nearby
         found["nearby"] = BiasWarning(
             f"The fit{label} is unsure: rows that are close in {first!r} and {second!r} still "

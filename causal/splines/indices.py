@@ -259,7 +259,7 @@ def _descend(trial: TrialIndex, target: Array, effort: _Effort) -> tuple[TrialIn
         columns[: len(own)] = own
         np.multiply(matrix, slope, out=columns[len(own) :])
         mix = block_diagonal([np.eye(len(own)), across])
-        equations, turns = _Equations.of(columns, matrix, target, mix), slice(len(own), None)
+        equations, turns = _NormalEquations.of(columns, matrix, target, mix), slice(len(own), None)
         covariance = equations.inverse()[turns, turns]
         # Weights that act only where a step is flat are barely known, and would leap.
         typical = np.mean(slope**2) * (np.arange(len(mix)) >= len(own))
@@ -278,7 +278,7 @@ def _descend(trial: TrialIndex, target: Array, effort: _Effort) -> tuple[TrialIn
     return trial, across.T @ covariance @ across
 
 
-class _Equations(NamedTuple):
+class _NormalEquations(NamedTuple):
     """The normal equations of a regression, and its columns' squared `lengths`."""
 
     gram: Array
@@ -288,7 +288,7 @@ class _Equations(NamedTuple):
     @classmethod
     def of(
         cls, columns: Array, given: Array, target: Array, mix: Array | None = None
-    ) -> "_Equations":
+    ) -> "_NormalEquations":
         """On the `columns`, or their combinations in the rows of `mix`, beside a constant and the
         orthonormal rows of `given`. The `target` is free of those already.
         """
@@ -315,12 +315,12 @@ def _linearised(trial: TrialIndex, target: Array) -> tuple[Array, Array, float]:
     values, matrix = trial.values, trial.dictionary.matrix
     if trial.step:
         curve = expit(values)
-        (height,), explained = _Equations.of(curve[None], matrix, target).solved()
+        (height,), explained = _NormalEquations.of(curve[None], matrix, target).solved()
         slope = height * curve * (1 - curve)
         return np.array([slope, slope * values, curve]), slope, explained
     axis, nudge = _axis(values, _TURNED_KNOTS), 1e-5 * values.std()
     curve = axis.at(values).dense().T
-    heights, explained = _Equations.of(curve, matrix, target).solved()
+    heights, explained = _NormalEquations.of(curve, matrix, target).solved()
     slope = (axis.at(values + nudge).times(heights[:, None])[:, 0] - heights @ curve) / nudge
     return curve, slope - slope.mean(), explained
 

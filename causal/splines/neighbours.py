@@ -16,7 +16,7 @@ from .variables import Variable
 
 _MOST_VARIABLES = 8
 _ROWS_IN_CELL = 2
-_FALSE_ALARMS = 0.03
+_FALSE_ALARMS = 0.01
 _BINS = 16
 # Slices of a grid that pair each cell with the one beside it, below it, and on each diagonal.
 _TOUCHING = (

@@ -99,7 +99,7 @@ class PolygonSearch:
         self._sample, self._fit, self._price = sample, fit, price
 
     def near(self, box: Box, unexplained: Array) -> tuple[Polygon, Gain] | None:
-        """In the two numbers whose cuts by the `box` gain most; None if it cuts no two."""
+        """In the two numbers whose cuts by the `box` gain most; None if they show no area."""
         cuts: dict[str, list[Array]] = {}
         for (name, level), cut, above in zip(box.features, box.cuts, box.above, strict=True):
             if level is None and len(np.unique(self._sample[name])) >= _LEAST_VALUES:
@@ -111,7 +111,8 @@ class PolygonSearch:
             pairs, key=lambda pair: self._gain(np.all(cuts[pair[0]] + cuts[pair[1]], 0)).total
         )
         # Beside additive terms, a rule gains the same from either side of a number's only cut.
-        bands = [[np.all(c, 0)] if len(c) > 1 else [c[0], ~c[0]] for c in map(cuts.get, names)]
+        own = [cuts[name] for name in names]
+        bands = [[np.all(met, 0)] if len(met) > 1 else [met[0], ~met[0]] for met in own]
         values = np.array([self._sample[name] for name in names])
         areas = [first & second for first, second in product(*bands)]
         starts = [_Outline.around(values, a) for a in (*areas, *_extremes(values, unexplained))]
@@ -119,7 +120,8 @@ class PolygonSearch:
         if not placed:
             return None
         outline, gain = self._sharpened(max(placed, key=self._worth))
-        return outline.column(names), gain
+        # What gains nothing from a sharper edge is a smooth surface, and splines fit that better.
+        return (outline.column(names), gain) if outline.steepness > _FIRST_STEEPNESS else None
 
     def _sharpened(self, best: _Scored) -> _Scored:
         for _ in range(_MOST_SHARPENINGS):

@@ -107,7 +107,7 @@ def test_a_dry_run_plans_the_sort_that_fixed_effects_need(run):
         (f"{DOSE} --reference 7", "--reference is 7.0, outside the data"),
         (f"{DOSE} --reference low", "--reference is 'low', but column 't' holds numbers"),
         (f"{DOSE} --strength nan", "--strength is nan"),
-        (f"{DOSE} --level nan", "--level is nan"),
+        (f"{DOSE} --level nan", "--level must be between 0 and 1"),
         (f"{DOSE} --grid 0.1,high", "--grid is 'high'"),
         (f"{DOSE} --confounders x,nothing", "--confounders: "),
         (f"{DOSE} --confounders gappy", "pass --drop-missing to use"),

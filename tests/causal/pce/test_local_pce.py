@@ -316,7 +316,7 @@ def test_separation_is_found_beyond_the_sample():
     [
         ({"copula": 0.5}, "GaussianCopula"),
         ({"bandwidth": -1}, "bandwidth is -1"),
-        ({"level": 95}, "level is 95"),
+        ({"level": 95}, "level must be between 0 and 1"),
         ({"missing": "skip"}, "missing must be one of .*'skip'"),
         ({"propensity_model": 1.0}, "strictly between"),
         ({"roles": {"strata": [1, 2, 3]}}, "pairs"),

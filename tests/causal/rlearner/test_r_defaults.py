@@ -1,5 +1,7 @@
 """The defaults on designs where additive nuisances, or a weighted curve, are confidently wrong."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,6 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::streamsvd.causal.BiasWarning")
 
 def draw(name, n=4000, seed=0):
     return DOSE_DESIGNS[name].draw(n, np.random.default_rng(seed))
+
+
+def without_bias_warnings():
+    # The module's mark would override one on the test.
+    return warnings.catch_warnings(action="error", category=BiasWarning)
 
 
 def errors_in_se(frame, truth):
@@ -43,16 +50,15 @@ def test_learned_steps_do_not_over_adjust_a_rare_outcome():
     assert abs(np.mean(gaps)) < 0.4
 
 
-@pytest.mark.filterwarnings("error::streamsvd.causal.BiasWarning")
 def test_a_sharp_step_is_placed_with_more_rows_or_else_the_fit_is_unsure(monkeypatch):
     design, rows = DOSE_DESIGNS["oblique_step"], draw("oblique_step", 8000)
     monkeypatch.setattr(nuisances, "screened_rows", lambda count: 1000)
-    assert errors_in_se(design.estimate(rows), [0.5, 1]) < 3
+    with without_bias_warnings():
+        assert errors_in_se(design.estimate(rows), [0.5, 1]) < 3
     with pytest.warns(BiasWarning, match="unsure"):
         design.fit(rows, sample_size=1000, random_state=0)
 
 
-@pytest.mark.filterwarnings("error::streamsvd.causal.BiasWarning")
 def test_a_pattern_that_neighbours_share_is_reported_unless_a_column_explains_it():
     rng, n = np.random.default_rng(0), 3000
     rows = pd.DataFrame(rng.uniform(size=(n, 12))).add_prefix("x")
@@ -62,7 +68,8 @@ def test_a_pattern_that_neighbours_share_is_reported_unless_a_column_explains_it
     with pytest.warns(BiasWarning) as caught:
         DOSE_DESIGNS["linear"].fit(rows)
     assert any("close in 'x4' and 'x11'" in str(warning.message) for warning in caught)
-    DOSE_DESIGNS["linear"].fit(rows.assign(block=block.astype(str)))
+    with without_bias_warnings():
+        DOSE_DESIGNS["linear"].fit(rows.assign(block=block.astype(str)))
 
 
 @pytest.mark.filterwarnings("error::streamsvd.causal.OverlapWarning")
