@@ -103,7 +103,7 @@ def measure(eigenpairs):
         for k in counts:
             solve = partial(eigenpairs, A, k)
             seconds, (values, vectors) = best_of(1, solve)
-            if seconds < 5:
+            if seconds < 15:  # the first call may have compiled kernels
                 seconds = min(seconds, best_of(1 if seconds > 0.3 else 5, solve)[0])
             residuals = np.linalg.norm(A @ vectors - vectors * values, axis=0) / abs(values)
             figures = {"residual": float(residuals.max()), "last_value": f"{values.min():.5f}"}
