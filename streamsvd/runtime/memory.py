@@ -20,7 +20,8 @@ from streamsvd.kernels.spans import Array
 _CACHE_LINE = 64
 _POOLED_FROM = 1 << 18
 # From glibc's malloc.h, and its own default and greatest thresholds.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_USUAL_TOP_PAD = 1 << 17
 _USUAL_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP = 1 << 17, 1 << 25
 _reusing: list[int] = []
 _reusing_lock = threading.Lock()
@@ -170,6 +171,8 @@ def reusing_freed_memory(size: int) -> Iterator[None]:
         _reusing.append(size)
         set_option(_M_MMAP_THRESHOLD, min(size // 2, _LARGEST_FROM_THE_HEAP))
         set_option(_M_TRIM_THRESHOLD, size)
+        # A thread's memory comes in heaps of 64 MB, and only padding keeps an emptied one.
+        set_option(_M_TOP_PAD, size)
     try:
         yield
     finally:
@@ -177,6 +180,7 @@ def reusing_freed_memory(size: int) -> Iterator[None]:
             _reusing.remove(size)
             if not _reusing:
                 set_option(_M_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
+                set_option(_M_TOP_PAD, _USUAL_TOP_PAD)
                 set_option(_M_TRIM_THRESHOLD, int(nannys))
 
 

@@ -51,17 +51,19 @@ def test_an_error_arrives_as_itself(client):
 
 @pytest.mark.linux
 def test_a_task_reuses_freed_memory_and_leaves_the_workers_allocator_as_it_was(client):
-    def count_faults(_=None):
+    def count_faults(megabytes_held):
         import resource
 
+        _held = [np.empty(1 << 13) for _ in range(16 * megabytes_held)]
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         for _ in range(50):
             [np.ones(1 << 17) for _ in range(30)]
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
     with client.as_current():
-        in_tasks = run("fault", count_faults, [0, 1])
-    assert 4 * max(in_tasks) < client.submit(count_faults).result()
+        # With some of these, the temporaries reach into a second of glibc's heaps.
+        in_tasks = run("fault", count_faults, [0, 16, 32, 48])
+    assert 4 * max(in_tasks) < client.submit(count_faults, 0).result()
 
 
 def test_a_local_task_leaves_the_clients_allocator_alone(client, monkeypatch):
