@@ -11,7 +11,14 @@ from ..data.features import features_of
 from ..data.learners import Predictor, cross_fit, is_learner
 from ..data.rows import Batch
 from ..splines.bases import Axis, Sieve
-from ..splines.regression import CHECKED_FROM, Choice, FoldSums, choose_sieves, left_out
+from ..splines.regression import (
+    CHECKED_FROM,
+    Choice,
+    FoldSums,
+    choose_sieves,
+    left_out,
+    most_searched_rows,
+)
 from ..splines.sparse_rows import SparseRows
 from .ladder import Ladder
 from .laws import law_predictor
@@ -19,8 +26,6 @@ from .sample import StratumSample, no_variation, require_rows
 from .settings import RLearnerSettings
 
 _SLIGHT_DOUBT = 0.15  # standard errors of bias
-_MOST_SEARCHED_ENTRIES, _BYTES_AN_ENTRY = 2_500_000, 80
-_LEAST_ENTRIES = 40  # a search adds terms as it goes, so a narrow row costs as much as this many
 
 
 @dataclass(frozen=True)
@@ -216,14 +221,9 @@ def _chosen_from_sample(
         return choose_regression(settings, sample, screened, targets, count, searches_all)
 
     choice = chosen(usual := screened_rows(sample.group.count), False)
-    entries = max(choice.sieve.entries, _LEAST_ENTRIES)
-    most = min(len(sample.rows), _MOST_SEARCHED_ENTRIES // entries)
+    most = min(len(sample.rows), most_searched_rows(choice.sieve.entries))
     if choice.doubt <= _SLIGHT_DOUBT or most <= usual:
         return choice
-    engine.current_plan().require_locally(
-        _BYTES_AN_ENTRY * most * entries,
-        f"Learning a sharp pattern from {most:,} rows (lower `sample_size` to need less)",
-    )
     return chosen(most, True)
 
 

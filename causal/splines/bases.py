@@ -100,6 +100,11 @@ class Sieve:
         """Stored entries in a row."""
         return sum(math.prod(axis.degree + 1 for axis in term) for term in self.terms)
 
+    @property
+    def tile_rows(self) -> int:
+        """How many rows of a large sample to expand at once."""
+        return 1_000_000 // self.entries | 1
+
     def __call__(self, rows: Batch) -> SparseRows:
         bases = {axis: axis(rows) for axis in {axis for term in self.terms for axis in term}}
         if self.reduced:

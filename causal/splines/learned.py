@@ -38,7 +38,9 @@ class Index:
     step: bool
 
     def __call__(self, rows: Batch) -> Array:
-        values = self.sieve(rows).times(self.weights[:, None])[:, 0] + self.offset
+        tiles = rows.tiles(self.sieve.tile_rows) if len(rows) else [rows]
+        sums = [self.sieve(tile).times(self.weights[:, None])[:, 0] for tile in tiles]
+        values = np.concatenate(sums) + self.offset
         # Rounding keeps sums of discrete columns tied, whatever their order.
         values = np.clip(values, *self.limits).round(6)
         return np.asarray(expit(values) if self.step else values)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
+from streamsvd import engine
 from streamsvd.engine import Array
 
 from ..data.features import pseudo_inverse
@@ -25,6 +26,8 @@ _MOST_INTERVALS, _MOST_PRODUCT_INTERVALS = 128, 8
 # From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
 CHECKED_FROM = 20_000
 _MOST_OWN_WEIGHT = 0.5
+_MOST_SEARCHED_ENTRIES, _BYTES_AN_ENTRY = 2_500_000, 88
+_SEARCH_ENTRIES = 40  # a row, since a search adds terms as it goes and holds candidates for them
 
 
 class FoldSums(NamedTuple):
@@ -122,7 +125,7 @@ def choose_sieves(
     if 2 * start.size > n_rows:  # the caller refuses this
         return Choice(start)
     if with_features:
-        few = _searched_rows(len(sample), n_rows, start.entries, searches_all)
+        few = _searched_rows(len(sample), n_rows, start, searches_all)
         room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
         # Both sides together place a step better, and the bias that they bring fades with rows.
         apart = not checked
@@ -215,11 +218,21 @@ class _Refinement:
         return True
 
 
-def _searched_rows(n_sampled: int, n_rows: int, entries: int, searches_all: bool) -> Array:
-    """The positions in the sample at which rules and indices are sought."""
+def most_searched_rows(entries: int) -> int:
+    """How many rows of so many `entries` a search may take, whatever the size of the table."""
+    return _MOST_SEARCHED_ENTRIES // max(entries, _SEARCH_ENTRIES)
+
+
+def _searched_rows(n_sampled: int, n_rows: int, start: Sieve, searches_all: bool) -> Array:
+    """The positions in the sample at which rules and indices are sought, if there is room."""
     # A rule's error falls as 1 / rows, so this many keep it below the standard error.
-    wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), 3_000_000 // entries))
+    wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), most_searched_rows(start.entries)))
     count = n_sampled if searches_all else min(wanted, n_sampled)
+    if count > CHECKED_FROM:
+        engine.current_plan().require_locally(
+            _BYTES_AN_ENTRY * (count * (start.entries + _SEARCH_ENTRIES) + 2 * start.size**2),
+            f"Learning rules and indices from {count:,} rows (lower `sample_size` to need less)",
+        )
     return np.linspace(0, n_sampled, count, endpoint=False).astype(np.intp)
 
 
@@ -288,7 +301,7 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
 def _unexplained(sieve: Sieve, sample: Batch, targets: Array) -> Array:
     """The `targets` less their fit, with any weights."""
     numbered = replace(sample, index=np.arange(len(sample)))
-    tiles = list(numbered.tiles(1_000_000 // sieve.entries | 1))
+    tiles = list(numbered.tiles(sieve.tile_rows))
     sums = FoldSums.zeros(Folds(1, 0), sieve, len(targets))
     for tile in tiles:
         own = SparseRows.of(targets[:, tile.index])

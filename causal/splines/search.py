@@ -133,6 +133,7 @@ def grow(
                     break
         else:
             break
+        del candidates  # each holds its columns, and the next round makes as many again
         formula, sample, misplaced = larger, rows, misplaced + candidate.misplaced
         faint += [candidate.shared] if candidate.is_faint else []
         fit.extend(replace(formula, terms=term).sieve(sample))

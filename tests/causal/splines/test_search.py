@@ -1,10 +1,15 @@
 """The search recovers planted rules and indices, and finds none in noise."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from streamsvd import ResourceError
 from streamsvd.causal.data.rows import Batch
+from streamsvd.causal.splines import regression
+from streamsvd.causal.splines.learned import Index
 from streamsvd.causal.splines.projection import Projection
 from streamsvd.causal.splines.search import Formula, grow
 from streamsvd.causal.splines.sparse_rows import SparseRows
@@ -67,3 +72,37 @@ def test_a_gain_equals_that_of_refitting():
     before, after = (np.linalg.lstsq(m.T, target)[1][0] for m in (design, np.r_[design, block]))
     gain = Projection(SparseRows.of(design), target[None]).gain(SparseRows.of(block))
     assert_allclose(gain.total, 200 * (before - after) / before, rtol=1e-5)
+
+
+def large_sample(n_columns):
+    x = np.random.default_rng(0).normal(size=(n_columns, 150_000))
+    sample = Batch.of({f"x{j}": column for j, column in enumerate(x)}, 0)
+    return [Variable.of_numbers(n, v, v.min(), v.max()) for n, v in sample.columns.items()], sample
+
+
+def test_the_search_of_a_huge_table_takes_bounded_rows_and_asks_for_their_room(
+    monkeypatch, cramped
+):
+    variables, sample = large_sample(2)
+    targets, searched = np.random.default_rng(1).normal(size=(2, len(sample))), []
+    monkeypatch.setattr(
+        regression, "grow", lambda formula, rows, *_: searched.append(len(rows)) or formula
+    )
+    options = {"intervals": None, "with_interactions": True, "with_features": True}
+    regression.choose_sieves(variables, sample, targets, 10**9, **options)
+    assert searched == [62_500]
+    with cramped(200_000_000), pytest.raises(ResourceError, match="62,500 rows"):
+        regression.choose_sieves(variables, sample, targets, 10**9, **options)
+
+
+def test_an_index_never_expands_a_whole_sample():
+    variables, sample = large_sample(20)
+    sieve = Formula(tuple(variables), {(j,): 3 for j in range(20)}).sieve
+    weights = np.random.default_rng(1).normal(size=sieve.size)
+    expected = sieve(sample).times(weights[:, None])[:, 0] + 2
+    tracemalloc.start()
+    found = Index(sieve, weights, 2, (-np.inf, np.inf), False)(sample)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(found, expected, atol=1e-6)
+    assert peak < 8 * sieve.entries * len(sample) / 2
