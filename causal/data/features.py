@@ -1,6 +1,6 @@
 """Columns as a dense design matrix, its streamed scatter, and the regressions built on them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -131,10 +131,16 @@ def block_diagonal(blocks: Sequence[Array]) -> Array:
     return out
 
 
+def spans(n_rows: int, width: int) -> Iterator[slice]:
+    """Runs of rows of `width` numbers, short enough that copies of one take little memory."""
+    height = max(250_000 // max(width, 1), 500)
+    return (slice(start, start + height) for start in range(0, max(n_rows, 1), height))
+
+
 def weighted_gram(design: Array, weights: Array) -> Array:
     """The cross-products of a `design` of shape (features, rows). No weight may be negative."""
-    scaled = design * np.sqrt(weights)
-    return np.asarray(scaled @ scaled.T)
+    parts = (design[:, span] * np.sqrt(weights[span]) for span in spans(len(weights), len(design)))
+    return np.asarray(sum(part @ part.T for part in parts))
 
 
 def fit_logistic(

@@ -91,8 +91,8 @@ class Batch:
         ends = np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
         return _uniforms_at(0, _text_hashes(ends, np.frombuffer(text or b"", np.uint8)))
 
-    def thinned(self, seed: int, least: int, rate: float = 0.0) -> "Batch":
-        """A copy of that share of the rows, but of at least `least` if there are that many.
+    def thinned(self, seed: int, least: int, rate: float = 0.0, copy: bool = False) -> "Batch":
+        """That share of the rows, but of at least `least` if there are that many.
 
         They are those with the lowest random keys, which no cut into blocks can change.
         """
@@ -100,7 +100,7 @@ class Batch:
         wanted = keys < rate
         if np.count_nonzero(wanted) < least:
             wanted = keys <= np.partition(keys, least - 1)[least - 1]
-        return self.take(np.flatnonzero(wanted))
+        return self.take(np.flatnonzero(wanted)) if copy else self.where(wanted)
 
     def codes(self, name: str, levels: Sequence[Level]) -> Array:
         """Each row's position in `levels`, or -1."""

@@ -81,7 +81,7 @@ def survey(
             keys = {name: _lowest(rows, name, levels) for name in categories if absorbable}
             narrow = frozenset(name for name in rows.columns if keys and _is_narrow(rows[name]))
             # The block's memory may be reused, so the sample is a copy. Grouping has made one.
-            sample = rows if rate >= 1 and by else rows.thinned(seed, _LEAST_SAMPLE, rate)
+            sample = rows if rate >= 1 and by else rows.thinned(seed, _LEAST_SAMPLE, rate, True)
             group = Group(len(rows), ranges, levels, scatter, [sample], keys, narrow)
             groups = combine(groups, {key: group})
         return groups

@@ -122,7 +122,7 @@ class FlexibleModels:
         """Of the blocks of parameters."""
         sizes = [len(self.alpha)]
         for arm in self.arms:
-            sizes += [len(arm.law.beta) + len(arm.law.delta) + arm.law.n_shapes, len(arm.gamma)]
+            sizes += [arm.law.size, len(arm.gamma)]
         return sizes
 
     def treated_share(self, tile: Tile) -> Array:

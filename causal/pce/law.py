@@ -4,6 +4,7 @@ With g and H increasing, H((g(M) - mean) / sd) is standard normal. The mean and 
 the sd are linear in their columns. g transforms the intermediate, and H the noise.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from scipy.special import ndtri
 
 from streamsvd.engine import Array
 
-from ..data.features import pseudo_inverse
+from ..data.features import pseudo_inverse, spans
 
 _KNOT_SHARES = np.array([0.005, 0.04, 0.13, 0.3, 0.5, 0.7, 0.87, 0.96, 0.995])
 _MOST_STEPS = 40
@@ -128,10 +129,14 @@ class Intermediates(NamedTuple):
     spread_columns: Array
     weights: Array | None = None
 
-    def where(self, wanted: Array) -> "Intermediates":
+    def where(self, wanted: Array | slice) -> "Intermediates":
         numbers, values, means, spreads = (part[..., wanted] for part in self[:4])
         weights = None if self.weights is None else self.weights[wanted]
         return Intermediates(numbers, values, means, spreads, weights)
+
+    def tiles(self, width: int) -> Iterator["Intermediates"]:
+        """Runs of rows, for work that makes `width` numbers of each."""
+        return map(self.where, spans(len(self.values), width))
 
     def weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights
@@ -160,6 +165,10 @@ class Law:
     @property
     def n_shapes(self) -> int:
         return len(self.transform.parameters) + len(self.noise.parameters)
+
+    @property
+    def size(self) -> int:
+        return len(self.beta) + len(self.delta) + self.n_shapes
 
     @property
     def is_transformed(self) -> bool:
@@ -233,17 +242,22 @@ class Law:
 
         The rows' own scores would not do: that of a row alone in its level is 0.
         """
-        shares = (seen.row_numbers[:, None] * _GOLDEN + [0.25, 0.75]) % 1
-        drawn = self.quantiles(ndtri(np.clip(shares, 1e-4, 1 - 1e-4)), *self.placed(seen))
-        first, second = (self.scores(seen._replace(values=values)) for values in drawn.T)
-        return np.asarray((seen.weighted(first) @ first.T + seen.weighted(second) @ second.T) / 2)
+        total = np.zeros((self.size, self.size))
+        for tile in seen.tiles(self.size):
+            shares = (tile.row_numbers[:, None] * _GOLDEN + [0.25, 0.75]) % 1
+            drawn = self.quantiles(ndtri(np.clip(shares, 1e-4, 1 - 1e-4)), *self.placed(tile))
+            for values in drawn.T:
+                scores = self.scores(tile._replace(values=values))
+                total += tile.weighted(scores) @ scores.T
+        return total / 2
 
     def ascent(self, seen: Intermediates, information: Array | None = None) -> tuple[Array, float]:
         """A step of Fisher scoring, and twice the gain that it promises.
 
         It is damped until no log slope moves far: a law knows little of a tail that it lacks.
         """
-        total = seen.weighted(self.scores(seen)).sum(axis=1)
+        tiles = seen.tiles(self.size)
+        total = np.sum([tile.weighted(self.scores(tile)).sum(axis=1) for tile in tiles], axis=0)
         information = self.information(seen) if information is None else information
         shapes = np.arange(len(total)) >= len(total) - self.n_shapes
         for damping in 4.0 ** np.arange(12):

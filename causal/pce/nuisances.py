@@ -4,6 +4,7 @@ The parameters are always laid out by arm: theta = (alpha, beta_0, beta_1, log s
 gamma_0, gamma_1). The thesis's pooled models are a linear restriction of that layout.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,10 +15,12 @@ from streamsvd.engine import Array, InputError
 from ..data.features import Feature, Standardized, block_diagonal, describe, encode, pseudo_inverse
 from ..data.learners import CrossFitted
 from ..data.rows import Batch, Folds, Level
+from ..splines.room import require_room
 from .windows import StratumWindows
 
 # A learner's probabilities are kept this far from 0 and 1.
 LEARNED_CLIP = 0.01
+_TILE_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,16 @@ class ArmDesign:
         return Tile(
             rows, matrix[:-2], matrix[-2], matrix[-1], rows.codes(self.treatment, self.arms)
         )
+
+    def gathered(self, samples: Sequence[Batch], columns: Callable[[Tile], Array]) -> Array:
+        """The `columns` of all the samples' rows, if there is room to fit a model to them."""
+        width, n_rows = len(columns(self(samples[0].take(slice(1))))), sum(map(len, samples))
+        working = 160 * n_rows + 48 * width * _TILE_ROWS + 100 * width**2
+        require_room(8 * width * n_rows + working, n_rows)
+        out, end = np.empty((width, n_rows)), 0
+        for rows in (rows for sample in samples for rows in sample.tiles(_TILE_ROWS)):
+            out[:, end : (end := end + len(rows))] = columns(self(rows))
+        return out
 
     def arm_name(self, arm: int) -> str:
         return describe((self.treatment, self.arms[arm]))

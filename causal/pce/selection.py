@@ -8,16 +8,18 @@ import numpy as np
 from streamsvd.engine import Array
 
 from ..data.clusters import cluster_codes, design_effect
-from ..data.features import fit_logistic, pseudo_inverse
+from ..data.features import fit_logistic, pseudo_inverse, spans, weighted_gram
 from ..data.rows import Batch
 from ..data.survey import pooled
+from ..splines.indices import TRIAL_BYTES
 from ..splines.projection import Projection, noise_limit
+from ..splines.room import require_room
 from ..splines.search import Formula, grow
 from ..splines.sparse_rows import SparseRows
 from ..splines.variables import Variable
 from .flexible import Curve, FlexibleArm, FlexibleModels, Regressors
 from .law import Intermediates, Law
-from .nuisances import ArmModels, Tile
+from .nuisances import ArmDesign, ArmModels, Tile
 from .setup import Arms
 
 _ALL = Regressors(slice(None))
@@ -31,11 +33,18 @@ _INDEX_INTERVALS = 3
 
 def choose_models(arms: Arms, linear: ArmModels) -> FlexibleModels | None:
     """Fitted to the sample; None if the `linear` models will do."""
+    models = _chosen(arms, linear)
+    return None if models.is_linear else _refitted(models, arms)
+
+
+def _chosen(arms: Arms, linear: ArmModels) -> FlexibleModels:
     layout, seed = arms.layout, arms.folds.seed
     rate = max(
         20_000 / arms.count, min(25 / arms.count**0.5, 1_500_000 / layout.width / arms.count)
     )
     rate = min(rate, *(len(group.sample) / group.count for group in arms.groups))
+    n_rows = round(rate * arms.count)
+    require_room(32 * layout.width * n_rows, n_rows)
     both = Batch.join(arms.samples(0, rate))
     whole = replace(pooled(*arms.groups, seed, 1.0), pieces=[both])
     names = dict.fromkeys(name for name, _ in layout.covariates)
@@ -47,38 +56,57 @@ def choose_models(arms: Arms, linear: ArmModels) -> FlexibleModels | None:
         # The log odds are in the design's span, and show the search where the index lies.
         target = tile.arm - linear.treated_share(tile) + 0.2 * alpha @ tile.design
         regressors = _grown(variables, tile, target[None])
+        del tile
+    del both, whole
     chosen = []
     for group, rows in zip(arms.groups, arms.samples(2000, rate), strict=True):
         centre, scale = layout.standardized.centre[-2], layout.standardized.scale[-2]
         origin = float(-centre / scale) if group.ranges[layout.intermediate][0] > 0 else None
         chosen.append(
-            _chosen_arm(variables, layout(rows), origin, arms.settings.outcome_model is None)
+            _chosen_arm(variables, layout, rows, origin, arms.settings.outcome_model is None)
         )
-    models = FlexibleModels(linear, regressors, alpha, tuple(chosen))
-    return None if models.is_linear else _refitted(models, arms)
+    return FlexibleModels(linear, regressors, alpha, tuple(chosen))
 
 
 def _refitted(models: FlexibleModels, arms: Arms) -> FlexibleModels:
     """On the whole sample, and with any sampling weights."""
-    alpha, fitted = models.alpha, []
+    samples, alpha = [group.sample for group in arms.groups], models.alpha
     if models.regressors.n_further:
-        tile, weights = arms.weighted([group.sample for group in arms.groups])
-        columns = models.regressors(tile)
+        columns = arms.layout.gathered(samples, models.regressors)
         # A learned rule may hold rows of one arm only.
-        alpha = fit_logistic(columns, tile.arm, weights, 0.1 * (np.arange(len(columns)) > 0))[0]
-    for arm, group in zip(models.arms, arms.groups, strict=True):
-        seen = arm.observed(tile := arms.layout(group.sample))
-        rooted = (tile.rows.weighted(v, 0.5) for v in (arm.outcome_columns(seen), tile.outcome))
-        gamma = _least_squares(*rooted)
-        fitted.append(replace(arm, law=arm.law.fitted(seen, 0.01), gamma=gamma))
+        ridge = 0.1 * (np.arange(len(columns)) > 0)
+        alpha = fit_logistic(columns, *arms.labelled(samples), ridge)[0]
+        del columns
+    fitted = (_refitted_arm(arms.layout, *pair) for pair in zip(models.arms, samples, strict=True))
     return replace(models, alpha=alpha, arms=tuple(fitted))
 
 
+def _refitted_arm(layout: ArmDesign, arm: FlexibleArm, rows: Batch) -> FlexibleArm:
+    def stacked(tile: Tile) -> Array:
+        return np.vstack([tile.outcome, tile.intermediate, arm.regressors(tile), arm.spread(tile)])
+
+    columns = layout.gathered([rows], stacked)
+    (outcome, values), means, spreads = np.split(columns, [2, 2 + len(arm.law.beta)])
+    seen = Intermediates(rows.index, values, means, spreads, rows.weights)
+    gram: Array = np.zeros((1, 1))
+    for span in spans(len(rows), 2 * len(means)):
+        part = np.vstack([arm.outcome_columns(seen.where(span)), outcome[span]])
+        gram = gram + weighted_gram(part, rows.take(span).weights_or_ones)
+    gamma = pseudo_inverse(gram[:-1, :-1]) @ gram[:-1, -1]
+    return replace(arm, law=arm.law.fitted(seen, 0.01), gamma=gamma)
+
+
 def _chosen_arm(
-    variables: Sequence[Variable], tile: Tile, origin: float | None, with_outcome: bool
+    variables: Sequence[Variable],
+    layout: ArmDesign,
+    rows: Batch,
+    origin: float | None,
+    with_outcome: bool,
 ) -> FlexibleArm:
     """`origin` is where the intermediate is 0, if it is always above that."""
+    tile = layout(rows)
     values, design, room = tile.intermediate, tile.design, len(tile.arm) // _ROWS_PER_COLUMN
+    _require_copies(8, len(design), tile)
     # A first look allows for curved means and uneven spreads, which could pass for a transform.
     squares = np.minimum(design[1:] ** 2, 16) if 3 * len(design) < room else design[:0]
     rough = Intermediates(
@@ -94,12 +122,15 @@ def _chosen_arm(
         columns = np.vstack([bends, rough.mean_columns])
         bent = _least_squares(columns, tile.outcome)[: len(bends)] @ bends
         targets = np.vstack([tile.outcome - bent, targets])
+        del columns
+    del rough, squares
     regressors = _grown(variables, tile, targets)
-    columns = regressors(tile)
+    columns = layout.gathered([rows], regressors)
 
     warped = law.transformed(values)[0]
     spread = _chosen_spread(variables, tile, warped - _least_squares(columns, warped) @ columns)
-    seen = Intermediates(tile.rows.index, values, columns, spread(tile))
+    seen = Intermediates(tile.rows.index, values, columns, layout.gathered([rows], spread))
+    _require_copies(3, len(columns) + len(design), tile)
     law = _chosen_law(seen, origin, clusters)
     curve, slopes = Curve((values.min(), values.max())), np.zeros(1, np.intp)
     if with_outcome:
@@ -197,6 +228,8 @@ def _sought(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regres
     if formula.terms == start.terms and not any(variable.atoms for variable in variables):
         return _ALL
     fit = _projection(tile, tile.design, targets)
+    size, entries = formula.sieve.size, formula.sieve.entries
+    require_room((24 * entries + TRIAL_BYTES) * len(tile.arm) + 64 * size**2, len(tile.arm))
     gain = fit.gain(formula.sieve(formula.learned(tile.rows)))
     if not gain.total or fit.held_out(gain) < _LEAST_GAIN:
         return _ALL
@@ -205,7 +238,14 @@ def _sought(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regres
 
 
 def _projection(tile: Tile, columns: Array, targets: Array) -> Projection:
+    _require_copies(1, len(columns), tile)
     return Projection(SparseRows.of(columns), targets, cluster_codes(tile.rows))
+
+
+def _require_copies(count: int, width: int, tile: Tile) -> None:
+    """Room for `count` copies of so many columns, and for tests and Gram matrices of them."""
+    n_rows = len(tile.arm)
+    require_room((8 * count * width + TRIAL_BYTES) * n_rows + 32 * count * width**2, n_rows)
 
 
 def _evidence(fit: Projection, columns: Array) -> float:

@@ -205,18 +205,19 @@ class Arms:
         """Near enough to the fit on all rows for the last pass's Newton step to close the gap."""
         few = self.samples(2000, max(15_000, 50 * self.count**0.5) / self.count)
         if 2 * sum(map(len, few)) < sum(len(group.sample) for group in self.groups):
-            tile, weights = self.weighted(few)
-            alpha, converged = fit_logistic(tile.design, tile.arm, weights)
-            share = expit(alpha @ tile.design)
-            information = weighted_gram(tile.design, weights * share * (1 - share))
+            design, (arm, weights) = self.layout.gathered(few, _design), self.labelled(few)
+            alpha, converged = fit_logistic(design, arm, weights)
+            share = expit(alpha @ design)
+            information = weighted_gram(design, weights * share * (1 - share))
             # These rows will do unless some coefficient, as of a rare level, is still uncertain.
             variances = np.diag(np.linalg.inv(information + 1e-9 * np.eye(len(alpha))))
             if converged and (variances * self.reach**2).max() < 0.12**2:
                 return alpha
-        tile, weights = self.weighted([group.sample for group in self.groups])
+        samples = [group.sample for group in self.groups]
+        design = self.layout.gathered(samples, _design)
         # A sample can separate by chance where the table does not; the last pass undoes the ridge.
         ridge = np.append(0, np.full(self.layout.width - 1, 1.0)) if self.sampled else None
-        alpha, converged = fit_logistic(tile.design, tile.arm, weights, ridge)
+        alpha, converged = fit_logistic(design, *self.labelled(samples), ridge)
         if not converged:
             raise self.layout.separation(alpha)
         return alpha
@@ -226,11 +227,16 @@ class Arms:
         seed = self.folds.seed
         return [g.sample.thinned(seed, max(round(rate * g.count), least)) for g in self.groups]
 
-    def weighted(self, samples: list[Batch]) -> tuple[Tile, Array]:
-        """The arms' samples together, with weights that also undo unequal sampling rates."""
-        tile = self.layout(Batch.join(samples))
+    def labelled(self, samples: list[Batch]) -> tuple[Array, Array]:
+        """The arm of each row of the arms' samples, and weights that also undo unequal sampling."""
+        arm = np.repeat([0, 1], list(map(len, samples)))
+        weights = np.concatenate([sample.weights_or_ones for sample in samples])
         rates = np.array([len(s) / g.count for s, g in zip(samples, self.groups, strict=True)])
-        return tile, tile.rows.weighted((rates.min() / rates)[tile.arm])
+        return arm, weights * (rates.min() / rates)[arm]
+
+
+def _design(tile: Tile) -> Array:
+    return tile.design
 
 
 def _deciles(rows: Batch, name: str) -> Array:

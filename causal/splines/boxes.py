@@ -5,6 +5,7 @@ between two neighbouring values, since the rows on the wrong side of one are con
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +39,18 @@ class BoxSearch:
     """The sample's `features`, sorted and binned."""
 
     def __init__(self, features: Sequence[Feature], sample: Batch) -> None:
-        self._features, self._values = list(features), encode(sample, features)
-        self._order = np.argsort(self._values, axis=1)
+        self._features, self._n_rows = list(features), len(sample)
+        self._values: list[Array] = []
+        for name, group in groupby(features, lambda feature: feature[0]):
+            own = list(group)
+            is_number = own[0][1] is None
+            self._values += [sample[name]] if is_number else list(encode(sample, own).astype("u1"))
+        self._order = np.empty((len(features), len(sample)), np.int32)
         self._edges = np.full((len(features), _BINS), np.inf)
         self._bins = np.empty((len(sample), len(features)), np.uint8)
         ranks = np.arange(1, _BINS) * len(sample) // _BINS
-        for position, (values, order) in enumerate(zip(self._values, self._order, strict=True)):
+        for position, values in enumerate(self._values):
+            self._order[position] = order = np.argsort(values)
             ordered = values[order]
             # The value below the largest is an edge too, or a rare flag would have no cut.
             edges = ordered[np.minimum(ranks, np.searchsorted(ordered, ordered[-1]) - 1)]
@@ -100,8 +107,8 @@ class BoxSearch:
 
     def _best_cut(self, feature: int, targets: Array) -> tuple[float, float, float]:
         """The largest contrast of the centred `targets`, and the values on its two sides."""
-        order, counts = self._order[feature], np.arange(1, len(targets))
-        ordered = self._values[feature, order]
+        order, counts = self._order[feature].astype(np.intp), np.arange(1, len(targets))
+        ordered = self._values[feature][order]
         scores = _contrast(np.cumsum(targets[order], axis=0)[:-1], counts, len(targets))
         scores *= ordered[1:] > ordered[:-1]
         end = scores.argmax()
@@ -119,7 +126,7 @@ class BoxSearch:
         return float(scored[1].total - self.price * len(scored[0]))
 
     def _inside(self, rule: Rule) -> Array:
-        inside = np.ones(self._values.shape[1], bool)
+        inside = np.ones(self._n_rows, bool)
         for feature, cut, above in rule:
             inside &= (self._values[feature] > cut) == above
         return inside
@@ -210,7 +217,7 @@ class BoxSearch:
 
     def _moves(self, fit: Projection, rule: Rule, gain: Gain) -> Iterator[Rule]:
         """The rule with its cuts moved, with one more, and with the weakest left out."""
-        residuals = fit.residuals - fit.directions(gain) @ gain.scores
+        residuals = fit.residuals - fit.fitted(gain)
         height = (gain.rotation @ gain.scores)[0]
         # With the rest of the fit held, a row lowers the error by being inside if this is positive.
         votes = residuals @ height / (height @ height) + self._inside(rule) - 0.5
@@ -232,9 +239,9 @@ class BoxSearch:
 
     def _recut(self, condition: Condition, others: Array, votes: Array) -> tuple[Condition, float]:
         """The cut with most votes among the rows that meet the `others`, and its lead over none."""
-        order = self._order[condition.feature]
+        order = self._order[condition.feature].astype(np.intp)
         order = order[others[order]][:: -1 if condition.above else 1]
-        values, totals = self._values[condition.feature, order], np.cumsum(votes[order])
+        values, totals = self._values[condition.feature][order], np.cumsum(votes[order])
         ends = np.flatnonzero(values[1:] != values[:-1])
         if not len(ends):
             return condition, 0.0

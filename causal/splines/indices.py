@@ -4,7 +4,7 @@ Linear predictions of the targets, and the directions in which residuals bend, a
 Gauss-Newton steps then turn the best of them, as in projection pursuit.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,18 +12,22 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
+from streamsvd import engine
 from streamsvd.engine import Array
 
-from ..data.features import block_diagonal, pseudo_inverse
+from ..data.features import block_diagonal, pseudo_inverse, spans
 from ..data.rows import Batch
 from .bases import Axis, Sieve
 from .learned import Index
 from .projection import Gain, Projection, noise_limit
+from .room import require_room
 from .sparse_rows import SparseRows
 
 _TESTED_KNOTS, _TURNED_KNOTS = (0, 0.2, 0.5, 0.8, 1), (0, 0.07, 0.25, 0.5, 0.75, 0.93, 1)
 # A pattern is plain if it gains this much for each weight of its index.
 _PLAIN_GAIN = 8
+#: What trying one candidate takes for each row of a sample, as measured.
+TRIAL_BYTES = 800
 
 
 class _Effort(NamedTuple):
@@ -56,13 +60,20 @@ class Dictionary:
     @classmethod
     def of(cls, axes: Sequence[Axis], sample: Batch) -> "Dictionary":
         sieve = Sieve(tuple((axis,) for axis in axes), reduced=True)
-        functions = sieve(sample).dense()
-        functions -= (means := functions.mean(axis=0))
-        scale = 1 / np.maximum(functions.std(axis=0), 1e-9)
-        values, vectors = np.linalg.eigh(functions.T @ functions * np.outer(scale, scale))
+        require_room((8 * sieve.size + TRIAL_BYTES) * len(sample) + 80 * sieve.size**2, len(sample))
+        functions, end = np.empty((sieve.size, len(sample))), 0
+        for axis in axes:
+            functions[end : (end := end + axis.size - 1)] = axis(sample).dense().T[1:]
+        functions -= (means := functions.mean(axis=1))[:, None]
+        gram = functions @ functions.T
+        scale = 1 / np.maximum(np.sqrt(gram.diagonal() / len(sample)), 1e-9)
+        values, vectors = np.linalg.eigh(gram * np.outer(scale, scale))
         kept = values > 1e-8 * len(sample)
         rotation = scale[:, None] * vectors[:, kept] / np.sqrt(values[kept])
-        return cls(sieve, rotation.T @ functions.T, means, rotation)
+        matrix = functions[: rotation.shape[1]]
+        for span in spans(len(sample), sieve.size):
+            matrix[:, span] = rotation.T @ functions[:, span]
+        return cls(sieve, matrix, means, rotation)
 
 
 @dataclass(frozen=True)
@@ -181,7 +192,11 @@ class IndexSearch:
 
 def _bend(dictionary: Dictionary, residuals: Array) -> TrialIndex:
     """The index whose square the residuals follow best."""
-    values, vectors = np.linalg.eigh((dictionary.matrix * residuals) @ dictionary.matrix.T)
+    matrix = dictionary.matrix
+    runs = spans(len(residuals), len(matrix))
+    values, vectors = np.linalg.eigh(
+        sum((matrix[:, span] * residuals[span]) @ matrix[:, span].T for span in runs)
+    )
     return TrialIndex(dictionary, vectors[:, np.abs(values).argmax()], 2 * len(values))
 
 
@@ -255,9 +270,7 @@ def _descend(trial: TrialIndex, target: Array, effort: _Effort) -> tuple[TrialIn
     for _ in range(5 if trial.step else 3):
         # Only turns: a longer index is the same one under another curve.
         across = np.linalg.svd(trial.weights[None])[2][1:]
-        columns = np.empty((len(own) + len(matrix), len(target)))
-        columns[: len(own)] = own
-        np.multiply(matrix, slope, out=columns[len(own) :])
+        columns = _sloped(own, matrix, slope)
         mix = block_diagonal([np.eye(len(own)), across])
         equations, turns = _NormalEquations.of(columns, matrix, target, mix), slice(len(own), None)
         covariance = equations.inverse()[turns, turns]
@@ -278,6 +291,15 @@ def _descend(trial: TrialIndex, target: Array, effort: _Effort) -> tuple[TrialIn
     return trial, across.T @ covariance @ across
 
 
+def _sloped(own: Array, matrix: Array, slope: Array) -> Iterator[Array]:
+    """The `own` columns, and then the `matrix` times the `slope`, for each run of rows."""
+    for span in spans(len(slope), len(own) + len(matrix)):
+        columns = np.empty((len(own) + len(matrix), len(slope[span])))
+        columns[: len(own)] = own[:, span]
+        np.multiply(matrix[:, span], slope[span], out=columns[len(own) :])
+        yield columns
+
+
 class _NormalEquations(NamedTuple):
     """The normal equations of a regression, and its columns' squared `lengths`."""
 
@@ -287,14 +309,20 @@ class _NormalEquations(NamedTuple):
 
     @classmethod
     def of(
-        cls, columns: Array, given: Array, target: Array, mix: Array | None = None
+        cls, columns: Iterable[Array], given: Array, target: Array, mix: Array | None = None
     ) -> "_NormalEquations":
         """On the `columns`, or their combinations in the rows of `mix`, beside a constant and the
-        orthonormal rows of `given`. The `target` is free of those already.
+        orthonormal rows of `given`. The `target` is free of those already. The columns come a
+        run of rows at a time.
         """
-        mix = np.eye(len(columns)) if mix is None else mix
-        shared, sums = mix @ (columns @ given.T), mix @ columns.sum(axis=1)
-        whole, cross = mix @ (columns @ columns.T) @ mix.T, mix @ (columns @ target)
+        totals: tuple[Array, ...] = ()
+        end = 0
+        for part in columns:
+            span = slice(end, end := end + part.shape[1])
+            found = part @ given[:, span].T, part.sum(axis=1), part @ part.T, part @ target[span]
+            totals = engine.add_up(totals, found) if totals else found
+        shared, sums, whole, cross = totals if mix is None else (mix @ total for total in totals)
+        whole = whole if mix is None else whole @ mix.T
         gram = whole - shared @ shared.T - np.outer(sums, sums) / len(target)
         return cls(gram, cross, whole.diagonal())
 
@@ -315,12 +343,12 @@ def _linearised(trial: TrialIndex, target: Array) -> tuple[Array, Array, float]:
     values, matrix = trial.values, trial.dictionary.matrix
     if trial.step:
         curve = expit(values)
-        (height,), explained = _NormalEquations.of(curve[None], matrix, target).solved()
+        (height,), explained = _NormalEquations.of([curve[None]], matrix, target).solved()
         slope = height * curve * (1 - curve)
         return np.array([slope, slope * values, curve]), slope, explained
     axis, nudge = _axis(values, _TURNED_KNOTS), 1e-5 * values.std()
     curve = axis.at(values).dense().T
-    heights, explained = _NormalEquations.of(curve, matrix, target).solved()
+    heights, explained = _NormalEquations.of([curve], matrix, target).solved()
     slope = (axis.at(values + nudge).times(heights[:, None])[:, 0] - heights @ curve) / nudge
     return curve, slope - slope.mean(), explained
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cho_solve
 
-from streamsvd import engine
 from streamsvd.engine import Array
 
 from ..data.features import pseudo_inverse
@@ -15,6 +14,8 @@ from ..data.rows import Batch, Folds
 from .bases import Sieve
 from .learned import LearnedColumns
 from .neighbours import shared_by_neighbours
+from .projection import ridge_factor
+from .room import require_room
 from .screening import Patterns, Screen, Term
 from .search import Formula, Terms, grow
 from .sparse_rows import SparseRows, symmetric
@@ -26,7 +27,8 @@ _MOST_INTERVALS, _MOST_PRODUCT_INTERVALS = 128, 8
 # From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
 CHECKED_FROM = 20_000
 _MOST_OWN_WEIGHT = 0.5
-_MOST_SEARCHED_ENTRIES, _BYTES_AN_ENTRY = 2_500_000, 88
+_TILE_BYTES = 26_000_000  # for expanding a sieve's `tile_rows`
+_MOST_SEARCHED_ENTRIES = 2_500_000
 _SEARCH_ENTRIES = 40  # a row, since a search adds terms as it goes and holds candidates for them
 
 
@@ -125,11 +127,12 @@ def choose_sieves(
     if 2 * start.size > n_rows:  # the caller refuses this
         return Choice(start)
     if with_features:
-        few = _searched_rows(len(sample), n_rows, start, searches_all)
+        few = _searched_rows(sample, n_rows, start, searches_all)
         room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
         # Both sides together place a step better, and the bias that they bring fades with rows.
         apart = not checked
         formula = _grown(formula, sample.take(few), targets[:, few], room, max(count, 4), apart)
+        require_room(8 * (len(formula.learned) + 8) * len(sample) + _TILE_BYTES, len(sample))
         sample = formula.learned(sample)
     most = _Limits(room, start.entries + _MOST_ADDED_ENTRIES, n_rows, intervals, with_interactions)
     refinement = _Refinement(formula, most, Screen(formula.variables, sample), targets)
@@ -223,17 +226,13 @@ def most_searched_rows(entries: int) -> int:
     return _MOST_SEARCHED_ENTRIES // max(entries, _SEARCH_ENTRIES)
 
 
-def _searched_rows(n_sampled: int, n_rows: int, start: Sieve, searches_all: bool) -> Array:
-    """The positions in the sample at which rules and indices are sought, if there is room."""
+def _searched_rows(sample: Batch, n_rows: int, start: Sieve, searches_all: bool) -> Array | slice:
+    """The positions in the sample at which rules and indices are sought."""
     # A rule's error falls as 1 / rows, so this many keep it below the standard error.
     wanted = max(CHECKED_FROM, min(int(25 * n_rows**0.5), most_searched_rows(start.entries)))
-    count = n_sampled if searches_all else min(wanted, n_sampled)
-    if count > CHECKED_FROM:
-        engine.current_plan().require_locally(
-            _BYTES_AN_ENTRY * (count * (start.entries + _SEARCH_ENTRIES) + 2 * start.size**2),
-            f"Learning rules and indices from {count:,} rows (lower `sample_size` to need less)",
-        )
-    return np.linspace(0, n_sampled, count, endpoint=False).astype(np.intp)
+    if searches_all or wanted >= len(sample):
+        return slice(None)
+    return np.linspace(0, len(sample), wanted, endpoint=False).astype(np.intp)
 
 
 def _worst_missed(
@@ -295,11 +294,13 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
     # row, because correlated variables leave their corners nearly empty.
     ridges = [0.05 if len(term) > 1 else 1e-5 for term in sieve.terms]
     ridge = np.repeat(ridges, sieve.term_sizes) + 1e-11 * np.diag(gram).max()
-    return np.asarray(cho_solve(cho_factor(gram + np.diag(ridge), check_finite=False), cross))
+    return np.asarray(cho_solve((ridge_factor(gram, ridge), True), cross))
 
 
 def _unexplained(sieve: Sieve, sample: Batch, targets: Array) -> Array:
     """The `targets` less their fit, with any weights."""
+    working = 32 * len(targets) * len(sample) + _TILE_BYTES
+    require_room(working + 25 * sieve.size**2, len(sample))
     numbered = replace(sample, index=np.arange(len(sample)))
     tiles = list(numbered.tiles(sieve.tile_rows))
     sums = FoldSums.zeros(Folds(1, 0), sieve, len(targets))

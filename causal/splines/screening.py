@@ -1,6 +1,6 @@
 """Tests of a sample's residuals for patterns that a regression has missed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -9,6 +9,7 @@ from streamsvd.engine import Array
 
 from ..data.clusters import cluster_codes, design_effect
 from ..data.rows import Batch
+from .room import require_room
 from .variables import Variable
 
 # Positions of one, two or three variables.
@@ -19,47 +20,72 @@ Patterns = dict[Term, Array]
 _FREQUENCIES = 6
 _MOST_BINS = 128
 _TILE = 4000
+_STEPS = np.arange(_FREQUENCIES, dtype=np.float32)[:, None]
 _MOST_VARIABLES_FOR_TRIPLES = 16
 
 
 class Screen:
-    """Probes of the variables over one sample."""
+    """Probes of the variables over one sample. They are made as they are needed, from one number
+    a row: an angle, or the position of a level.
+    """
 
     def __init__(self, variables: Sequence[Variable], sample: Batch) -> None:
         n_bins = int(np.clip(len(sample) // 30, 2, _MOST_BINS))
         self._bins, self._clusters = {}, cluster_codes(sample)
-        self._probes = np.empty((len(variables), _FREQUENCIES, len(sample)), np.float32)
-        steps = np.arange(_FREQUENCIES, dtype=np.float32)[:, None]
-        for position, (variable, probes) in enumerate(zip(variables, self._probes, strict=True)):
+        require_room((5 * len(variables) + 100) * len(sample), len(sample))
+        self._is_category = np.array([variable.is_category for variable in variables])
+        self._places = np.empty((len(variables), 1, len(sample)), np.float32)
+        self._means = np.zeros((len(variables), _FREQUENCIES, 1), np.float32)
+        self._scales = np.ones_like(self._means)
+        for position, variable in enumerate(variables):
             if variable.is_category:  # the commonest levels
-                probes[:] = sample.codes(variable.name, variable.typical) == steps
+                self._places[position] = sample.codes(variable.name, variable.typical)
             else:
                 ranks = variable.ranks(sample[variable.name])
-                np.cos((steps + 1) * (np.pi * ranks).astype(np.float32), out=probes)
+                self._places[position] = np.pi * ranks
                 if variable.is_continuous:
                     self._bins[position] = np.minimum(ranks * n_bins, n_bins - 1).astype(np.uint8)
-            probes -= probes.mean(axis=1, keepdims=True)
+            (probes,) = self._probes([position])
+            self._means[position] = probes.mean(axis=1, keepdims=True)
             # The floor keeps one row of a rare level from passing for a pattern.
-            probes /= np.maximum(probes.std(axis=1, keepdims=True), 0.1)
+            self._scales[position] = 1 / np.maximum(probes.std(axis=1, keepdims=True), 0.1)
 
     def patterns(self, residuals: Array) -> Iterator[Patterns]:
         """Those in single variables, then pairs, then triples; each is sought only if asked for.
 
         `residuals` has shape (targets, rows), and each target has length 1.
         """
+        count, _, n_rows = self._places.shape
+        width, for_triples = count * _FREQUENCIES, count * (count <= _MOST_VARIABLES_FOR_TRIPLES)
+        a_row = 16 * len(residuals) + 8 * for_triples + 200 * (self._clusters is not None)
+        require_room(a_row * n_rows + width * (12 * _TILE + 10 * len(residuals) * width), n_rows)
         yield self._singles(residuals)
-        count, narrow = len(self._probes), residuals.astype(np.float32, order="C")
-        scores = _largest_scores(self._probes, narrow)
+        narrow = residuals.astype(np.float32, order="C")
+        spans = [slice(start, start + _TILE) for start in range(0, n_rows, _TILE)]
+        scores = _largest_scores((self._probes(slice(None), s), narrow[:, s]) for s in spans)
         pairs: Patterns = {pair: scores[:, *pair] for pair in combinations(range(count), 2)}
         yield self._significant(pairs, residuals)
-        smooth = self._probes[:, :2]
+        smooth = self._probes(slice(for_triples), count=2)
         triples: Patterns = {}
-        for first in range(count - 2 if count <= _MOST_VARIABLES_FOR_TRIPLES else 0):
+        for first in range(for_triples - 2):
             later = smooth[first + 1 :]
-            scores = np.maximum(*(_largest_scores(later, narrow * row) for row in smooth[first]))
+            tiled = ((later[..., s], narrow[:, s] * smooth[first, :, None, s]) for s in spans)
+            scores = _largest_scores(tiled).reshape(2, -1, len(later), len(later)).max(axis=0)
             for j, k in combinations(range(len(later)), 2):
                 triples[first, first + 1 + j, first + 1 + k] = scores[:, j, k]
         yield self._significant(triples, residuals)
+
+    def _probes(
+        self, which: slice | list[int], span: slice = slice(None), count: int = _FREQUENCIES
+    ) -> Array:
+        """The first `count` of some variables: shape (variables, count, rows)."""
+        places, is_category = self._places[which, :, span], self._is_category[which]
+        probes = (_STEPS[:count] + 1) * places
+        np.cos(probes, out=probes)
+        probes[is_category] = places[is_category] == _STEPS[:count]
+        probes -= self._means[which, :count]
+        probes *= self._scales[which, :count]
+        return np.asarray(probes)
 
     def _significant(self, scores: Patterns, residuals: Array) -> Patterns:
         # Noise passes this about once in a hundred fits.
@@ -75,9 +101,10 @@ class Screen:
         """For each target, the design effect of the term's smoothest probes."""
         if self._clusters is None:
             return 1.0
-        probes = self._probes[term[0], : 3 if len(term) > 1 else _FREQUENCIES]
-        for position in term[1:]:
-            probes = (probes[:, None] * self._probes[position, :3]).reshape(-1, probes.shape[1])
+        probes, *others = self._probes(list(term), count=3 if len(term) > 1 else _FREQUENCIES)
+        require_room(600 * len(others) * probes.shape[1], probes.shape[1])
+        for other in others:
+            probes = (probes[:, None] * other).reshape(-1, probes.shape[1])
         return np.array([design_effect(self._clusters, (probes * row).T) for row in residuals])
 
     def _singles(self, residuals: Array) -> Patterns:
@@ -100,12 +127,16 @@ class Screen:
         return found
 
 
-def _largest_scores(probes: Array, residuals: Array) -> Array:
-    """For each target and two variables, the largest squared z-score of a product of probes."""
-    flat = probes.reshape(-1, probes.shape[-1])
-    scores = np.zeros((len(residuals), len(flat), len(flat)))
-    for start in range(0, flat.shape[1], _TILE):
-        part = flat[:, start : start + _TILE]
-        scores += [(part * row) @ part.T for row in residuals[:, start : start + _TILE]]
+def _largest_scores(tiles: Iterable[tuple[Array, Array]]) -> Array:
+    """For each target and two variables, the largest squared z-score of a product of probes.
+
+    Each of the `tiles` has the probes and the residuals of some rows.
+    """
+    scores = np.empty(0)
+    for probes, residuals in tiles:
+        flat, rows = (part.reshape(-1, part.shape[-1]) for part in (probes, residuals))
+        scores = scores if scores.size else np.zeros((len(rows), len(flat), len(flat)))
+        for total, row in zip(scores, rows, strict=True):
+            total += (flat * row) @ flat.T
     scores **= 2
     return np.asarray(scores.reshape(len(scores), *probes.shape[:2] * 2).max(axis=(2, 4)))

@@ -13,11 +13,13 @@ from ..data.features import Feature
 from ..data.rows import Batch
 from .bases import Axis, Sieve
 from .boxes import BoxSearch
-from .indices import Dictionary, IndexSearch, TrialIndex
+from .indices import TRIAL_BYTES, Dictionary, IndexSearch, TrialIndex
 from .learned import Box, Index, LearnedColumns, Polygon
 from .polygons import PolygonSearch
 from .projection import Gain, Projection, noise_limit
+from .room import require_room
 from .screening import Term
+from .sparse_rows import SparseRows
 from .variables import Variable
 
 # The spline intervals of each term's variables. With 0 they are linear.
@@ -30,6 +32,7 @@ _MOST_TERM_COLUMNS = 150
 _CLEARLY, _SHARP = 2, 0.01
 # What turning a cut could gain by chance.
 _PRICE_OF_SLANT = 3
+_NO_BLOCK = SparseRows.of(np.empty((0, 0)))
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,10 @@ Content = Box | Index | Polygon | Regime | tuple[Term, int]
 
 
 class Addition(NamedTuple):
-    """A column to learn, or a term with its intervals. `price` is what its search could gain."""
+    """A column to learn, or a term with its intervals. `price` is what its search could gain.
+
+    A term's `gain` lacks its block, since there may be a candidate for every variable.
+    """
 
     content: Content
     gain: Gain
@@ -112,31 +118,40 @@ def grow(
 ) -> Formula:
     """Add the best candidate for as long as one helps rows that are held out, up to `room` columns.
 
-    `targets` are as for `Projection`, and `apart` is as for `IndexSearch`. Memory is a few copies
-    of the sample's design.
+    `targets` are as for `Projection`, and `apart` is as for `IndexSearch`. Each round asks for its
+    memory.
     """
-    fit = Projection(formula.sieve(sample), targets, cluster_codes(sample))
-    given = fit.design.size
+    start, n_rows = formula.sieve, len(sample)
+    features, choices = _features(formula.variables, sample), _index_axes(formula, sample)
+    design, gram, given = 12 * start.entries * n_rows, 8 * start.size**2, start.size
+    tools = 6 * len(features) + 8 * sum(axis.size - 1 for axes in choices for axis in axes)
+    require_room(design + 2 * gram + max(design, (tools + TRIAL_BYTES) * n_rows), n_rows)
+    fit = Projection(start(sample), targets, cluster_codes(sample))
     raw = fit.unexplained(given)
-    boxes = BoxSearch(_features(formula.variables, sample), sample)
-    indices = _index_search(formula, sample, apart)
+    boxes = BoxSearch(features, sample)
+    spanned = all(formula.terms.values())
+    indices = IndexSearch(choices, sample, spanned, apart) if choices else None
     faint: list[float] = []
     misplaced = 0.0
     for round_ in range(_MOST_ROUNDS):
         if not fit.residuals.size:
             break
+        working = (TRIAL_BYTES + 6 * len(features)) * n_rows
+        require_room(working + 32 * _MOST_TERM_COLUMNS * fit.size + 8 * fit.size**2, n_rows)
         candidates = list(_candidates(formula, sample, fit, fit.unexplained(given), boxes, indices))
         for candidate in sorted(candidates, key=lambda candidate: -candidate.worth):
             if candidate.worth > 0 and candidate.gain.total:
                 larger, rows, term = _added(formula, sample, candidate.content, index_intervals)
-                if larger.sieve.size <= room and fit.held_out(candidate.gain) > candidate.price:
+                block, gain = replace(larger, terms=term).sieve(rows), candidate.gain
+                gain = gain._replace(block=block) if gain.block is _NO_BLOCK else gain
+                if larger.sieve.size <= room and fit.held_out(gain) > candidate.price:
                     break
         else:
             break
         del candidates  # each holds its columns, and the next round makes as many again
         formula, sample, misplaced = larger, rows, misplaced + candidate.misplaced
         faint += [candidate.shared] if candidate.is_faint else []
-        fit.extend(replace(formula, terms=term).sieve(sample))
+        fit.extend(block)
         # Where anything is missed, it may be a count of conditions, as in "two of five".
         if indices and not round_ and len(axes := boxes.steps(raw)) > 2:
             indices.add(axes)
@@ -160,7 +175,7 @@ def _candidates(
         fills &= count <= formula.most_intervals
         if fills and sieve.size <= min(_MOST_TERM_COLUMNS, len(sample) // 20):
             price = 2 * len(term) * np.log(len(formula.variables)) + 2
-            yield Addition((term, count), fit.gain(sieve(sample)), price)
+            yield Addition((term, count), fit.gain(sieve(sample))._replace(block=_NO_BLOCK), price)
 
     for term, count in formula.terms.items():
         if len(term) == 1 and count < 2 and formula.variables[term[0]].nuisance_axis(1).size > 2:
@@ -241,14 +256,15 @@ def _for_indices(variables: Sequence[Variable], sample: Batch) -> list[Variable]
     ]
 
 
-def _index_search(formula: Formula, sample: Batch, apart: bool) -> IndexSearch | None:
+def _index_axes(formula: Formula, sample: Batch) -> list[list[Axis]]:
+    """The choices of an `IndexSearch`, if there are any."""
     usable = _for_indices(formula.variables, sample)
     if len(usable) < 2:
-        return None
+        return []
     choices = [[variable.nuisance_axis(0) for variable in usable]]
     for count in (5, 3, 1)[len(sample) < 10_000 :]:
         curved = [variable.nuisance_axis(count) for variable in usable]
         if sum(axis.size - 1 for axis in curved) <= min(_MOST_CURVED_FUNCTIONS, len(sample) // 30):
             choices += [curved] if curved != choices[0] else []
             break
-    return IndexSearch(choices, sample, spanned=all(formula.terms.values()), apart=apart)
+    return choices

@@ -101,7 +101,7 @@ class SparseRows:
 
 def symmetric(upper: Array) -> Array:
     """The whole of matrices that `add_cross` filled above the diagonal."""
-    return np.asarray(np.triu(upper) + np.triu(upper, 1).swapaxes(-1, -2))
+    return np.where(np.tri(upper.shape[-1], dtype=bool), upper.swapaxes(-1, -2), upper)
 
 
 @engine.kernel

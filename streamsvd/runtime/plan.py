@@ -163,6 +163,16 @@ class Plan:
         own.require(size + pool.pinned, purpose)
         pool.shrink_to(own.buffer_bytes - size)
 
+    def require_more(self, size: float, purpose: str) -> None:
+        """`require_locally`, beside the plain arrays that the process is measured to hold."""
+        own = local_plan() if self.on_cluster else self
+        pool.measure_outside()
+        if not own.allows_locally(size + own.overrun):
+            return_freed_memory()
+            pool.measure_outside()
+        own.require(size + pool.pinned + own.overrun, purpose)
+        pool.shrink_to(own.workspace - own.overrun - size)
+
     def facts(self) -> dict[str, str]:
         """For a plan that is shown to the user."""
         where = "worker threads" if self.on_cluster else "threads"

@@ -30,7 +30,7 @@ def test_thinning_block_by_block_keeps_the_same_rows(least, rate):
     expected = np.sort(np.argsort(keys)[: max(least, np.sum(keys < rate))])
     pieces = Batch.join([tile.thinned(7, least, rate) for tile in rows.tiles(70)])
     assert_array_equal(pieces.thinned(7, least, rate).index, expected)
-    assert not np.shares_memory(rows.thinned(7, least, rate)["a"], rows["a"])
+    assert not np.shares_memory(rows.thinned(7, least, rate, copy=True)["a"], rows["a"])
 
 
 def test_block_diagonal_equals_scipy():

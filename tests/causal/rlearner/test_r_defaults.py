@@ -87,7 +87,8 @@ def test_a_population_that_is_mostly_never_treated_is_reported(flipped):
 def test_a_search_without_its_memory_is_refused_and_not_left_out(monkeypatch, cramped):
     design, rows = DOSE_DESIGNS["oblique_step"], draw("oblique_step", 40_000)
     monkeypatch.setattr(nuisances, "screened_rows", lambda count: 1000)
-    with cramped(100_000_000), pytest.raises(ResourceError, match="lower `sample_size`"):
+    monkeypatch.setattr("streamsvd.runtime.plan._LEAST_FOR_A_THREAD", 1)
+    with cramped(40_000_000), pytest.raises(ResourceError, match=r"40,000 rows \(lower `sample"):
         design.fit(rows, random_state=0)
 
 

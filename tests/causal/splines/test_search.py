@@ -91,7 +91,9 @@ def test_the_search_of_a_huge_table_takes_bounded_rows_and_asks_for_their_room(
     options = {"intervals": None, "with_interactions": True, "with_features": True}
     regression.choose_sieves(variables, sample, targets, 10**9, **options)
     assert searched == [62_500]
-    with cramped(200_000_000), pytest.raises(ResourceError, match="62,500 rows"):
+    monkeypatch.undo()
+    monkeypatch.setattr("streamsvd.runtime.plan._LEAST_FOR_A_THREAD", 1)
+    with cramped(50_000_000), pytest.raises(ResourceError, match="62,500 rows"):
         regression.choose_sieves(variables, sample, targets, 10**9, **options)
 
 
