@@ -14,6 +14,7 @@ from .rows import Batch, Level, show
 Feature = tuple[str, Level | None]
 
 _COLLINEAR = 1e-11
+_SETTLED_DIGITS = 10
 
 
 def features_of(names: Iterable[str], levels: Mapping[str, Iterable[Level]]) -> list[Feature]:
@@ -100,7 +101,9 @@ class Standardized:
     @classmethod
     def of(cls, scatter: Scatter) -> "Standardized":
         sd = np.sqrt(np.abs(np.diag(scatter.products)) / max(scatter.count - 1, 1))
-        return cls(scatter.features, scatter.mean, np.where(sd > 0, sd, 1.0))
+        scale = settled(np.where(sd > 0, sd, 1.0))
+        centre = np.round(scatter.mean / scale, _SETTLED_DIGITS) * scale
+        return cls(scatter.features, np.where(sd > 0, centre, scatter.mean), scale)
 
     def __call__(self, rows: Batch) -> Array:
         matrix = np.ones((1 + len(self.features), len(rows)))
@@ -114,6 +117,15 @@ class Standardized:
         mean = np.append(1.0, (scatter.mean - self.centre) / self.scale)
         centred = np.pad(scatter.products / np.outer(self.scale, self.scale), (1, 0))
         return np.asarray(centred + scatter.count * np.outer(mean, mean))
+
+
+def settled(values: Array | float) -> Array:
+    """Sums over a table, without the last digits, which depend on how it was cut into blocks.
+
+    A search for rules and indices would magnify those until the memory limit changed its result.
+    """
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.round(fractions, _SETTLED_DIGITS), exponents))
 
 
 def pseudo_inverse(gram: Array) -> Array:

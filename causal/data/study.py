@@ -13,12 +13,14 @@ from streamsvd import engine
 from streamsvd.engine import Array, InputError, Journal, Table
 
 from .clusters import Clusters, lowest_keys
+from .features import settled
 from .rehearsal import note_need
 from .rows import Batch, Block, Folds, Names, as_names, show
 
 Total = TypeVar("Total")
 
 _USUAL_FOLDS = 5
+_TILE_BYTES = 30_000_000  # for the designs of the tile or two that a task holds
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ class Study:
         if not np.isfinite(weight):
             raise InputError(f"The weights in {sampling.weights!r} overflow. Rescale them.")
         clusters = None if sampling.cluster is None else Clusters.of(sampling.cluster, keys)
-        sampling = replace(sampling, mean_weight=weight / count)
+        sampling = replace(sampling, mean_weight=float(settled(weight / count)))
         return replace(self, sampling=sampling, clusters=clusters)
 
     @property
@@ -198,9 +200,11 @@ class Study:
 
     def require_room(self, purpose: str, *, summed: int = 0, held: int = 0) -> None:
         """Refuse a fit whose passes add up `summed` bytes, or that holds `held` between them."""
-        plan = engine.current_plan()
-        size = max(int(plan.bytes_of_sums(summed, self.table.shape[0] // 32_768 + 1)), held)
-        plan.require(size, purpose)
+        plan, tasks = engine.current_plan(), self.table.shape[0] // 32_768 + 1
+        sums = int(plan.bytes_of_sums(summed, tasks))
+        if summed and not plan.on_cluster:
+            plan.require_more(sums + plan.bytes_of_blocks(_TILE_BYTES, tasks), purpose)
+        plan.require(size := max(sums, held), purpose)
         note_need(size)
 
 

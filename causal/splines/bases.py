@@ -95,7 +95,7 @@ class Sieve:
     def size(self) -> int:
         return sum(self.term_sizes)
 
-    @property
+    @cached_property
     def entries(self) -> int:
         """Stored entries in a row."""
         return sum(math.prod(axis.degree + 1 for axis in term) for term in self.terms)
@@ -106,17 +106,24 @@ class Sieve:
         return 1_000_000 // self.entries | 1
 
     def __call__(self, rows: Batch) -> SparseRows:
-        bases = {axis: axis(rows) for axis in {axis for term in self.terms for axis in term}}
-        if self.reduced:
-            bases = {axis: basis.without_first() for axis, basis in bases.items()}
-        return SparseRows.side_by_side(
-            [
-                reduce(SparseRows.kronecker, [bases[axis] for axis in term])
-                if term
-                else SparseRows.of(np.ones((1, len(rows))))
-                for term in self.terms
-            ]
+        shared = {axis for term in self.terms if len(term) > 1 for axis in term}
+        kept: dict[Axis, SparseRows] = {}
+
+        def basis(axis: Axis) -> SparseRows:
+            if (found := kept.get(axis)) is None:
+                found = axis(rows).without_first() if self.reduced else axis(rows)
+                kept.update({axis: found} if axis in shared else {})
+            return found
+
+        parts = (
+            reduce(SparseRows.kronecker, map(basis, term))
+            if term
+            else SparseRows.of(np.ones((1, len(rows))))
+            for term in self.terms
         )
+        if len(self.terms) == 1:
+            return next(parts)
+        return SparseRows.side_by_side(parts, (self.entries, len(rows)))
 
     def refinement(self, coarse: "Sieve") -> Array:
         """As `Axis.refinement`, for a sieve with the same terms on fewer knots."""

@@ -27,7 +27,7 @@ _TESTED_KNOTS, _TURNED_KNOTS = (0, 0.2, 0.5, 0.8, 1), (0, 0.07, 0.25, 0.5, 0.75,
 # A pattern is plain if it gains this much for each weight of its index.
 _PLAIN_GAIN = 8
 #: What trying one candidate takes for each row of a sample, as measured.
-TRIAL_BYTES = 800
+TRIAL_BYTES = 1000
 
 
 class _Effort(NamedTuple):

@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from streamsvd.engine import Array
 
 from ..data.rows import Batch
+from .room import require_room
 from .variables import Variable
 
 _MOST_VARIABLES = 8
@@ -34,10 +35,12 @@ def shared_by_neighbours(
 
     The `targets` and their `residuals` are the outcome, and then functions of the dose.
     """
-    ranks = {v.name: v.ranks(sample[v.name]) for v in variables if v.is_continuous}
-    names = sorted(ranks, key=lambda name: -_relevance(ranks[name], targets))[:_MOST_VARIABLES]
+    require_room(200 * len(sample), len(sample))
+    numbers = [variable for variable in variables if variable.is_continuous]
+    relevance = {v.name: _relevance(v.ranks(sample[v.name]), targets) for v in numbers}
+    names = sorted(relevance, key=lambda name: -relevance[name])[:_MOST_VARIABLES]
     width = int((len(sample) / _ROWS_IN_CELL) ** 0.5)
-    bins = {name: _binned(ranks[name], width) for name in ranks if name in names}
+    bins = {v.name: _binned(v.ranks(sample[v.name]), width) for v in numbers if v.name in names}
     scores = {
         (a, b): _z_score(bins[a] * width + bins[b], width, residuals)
         for a, b in combinations(bins, 2)

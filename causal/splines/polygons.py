@@ -115,11 +115,11 @@ class PolygonSearch:
         bands = [[np.all(met, 0)] if len(met) > 1 else [met[0], ~met[0]] for met in own]
         values = np.array([self._sample[name] for name in names])
         areas = [first & second for first, second in product(*bands)]
-        starts = [_Outline.around(values, a) for a in (*areas, *_extremes(values, unexplained))]
-        placed = [self._placed(*self._scored(start)) for start in starts if start]
-        if not placed:
+        starts = (_Outline.around(values, a) for a in (*areas, *_extremes(values, unexplained)))
+        placed = (self._placed(*self._scored(start)) for start in starts if start)
+        if (best := max(placed, key=self._worth, default=None)) is None:
             return None
-        outline, gain = self._sharpened(max(placed, key=self._worth))
+        outline, gain = self._sharpened(best)
         # What gains nothing from a sharper edge is a smooth surface, and splines fit that better.
         return (outline.column(names), gain) if outline.steepness > _FIRST_STEEPNESS else None
 

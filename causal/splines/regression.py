@@ -27,7 +27,7 @@ _MOST_INTERVALS, _MOST_PRODUCT_INTERVALS = 128, 8
 # From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
 CHECKED_FROM = 20_000
 _MOST_OWN_WEIGHT = 0.5
-_TILE_BYTES = 26_000_000  # for expanding a sieve's `tile_rows`
+_TILE_BYTES = 24_000_000  # for expanding a sieve's `tile_rows`
 _MOST_SEARCHED_ENTRIES = 2_500_000
 _SEARCH_ENTRIES = 40  # a row, since a search adds terms as it goes and holds candidates for them
 

@@ -57,7 +57,7 @@ class Screen:
         """
         count, _, n_rows = self._places.shape
         width, for_triples = count * _FREQUENCIES, count * (count <= _MOST_VARIABLES_FOR_TRIPLES)
-        a_row = 16 * len(residuals) + 8 * for_triples + 200 * (self._clusters is not None)
+        a_row = 16 * len(residuals) + 8 * for_triples
         require_room(a_row * n_rows + width * (12 * _TILE + 10 * len(residuals) * width), n_rows)
         yield self._singles(residuals)
         narrow = residuals.astype(np.float32, order="C")
@@ -102,7 +102,7 @@ class Screen:
         if self._clusters is None:
             return 1.0
         probes, *others = self._probes(list(term), count=3 if len(term) > 1 else _FREQUENCIES)
-        require_room(600 * len(others) * probes.shape[1], probes.shape[1])
+        require_room((100 + 24 * 3 ** len(term)) * len(self._clusters), len(self._clusters))
         for other in others:
             probes = (probes[:, None] * other).reshape(-1, probes.shape[1])
         return np.array([design_effect(self._clusters, (probes * row).T) for row in residuals])

@@ -123,9 +123,9 @@ def grow(
     """
     start, n_rows = formula.sieve, len(sample)
     features, choices = _features(formula.variables, sample), _index_axes(formula, sample)
-    design, gram, given = 12 * start.entries * n_rows, 8 * start.size**2, start.size
+    given = start.size
     tools = 6 * len(features) + 8 * sum(axis.size - 1 for axes in choices for axis in axes)
-    require_room(design + 2 * gram + max(design, (tools + TRIAL_BYTES) * n_rows), n_rows)
+    require_room((12 * start.entries + tools + TRIAL_BYTES) * n_rows + 17 * given**2, n_rows)
     fit = Projection(start(sample), targets, cluster_codes(sample))
     raw = fit.unexplained(given)
     boxes = BoxSearch(features, sample)
@@ -136,8 +136,7 @@ def grow(
     for round_ in range(_MOST_ROUNDS):
         if not fit.residuals.size:
             break
-        working = (TRIAL_BYTES + 6 * len(features)) * n_rows
-        require_room(working + 32 * _MOST_TERM_COLUMNS * fit.size + 8 * fit.size**2, n_rows)
+        require_room(TRIAL_BYTES * n_rows + 32 * _MOST_TERM_COLUMNS * fit.size, n_rows)
         candidates = list(_candidates(formula, sample, fit, fit.unexplained(given), boxes, indices))
         for candidate in sorted(candidates, key=lambda candidate: -candidate.worth):
             if candidate.worth > 0 and candidate.gain.total:
@@ -148,14 +147,16 @@ def grow(
                     break
         else:
             break
-        del candidates  # each holds its columns, and the next round makes as many again
         formula, sample, misplaced = larger, rows, misplaced + candidate.misplaced
         faint += [candidate.shared] if candidate.is_faint else []
         fit.extend(block)
+        is_curve = isinstance(candidate.content, Index) and not candidate.content.step
+        del candidates, candidate, block, gain  # the next round makes as many again
         # Where anything is missed, it may be a count of conditions, as in "two of five".
         if indices and not round_ and len(axes := boxes.steps(raw)) > 2:
             indices.add(axes)
-        if isinstance(candidate.content, Index) and not candidate.content.step:
+        if is_curve:
+            del boxes
             boxes = BoxSearch(_features(formula.variables, sample), sample)
     # One pattern that barely shows may be all there is. Several suggest others that do not show.
     return replace(formula, doubt=(misplaced + sum(sorted(faint)[:-1])) / len(sample))

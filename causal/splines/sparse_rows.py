@@ -1,6 +1,6 @@
 """Design matrices with a fixed number of entries in each row, as spline bases have."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,14 +30,16 @@ class SparseRows:
         return SparseRows(index, np.ascontiguousarray(columns), len(columns))
 
     @staticmethod
-    def side_by_side(parts: "Sequence[SparseRows]") -> "SparseRows":
-        if len(parts) == 1:
-            return parts[0]
-        value = np.concatenate([part.value for part in parts])
-        index, entry, size = np.empty(value.shape, np.uint32), 0, 0
+    def side_by_side(parts: "Iterable[SparseRows]", shape: tuple[int, ...] = ()) -> "SparseRows":
+        """If the result's `shape` is given, the `parts` may be made one at a time."""
+        if not shape:
+            parts = list(parts)
+            shape = sum(len(part.index) for part in parts), parts[0].n_rows
+        index, value, end, size = np.empty(shape, np.uint32), np.empty(shape), 0, 0
         for part in parts:
-            np.add(part.index, size, out=index[entry : entry + len(part.index)])
-            entry, size = entry + len(part.index), size + part.size
+            own = slice(end, end := end + len(part.index))
+            np.add(part.index, size, out=index[own])
+            value[own], size = part.value, size + part.size
         return SparseRows(index, value, size)
 
     def kronecker(self, other: "SparseRows") -> "SparseRows":

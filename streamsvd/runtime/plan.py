@@ -21,6 +21,7 @@ _LEAST_FOR_A_THREAD = 96 << 20
 # For a process that has grown, as by compiling kernels, since its first job.
 _LEAST_TO_GO_ON = 48 << 20
 _WORTH_RETURNING = 8 << 20
+_MOST_FOR_A_BLOCK = 64 << 20
 _TASKS_A_WORKER = 4  # enough that a slow task does not leave the others idle for long
 _SAFE_SHARE = 0.7
 _WORKER_SHARE = 0.75  # Dask pauses a worker at 80% of its limit
@@ -119,6 +120,10 @@ class Plan:
         tasks = self.count_tasks(most_tasks)
         return (tasks + 2 * min(self.threads, tasks)) * size
 
+    def bytes_of_blocks(self, further: float, most_tasks: float = math.inf) -> float:
+        """What the running tasks of a pass over a table hold: a block each, and `further` bytes."""
+        return min(self.threads, most_tasks) * (min(self.task_bytes, _MOST_FOR_A_BLOCK) + further)
+
     def holds_sums(self, size: float) -> bool:
         """Whether a stage can add up sums of `size` beside the panels now in memory."""
         return self.bytes_of_sums(size) <= min(self.free_bytes, self.result_bytes)
@@ -172,6 +177,7 @@ class Plan:
             pool.measure_outside()
         own.require(size + pool.pinned + own.overrun, purpose)
         pool.shrink_to(own.workspace - own.overrun - size)
+        pool.outside += int(size)  # so that caches leave it free until it is next measured
 
     def facts(self) -> dict[str, str]:
         """For a plan that is shown to the user."""

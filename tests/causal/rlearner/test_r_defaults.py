@@ -88,7 +88,7 @@ def test_a_search_without_its_memory_is_refused_and_not_left_out(monkeypatch, cr
     design, rows = DOSE_DESIGNS["oblique_step"], draw("oblique_step", 40_000)
     monkeypatch.setattr(nuisances, "screened_rows", lambda count: 1000)
     monkeypatch.setattr("streamsvd.runtime.plan._LEAST_FOR_A_THREAD", 1)
-    with cramped(40_000_000), pytest.raises(ResourceError, match=r"40,000 rows \(lower `sample"):
+    with cramped(40_000_000), pytest.raises(ResourceError, match=r"40,000 rows.*`sample_size`"):
         design.fit(rows, random_state=0)
 
 
