@@ -71,6 +71,11 @@ def r_learner(path, covariates, **_):
     model.fit(path, outcome="y", treatment="t", modifiers=names[:1], confounders=names[1:])
 
 
+def dose_curve(path, covariates, **_):
+    names = [f"x{at}" for at in range(covariates)]
+    ss.causal.RLearner(0.5, random_state=0).fit(path, outcome="y", treatment="t", confounders=names)
+
+
 def local_pce(path, covariates, strata, **_):
     roles = {"outcome": "y", "treatment": "z", "intermediate": "m"}
     pairs = np.random.default_rng(0).random((strata, 2))

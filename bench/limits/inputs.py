@@ -55,6 +55,18 @@ def trial(path, rows, covariates):
     frame.assign(x0=rng.random(rows)).join(_covariates(rng, rows, 4, covariates)).to_parquet(path)
 
 
+def tangled(path, rows, covariates):
+    """For both estimators: confounding by a rule, an index and a product, which they must seek."""
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(covariates, rows)), rng.normal(size=(3, rows))
+    hidden = 2 * ((x[0] > 0) & (x[1] > 0)) + np.sin(x.sum(axis=0) / covariates**0.5) + x[2] * x[3]
+    frame = pd.DataFrame(x.T).add_prefix("x")
+    frame["z"] = (rng.logistic(size=rows) < hidden / 2) * 1
+    frame["t"], frame["m"] = hidden + noise[0], frame.z + hidden + noise[1]
+    frame["y"] = (frame.t + frame.m) / 2 + hidden + noise[2]
+    frame.to_parquet(path)
+
+
 def _covariates(rng, rows, first, stop):
     return pd.DataFrame({f"x{at}": rng.random(rows) for at in range(first, stop)}, range(rows))
 

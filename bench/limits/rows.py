@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-SUFFIXES = {"edges": ".txt", "matrix": ".npy", "doses": ".parquet", "trial": ".parquet"}
+SUFFIXES = {"edges": ".txt", "matrix": ".npy"} | dict.fromkeys(
+    ["doses", "trial", "tangled"], ".parquet"
+)
 
 
 @dataclass(frozen=True)
@@ -129,5 +131,9 @@ ROWS = {
     ),
     "to_frame": Row("`Table.to_frame`", "frame", "notes", {"rows": 10_000, "letters": 1_000}),
     "RLearner": Row("`RLearner`", "r_learner", "doses", STUDY),
+    "RLearner-hard": Row("`RLearner`, hard confounding", "dose_curve", "tangled", STUDY),
     "LocalPCE": Row("`LocalPCE`", "local_pce", "trial", STUDY, {"strata": 10}),
+    "LocalPCE-hard": Row(
+        "`LocalPCE`, hard confounding", "local_pce", "tangled", STUDY, {"strata": 10}, ("strata",)
+    ),
 }

@@ -1,3 +1,6 @@
+from functools import reduce
+from operator import add
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +9,13 @@ from scipy.linalg import block_diag
 
 import streamsvd as ss
 from streamsvd.causal import RLearner
-from streamsvd.causal.data.features import Scatter, block_diagonal, encode, features_of
+from streamsvd.causal.data.features import (
+    Scatter,
+    Standardized,
+    block_diagonal,
+    encode,
+    features_of,
+)
 from streamsvd.causal.data.rows import Batch
 
 
@@ -43,3 +52,13 @@ def test_a_stray_word_in_the_outcome_is_pointed_out():
     rows = pd.DataFrame({"t": np.arange(50.0), "y": ["1.5"] * 20 + [None, "see note"] + ["2"] * 28})
     with pytest.raises(ss.InputError, match="must be numeric\\. Row 22 holds 'see note'"):
         RLearner(0.0).fit(rows, outcome="y", treatment="t")
+
+
+def test_what_a_search_starts_from_does_not_depend_on_the_blocks():
+    rows = Batch.of({"a": np.random.default_rng(0).normal(3, 7, 3000)}, 0)
+    scatters = [
+        reduce(add, (Scatter.of(tile, [("a", None)]) for tile in rows.tiles(height)))
+        for height in (7, 70, 700, 3000)
+    ]
+    assert len({scatter.products.item() for scatter in scatters}) > 1
+    assert len({Standardized.of(scatter)(rows).tobytes() for scatter in scatters}) == 1

@@ -1,6 +1,7 @@
 """The search recovers planted rules and indices, and finds none in noise."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from streamsvd.causal.splines.projection import Projection
 from streamsvd.causal.splines.search import Formula, grow
 from streamsvd.causal.splines.sparse_rows import SparseRows
 from streamsvd.causal.splines.variables import Variable
+from streamsvd.runtime.plan import Plan
 
 
 def learned(signal, seed=0, noise=None):
@@ -108,3 +110,34 @@ def test_an_index_never_expands_a_whole_sample():
     tracemalloc.stop()
     assert_allclose(found, expected, atol=1e-6)
     assert peak < 8 * sieve.entries * len(sample) / 2
+
+
+@pytest.mark.parametrize("is_survey", [False, True])
+def test_no_step_of_the_choice_takes_much_more_than_it_asked_for(monkeypatch, is_survey):
+    rng, n_rows = np.random.default_rng(0), 10_000
+    x = rng.normal(size=(8, n_rows))
+    sample = Batch.of({f"x{j}": column for j, column in enumerate(x)}, 0)
+    variables = [Variable.of_numbers(n, v, v.min(), v.max()) for n, v in sample.columns.items()]
+    if is_survey:
+        sample = replace(sample, weights=rng.uniform(0.5, 1.5, n_rows), clusters=x[7].round(2))
+    hidden = 2 * (x[0] > 0) * (x[1] > 0) + np.sin(x[4:].sum(axis=0)) + x[2] * x[3]
+    options = {"intervals": None, "with_interactions": True, "with_features": True}
+    allowed, excesses = [], []
+
+    def ask(plan, size, purpose):
+        held, peak = tracemalloc.get_traced_memory()
+        excesses.extend(peak - last for last in allowed[-1:])
+        allowed.append(held + size)
+        tracemalloc.reset_peak()
+
+    def choose(rows):
+        targets = hidden[rows] + rng.normal(size=(2, n_rows))[:, rows]
+        regression.choose_sieves(variables, sample.take(rows), targets, n_rows, **options)
+
+    choose(slice(2000))  # loads the kernels
+    monkeypatch.setattr(Plan, "require_more", ask)
+    tracemalloc.start()
+    choose(slice(None))
+    ask(None, 0, "")
+    tracemalloc.stop()
+    assert max(excesses) < 6e6

@@ -136,3 +136,29 @@ for seen in 1, 0.6:
 
 def test_many_features_need_nothing_of_their_number_squared(peak_of):
     assert peak_of(MANY_FEATURES) < 600e6  # their covariance matrix would take 3.2 GB
+
+
+CAUSAL_SEARCHES = """
+import pandas as pd, pytest
+
+def study(rows, covariates):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.normal(size=(rows, covariates))).add_prefix("x")
+    hidden = x.x0 * x.x1 + np.sin(2 * x.x2) + np.sin(2 * x.x3)
+    m = hidden + rng.normal(size=rows)
+    y, z = m + hidden + rng.normal(size=rows), rng.integers(2, size=rows)
+    return x.assign(m=m, y=y, z=z), list(x)
+
+ss.config(memory_limit="550MB")
+table, names = study(200_000, 5)
+roles = {"outcome": "y", "treatment": "z", "intermediate": "m", "covariates": names}
+model = ss.causal.LocalPCE(ss.causal.GaussianCopula(0.5), random_state=0)
+model.fit(table, strata=[(0, 0)], **roles)
+table, names = study(20_000, 150)
+with pytest.raises(ss.ResourceError, match="use fewer covariates"):
+    ss.causal.RLearner(0.0).fit(table, outcome="y", treatment="m", confounders=names)
+"""
+
+
+def test_the_causal_searches_hold_the_limit_or_are_refused_within_it(peak_of):
+    assert peak_of(CAUSAL_SEARCHES) < 550e6
