@@ -118,6 +118,8 @@ def causal_effects():
     frame = pd.DataFrame({"x": x, "z": z, "t": x + z + noise[0], "y": x + noise.sum(axis=0)})
     curve = causal.RLearner(0.0, random_state=0)
     curve.fit(frame, outcome="y", treatment="t", confounders=["x"]).effect(t=1.0)
+    uneven = frame.assign(y=frame.y + 3 * frame.t * (x > 0))  # trees learn who gains
+    curve.fit(uneven, outcome="y", treatment="t", confounders=["x"])
     panel = frame.assign(unit=(frame.index % 600).astype(str), week=frame.index % 40)
     curve.fit(panel, outcome="y", treatment="t", confounders=["x"], cluster="unit")
     curve.fit(panel, outcome="y", treatment="t", confounders=["x", "unit"])

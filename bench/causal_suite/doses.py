@@ -318,3 +318,42 @@ def referral(n, rng):
     columns = {"age": age, "weight": x[1], "pressure": pressure, "pulse": x[2], "sleep": x[3]}
     t = coin(expit(2.2 * at_risk + 0.3 * x[1] - 1.3), rng)
     return columns, t, lambda t: 0.5 * t + 1.5 * at_risk + 0.02 * age + 0.5 * x[1] + e
+
+
+@design(doses=(1.0,))
+def binary_responders(n, rng):
+    """A few covariates decide who gains, and those who gain are treated more often."""
+    x, e = correlated(10, n, rng), rng.normal(size=n)
+    gain = 1 + 4 * (x[0] > 0.3) * (x[1] > -0.5) + 2 * np.sin(2 * x[2]) - x[3] * x[4]
+    t = coin(0.06 + 0.7 * expit(2.5 * (x[0] > 0.3) + 1.5 * np.sin(2 * x[2]) + x[5] - 2), rng)
+    return x, t, lambda t: t * gain + x[0] + np.abs(x[5]) + e
+
+
+@design()
+def dose_responders(n, rng):
+    """The dose is higher and varies more among those who respond to it."""
+    x, e = correlated(8, n, rng), rng.normal(size=(2, n))
+    responds = (x[0] > 0) & (x[1] < 0.8)
+    gain = 0.3 + 1.5 * responds + 0.6 * np.cos(2 * x[2])
+    t = 0.7 * responds + 0.4 * x[2] + 0.4 * x[3] - 0.2 + (0.8 + 0.4 * responds) * e[0]
+    return x, t, lambda t: t * gain + x[3] + 0.5 * x[0] + e[1]
+
+
+@design(doses=(1.0,), set_aside=True)
+def targeted_offer(n, rng):
+    """An offer works on lapsed customers of some channels, and they are sent it more often."""
+    days, spent = rng.gamma(2, 40, n), rng.lognormal(4, 0.7, n)
+    channel, visits, e = rng.integers(5, size=n), rng.poisson(3, n), rng.normal(size=n)
+    gain = (days > 60) * np.array([0, 3, 8, 1, 5])[channel] + 0.02 * spent * (visits > 3)
+    x = {"days": days, "spent": spent, "channel": np.array(list("abcde"))[channel]}
+    t = coin(0.05 + 0.8 * expit(0.015 * days + (channel == 2) + 0.2 * visits - 3), rng)
+    return x | {"visits": visits}, t, lambda t: t * gain + np.sqrt(spent) - 0.01 * days + 1.5 * e
+
+
+@design(doses=(10.0, 20.0), set_aside=True)
+def tutoring(n, rng):
+    """Most pupils have no hours. An hour helps average pupils of small schools most."""
+    x, e = correlated(6, n, rng), rng.normal(size=n)
+    gain = 0.05 + 0.3 * np.exp(-(x[0] ** 2)) * (x[1] < 0.3) + 0.05 * np.abs(x[2])
+    t = coin(0.1 + 0.6 * expit(-x[0] - x[1] - 0.5), rng) * rng.gamma(6, 2.5 * np.exp(0.1 * x[2]))
+    return x, t, lambda t: t * gain + 2 * x[0] + 0.5 * x[3] + e

@@ -133,6 +133,13 @@ def pseudo_inverse(gram: Array) -> Array:
     return np.linalg.pinv(gram, rtol=_COLLINEAR, hermitian=True)
 
 
+def least_squares(regressors: Array) -> Array:
+    """What maps a target to its slopes on `regressors`, of shape (count, rows) and in any units."""
+    lengths = np.maximum(np.linalg.norm(regressors, axis=1, keepdims=True), 1e-300)
+    scaled = regressors / lengths
+    return np.asarray(pseudo_inverse(scaled @ scaled.T) @ scaled / lengths)
+
+
 def block_diagonal(blocks: Sequence[Array]) -> Array:
     """As SciPy's ``block_diag``, whose overhead slows a small bootstrap by a fifth."""
     shape = sum(map(len, blocks)), sum(block.shape[1] for block in blocks)

@@ -42,6 +42,7 @@ class HiddenModifiers:
     of the `terms` is a modifier and a shape. `pilot` times the residuals is roughly the error,
     whose size in each row keeps uneven noise from passing for a pattern. `selected` sets the rest.
     Rows with weights or clusters have their noise added up over the groups of `clusters`.
+    An effect is `known_to_vary` if predicted gains have been taken out of the outcome.
     """
 
     dose: Axis
@@ -53,6 +54,7 @@ class HiddenModifiers:
     terms: Array
     pilot: Array
     clusters: Clusters | None = None
+    known_to_vary: bool = False
     centre: Any = 0.0
     loadings: Any = None
     gram: Any = None
@@ -181,6 +183,9 @@ class HiddenModifiers:
         modifier, shape = self.terms.T
         simplest = (shape == 0) | (self.dose.degree == 0)
         needed = np.where(simplest & (modifier < 4), _LIKELY, _UNLIKELY)
+        if self.known_to_vary and (self.dose.degree < 2 or self.dose.atoms):
+            # Trees learn least about the rows that seldom have a value, and these terms count them.
+            needed = np.where(needed == _LIKELY, 0, _FOLLOWING)
         chosen: list[int] = []
         while len(chosen) < min(_MOST_TERMS, count // 50):
             left = columns.T @ gram @ columns

@@ -230,7 +230,8 @@ def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Strat
     tiles = [nuisances.with_means(*tile) for tile in stratum.tiles(stratum.probe)]
     residuals, means = map(np.vstack, zip(*tiles, strict=True))
     hidden = HiddenModifiers.of(nuisances.dose, stratum.dose_lines, stratum.probe, residuals, means)
-    return replace(stratum, hidden=replace(hidden, clusters=clusters))
+    varies = stratum.adjustment.gains is not None
+    return replace(stratum, hidden=replace(hidden, clusters=clusters, known_to_vary=varies))
 
 
 def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:

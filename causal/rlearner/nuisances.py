@@ -20,6 +20,7 @@ from ..splines.regression import (
     most_searched_rows,
 )
 from ..splines.sparse_rows import SparseRows
+from .gains import PredictedGains, learn_gains
 from .ladder import Ladder
 from .laws import law_predictor
 from .sample import StratumSample, no_variation, require_rows
@@ -133,7 +134,8 @@ class Adjustment:
 
     `choice` has the built-in regression's bases, if that is needed. `full_outcome` is the thesis's
     regression of Y on (X, T), which pass 2 fits if there is a `full_sieve`. If `pooled`, the
-    built-in regression is one fit to all rows, and not one for each fold.
+    built-in regression is one fit to all rows, and not one for each fold. Any `gains` are taken out
+    of the outcome before all of these see it.
     """
 
     nuisances: DoseModels
@@ -142,6 +144,7 @@ class Adjustment:
     full_sieve: Sieve | None = None
     full_outcome: Predictor | None = None
     pooled: bool = False
+    gains: PredictedGains | None = None
 
     @property
     def sieves(self) -> list[Sieve]:
@@ -181,19 +184,22 @@ def plan_adjustment(
     """Fit any learners and laws to the sample, and choose the built-in regressions' bases."""
     rows, group, as_thesis = sample.rows, sample.group, settings.method == "thesis"
     bare = DoseModels(outcome, float(np.median(rows[outcome])), ladder.fine.dose)
-    nuisances, choice, check = _with_models(settings, sample, rows, bare), None, None
+    nuisances, choice, check, gains = _with_models(settings, sample, rows, bare), None, None, None
     thesis_regression = as_thesis and not is_learner(settings.outcome_model)
     if thesis_regression or not (nuisances.outcome_model and nuisances.treatment_model):
         choice = _chosen_from_sample(settings, sample, nuisances)
         if choice.determines_dose and not nuisances.treatment_model:
             raise no_variation(sample.dose.name, sample.label)
+        if settings.learns_gains and ladder.fine.modifiers.size == 1:
+            choice, gains = _with_gains(settings, sample, nuisances, choice)
         check = nuisances if choice.smaller else None
     if settings.learns and len(group.sample) < group.count:
         quarter = rows.thinned(sample.folds.seed, len(rows) // 4)
         check = _with_models(settings, sample, quarter, bare)
     # Which rows share a fold matters in a small table, so it has none.
     pooled = settings.chooses_folds and sample.folds.column is None and group.count < CHECKED_FROM
-    adjustment = Adjustment(nuisances, check, choice, pooled=pooled and rows.clusters is None)
+    pooled = pooled and rows.clusters is None
+    adjustment = Adjustment(nuisances, check, choice, pooled=pooled, gains=gains)
     if choice and thesis_regression:
         richest = ladder.bases[max(ladder.bases)]
         products = [(*term, replace(richest.dose, atoms=())) for term in richest.modifiers.terms]
@@ -204,6 +210,17 @@ def plan_adjustment(
         learned = cross_fit(settings.outcome_model, features, targets, rows, sample.folds)
         return replace(adjustment, full_outcome=learned)
     return adjustment
+
+
+def _with_gains(
+    settings: RLearnerSettings, sample: StratumSample, nuisances: DoseModels, choice: Choice
+) -> tuple[Choice, PredictedGains | None]:
+    """Where gains show, the regression is chosen again, for the outcome without them."""
+    screened = sample.rows.thinned(sample.folds.seed, screened_rows(sample.group.count))
+    if (gains := learn_gains(sample, screened, nuisances.outcome, choice)) is None:
+        return choice, None
+    without = replace(sample, rows=gains.taken_out(sample.rows))
+    return _chosen_from_sample(settings, without, nuisances), gains
 
 
 def _chosen_from_sample(

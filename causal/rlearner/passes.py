@@ -55,7 +55,8 @@ class Stratum:
         width = fine.dose.size + (choice.sieve.entries if choice else 0)
         width += fine.modifiers.size if fine.modifiers.reduced else fine.modifiers.entries
         height = max(min(1_000_000 // width, 20_000), 500) | 1  # odd strides spread over the cache
-        for tile in within(rows, self.trimmed).tiles(height):
+        rows, gains = within(rows, self.trimmed), self.adjustment.gains
+        for tile in (gains.taken_out(rows) if gains else rows).tiles(height):
             yield tile, self.folds(tile), choice.design(tile) if choice else None
 
 
@@ -115,6 +116,8 @@ def variance_sums(
     sums: Sums = {"filling": {}, "shift": np.zeros(basis.shape)}
     if clusters is not None:
         sums["clusters"] = ClusterSums.zeros(clusters, basis.size, jackknife)
+    if gains := stratum.adjustment.gains:
+        sums["gains"] = gains.sums(within(rows, stratum.trimmed), clusters)
 
     for tile, fold_of, design in stratum.tiles(rows):
         final = _final_residuals(stratum, basis, tile, fold_of, design)

@@ -42,31 +42,30 @@ def finish(
 ) -> StratumFit:
     """From the last pass's `sums`. Uncrossed nuisances took `lost` degrees of freedom."""
     fit, chosen, adjustment = tuning.undersmoothed, tuning.chosen, stratum.adjustment
-    used, influences, freedom = int(stratum.support.counts[-1].sum()), None, None
+    used, freedom = int(stratum.support.counts[-1].sum()), None
     reference, hidden = settings.reference, stratum.hidden
-    covariance = _covariance(stratum, fit, sums)
+    coefficients, influences = _with_mean_gain(stratum, fit, sums)
     if (by_cluster := sums.get("clusters")) is not None:
-        influences = by_cluster.influences(fit, used, lost)
-        covariance, freedom = (
-            covariance + influences.T @ influences,
-            by_cluster.degrees_of_freedom(fit),
-        )
+        influences = influences + by_cluster.influences(fit, used, lost)
+        freedom = by_cluster.degrees_of_freedom(fit)
+    covariance = _covariance(stratum, fit, sums, influences)
     surface = Surface(
         reference=reference if isinstance(reference, str) else float(reference),
         support=stratum.support,
         basis=fit.basis,
-        coefficients=fit.coefficients,
+        coefficients=coefficients,
         covariance=covariance,
         chosen_basis=chosen.basis,
-        chosen_coefficients=chosen.coefficients,
+        chosen_coefficients=_with_mean_gain(stratum, chosen, sums)[0],
         exposure=fit.exposure,
         degrees_of_freedom=freedom,
         local_freedom=None if by_cluster is None else by_cluster.local_freedom(fit),
-        influences=influences if has_others else None,
+        influences=influences if has_others and by_cluster is not None else None,
     )
     if (finer := tuning.for_slopes) is not None:
-        covariance = _covariance(stratum, finer, sums["for slopes"])
-        surface = replace(surface, finer=FinerFit(finer.basis, finer.coefficients, covariance))
+        coefficients, influences = _with_mean_gain(stratum, finer, sums)
+        covariance = _covariance(stratum, finer, sums["for slopes"], influences)
+        surface = replace(surface, finer=FinerFit(finer.basis, coefficients, covariance))
     shift = _shift(surface, stratum.probe, fit, sums["shift"]) if adjustment.check else np.nan
     facts = {
         "rows": used,
@@ -78,20 +77,29 @@ def finish(
         "nuisance_columns": adjustment.choice.sieve.size if adjustment.choice else 0,
         "learned_columns": len(adjustment.choice.learned) if adjustment.choice else 0,
         "hidden_terms": len(hidden.terms) if hidden else 0,
+        "learned_gains": adjustment.gains is not None,
         "nuisance_shift": shift,
     }
     facts |= {} if freedom is None else {"degrees_of_freedom": freedom}
     return StratumFit(surface, facts, _concerns(stratum, tuning, surface, shift))
 
 
-def _covariance(stratum: Stratum, fit: SieveFit, sums: Sums) -> Array:
-    """Of the coefficients, but for the part that is summed by cluster."""
+def _with_mean_gain(stratum: Stratum, fit: SieveFit, sums: Sums) -> tuple[Array, Array]:
+    """The coefficients with any gains put back, and the influences on those of groups of rows."""
+    if (gains := stratum.adjustment.gains) is None:
+        return fit.coefficients, np.zeros((1, fit.basis.size))
+    mean, influences = gains.mean(sums["gains"], fit.basis)
+    return fit.coefficients + mean, influences
+
+
+def _covariance(stratum: Stratum, fit: SieveFit, sums: Sums, influences: Array) -> Array:
+    """Of the coefficients. The `influences` are the part that is summed by group."""
     filling = assemble(fit.basis, sums.get("filling", {}), fit.basis.shape[1])[:-1, :-1]
-    covariance = fit.covariance(filling)
+    covariance = fit.covariance(filling) + influences.T @ influences
     if stratum.hidden is not None:
         curve = stratum.ladder.fine.refinement(fit.basis).toarray()
         covariance += stratum.hidden.sampling_covariance(curve, fit.coefficients.ravel())
-    return covariance
+    return np.asarray(covariance)
 
 
 def _concerns(

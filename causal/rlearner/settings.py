@@ -52,6 +52,13 @@ class RLearnerSettings(StudySettings):
         return self.average == "population" and self.method != "thesis"
 
     @property
+    def learns_gains(self) -> bool:
+        """They are for the population's curve, and change the outcome that its model predicts."""
+        supplied = (self.outcome_model, self.treatment_model, self.treatment_law)
+        is_built_in = all(model is None for model in supplied)
+        return self.averages_population and self.learns_features and is_built_in
+
+    @property
     def fixed_knots(self) -> list[str]:
         """The columns whose knots are given."""
         return [] if isinstance(self.knots, str) else list(self.knots)

@@ -26,6 +26,7 @@ from .sparse_rows import SparseRows
 _TESTED_KNOTS, _TURNED_KNOTS = (0, 0.2, 0.5, 0.8, 1), (0, 0.07, 0.25, 0.5, 0.75, 0.93, 1)
 # A pattern is plain if it gains this much for each weight of its index.
 _PLAIN_GAIN = 8
+_FEW_WEIGHTS = 0.3  # for each root of the rows
 #: What trying one candidate takes for each row of a sample, as measured.
 TRIAL_BYTES = 1000
 
@@ -163,7 +164,7 @@ class IndexSearch:
         for round_ in range(effort.rounds):
             if not gain.total:
                 break
-            followed = _stronger_side(gain.scores) if self._apart and trial.step else gain.scores
+            followed = _stronger_side(gain.scores) if self._is_apart(trial, effort) else gain.scores
             target = np.linalg.svd(followed, full_matrices=False)[2][0]
             trial, covariance = _descend(trial, fit.partial(gain, target), effort)
             before, (trial, gain) = gain.total, _scored(fit, trial)
@@ -174,6 +175,14 @@ class IndexSearch:
             if round_ and gain.total < before + 3:
                 break
         return trial, gain
+
+    def _is_apart(self, trial: TrialIndex, effort: _Effort) -> bool:
+        """A mix biases the effect by up to half a standard error for each root of the rows in
+        weights. It finds a pattern better, which matters more in a small table or for a plain step.
+        """
+        if self._apart:
+            return trial.step
+        return effort is _BRIEF and len(trial.weights) > _FEW_WEIGHTS * len(self._sample) ** 0.5
 
     def _pruned(self, trial: TrialIndex, covariance: Array) -> TrialIndex | None:
         """Without the axes whose weights could be noise and only blur it; None if they are few."""

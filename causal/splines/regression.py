@@ -99,6 +99,10 @@ class Choice:
     def design(self, rows: Batch) -> SparseRows:
         return self.sieve(self.learned(rows))
 
+    def unexplained(self, rows: Batch, targets: Array) -> Array:
+        """The `targets`, of shape (count, rows), less their fit to these rows."""
+        return _unexplained(self.sieve, self.learned(rows), targets)
+
 
 def choose_sieves(
     variables: Sequence[Variable],
@@ -143,7 +147,9 @@ def choose_sieves(
         refinement.settle(sample)
     if checked:  # the table has the power to be biased by what the sample could not detect
         refinement.refine_products()
-    formula, residuals = refinement.formula, refinement.residuals
+    if nearby := shared_by_neighbours(variables, sample, targets, refinement.residuals):
+        refinement.cover(tuple(j for j, v in enumerate(variables) if v.name in nearby))
+    formula = refinement.formula
     fewer = {term: _largest_divisor(count) for term, count in formula.terms.items()}
     return Choice(
         formula.sieve,
@@ -151,7 +157,7 @@ def choose_sieves(
         _worst_missed(formula.variables, left, len(sample), n_rows),
         learned=formula.learned,
         doubt=formula.doubt * n_rows**0.5,
-        shared_nearby=shared_by_neighbours(variables, sample, targets, residuals),
+        shared_nearby=nearby,
     )
 
 
@@ -202,6 +208,17 @@ class _Refinement:
         for term in [term for term in self.formula.terms if len(term) > 1]:
             self._refine(term, 2 * self.most.of_term(self.formula.variables, term))
 
+    def cover(self, pair: Term) -> None:
+        """The finest product that has room, for a pattern whose form no search has found."""
+        if not self.most.with_interactions:
+            return
+        limits = (
+            _limit(self.formula.variables[j], self.most.n_rows, self.most.intervals) for j in pair
+        )
+        for count in range(min(limits) // 2 * 2, self.formula.terms.get(pair, 0), -2):
+            if self._take(pair, count):
+                return
+
     def _refine_strongest(self, patterns: Patterns) -> bool:
         """Correlated variables echo a strong term faintly, so weak ones wait a round."""
         least = 0.0
@@ -213,9 +230,11 @@ class _Refinement:
 
     def _refine(self, term: Term, most_intervals: int) -> bool:
         finer = 2 * self.formula.terms.get(term, 0) or 1
-        trial = self.formula.with_terms({term: finer})
-        sieve, most = trial.sieve, self.most
-        if sieve.size > most.columns or sieve.entries > most.entries or finer > most_intervals:
+        return finer <= most_intervals and self._take(term, finer)
+
+    def _take(self, term: Term, count: int) -> bool:
+        trial = self.formula.with_terms({term: count})
+        if trial.sieve.size > self.most.columns or trial.sieve.entries > self.most.entries:
             return False
         self.formula = trial
         return True

@@ -122,7 +122,7 @@ def grow(
     memory.
     """
     start, n_rows = formula.sieve, len(sample)
-    features, choices = _features(formula.variables, sample), _index_axes(formula, sample)
+    features, choices = features_to_cut(formula.variables, sample), _index_axes(formula, sample)
     given = start.size
     tools = 6 * len(features) + 8 * sum(axis.size - 1 for axes in choices for axis in axes)
     require_room((12 * start.entries + tools + TRIAL_BYTES) * n_rows + 17 * given**2, n_rows)
@@ -157,7 +157,7 @@ def grow(
             indices.add(axes)
         if is_curve:
             del boxes
-            boxes = BoxSearch(_features(formula.variables, sample), sample)
+            boxes = BoxSearch(features_to_cut(formula.variables, sample), sample)
     # One pattern that barely shows may be all there is. Several suggest others that do not show.
     return replace(formula, doubt=(misplaced + sum(sorted(faint)[:-1])) / len(sample))
 
@@ -226,7 +226,7 @@ def _added(
     return larger.with_terms(term), sample, term
 
 
-def _features(variables: Sequence[Variable], sample: Batch) -> list[Feature]:
+def features_to_cut(variables: Sequence[Variable], sample: Batch) -> list[Feature]:
     """What a rule may cut: numbers, and the commonest levels of categories."""
     features: list[Feature] = []
     for variable in variables:
@@ -253,7 +253,7 @@ def _for_indices(variables: Sequence[Variable], sample: Batch) -> list[Variable]
     return [
         variable
         for variable in variables
-        if _features([variable], sample) and variable.nuisance_axis(0).size <= _MOST_LEVELS
+        if features_to_cut([variable], sample) and variable.nuisance_axis(0).size <= _MOST_LEVELS
     ]
 
 
