@@ -357,3 +357,10 @@ def tutoring(n, rng):
     gain = 0.05 + 0.3 * np.exp(-(x[0] ** 2)) * (x[1] < 0.3) + 0.05 * np.abs(x[2])
     t = coin(0.1 + 0.6 * expit(-x[0] - x[1] - 0.5), rng) * rng.gamma(6, 2.5 * np.exp(0.1 * x[2]))
     return x, t, lambda t: t * gain + 2 * x[0] + 0.5 * x[3] + e
+
+
+@design(doses=(1.0, 2.0))
+def tangled(n, rng):
+    """A rule, a wave in an index and a product, all at once."""
+    x = rng.normal(size=(15, n))
+    return shared(x, 2.0 * ((x[0] > 0) & (x[1] > 0)) + np.sin(index(x)) + x[2] * x[3], rng)

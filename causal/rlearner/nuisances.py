@@ -10,7 +10,7 @@ from streamsvd.engine import Array, InputError
 from ..data.features import features_of
 from ..data.learners import Predictor, cross_fit, is_learner
 from ..data.rows import Batch
-from ..splines.bases import Axis, Sieve
+from ..splines.bases import Axis, EffectBasis, Sieve
 from ..splines.regression import (
     CHECKED_FROM,
     Choice,
@@ -250,8 +250,15 @@ def screened_rows(count: int) -> int:
 
 
 def screening_targets(sample: StratumSample, rows: Batch, nuisances: DoseModels) -> Array:
-    """The outcome, and a few functions of the dose: shape (count, rows)."""
-    shape = sample.dose.effect_axis([1])(rows).dense()[:, 1:5].T
+    """The outcome, and a few functions of the dose, of which the first is a line for a number:
+    shape (count, rows).
+    """
+    axis = sample.dose.effect_axis([1])
+    functions = axis(rows).dense()[:, 1:]
+    shape = functions[:, :4].T.copy()
+    if axis.degree:  # an atom may be a code, so it has no place on the line
+        line = EffectBasis(Sieve(((),)), replace(axis, atoms=())).line
+        shape[0] = functions[:, : len(line)] @ line
     return np.vstack([rows[nuisances.outcome] - nuisances.centre, shape])
 
 

@@ -24,6 +24,8 @@ _BINS, _BINS_FOR_PAIRS = 48, 12
 _MOST_FEATURES_FOR_PAIRS = 60
 _MOST_CONDITIONS = 40
 _LEAST_ROWS = 5
+# A step explains at most three quarters of a line, and a line that much of a step.
+_STEP_OVER_LINE = 0.9
 
 
 class Condition(NamedTuple):
@@ -95,12 +97,13 @@ class BoxSearch:
         ]
 
     def steps(self, targets: Array) -> list[Axis]:
-        """For each number that divides the `targets`, an axis that steps at its best cut."""
+        """For each number at which the centred `targets` jump, an axis that steps at its best cut."""
         axes = []
         for feature, (name, level) in enumerate(self._features):
             score, below, above = self._best_cut(feature, targets)
-            if level is None and score > 2 * self.price:
-                values = self._values[feature]
+            values = self._values[feature]
+            line = np.sum(((values - values.mean()) @ targets) ** 2) / (values.var() * len(values))
+            if level is None and score > max(2 * self.price, _STEP_OVER_LINE * line):
                 knots = np.unique([values.min(), below, above, values.max()])
                 axes.append(Axis(name, 1, tuple(knots.tolist())))
         return axes

@@ -43,7 +43,7 @@ class Projection:
     """
 
     def __init__(self, design: SparseRows, targets: Array, clusters: Array | None = None) -> None:
-        self._clusters = clusters
+        self._clusters, self.is_narrow = clusters, False
         self._targets = np.roll(targets - targets.mean(axis=1, keepdims=True), -1, axis=0)
         self._parts, self._gram = [design], _gram(design)
         self._cross = _cross(design, SparseRows.of(self._targets))
@@ -62,6 +62,11 @@ class Projection:
         if len(self._parts[-1].index) < _PART_ENTRIES:
             block = SparseRows.side_by_side([self._parts.pop(), block])
         self._parts.append(block)
+        self._solve()
+
+    def narrow(self, wanted: bool) -> None:
+        """Keep only the first and the last of the `residuals`, or all of them again."""
+        self.is_narrow = wanted
         self._solve()
 
     def unexplained(self, first: int) -> Array:
@@ -138,6 +143,8 @@ class Projection:
             column = column - whitening @ (whitening.T @ covariance @ column)
             if (left := column @ covariance @ column) > 1e-7 * variance > 0:
                 whitening = np.column_stack([whitening, column / np.sqrt(left)])
+        if self.is_narrow and whitening.shape[1] > 2:
+            whitening = whitening[:, [0, -1]]
         self.whitening, self.residuals = whitening, residuals @ whitening
         self._residual_rows = SparseRows.of(self.residuals.T)
 

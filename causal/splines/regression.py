@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -133,9 +134,7 @@ def choose_sieves(
     if with_features:
         few = _searched_rows(sample, n_rows, start, searches_all)
         room = max(room, start.size + min(n_rows // 40, _MOST_ADDED_COLUMNS))
-        # Both sides together place a step better, and the bias that they bring fades with rows.
-        apart = not checked
-        formula = _grown(formula, sample.take(few), targets[:, few], room, max(count, 4), apart)
+        formula = _grown(formula, sample.take(few), targets[:, few], room, max(count, 4), checked)
         require_room(8 * (len(formula.learned) + 8) * len(sample) + _TILE_BYTES, len(sample))
         sample = formula.learned(sample)
     most = _Limits(room, start.entries + _MOST_ADDED_ENTRIES, n_rows, intervals, with_interactions)
@@ -264,15 +263,20 @@ def _worst_missed(
 
 
 def _grown(
-    formula: Formula, rows: Batch, targets: Array, room: int, intervals: int, apart: bool
+    formula: Formula, rows: Batch, targets: Array, room: int, intervals: int, is_large: bool
 ) -> Formula:
     """The rows as they are have more power, but sampling by dose or outcome can hide a pattern."""
-    formula = grow(formula, rows, targets, room, intervals, apart)
+    # Both sides together place a step better, and the bias that they bring fades with rows. A small
+    # table needs every target for its power.
+    grown = partial(
+        grow, room=room, index_intervals=intervals, apart=not is_large, narrows=is_large
+    )
+    formula = grown(formula, rows, targets)
     if rows.weights is None:
         return formula
     rows = formula.learned(rows)
     weighted = rows.weighted(_unexplained(formula.sieve, rows, targets))
-    larger = grow(formula, rows, weighted, room, intervals, apart)
+    larger = grown(formula, rows, weighted)
     return replace(larger, doubt=formula.doubt + larger.doubt)
 
 

@@ -30,6 +30,7 @@ _MOST_LEVELS = 30
 _MOST_CURVED_FUNCTIONS = 160
 _MOST_TERM_COLUMNS = 150
 _CLEARLY, _SHARP = 2, 0.01
+_FOR_SIMPLICITY = 1.05
 # What turning a cut could gain by chance.
 _PRICE_OF_SLANT = 3
 _NO_BLOCK = SparseRows.of(np.empty((0, 0)))
@@ -86,6 +87,11 @@ class Addition(NamedTuple):
         return self.gain.total - noise_limit(self.gain.scores.size) - self.price
 
     @property
+    def priority(self) -> float:
+        """An index or an area can mimic a rule or a product, but leaves more to mend."""
+        return self.worth * (_FOR_SIMPLICITY if isinstance(self.content, Box | tuple) else 1)
+
+    @property
     def is_faint(self) -> bool:
         return self.worth < _CLEARLY * (self.gain.total - self.worth)
 
@@ -115,11 +121,13 @@ def grow(
     room: int,
     index_intervals: int,
     apart: bool = False,
+    narrows: bool = False,
 ) -> Formula:
     """Add the best candidate for as long as one helps rows that are held out, up to `room` columns.
 
     `targets` are as for `Projection`, and `apart` is as for `IndexSearch`. Each round asks for its
-    memory.
+    memory. A search that `narrows` follows the first two targets alone, if they show a pattern: the
+    square of a dose has every product of its patterns, which would lead it astray.
     """
     start, n_rows = formula.sieve, len(sample)
     features, choices = features_to_cut(formula.variables, sample), _index_axes(formula, sample)
@@ -138,7 +146,7 @@ def grow(
             break
         require_room(TRIAL_BYTES * n_rows + 32 * _MOST_TERM_COLUMNS * fit.size, n_rows)
         candidates = list(_candidates(formula, sample, fit, fit.unexplained(given), boxes, indices))
-        for candidate in sorted(candidates, key=lambda candidate: -candidate.worth):
+        for candidate in sorted(candidates, key=lambda candidate: -candidate.priority):
             if candidate.worth > 0 and candidate.gain.total:
                 larger, rows, term = _added(formula, sample, candidate.content, index_intervals)
                 block, gain = replace(larger, terms=term).sieve(rows), candidate.gain
@@ -146,14 +154,21 @@ def grow(
                 if larger.sieve.size <= room and fit.held_out(gain) > candidate.price:
                     break
         else:
-            break
+            if not fit.is_narrow or fit.size > given:
+                break
+            fit.narrow(False)  # the pattern is in the other targets alone
+            continue
+        if narrows and not round_ and fit.residuals.shape[1] > 2:
+            fit.narrow(True)
+            continue
         formula, sample, misplaced = larger, rows, misplaced + candidate.misplaced
         faint += [candidate.shared] if candidate.is_faint else []
+        is_first = fit.size == given
         fit.extend(block)
         is_curve = isinstance(candidate.content, Index) and not candidate.content.step
         del candidates, candidate, block, gain  # the next round makes as many again
         # Where anything is missed, it may be a count of conditions, as in "two of five".
-        if indices and not round_ and len(axes := boxes.steps(raw)) > 2:
+        if indices and is_first and len(axes := boxes.steps(raw)) > 2:
             indices.add(axes)
         if is_curve:
             del boxes
