@@ -234,6 +234,7 @@ def uneven_spread(n, rng):
 def missing_codes(n, rng):
     x = rng.normal(size=(4, n))
     unknown = rng.random((4, n)) < 0.06
+    x[unknown] = 0  # a value that is not recorded would be a hidden confounder
     g = np.where(unknown, 1.0, 0.5 * x).sum(axis=0) + (unknown[0] | (x[1] > 1)) * x[2] / 2
     return shared(np.where(unknown, -999.0, x), g, rng)
 

@@ -266,11 +266,8 @@ def _grown(
     formula: Formula, rows: Batch, targets: Array, room: int, intervals: int, is_large: bool
 ) -> Formula:
     """The rows as they are have more power, but sampling by dose or outcome can hide a pattern."""
-    # Both sides together place a step better, and the bias that they bring fades with rows. A small
-    # table needs every target for its power.
-    grown = partial(
-        grow, room=room, index_intervals=intervals, apart=not is_large, narrows=is_large
-    )
+    # Both sides together place a step better, and the bias that they bring fades with rows.
+    grown = partial(grow, room=room, index_intervals=intervals, apart=not is_large, narrows=True)
     formula = grown(formula, rows, targets)
     if rows.weights is None:
         return formula

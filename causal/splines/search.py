@@ -30,7 +30,6 @@ _MOST_LEVELS = 30
 _MOST_CURVED_FUNCTIONS = 160
 _MOST_TERM_COLUMNS = 150
 _CLEARLY, _SHARP = 2, 0.01
-_FOR_SIMPLICITY = 1.05
 # What turning a cut could gain by chance.
 _PRICE_OF_SLANT = 3
 _NO_BLOCK = SparseRows.of(np.empty((0, 0)))
@@ -70,6 +69,8 @@ class Regime:
 
 
 Content = Box | Index | Polygon | Regime | tuple[Term, int]
+# Smooth terms come close to a regime, but a regime gets only two thirds of a smooth product.
+_PREFERENCES: dict[type, float] = {Box: 1.05, tuple: 1.05, Regime: 1.25}
 
 
 class Addition(NamedTuple):
@@ -89,7 +90,7 @@ class Addition(NamedTuple):
     @property
     def priority(self) -> float:
         """An index or an area can mimic a rule or a product, but leaves more to mend."""
-        return self.worth * (_FOR_SIMPLICITY if isinstance(self.content, Box | tuple) else 1)
+        return self.worth * _PREFERENCES.get(type(self.content), 1)
 
     @property
     def is_faint(self) -> bool:
@@ -126,8 +127,9 @@ def grow(
     """Add the best candidate for as long as one helps rows that are held out, up to `room` columns.
 
     `targets` are as for `Projection`, and `apart` is as for `IndexSearch`. Each round asks for its
-    memory. A search that `narrows` follows the first two targets alone, if they show a pattern: the
-    square of a dose has every product of its patterns, which would lead it astray.
+    memory. A search that `narrows` follows the first two targets alone: the square of a dose has
+    every product of its patterns, which would lead it astray. The others come back if those two
+    show nothing, or at the end in a table small enough for `apart`, which needs their power.
     """
     start, n_rows = formula.sieve, len(sample)
     features, choices = features_to_cut(formula.variables, sample), _index_axes(formula, sample)
@@ -154,9 +156,9 @@ def grow(
                 if larger.sieve.size <= room and fit.held_out(gain) > candidate.price:
                     break
         else:
-            if not fit.is_narrow or fit.size > given:
+            if not fit.is_narrow or (fit.size > given and not apart):
                 break
-            fit.narrow(False)  # the pattern is in the other targets alone
+            fit.narrow(False)
             continue
         if narrows and not round_ and fit.residuals.shape[1] > 2:
             fit.narrow(True)
