@@ -97,7 +97,7 @@ class BoxSearch:
         ]
 
     def steps(self, targets: Array) -> list[Axis]:
-        """For each number at which the centred `targets` jump, an axis that steps at its best cut."""
+        """For each number at which the centred `targets` jump, an axis that steps there."""
         axes = []
         for feature, (name, level) in enumerate(self._features):
             score, below, above = self._best_cut(feature, targets)

@@ -102,7 +102,8 @@ class Choice:
 
     def unexplained(self, rows: Batch, targets: Array) -> Array:
         """The `targets`, of shape (count, rows), less their fit to these rows."""
-        return _unexplained(self.sieve, self.learned(rows), targets)
+        centred = targets - targets.mean(axis=1, keepdims=True)  # the ridge would shrink a mean
+        return _unexplained(self.sieve, self.learned(rows), centred)
 
 
 def choose_sieves(

@@ -206,3 +206,31 @@ def test_blocks_workers_and_saving_change_nothing(name, cramped, client, tmp_pat
             found.append(design.estimate(rows, sample_size=3000))
     for frame in found:
         pd.testing.assert_frame_equal(frame, model.effect(grid=design.doses), rtol=1e-6)
+
+
+def test_a_rule_an_index_and_a_product_are_not_blended():
+    design = DOSE_DESIGNS["tangled"]
+    model = design.fit(draw("tangled", 24_000), random_state=0)
+    assert model.tuning_.learned_columns[0] == 2
+    assert errors_in_se(model.effect(grid=design.doses), [0.5, 1]) < 2.5
+
+
+def test_a_cut_off_is_preferred_to_a_smooth_product():
+    # A fit that is given the two true terms shares most of the noise.
+    design, gaps = DOSE_DESIGNS["pensioners"], []
+    for seed in range(8):
+        rows = draw("pensioners", 2000, seed)
+        old = rows.age > 65
+        told = rows.assign(rich=old * (np.log(rows.wealth) + 1 / 3), working=~old * rows.hours)
+        found = design.estimate(rows, n_intervals=1, average="weighted")
+        known = design.estimate(told, n_intervals=1, average="weighted", nuisance_features=False)
+        gaps.append((found.estimate - known.estimate) / known.se)
+    assert abs(np.mean(gaps)) < 0.25
+
+
+def test_districts_that_no_rule_fits_get_a_fine_surface_and_a_warning():
+    design, rows = DOSE_DESIGNS["districts"], draw("districts", 4000)
+    with pytest.warns(BiasWarning, match="close in 'x1' and 'x2'"):
+        model = design.fit(rows)
+    assert model.tuning_.nuisance_columns[0] > 300
+    assert abs(model.effect(t=1.0).estimate[0] - 0.5) < 0.12

@@ -85,7 +85,7 @@ def test_units_blocks_and_workers_do_not_matter(cramped, client):
     rows, _ = responders("binary", 2000)
     expected = fitted(rows).effect(t=1.0)[["estimate", "se"]]
     rescaled = fitted(rows.assign(t=5e4 - 1e3 * rows.t, y=1e6 + rows.y / 100), 5e4)
-    assert_allclose(100 * rescaled.effect(t=4.9e4)[["estimate", "se"]], expected, rtol=1e-3)
+    assert_allclose(100 * rescaled.effect(t=4.9e4)[["estimate", "se"]], expected, rtol=1e-5)
     with cramped(), client.as_current():
         assert_allclose(fitted(rows).effect(t=1.0)[["estimate", "se"]], expected, rtol=1e-6)
 

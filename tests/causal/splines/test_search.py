@@ -88,7 +88,7 @@ def test_the_search_of_a_huge_table_takes_bounded_rows_and_asks_for_their_room(
     variables, sample = large_sample(2)
     targets, searched = np.random.default_rng(1).normal(size=(2, len(sample))), []
     monkeypatch.setattr(
-        regression, "grow", lambda formula, rows, *_: searched.append(len(rows)) or formula
+        regression, "grow", lambda formula, rows, *_, **__: searched.append(len(rows)) or formula
     )
     options = {"intervals": None, "with_interactions": True, "with_features": True}
     regression.choose_sieves(variables, sample, targets, 10**9, **options)
