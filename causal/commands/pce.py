@@ -23,6 +23,8 @@ from .shared import (
 )
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from ..pce.estimator import LocalPCE
 
 
@@ -140,12 +142,23 @@ def pce(
         effects, summary = model.effect(uniform=uniform), model.summary()
         study.write(effects.join(model.diagnostics_.drop(columns=effects, errors="ignore")))
         caption = "Effects, with intervals that cover all together" if uniform else "Effects"
-        tables = {caption: summary.to_frame().assign(lower=effects.lower, upper=effects.upper)}
+        shown = summary.to_frame().assign(lower=effects.lower, upper=effects.upper)
+        if not strata and len(few := _ends_and_middle(shown)) < len(shown):
+            caption, shown = f"{caption} ({len(few)} of {len(shown)}; -o writes them all)", few
+        tables = {caption: shown}
         if compared:
             tables["Contrasts"] = pd.concat([model.contrast(*both) for both in compared])
         if study.plot:
             _draw(model, uniform, study.plot)
     study.report(table, summary, tables, running.passes, also_used=propensity)
+
+
+def _ends_and_middle(grid: "pd.DataFrame") -> "pd.DataFrame":
+    """The rows at the lowest, the middle and the highest value of each of m1 and m0."""
+    for name in "m1", "m0":
+        values = sorted(set(grid[name]))
+        grid = grid[grid[name].isin([values[0], values[len(values) // 2], values[-1]])]
+    return grid
 
 
 def _copula(text: str) -> Copula:

@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 import click
+import numpy as np
 
 from streamsvd import engine
 from streamsvd.cli import common
 from streamsvd.cli.help import explained_command
-from streamsvd.cli.outputs import check_outputs
+from streamsvd.cli.outputs import check_outputs, save_plot
 from streamsvd.cli.summary import summarise
 from streamsvd.engine import InputError, Location, Need, Operator, Panel
 
-from ...graphs.embedding import covariances, saving
+from ...graphs.embedding import covariances, drawing, saving
 from ...graphs.embedding import options as choices
 from ...graphs.embedding.options import EmbeddingOptions
 from ...graphs.embedding.positions import Embedding, Placed, embed_graph
@@ -35,7 +36,7 @@ from .shared import (
 @explained_command(
     topic="Graphs",
     short_help="Give each node of a graph a point, to plot or to learn from.",
-    common="--output -k --method --directed --bipartite --weight --memory-limit --overwrite",
+    common="--output -k --method --plot --directed --bipartite --weight --memory-limit --overwrite",
     groups={
         "More outputs": "--covariance --column-output --model",
         "Method": "--start --largest-component --scaled --regularization --plugin",
@@ -56,6 +57,7 @@ from .shared import (
     help="How many dimensions. [default: 2; for diffusion, up to 128 by the graph's size]",
 )
 @output_option
+@click.option("--plot", metavar="PICTURE", help="Draw a sample of the points: .png, .pdf or .svg.")
 @click.option("--column-output", metavar="FILE", help="Like -o, for the targets of edges.")
 @click.option("--model", metavar="MODEL.zarr", help="Save the fit, for --start or for Python.")
 @click.option("--start", metavar="MODEL.zarr", help="An earlier fit, whose orientation to keep.")
@@ -71,6 +73,7 @@ from .shared import (
 def embed(
     inputs: tuple[str, ...],
     output: str | None,
+    plot: str | None,
     column_output: str | None,
     model: str | None,
     start: str | None,
@@ -89,11 +92,13 @@ def embed(
     options = take_options(EmbeddingOptions, reading, seed)
     if covariance:
         choices.require_ellipses(options.method, options.plugin)
+    if plot and options.n_components == 1:
+        raise click.UsageError("--plot needs two dimensions or more; raise -k.")
     if model and not model.lower().endswith(".zarr"):
         raise click.UsageError("--model saves the fit, and ends in .zarr.")
     outputs = [output, column_output]
     named = {"points": output, "points of columns": column_output, "fit": model}
-    check_outputs(named, None, overwrite, *inputs, start)
+    check_outputs(named, plot, overwrite, *inputs, start)
     with engine.job("embed") as running:
         earlier = _read_start(start) if start else None
         A, read = open_graph(inputs, needs=partial(_needs, options, covariance, outputs), **reading)
@@ -107,10 +112,12 @@ def embed(
             parameters = engine.plain_parameters(vars(options))
             record = saving.as_record(found, known, parameters, running.passes)
             saving.FORMAT.write(Location.of(model), record, overwrite)
+        if plot:
+            save_plot(_figure(found), plot)
     facts = {"dimensions": str(found.solve.k)}
     facts["values"] = common.abridged(found.solve.values, LISTED, ".4g")
     facts |= other_side(column_output, len(found.points) == 2)
-    summarise(read | graph_used(graph, read), facts, named, running.passes)
+    summarise(read | graph_used(graph, read), facts, named | {"plot": plot}, running.passes)
 
 
 def _needs(
@@ -141,6 +148,16 @@ def _table(
     if (name := covariances.key(plugin, side)) not in known:
         known.update(covariances.covariances(found, graph, plugin, side))
     return columns | {f"cov_{row}": _triangle_row(known[name], row) for row in range(found.solve.k)}
+
+
+def _figure(found: Embedding) -> Any:
+    """The first two dimensions, or a map of diffusion features, which have no leading ones."""
+    points = found.points[0]
+    if points.shape[1] < 2:
+        raise InputError("--plot needs two dimensions, and the graph has one. Pass -k 2.")
+    is_mapped = found.options.method == "diffusion" and points.shape[1] > 2
+    shown = engine.take_rows(points, drawing.sample(points.shape[0], np.empty(0, int), is_mapped))
+    return drawing.plot_points(shown, None if is_mapped else [0, 1]).figure
 
 
 def _read_start(path: str) -> Placed:

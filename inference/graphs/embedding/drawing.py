@@ -37,10 +37,10 @@ def labels_of(labels: Any, ids: Panel, positions: Array) -> Array:
 def plot_points(
     points: Array,
     plane: list[int] | None,
-    labels: Array | None,
-    ellipses: dict[str, Array],
-    level: float,
-    names: dict[int, Any],
+    labels: Array | None = None,
+    ellipses: dict[str, Array] | None = None,
+    level: float = 0.95,
+    names: dict[int, Any] | None = None,
     ax: Any = None,
 ) -> Any:
     """Two dimensions of `points`, or without a `plane` a map of all. `names` are keyed by row."""
@@ -54,8 +54,8 @@ def plot_points(
             _scale_axis(ax, axis, f"x_{dimension}", np.abs(values))
     _scatter(ax, points, labels)
     ax.autoscale_view()
-    _draw_ellipses(ax, ellipses, level)
-    for row, name in names.items():
+    _draw_ellipses(ax, ellipses or {}, level)
+    for row, name in (names or {}).items():
         ax.plot(*points[row], "k.", markersize=5)
         ax.annotate(engine.literal(name), points[row], (3, 3), textcoords="offset points", size=8)
     if ax.get_legend_handles_labels()[0]:

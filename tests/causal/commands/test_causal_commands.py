@@ -81,6 +81,13 @@ def test_pce_gives_what_the_estimator_does(run, rows):
     assert Path("out.png").stat().st_size
 
 
+def test_pce_prints_a_few_of_its_own_strata_and_writes_them_all(run):
+    printed = run(f"{PCE} -o out.csv").output
+    written = pd.read_csv("out.csv")
+    assert f"(9 of {len(written)}; -o writes them all)" in printed
+    assert f"{written.estimate.iloc[-1]:.4g}" in printed
+
+
 @pytest.mark.parametrize("command", [DOSE, PCE])
 def test_a_dry_run_makes_only_the_survey_and_writes_nothing(run, command, monkeypatch):
     def noting(table, name, *arguments, **keywords):

@@ -105,6 +105,13 @@ def test_a_column_that_may_hold_the_weights_is_asked_about():
     assert "modularity" in run("cluster e.csv -k 3 --weight calls")
 
 
+@pytest.mark.parametrize("options", ["-k 2", "--method diffusion -k 3"])
+def test_embed_draws_its_points(options):
+    assert "points.png (plot)" in run(f"embed edges.txt {options} --plot points.png")
+    assert Path("points.png").read_bytes().startswith(b"\x89PNG")
+    assert "two dimensions" in run("embed edges.txt -k 1 --plot line.png", status=2)
+
+
 def test_embed_starts_from_a_saved_fit():
     run("embed edges.txt --method diffusion -k 3 -o monday.csv --model monday.zarr")
     run("embed edges.txt --method diffusion -k 3 --seed 1 -o tuesday.csv --start monday.zarr")
