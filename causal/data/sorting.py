@@ -99,14 +99,18 @@ class SortedRows:
     files: list[tuple[str, int]]
 
     def fold(
-        self, name: str, visit: Callable[[Batch], Total], combine: Callable[[Total, Total], Total]
+        self,
+        name: str,
+        visit: Callable[[Batch], Total],
+        combine: Callable[[Total, Total], Total],
+        most_tasks: int,
     ) -> Total:
         """As `Study.total`, with a file as a block."""
 
         def on_share(positions: Array) -> Any:
             return engine.combined(map(visit, self.blocks(positions)), combine)
 
-        count = engine.current_plan().count_tasks(len(self.files))
+        count = min(most_tasks, len(self.files))
         shares = np.array_split(np.arange(len(self.files)), count)
         found: Total = engine.combined(engine.run(name, on_share, shares), combine)
         return found

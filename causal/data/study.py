@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from itertools import starmap
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from streamsvd.engine import Array, InputError, Journal, Table
 from .clusters import Clusters, lowest_keys
 from .features import settled
 from .rehearsal import note_need
-from .rows import Batch, Block, Folds, Names, as_names, show
+from .rows import Batch, Block, Folds, Key, Names, as_names, show
 
 Total = TypeVar("Total")
 
@@ -72,7 +73,11 @@ class RowCopy(Protocol):
     """A study's complete rows in another order."""
 
     def fold(
-        self, name: str, visit: Callable[[Batch], Total], combine: Callable[[Total, Total], Total]
+        self,
+        name: str,
+        visit: Callable[[Batch], Total],
+        combine: Callable[[Total, Total], Total],
+        most_tasks: int,
     ) -> Total: ...
 
 
@@ -81,7 +86,7 @@ class Study:
     """The columns that a fit reads, which of them are categories, and its random folds.
 
     `continuous` are the columns of integers that are known not to be ids. If there is a
-    `copy`, passes read that and not the table.
+    `copy`, passes read that and not the table. `summed` has the sizes that `require_room` was given.
     """
 
     table: Table
@@ -94,6 +99,7 @@ class Study:
     clusters: Clusters | None = None
     copy: RowCopy | None = None
     journal: Journal = field(default_factory=Journal)
+    summed: list[int] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -179,33 +185,91 @@ class Study:
         visit: Callable[[Batch], Total],
         combine: Callable[[Total, Total], Total] = engine.add_up,
     ) -> Total:
-        """`visit` of the complete rows of every block, combined in row order. One pass."""
-        return self.journal.step(name, partial(self.write_rows, name, visit, combine))
+        """`visit` of the complete rows of every block, combined in row order. One pass.
+
+        It has only as many tasks as there is room for, with sums of any size that was required.
+        """
+
+        def one_pass() -> Total:
+            size = max(self.summed, default=0)
+            tasks = engine.current_plan().count_summing_tasks(size, _TILE_BYTES + 2 * size)
+            return self.write_rows(name, visit, combine, tasks)
+
+        return self.journal.step(name, one_pass)
 
     def write_rows(
         self,
         name: str,
         visit: Callable[[Batch], Total],
         combine: Callable[[Total, Total], Total] = engine.add_up,
+        most_tasks: int | None = None,
     ) -> Total:
         """As `total`, for a `visit` that writes to scratch, so that its result does not last."""
+        tasks = most_tasks or engine.current_plan().count_tasks()
         if self.copy is not None:
-            return self.copy.fold(name, visit, combine)
-        on_block = partial(
-            _visit_complete_rows, visit, self.names, self.sampling, self.settings.missing == "drop"
-        )
-        names = dict.fromkeys([*self.names, *self.sampling.columns])
-        found: Total = self.table.fold_rows(name, on_block, names, combine, self.row_bytes)
+            return self.copy.fold(name, visit, combine, tasks)
+        parts = self._scan(name, lambda blocks: engine.combined(map(visit, blocks), combine), tasks)
+        with np.errstate(over="ignore", invalid="ignore"):  # as in tasks: callers check the total
+            found: Total = engine.combined(parts, combine)
         return found
 
-    def require_room(self, purpose: str, *, summed: int = 0, held: int = 0) -> None:
-        """Refuse a fit whose passes add up `summed` bytes, or that holds `held` between them."""
-        plan, tasks = engine.current_plan(), self.table.shape[0] // 32_768 + 1
-        sums = int(plan.bytes_of_sums(summed, tasks))
-        if summed and not plan.on_cluster:
-            plan.require_more(sums + plan.bytes_of_blocks(_TILE_BYTES, tasks), purpose)
-        plan.require(size := max(sums, held), purpose)
-        note_need(size)
+    def accumulated(
+        self, name: str, add: Callable[[dict[Key, Total], Batch], None], size: int
+    ) -> dict[Key, Total]:
+        """As `total`, for arrays of `size` bytes in all: too large to be made for every block.
+
+        `add` puts a block into its task's dict, which starts empty.
+        """
+
+        def on_task(blocks: Iterable[Batch]) -> dict[Key, Total]:
+            sums: dict[Key, Total] = {}
+            for block in blocks:
+                add(sums, block)
+            return sums
+
+        def one_pass() -> dict[Key, Total]:
+            tasks = engine.current_plan().count_summing_tasks(size, _TILE_BYTES)
+            first, *later = self._scan(name, on_task, tasks)
+            for key, sums in (item for part in later for item in part.items()):
+                if first.setdefault(key, sums) is not sums:
+                    _add_in_place(first[key], sums)
+            return first
+
+        assert self.copy is None
+        return self.journal.step(name, one_pass)
+
+    def _scan(
+        self, name: str, on_task: Callable[[Iterable[Batch]], Total], most_tasks: int
+    ) -> list[Total]:
+        complete = partial(_complete, self.names, self.sampling, self.settings.missing == "drop")
+        names = dict.fromkeys([*self.names, *self.sampling.columns])
+        return self.table.scan_rows(
+            name, lambda read: on_task(starmap(complete, read)), names, most_tasks, self.row_bytes
+        )
+
+    def require_room(self, purpose: str, *, summed: int = 0, held: int = 0, later: int = 0) -> None:
+        """Refuse a fit whose passes add up `summed` bytes, or that holds `held` between them.
+
+        Work on the total takes `later` bytes more.
+        """
+        if summed:
+            self.require_room_to_accumulate(purpose, summed, later, copies=2)
+            self.summed.append(summed)
+        engine.current_plan().require(held, purpose)
+        note_need(held)
+
+    def require_room_to_accumulate(
+        self, purpose: str, size: int, later: int, copies: int = 0
+    ) -> None:
+        """For one task, with sums of `size` and so many further `copies`; then for `later`."""
+        plan = engine.current_plan()
+        working = plan.bytes_of_blocks(_TILE_BYTES + copies * size, 1)
+        if plan.on_cluster:
+            plan.require(2 * size + working, purpose)
+            working = size  # a copy travels
+        needed = size + int(max(working, later, self.journal.copies(size)))
+        plan.require_more(needed, purpose)
+        note_need(needed)
 
 
 def _one_name(role: str, given: object) -> str | None:
@@ -225,14 +289,19 @@ def _both_sampled(
     return first[0] + second[0], first[1] + second[1], lowest_keys(first[2], second[2])
 
 
-def _visit_complete_rows(
-    visit: Callable[[Batch], Total],
-    names: Iterable[str],
-    sampling: Sampling,
-    drop_missing: bool,
-    block: Block,
-    start: int,
-) -> Total:
+def _add_in_place(total: Any, more: Any) -> None:
+    """For arrays, or tuples of them."""
+    if isinstance(total, tuple):
+        for pair in zip(total, more, strict=True):
+            _add_in_place(*pair)
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):  # as in tasks
+            total += more
+
+
+def _complete(
+    names: Iterable[str], sampling: Sampling, drop_missing: bool, block: Block, start: int
+) -> Batch:
     rows = Batch.of(block, start)
     complete = np.ones(len(rows), bool)
     for name, values in block.items():
@@ -252,7 +321,7 @@ def _visit_complete_rows(
             )
         complete &= present
     rows = sampling(rows.where(complete))
-    return visit(replace(rows, columns={name: rows[name] for name in names}))
+    return replace(rows, columns={name: rows[name] for name in names})
 
 
 def _first_word(table: Table, name: str) -> str:

@@ -1,6 +1,6 @@
 """The R-learner after its survey: three passes, from strata to fitted surfaces."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,13 +15,23 @@ from ..data.rehearsal import end_if_rehearsing
 from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
+from ..splines.regression import FoldSums
 from ..splines.search import linear_prediction
 from .absorbing import absorbed_columns, fit_within
 from .averaging import HiddenModifiers, Lines
 from .clustered import noise_groups, require_cluster_room, variance_groups
 from .ladder import build_ladder
 from .nuisances import plan_adjustment
-from .passes import Stratum, Sums, assemble, loss_sums, noise_sums, nuisance_sums, variance_sums
+from .passes import (
+    Stratum,
+    Sums,
+    assemble,
+    loss_sums,
+    noise_sums,
+    nuisance_sums,
+    regressions,
+    variance_sums,
+)
 from .results import StratumFit, finish
 from .sample import StratumSample, no_variation
 from .settings import RLearnerSettings, Roles
@@ -103,7 +113,13 @@ def _with_nuisances(passes: _Passes, strata: dict[Key, Stratum]) -> dict[Key, St
     """The pass that fits any built-in regressions."""
     if not any(stratum.adjustment.sieves for stratum in strata.values()):
         return strata
-    sums = passes.total("nuisances", {key: partial(nuisance_sums, s) for key, s in strata.items()})
+
+    def add(sums: dict[Key, tuple[FoldSums, ...]], block: Batch) -> None:
+        for key, rows in block.grouped(passes.by):
+            if key in strata:
+                sums[key] = nuisance_sums(strata[key], rows, sums.get(key))
+
+    sums = passes.study.accumulated("nuisances", add, _bytes_of_regressions(strata.values()))
     return {
         key: replace(stratum, adjustment=stratum.adjustment.fitted(sums.pop(key)))
         for key, stratum in strata.items()
@@ -234,19 +250,30 @@ def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Strat
     return replace(stratum, hidden=replace(hidden, clusters=clusters, known_to_vary=varies))
 
 
+def _bytes_of_regressions(strata: Iterable[Stratum]) -> int:
+    return sum(FoldSums.bytes_of(*each) for stratum in strata for each in regressions(stratum))
+
+
 def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
-    regressions, cells = 0, 0
+    where = f" in each of {len(strata):,} strata" * (len(strata) > 1)
+    if sieves := [sieve for stratum in strata for sieve in stratum.adjustment.sieves]:
+        widest = max(sieves, key=lambda sieve: sieve.size)
+        study.require_room_to_accumulate(
+            f"A nuisance regression on {widest.size:,} columns{where} "
+            "(lower `nuisance_intervals` or `n_folds`, or use fewer covariates, to need less)",
+            _bytes_of_regressions(strata),
+            later=FoldSums.bytes_to_solve(widest),
+        )
+    cells = 0
     for stratum in strata:
-        regressions += stratum.folds.count * sum(s.size**2 for s in stratum.adjustment.sieves)
         across, width = stratum.ladder.fine.modifiers, stratum.ladder.fine.dose.size
         local = across.size**2 if across.reduced else across.size * across.entries**2
         cells += (1 + penalised) * local * width**2
     largest = max(stratum.ladder.fine.size for stratum in strata)
     study.require_room(
-        f"A basis of {largest:,} coefficients, with its nuisances, in {len(strata)} strata "
-        "(lower `n_intervals` or `nuisance_intervals` to need less)",
-        summed=8 * max(regressions, cells),
-        held=8 * (5 + 5 * penalised) * largest**2,
+        f"A basis of {largest:,} coefficients{where} (lower `n_intervals` to need less)",
+        summed=8 * cells,
+        later=8 * (5 + 5 * penalised) * largest**2,
     )
     if study.sampling.columns:
         require_cluster_room(study, [stratum.ladder.fine.size for stratum in strata])

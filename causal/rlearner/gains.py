@@ -17,7 +17,7 @@ from streamsvd.engine import Array
 
 from ..data.boosting import Binned, Trees, boost
 from ..data.clusters import Clusters, cluster_codes, design_effect
-from ..data.features import Feature, encode, least_squares
+from ..data.features import Feature, encode, least_squares, spans
 from ..data.rows import Batch, Folds, Level, positions_by_code
 from ..splines.bases import EffectBasis
 from ..splines.regression import CHECKED_FROM, Choice
@@ -108,9 +108,11 @@ class PredictedGains:
         return np.asarray((found - self.centre[:, None]) * self.scale[:, None])
 
     def taken_out(self, rows: Batch) -> Batch:
-        taken, outcomes = self.steps(rows), rows[self.outcome].copy()
-        moved = np.asarray(taken.any(axis=0))
-        outcomes[moved] -= np.sum(self(rows.where(moved)) * taken[:, moved], axis=0)
+        outcomes = rows[self.outcome].copy()
+        for span in spans(len(rows), len(rows.columns) // 4):  # the rows that move are copied
+            taken = self.steps(tile := rows.take(span))
+            moved = np.asarray(taken.any(axis=0))
+            outcomes[span][moved] -= np.sum(self(tile.where(moved)) * taken[:, moved], axis=0)
         return rows.with_columns({self.outcome: outcomes})
 
     def sums(self, rows: Batch, clusters: Clusters | None) -> Array:

@@ -60,19 +60,26 @@ class Stratum:
             yield tile, self.folds(tile), choice.design(tile) if choice else None
 
 
-def nuisance_sums(stratum: Stratum, rows: Batch) -> tuple[FoldSums, ...]:
-    """Pass 2: the statistics of each built-in regression, fold by fold."""
-    nuisances, (sieve, *full) = stratum.adjustment.nuisances, stratum.adjustment.sieves
-    sums = [FoldSums.zeros(stratum.folds, sieve, nuisances.dose.size)]
-    sums += [FoldSums.zeros(stratum.folds, sieve, 1) for sieve in full]
+def regressions(stratum: Stratum) -> list[tuple[Folds, Sieve, int]]:
+    """The folds, basis and number of targets of each built-in regression."""
+    widths = stratum.adjustment.nuisances.dose.size, 1
+    return [(stratum.folds, *pair) for pair in zip(stratum.adjustment.sieves, widths, strict=False)]
+
+
+def nuisance_sums(
+    stratum: Stratum, rows: Batch, sums: tuple[FoldSums, ...] | None
+) -> tuple[FoldSums, ...]:
+    """Pass 2: the statistics of each of the `regressions`, added to any earlier rows' `sums`."""
+    nuisances, full = stratum.adjustment.nuisances, stratum.adjustment.full_sieve
+    sums = sums or tuple(FoldSums.zeros(*regression) for regression in regressions(stratum))
     for tile, fold_of, design in stratum.tiles(rows):
         assert design is not None
         targets = nuisances.targets(tile)
         sums[0].add(design, targets, fold_of, tile.weights)
         if full:
             outcome = SparseRows(targets.index[:1], targets.value[:1], 1)
-            sums[1].add(full[0](tile), outcome, fold_of, tile.weights)
-    return tuple(sums)
+            sums[1].add(full(tile), outcome, fold_of, tile.weights)
+    return sums
 
 
 def loss_sums(stratum: Stratum, with_penalty: bool, rows: Batch) -> Sums:

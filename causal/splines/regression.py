@@ -19,7 +19,7 @@ from .projection import ridge_factor
 from .room import require_room
 from .screening import Patterns, Screen, Term
 from .search import Formula, Terms, grow
-from .sparse_rows import SparseRows, symmetric
+from .sparse_rows import SparseRows, packed_size, unpacked
 from .variables import Variable
 
 _MOST_ADDED_COLUMNS = 700
@@ -34,41 +34,52 @@ _SEARCH_ENTRIES = 40  # a row, since a search adds terms as it goes and holds ca
 
 
 class FoldSums(NamedTuple):
-    """For each fold, u'u (above the diagonal) and u'targets."""
+    """For each fold, u'u (as a packed triangle) and u'targets."""
 
     grams: Array
     crosses: Array
 
     @classmethod
     def zeros(cls, folds: Folds, sieve: Sieve, n_targets: int) -> "FoldSums":
-        shape = (folds.count, sieve.size)
-        return cls(np.zeros((*shape, sieve.size)), np.zeros((*shape, n_targets)))
+        grams = np.zeros((folds.count, packed_size(sieve.size)))
+        return cls(grams, np.zeros((folds.count, sieve.size, n_targets)))
+
+    @staticmethod
+    def bytes_of(folds: Folds, sieve: Sieve, n_targets: int) -> int:
+        return 8 * folds.count * (packed_size(sieve.size) + sieve.size * n_targets)
+
+    @staticmethod
+    def bytes_to_solve(sieve: Sieve) -> int:
+        """Beside the sums: one fold's Gram matrix, its factor, and a triangle or two."""
+        return 28 * sieve.size**2
 
     def add(
         self, design: SparseRows, targets: SparseRows, folds: Array, weights: Array | None
     ) -> None:
         if weights is not None:
             design, targets = design.scaled(roots := np.sqrt(weights)), targets.scaled(roots)
-        design.add_cross(design, self.grams, folds)
+        design.add_packed_gram(self.grams, folds)
         design.add_cross(targets, self.crosses, folds)
 
     def pooled(self, sieve: Sieve) -> tuple[Array, Array]:
         """The fit to all rows, and the inverse Gram matrix that `left_out` needs."""
-        inverse = _ridge_solve(sieve, symmetric(self.grams.sum(axis=0)), np.eye(sieve.size))
+        gram = unpacked(self.grams.sum(axis=0), sieve.size)
+        inverse = _ridge_solve(sieve, gram, np.eye(sieve.size))
         return inverse @ self.crosses.sum(axis=0), inverse
 
     def coefficients(self, sieve: Sieve, smaller: Sieve | None = None) -> Array:
         """For each fold, the fit to all the others: on `smaller`, but written in `sieve`."""
         gram, cross = self.grams.sum(axis=0), self.crosses.sum(axis=0)
-        grams, crosses = (symmetric(gram - own) for own in self.grams), cross - self.crosses
-        others = zip(grams, crosses, strict=True)
-        if smaller is None:
-            return np.array([_ridge_solve(sieve, left, right) for left, right in others])
-        lift = sieve.refinement(smaller)
-        fits = [
-            _ridge_solve(smaller, lift.T @ left @ lift, lift.T @ right) for left, right in others
-        ]
-        return np.asarray(lift @ np.array(fits))
+        lift = np.empty(0) if smaller is None else sieve.refinement(smaller)
+
+        def without(fold: int) -> Array:
+            left, right = unpacked(gram - self.grams[fold], sieve.size), cross - self.crosses[fold]
+            if smaller is None:
+                return _ridge_solve(sieve, left, right)
+            left = lift.T @ left
+            return np.asarray(lift @ _ridge_solve(smaller, left @ lift, lift.T @ right))
+
+        return np.array([without(fold) for fold in range(len(self.grams))])
 
 
 def left_out(design: SparseRows, inverse: Array, rows: Batch) -> Array:
@@ -321,14 +332,14 @@ def _ridge_solve(sieve: Sieve, gram: Array, cross: Array) -> Array:
 def _unexplained(sieve: Sieve, sample: Batch, targets: Array) -> Array:
     """The `targets` less their fit, with any weights."""
     working = 32 * len(targets) * len(sample) + _TILE_BYTES
-    require_room(working + 25 * sieve.size**2, len(sample))
+    require_room(working + 21 * sieve.size**2, len(sample))
     numbered = replace(sample, index=np.arange(len(sample)))
     tiles = list(numbered.tiles(sieve.tile_rows))
     sums = FoldSums.zeros(Folds(1, 0), sieve, len(targets))
     for tile in tiles:
         own = SparseRows.of(targets[:, tile.index])
         sums.add(sieve(tile), own, np.zeros(len(tile), np.intp), tile.weights)
-    coefficients = _ridge_solve(sieve, symmetric(sums.grams[0]), sums.crosses[0])
+    coefficients = _ridge_solve(sieve, unpacked(sums.grams[0], sieve.size), sums.crosses[0])
     fitted = np.concatenate([sieve(tile).times(coefficients) for tile in tiles])
     return np.asarray(targets - fitted.T)
 

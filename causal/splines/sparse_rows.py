@@ -91,6 +91,11 @@ class SparseRows:
         out, groups = self._grouped(out, groups)
         _add_cross(self.index, self.value, other.index, other.value, other is self, groups, out)
 
+    def add_packed_gram(self, out: Array, groups: Array) -> None:
+        """As `add_cross` with itself, to upper triangles that are each `packed_size` long."""
+        assert out.shape[1] == packed_size(self.size)
+        _add_packed(self.index, self.value, self.size, groups, out)
+
     def quadratic_forms(self, matrix: Array) -> Array:
         return _quadratic_forms(self.index, self.value, np.ascontiguousarray(matrix))
 
@@ -104,6 +109,17 @@ class SparseRows:
 def symmetric(upper: Array) -> Array:
     """The whole of matrices that `add_cross` filled above the diagonal."""
     return np.where(np.tri(upper.shape[-1], dtype=bool), upper.swapaxes(-1, -2), upper)
+
+
+def packed_size(size: int) -> int:
+    return size * (size + 1) // 2
+
+
+def unpacked(packed: Array, size: int) -> Array:
+    """The symmetric matrix whose upper triangle is `packed`, row after row."""
+    whole, upper = np.empty((size, size)), ~np.tri(size, k=-1, dtype=bool)
+    whole[upper] = whole.T[upper] = packed
+    return whole
 
 
 @engine.kernel
@@ -171,6 +187,34 @@ def _add_cross(
             first, a = matrix[left_index[entry, row]], left[entry, row]
             for other in range(np.uint64(entry if upper else 0), np.uint64(len(right))):
                 first[columns[other]] += a * factors[other]
+
+
+@engine.kernel(fastmath={"contract"})
+def _add_packed(index: Array, value: Array, size: int, groups: Array, out: Array) -> None:
+    count = len(index)
+    columns, factors = np.empty(count, np.uint32), np.empty(count)
+    # Where each row of a triangle would start if it were whole.
+    starts = np.arange(size) * (2 * size - 1 - np.arange(size)) // 2
+    for row in range(len(groups)):
+        _read_ahead(index, value, row)
+        for entry in range(count):
+            columns[entry], factors[entry] = index[entry, row], value[entry, row]
+        packed = out[groups[row]]
+        for entry in range(0, count - 2, 3):  # as in `_add_cross`, but never below the diagonal
+            i, j, k = columns[entry], columns[entry + 1], columns[entry + 2]
+            a, b, c = factors[entry], factors[entry + 1], factors[entry + 2]
+            first, second, third = packed[starts[i] :], packed[starts[j] :], packed[starts[k] :]
+            first[i] += a * a
+            first[j] += a * b
+            second[j] += b * b
+            for other in range(np.uint64(entry + 2), np.uint64(count)):
+                column, factor = columns[other], factors[other]
+                first[column] += a * factor
+                second[column] += b * factor
+                third[column] += c * factor
+        for entry in range(count - count % 3, count):
+            for last in range(entry, count):
+                packed[starts[columns[entry]] + columns[last]] += factors[entry] * factors[last]
 
 
 @engine.kernel(fastmath={"contract", "reassoc"})

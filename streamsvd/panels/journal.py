@@ -79,6 +79,10 @@ class Journal:
                 self._write(number, label, state := advance(state))
         return state
 
+    def copies(self, size: int) -> int:
+        """The further memory that it takes to save or to read a step of `size` bytes."""
+        return 0 if self._saved is None else 2 * size
+
     def _close(self) -> None:
         self._saved = None
 

@@ -144,6 +144,7 @@ def combined(parts: Iterable[Any], combine: Combine = add_up) -> Any:
     total = None
     for part in parts:
         total = part if total is None else total if part is None else combine(total, part)
+        del part  # or it would be held while the next is made
     return total
 
 

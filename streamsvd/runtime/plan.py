@@ -1,7 +1,7 @@
 """The plan: what the memory limit leaves for data, and how that is shared out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import psutil
@@ -23,6 +23,7 @@ _LEAST_TO_GO_ON = 48 << 20
 _WORTH_RETURNING = 8 << 20
 _MOST_FOR_A_BLOCK = 64 << 20
 _TASKS_A_WORKER = 4  # enough that a slow task does not leave the others idle for long
+_SUMS_A_WORKER = 16 << 20  # a worker takes fewer tasks rather than hold more of their sums
 _SAFE_SHARE = 0.7
 _WORKER_SHARE = 0.75  # Dask pauses a worker at 80% of its limit
 
@@ -47,6 +48,8 @@ class Plan:
         The calling process's own workspace, which bounds results returned as NumPy arrays.
     one_machine
         Whether every task is sure to run on the calling machine.
+    own_limit
+        On a cluster, the calling process's own `memory_limit`.
     """
 
     memory_limit: int
@@ -56,6 +59,7 @@ class Plan:
     on_cluster: bool
     result_bytes: int
     one_machine: bool = True
+    own_limit: int = 0
 
     @cached_property
     def task_bytes(self) -> int:
@@ -124,6 +128,22 @@ class Plan:
         """What the running tasks of a pass over a table hold: a block each, and `further` bytes."""
         return min(self.threads, most_tasks) * (min(self.task_bytes, _MOST_FOR_A_BLOCK) + further)
 
+    def count_summing_tasks(self, size: int, further: float) -> int:
+        """How many tasks of a pass over a table can each keep sums of `size`: at least one.
+
+        `further` is as for `bytes_of_blocks`. If memory is short, some threads stay idle.
+        """
+        own, turns = self._own, min(max(_SUMS_A_WORKER // max(size, 1), 1), _TASKS_A_WORKER)
+
+        def have_room(tasks: int) -> bool:
+            blocks = self.bytes_of_blocks(further, tasks)
+            if not self.on_cluster:
+                return own._has_room(tasks * size + blocks)
+            on_worker = 2 * size * min(tasks, turns * self.threads) + blocks  # a copy travels
+            return self.allows(on_worker) and own._has_room(2 * size * tasks)
+
+        return next(filter(have_room, (turns * self.workers, *range(self.workers, 1, -1))), 1)
+
     def holds_sums(self, size: float) -> bool:
         """Whether a stage can add up sums of `size` beside the panels now in memory."""
         return self.bytes_of_sums(size) <= min(self.free_bytes, self.result_bytes)
@@ -170,14 +190,26 @@ class Plan:
 
     def require_more(self, size: float, purpose: str) -> None:
         """`require_locally`, beside the plain arrays that the process is measured to hold."""
-        own = local_plan() if self.on_cluster else self
+        if not (own := self._own)._has_room(size):
+            needed = own.memory_limit - own.workspace + size + pool.pinned + own.overrun
+            _refuse(purpose, needed, own.memory_limit)
+
+    def _has_room(self, size: float) -> bool:
+        """For `size` bytes more in this process. If so, caches give way to them."""
         pool.measure_outside()
-        if not own.allows_locally(size + own.overrun):
+        if not self.allows_locally(size + self.overrun):
             return_freed_memory()
             pool.measure_outside()
-        own.require(size + pool.pinned + own.overrun, purpose)
-        pool.shrink_to(own.workspace - own.overrun - size)
-        pool.outside += int(size)  # so that caches leave it free until it is next measured
+        if has_room := self.allows_locally(size + self.overrun):
+            pool.shrink_to(self.workspace - self.overrun - size)
+            pool.outside += int(size)  # so that caches leave it free until it is next measured
+        return has_room
+
+    @property
+    def _own(self) -> "Plan":
+        """The calling process's part of the plan, as it was when the job began."""
+        limit = self.own_limit or self.memory_limit
+        return replace(self, memory_limit=limit, workspace=self.result_bytes, on_cluster=False)
 
     def facts(self) -> dict[str, str]:
         """For a plan that is shown to the user."""
@@ -224,7 +256,7 @@ def cluster_plan(workers: list[tuple[int, int]], one_machine: bool) -> Plan:
     workspace = setting("workspace", limit - _WORKER_LIBRARIES)
     total = sum(count for count, _ in workers)
     own_workspace = setting("workspace", own_workspace)
-    return Plan(limit, workspace, threads, total, True, own_workspace, one_machine)
+    return Plan(limit, workspace, threads, total, True, own_workspace, one_machine, own_limit)
 
 
 def _own_workspace() -> tuple[int, int]:

@@ -3,9 +3,9 @@
 import difflib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from streamsvd.operators.traversal import Route, one_pass, rows_a_task
 from streamsvd.panels.rearranging import stack
 from streamsvd.panels.sweeps import Combine, Memo, Output, Swept, add_up, block_height
 from streamsvd.runtime.memory import return_freed_memory
-from streamsvd.runtime.scheduler import current_plan, job
+from streamsvd.runtime.scheduler import current_plan, job, run, stop_if_cancelled
 
 #: Some rows of a table: for each column, float64 numbers or an Arrow string array.
 Columns = dict[str, Any]
@@ -66,19 +66,45 @@ class TableRows:
         row_bytes: int = 0,
     ) -> Swept:
         """One pass of ``function(batch, first_row, *output_blocks)``."""
-        if not columns:
+        with self._pass(name, columns, row_bytes, sum(out.row_bytes for out in outputs)) as route:
+            return sweep_blocks(name, route, function, (), outputs, combine=combine)
+
+    def scan(
+        self,
+        name: str,
+        function: Callable[[Iterator[tuple[Columns, int]]], Any],
+        columns: Sequence[str],
+        most_tasks: int,
+        row_bytes: int,
+    ) -> list[Any]:
+        """One pass of ``function(batches)``, each with its first row, for each task."""
+        with self._pass(name, columns, row_bytes, 0) as (blocks, shares, task_bytes):
+
+            def read(bands: Iterable[slice]) -> Iterator[tuple[Columns, int]]:
+                memo: Memo = {}
+                for rows, batch in (block for band in bands for block in blocks(band, memo)):
+                    stop_if_cancelled()
+                    yield batch, rows.start
+
+            def run_of(band: slice) -> int:
+                return (band.start + band.stop) * most_tasks // (2 * self.n_rows + 1)
+
+            runs = [list(bands) for _, bands in groupby(chain(*shares), run_of)]
+            with one_pass(name):
+                return run(name, lambda bands: function(read(bands)), runs, task_bytes=task_bytes)
+
+    @contextmanager
+    def _pass(
+        self, name: str, given: Sequence[str], row_bytes: int, written: int
+    ) -> Iterator[Route]:
+        if not given:
             raise InputError("A pass over a table needs at least one column.")
-        given, columns = list(columns), require_columns(columns, list(self.kinds))
-        if given != columns:
-            function = partial(_with_names, function, dict(zip(given, columns, strict=True)))
-        self._require_certain(columns)
+        names = dict(zip(given, require_columns(given, list(self.kinds)), strict=True))
+        self._require_certain(names.values())
         with job(name):
-            written = sum(out.row_bytes for out in outputs)
-            route = self._route({name: self.kinds[name] for name in columns}, row_bytes, written)
-            swept = sweep_blocks(name, route, function, (), outputs, combine=combine)
+            yield self._route(names, row_bytes, written)
         if self.n_rows > 1 << 20:
             return_freed_memory()
-        return swept
 
     def as_matrix(self, columns: Sequence[str], dtype: DTypeLike) -> Source:
         self._require_certain(self.kinds)
@@ -95,7 +121,9 @@ class TableRows:
             swept = [self.sweep("gather", gather, at, [Output(len(at), dtype)]) for at in groups]
         return stacked([PanelCells(group.panels[0]) for group in swept], 1)
 
-    def _route(self, kinds: Mapping[str, str], row_bytes: int, written: int) -> Route:
+    def _route(self, names: Mapping[str, str], row_bytes: int, written: int) -> Route:
+        """`names` maps the columns as the caller spells them to the table's own."""
+        kinds = {name: self.kinds[name] for name in names.values()}
         plan, decoding = current_plan(), len(kinds) * self._column_bytes()
         decoding += max((part.opening_bytes for part in self.parts), default=0)
         plan.require_for_each_task(decoding, f"Reading {len(kinds):,} columns at once")
@@ -121,7 +149,7 @@ class TableRows:
                     {name: batch[name][room:] for name in batch} if count > room else None
                 )
                 memo["at"] += min(count, room)
-                yield slice(start, memo["at"]), {name: batch[name][:room] for name in batch}
+                yield slice(start, memo["at"]), {key: batch[names[key]][:room] for key in names}
             if band.stop == memo["stop"]:
                 memo.clear()
 
@@ -167,12 +195,6 @@ def _by_folded_name(names: Iterable[str]) -> dict[str, list[str]]:
     for name in names:
         folded.setdefault(name.casefold(), []).append(name)
     return folded
-
-
-def _with_names(
-    function: Callable[..., Any], names: Mapping[str, str], batch: Columns, *others: Any
-) -> Any:
-    return function({given: batch[name] for given, name in names.items()}, *others)
 
 
 def some(names: Sequence[str], most: int) -> str:

@@ -1,6 +1,6 @@
 """Tables: dense operators with named, typed columns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -147,6 +147,21 @@ class Table(Operator):
         `row_bytes` the function's own memory for each row.
         """
         return self._rows.sweep(name, function, list(columns), (), combine, row_bytes).total
+
+    def scan_rows(
+        self,
+        name: str,
+        function: Callable[[Iterator[tuple[Columns, int]]], Any],
+        columns: Iterable[str],
+        most_tasks: int,
+        row_bytes: int = 0,
+    ) -> list[Any]:
+        """``function(blocks)`` for each of at most `most_tasks` runs of rows, in order. One pass.
+
+        `blocks` gives each ``(block, start)`` of `fold_rows` in turn, so that large sums can be
+        added to in place.
+        """
+        return self._rows.scan(name, function, list(columns), most_tasks, row_bytes)
 
     def map_rows(
         self,
