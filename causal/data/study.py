@@ -86,7 +86,7 @@ class Study:
     """The columns that a fit reads, which of them are categories, and its random folds.
 
     `continuous` are the columns of integers that are known not to be ids. If there is a
-    `copy`, passes read that and not the table. `summed` has the sizes that `require_room` was given.
+    `copy`, passes read that and not the table. `summed` lists what `require_room` was given.
     """
 
     table: Table
@@ -187,7 +187,7 @@ class Study:
     ) -> Total:
         """`visit` of the complete rows of every block, combined in row order. One pass.
 
-        It has only as many tasks as there is room for, with sums of any size that was required.
+        It has only as many tasks as have room for the largest of the `summed`.
         """
 
         def one_pass() -> Total:

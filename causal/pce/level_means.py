@@ -103,13 +103,17 @@ class RowsWithMeans:
     height: int
 
     def fold(
-        self, name: str, visit: Callable[[Batch], Total], combine: Callable[[Total, Total], Total]
+        self,
+        name: str,
+        visit: Callable[[Batch], Total],
+        combine: Callable[[Total, Total], Total],
+        most_tasks: int,
     ) -> Total:
         def on_block(block: Batch) -> Any:
             tiles = self.effects.tiles(block, self.height, self.height)
             return engine.combined((visit(self._with_means(tile)) for tile in tiles), combine)
 
-        found: Total = self.sorted_rows.fold(name, on_block, combine)
+        found: Total = self.sorted_rows.fold(name, on_block, combine, most_tasks)
         return found
 
     def _with_means(self, tile: LevelTile) -> Batch:

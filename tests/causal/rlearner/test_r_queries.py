@@ -156,12 +156,39 @@ def test_every_kind_of_fit_can_be_shown(treatment, modifiers):
 def test_bad_input_is_refused_before_the_long_passes(rows, monkeypatch, change, options, message):
     def survey_only(table, name, *arguments, **keywords):
         assert name == "survey"
-        return fold_rows(table, name, *arguments, **keywords)
+        return scan_rows(table, name, *arguments, **keywords)
 
-    fold_rows = Table.fold_rows
-    monkeypatch.setattr(Table, "fold_rows", survey_only)
+    scan_rows = Table.scan_rows
+    monkeypatch.setattr(Table, "scan_rows", survey_only)
     with pytest.raises(ss.InputError, match=message):
         BETA.fit(RLearner(**{"reference": 0.0} | options), rows.assign(**change))
+
+
+@pytest.mark.parametrize("sampling", [{}, {"cluster": "unit"}])
+def test_passes_that_are_short_of_memory_take_fewer_tasks(sampling, monkeypatch, cramped):
+    rng, n_rows, tasks = np.random.default_rng(0), 70_000, {}
+    x, noise = rng.normal(size=n_rows), rng.normal(size=(2, n_rows))
+    table = {"x": x, "t": x + noise[0], "y": x + noise.sum(axis=0), "unit": np.arange(n_rows) % 50}
+    table["late"] = (np.arange(n_rows) > 50_000) * 1  # a stratum that the first task never sees
+    roles = {"outcome": "y", "treatment": "t", "confounders": "x", "modifiers": "late"}
+
+    def counted(table, name, *arguments):
+        tasks[name] = len(found := scan_rows(table, name, *arguments))
+        return found
+
+    def effects():
+        model = RLearner(0.0, random_state=0).fit(table, **roles, **sampling)
+        return model.effect(t=1.0, late=[0, 1])
+
+    scan_rows = Table.scan_rows
+    monkeypatch.setattr(Table, "scan_rows", counted)
+    with ss.config(threads=2):
+        expected = effects()
+        assert min(tasks.values()) > 1
+        monkeypatch.setattr("streamsvd.causal.data.study._TILE_BYTES", 110_000_000)
+        with cramped(220_000_000):
+            assert_frame_equal(effects(), expected, rtol=1e-8)
+    assert tasks["nuisances"] == tasks["variance"] == 1
 
 
 def test_a_basis_beyond_the_memory_limit_is_refused(cramped):

@@ -9,7 +9,7 @@ from streamsvd.causal.data.rows import Batch, Folds
 from streamsvd.causal.rlearner.laws import expected_basis
 from streamsvd.causal.splines.bases import Axis, Sieve
 from streamsvd.causal.splines.regression import FoldSums
-from streamsvd.causal.splines.sparse_rows import SparseRows, symmetric
+from streamsvd.causal.splines.sparse_rows import SparseRows, symmetric, unpacked
 
 
 def random_rows(rng, n=300):
@@ -49,6 +49,17 @@ def test_sparse_products_equal_dense_ones(entries, width):
     gram = np.zeros((20, 20))
     rows.add_cross(rows, gram)
     assert_allclose(symmetric(gram), dense.T @ dense, atol=1e-12)
+
+
+@pytest.mark.parametrize("entries", range(1, 8))
+def test_packed_triangles_hold_each_groups_gram_matrix(entries):
+    rng = np.random.default_rng(entries)
+    index = np.sort(rng.random((9, 40)).argsort(axis=0)[:entries], axis=0).astype(np.uint32)
+    rows, groups = SparseRows(index, rng.normal(size=index.shape), 9), rng.integers(2, size=40)
+    rows.add_packed_gram(packed := np.zeros((2, 45)), groups)
+    for group, own in enumerate(packed):
+        dense = rows.dense()[groups == group]
+        assert_allclose(unpacked(own, 9), dense.T @ dense, atol=1e-12)
 
 
 def test_fold_statistics_equal_refitting_and_keep_the_sum_constraint():

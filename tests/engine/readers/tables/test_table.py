@@ -94,6 +94,19 @@ def test_one_row_group_is_shared_out(tmp_path):
     assert sum(map(len, rows)) == 400_001 and all(part[0] == 0 for part in rows)
 
 
+@pytest.mark.parametrize("most_tasks", [1, 2, 3, 100])
+def test_a_scan_has_few_tasks_whose_blocks_follow_each_other(most_tasks, tmp_path):
+    pd.DataFrame({"n": np.arange(200_000)}).to_parquet(tmp_path / "t.parquet", row_group_size=9000)
+
+    def numbers(blocks):
+        return np.concatenate([block["N"] + (block["N"][0] - start) for block, start in blocks])
+
+    with ss.config(threads=2):
+        runs = ss.read_table(tmp_path / "t.parquet").scan_rows("test", numbers, ["N"], most_tasks)
+    assert min(most_tasks, 4) <= len(runs) <= most_tasks
+    assert_array_equal(np.concatenate(runs), np.arange(200_000))
+
+
 def test_wide_parquet_is_gathered_in_groups_of_columns(tmp_path, cramped):
     M = np.random.default_rng(0).random((400, 150), np.float32)
     with cramped():
