@@ -87,7 +87,7 @@ class TableRows:
                     yield batch, rows.start
 
             def run_of(band: slice) -> int:
-                return (band.start + band.stop) * most_tasks // (2 * self.n_rows + 1)
+                return int(band.start + band.stop) * most_tasks // (2 * self.n_rows + 1)
 
             runs = [list(bands) for _, bands in groupby(chain(*shares), run_of)]
             with one_pass(name):

@@ -92,10 +92,10 @@ def test_pce_prints_a_few_of_its_own_strata_and_writes_them_all(run):
 def test_a_dry_run_makes_only_the_survey_and_writes_nothing(run, command, monkeypatch):
     def noting(table, name, *arguments, **keywords):
         passes.append(name)
-        return fold_rows(table, name, *arguments, **keywords)
+        return scan_rows(table, name, *arguments, **keywords)
 
-    fold_rows, passes = Table.fold_rows, []
-    monkeypatch.setattr(Table, "fold_rows", noting)
+    scan_rows, passes = Table.scan_rows, []
+    monkeypatch.setattr(Table, "scan_rows", noting)
     result = run(f"{command} --dry-run -o out.csv --plot out.png --save fit.zarr")
     assert result.exit_code == 0 and passes == ["survey"]
     for text in ("1,200 rows", "of memory", "further passes", "out.png", "fit.zarr"):

@@ -178,7 +178,7 @@ def test_passes_that_are_short_of_memory_take_fewer_tasks(sampling, monkeypatch,
 
     def effects():
         model = RLearner(0.0, random_state=0).fit(table, **roles, **sampling)
-        return model.effect(t=1.0, late=[0, 1])
+        return model.effect({"late": [0, 1]}, t=1.0)
 
     scan_rows = Table.scan_rows
     monkeypatch.setattr(Table, "scan_rows", counted)
