@@ -118,7 +118,8 @@ class StudyOptions:
         def plan() -> dict[str, str]:
             rehearsal = rehearse(fit)
             facts = {"table": f"{table.shape[0]:,} rows", "further passes": rehearsal.passes}
-            stages = engine.require_needs([engine.Need("estimation", memory=rehearsal.memory)])
+            # The fit has made its own refusals, and knows which steps fall to this process.
+            stages = {"estimation": f"about {engine.format_size(rehearsal.memory)} of memory"}
             return facts | engine.current_plan().facts() | stages | self.outputs
 
         common.end_if_dry_run(plan)

@@ -148,7 +148,7 @@ def _require_room(
     purpose = (
         f"A regression on up to {size:,} columns (lower `n_intervals` or `nuisance_intervals`)"
     )
-    study.require_room(purpose, summed=8 * size**2, later=56 * size**2)
+    study.require_room(purpose, summed=8 * size**2, later=80 * size**2)
     require_cluster_room(study, [size])
     return require_held_room(study, effects, sample.group, size)
 

@@ -146,6 +146,10 @@ def _tuned(
         noises = passes.total("noise", noisy) if noisy else {}
     narrowed, tunings, for_slopes = {}, {}, {}
     for key, stratum in strata.items():
+        engine.current_plan().require_more(
+            _bytes_to_tune(size := stratum.ladder.fine.size, penalised),
+            f"Tuning {size:,} coefficients{stratum.label} (set `n_intervals` to need less)",
+        )
         support = replace(stratum.support, counts=found[key]["counts"])
         loss = _loss(stratum, found[key])
         if (pilot := pilots.get(key)) is not None:
@@ -254,6 +258,11 @@ def _bytes_of_regressions(strata: Iterable[Stratum]) -> int:
     return sum(FoldSums.bytes_of(*each) for stratum in strata for each in regressions(stratum))
 
 
+def _bytes_to_tune(size: int, penalised: bool) -> int:
+    """As measured, for a fine basis of that `size`."""
+    return 8 * (8 + 8 * penalised) * size**2
+
+
 def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
     where = f" in each of {len(strata):,} strata" * (len(strata) > 1)
     if sieves := [sieve for stratum in strata for sieve in stratum.adjustment.sieves]:
@@ -270,10 +279,12 @@ def _require_room(study: Study, strata: list[Stratum], penalised: bool) -> None:
         local = across.size**2 if across.reduced else across.size * across.entries**2
         cells += (1 + penalised) * local * width**2
     largest = max(stratum.ladder.fine.size for stratum in strata)
+    # Each fit keeps three matrices. Tuning decides their size, so only the least is known here.
+    least = sorted(min(basis.size for basis in s.ladder.bases.values()) for s in strata)
     study.require_room(
         f"A basis of {largest:,} coefficients{where} (lower `n_intervals` to need less)",
         summed=8 * cells,
-        later=8 * (5 + 5 * penalised) * largest**2,
+        later=_bytes_to_tune(largest, penalised) + 24 * sum(size**2 for size in least[:-1]),
     )
     if study.sampling.columns:
         require_cluster_room(study, [stratum.ladder.fine.size for stratum in strata])
