@@ -365,3 +365,18 @@ def tangled(n, rng):
     """A rule, a wave in an index and a product, all at once."""
     x = rng.normal(size=(15, n))
     return shared(x, 2.0 * ((x[0] > 0) & (x[1] > 0)) + np.sin(index(x)) + x[2] * x[3], rng)
+
+
+@design(1.0, (0.5, 3.0))
+def diminishing_returns(n, rng):
+    """Each unit has its own elasticity."""
+    x, e = rng.normal(size=(3, n)), rng.normal(size=(2, n))
+    return x, np.exp(0.4 * x[0] + 0.6 * e[0]), lambda t: (2 + x[0] + x[1]) * np.log(t) + x[0] + e[1]
+
+
+@design(doses=(-2.0, 2.0))
+def index_gains(n, rng):
+    """As sorted_on_gains, along an index of ten covariates."""
+    x, e = rng.normal(size=(10, n)), rng.normal(size=(2, n))
+    s = index(x)
+    return x, s + e[0], lambda t: s + t * (0.5 + 0.5 * s) + e[1]

@@ -182,10 +182,11 @@ class HiddenModifiers:
         floor = 1e-4 * gram.diagonal()[size:] + 1e-9 * count
         modifier, shape = self.terms.T
         simplest = (shape == 0) | (self.dose.degree == 0)
-        needed = np.where(simplest & (modifier < 4), _LIKELY, _UNLIKELY)
+        is_likely = simplest & (modifier < 4)
+        needed = np.where(is_likely, _LIKELY, _UNLIKELY)
         if self.known_to_vary and (self.dose.degree < 2 or self.dose.atoms):
             # Trees learn least about the rows that seldom have a value, and these terms count them.
-            needed = np.where(needed == _LIKELY, 0, _FOLLOWING)
+            needed = np.where(is_likely, 0, _FOLLOWING)
         chosen: list[int] = []
         while len(chosen) < min(_MOST_TERMS, count // 50):
             left = columns.T @ gram @ columns
@@ -219,9 +220,7 @@ def _shapes(dose: Axis, probe: Batch) -> Array:
         commonest = np.argsort(-dose(probe).dense().sum(axis=0), kind="stable")[: _MOST_LEVELS + 1]
         shapes = functions[:, commonest[1:]]
     else:
-        knots, doses = np.array(dose.knots, float), probe[dose.name]
-        points = np.interp(np.arange(4 * len(knots) - 3) / 4, np.arange(len(knots)), knots)
-        points = np.append(points if dose.degree == 2 else knots, dose.atoms)
+        knots, doses, points = np.array(dose.knots, float), probe[dose.name], dose.points
         scaled = (points - doses.mean()) / (doses.std() or np.ptp(knots))
         bounded = np.clip(scaled, -2.5, 2.5)
         powers = np.column_stack([scaled, scaled**2, bounded**3 - 3 * bounded])

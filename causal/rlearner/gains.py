@@ -7,6 +7,7 @@ added back. That is the same curve whatever the trees predict, but the better th
 left to miss.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,20 +19,21 @@ from streamsvd.engine import Array
 from ..data.boosting import Binned, Trees, boost
 from ..data.clusters import Clusters, cluster_codes, design_effect
 from ..data.features import Feature, encode, least_squares, spans
-from ..data.rows import Batch, Folds, Level, positions_by_code
+from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis
+from ..splines.learned import LearnedColumns
+from ..splines.projection import noise_limit
 from ..splines.regression import CHECKED_FROM, Choice
 from ..splines.room import require_room
-from ..splines.search import features_to_cut
+from ..splines.search import features_to_cut, linear_prediction
 from ..splines.variables import Variable
 from .sample import StratumSample
+from .steps import DoseSteps
 
 _FOLDS, _FOLDS_OF_FEW_ROWS = 5, 10
-_MOST_ARMS, _CURVE_INTERVALS = 5, 4
-# A value of the dose with this share of the rows shows the outcome without any gain.
-_COMMON_SHARE = 0.25
-# Fewer rows at the origin, or away from it, cannot teach the trees.
-_LEAST_ROWS = 40
+# A curve can make up for what the trees miss, so it must lower their loss by more than a little.
+_MOST_BENDS, _BETTER = 4, 0.99
+_LINE = "<predicted dose>"
 # Rows times features: to learn from, and to predict at once.
 _MOST_ENTRIES, _ENTRIES_AT_ONCE = 1_000_000, 250_000
 # The first test only spares most fits the trees' time, so it is lenient.
@@ -43,69 +45,37 @@ _MOST_SCALE = 1.5
 
 
 @dataclass(frozen=True)
-class DoseSteps:
-    """What a gain multiplies: the distance of a numeric `dose` from its `origin`, or for a category
-    the indicator of each of some other levels, the `arms`.
-    """
-
-    dose: str
-    origin: Level
-    arms: tuple[Level, ...] = ()
-
-    @classmethod
-    def of(cls, dose: Variable, rows: Batch) -> "DoseSteps | None":
-        """From the commonest value, if it is common. None if the others have too few `rows`."""
-        codes, values = rows.factorize(dose.name)
-        counts = np.bincount(codes)
-        first, *others = np.argsort(-counts, kind="stable")[: _MOST_ARMS + 1]
-        if dose.is_category:
-            arms = tuple(values[code] for code in others if counts[code] >= _LEAST_ROWS)
-            return cls(dose.name, values[first], arms) if arms else None
-        if len(rows) - counts[first] < _LEAST_ROWS:
-            return None
-        is_common = counts[first] >= max(_COMMON_SHARE * len(rows), _LEAST_ROWS)
-        return cls(dose.name, values[first] if is_common else float(rows[dose.name].mean()))
-
-    def __call__(self, rows: Batch) -> Array:
-        """Shape (steps, rows)."""
-        if self.arms:
-            return encode(rows, [(self.dose, arm) for arm in self.arms])
-        return np.asarray(rows[self.dose][None] - self.origin)
-
-    def written_in(self, basis: EffectBasis) -> Array:
-        """Their coefficients, of shape (steps, basis.size)."""
-        knots = basis.dose.knots
-        if not self.arms:
-            return np.asarray(basis.line[None] * np.ptp(np.array(knots)))
-        indicators = np.eye(len(knots))[[knots.index(arm) for arm in self.arms]]
-        return np.asarray(indicators[:, 1:] - indicators[:, :1])
-
-
-@dataclass(frozen=True)
 class PredictedGains:
     """`trees[j]` never saw fold j, and has a sum of trees for each of the `steps`.
 
-    A row's gain from a step is that sum less its `centre`, times its `scale`.
+    A row's gain from a step is that sum less its `centre`, times its `scale`. The `loss` is the
+    mean square that they leave of the outcome.
     """
 
     outcome: str
     steps: DoseSteps
+    learned: LearnedColumns
     features: list[Feature]
     folds: Folds
-    trees: list[list[Trees]]
-    centre: Array
-    scale: Array
+    trees: Sequence[Sequence[Trees]] = ()
+    centre: Array | float = 0.0
+    scale: Array | float = 1.0
+    loss: float = np.inf
 
     def __call__(self, rows: Batch) -> Array:
         """Shape (steps, rows)."""
-        found = np.empty((len(self.scale), len(rows)))
+        found = np.empty((len(self.steps.weights), len(rows)))
         height = max(_ENTRIES_AT_ONCE // len(self.features), 1)
         for fold, members in positions_by_code(self.folds(rows)):
             for start in range(0, len(members), height):
                 positions = members[start : start + height]
-                values = encode(rows.take(positions), self.features)
+                values = self.encoded(rows.take(positions))
                 found[:, positions] = [trees(values) for trees in self.trees[fold]]
-        return np.asarray((found - self.centre[:, None]) * self.scale[:, None])
+        return np.asarray((found - self.centre) * self.scale)
+
+    def encoded(self, rows: Batch) -> Array:
+        """What the trees cut: `features` of the rows and of their `learned` columns."""
+        return encode(self.learned(rows), self.features)
 
     def taken_out(self, rows: Batch) -> Batch:
         outcomes = rows[self.outcome].copy()
@@ -136,48 +106,81 @@ def learn_gains(
     features, steps = features_to_cut(variables, rows), DoseSteps.of(sample.dose, rows)
     if not features or steps is None:
         return None
-    left = _Left.of(sample.dose, steps, rows, outcome, choice)
-    taken = steps(rows)
-    doses = left.doses[: len(taken)]
-    if not any(_may_vary(variables, rows, products) for products in doses * left.errors):
+    left = _Left.of(steps, rows, outcome, choice)
+    if not any(_may_vary(variables, rows, products) for products in left.steps * left.errors):
         return None
+    # Trees follow a sum of many covariates poorly, and the one that sorts the doses matters most.
+    line = linear_prediction(variables, rows, steps(rows)[0])
+    learned = LearnedColumns(((_LINE, line),) if line else ())
+    features += [(_LINE, None)] * len(learned)
     count = _FOLDS if len(rows) >= CHECKED_FROM else _FOLDS_OF_FEW_ROWS
     folds = Folds(count, sample.folds.seed).for_sample(rows)
-    few = slice(None, None, len(rows) * len(features) // _MOST_ENTRIES + 1)
-    trees = _cross_fitted(rows.take(few), outcome, steps, features, folds, left.take(few))
-    ones = np.ones(len(taken))
-    gains = PredictedGains(outcome, steps, features, folds, trees, 0 * ones, ones)
-    predicted = gains(rows)
-    if not (shown := _clearly_shown(predicted, doses, left.errors, rows)).any():
-        return None
-    centre, scale = predicted.mean(axis=1), 0 * ones
-    terms = choice.unexplained(rows, ((predicted - centre[:, None]) * taken)[shown])
-    scale[shown] = least_squares(np.vstack([terms, left.doses]))[: len(terms)] @ left.errors
-    return replace(gains, centre=centre, scale=scale.clip(0, _MOST_SCALE))
+    untrained = PredictedGains(outcome, steps, learned, features, folds)
+    gains = _trained(untrained, rows, choice, left)
+    for _ in range(_MOST_BENDS * steps.can_bend):  # the gains and their curve are fitted in turn
+        if gains is None or (bent := _bent(gains, rows, choice, left)) is None:
+            break
+        left = _Left.of(bent, rows, outcome, choice)
+        again = _trained(replace(untrained, steps=bent), rows, choice, left)
+        if again is None or again.loss > _BETTER * gains.loss:
+            break
+        gains = again
+    return gains
 
 
 class _Left(NamedTuple):
-    """`shapes` are the steps and then any bends of a curve, and `doses` what the regression leaves
-    of them. `errors` is what it leaves of the outcome, beside one curve for all rows.
+    """`shapes` are the steps and then any functions of a curve, and `doses` what the regression
+    leaves of them; `steps` are the first of those. `errors` is what it leaves of the outcome,
+    beside one curve for all rows.
     """
 
     shapes: Array
     doses: Array
+    steps: Array
     errors: Array
 
     @classmethod
-    def of(
-        cls, dose: Variable, steps: DoseSteps, rows: Batch, outcome: str, choice: Choice
-    ) -> "_Left":
-        shapes, curve = steps(rows), dose.effect_axis([min(_CURVE_INTERVALS, dose.most_intervals)])
-        if curve.degree and curve.size > 2:
-            shapes = np.vstack([shapes, curve(rows).dense().T])
+    def of(cls, steps: DoseSteps, rows: Batch, outcome: str, choice: Choice) -> "_Left":
+        shapes = np.vstack([steps(rows), steps.functions(rows)]) if steps.can_bend else steps(rows)
         left = choice.unexplained(rows, np.vstack([rows[outcome], shapes]))
-        outcomes, doses = left[0], left[1:]
-        return cls(shapes, doses, outcomes - least_squares(doses) @ outcomes @ doses)
+        doses = left[1:]
+        return cls(shapes, doses, doses[: len(steps.weights)], _less_fit(left[:1], doses)[0])
 
     def take(self, positions: Array | slice) -> "_Left":
         return _Left(*(part[..., positions] for part in self))
+
+
+def _less_fit(targets: Array, regressors: Array) -> Array:
+    return np.asarray(targets - targets @ least_squares(regressors).T @ regressors)
+
+
+def _trained(
+    gains: PredictedGains, rows: Batch, choice: Choice, left: _Left
+) -> PredictedGains | None:
+    """With trees, centres and scales; None if no step's gains show."""
+    few = slice(None, None, len(rows) * len(gains.features) // _MOST_ENTRIES + 1)
+    gains = replace(gains, trees=_cross_fitted(gains, rows.take(few), left.take(few)))
+    predicted = gains(rows)
+    if not (shown := _clearly_shown(predicted, left, rows)).any():
+        return None
+    centre, scale = predicted.mean(axis=1, keepdims=True), np.zeros((len(shown), 1))
+    terms = choice.unexplained(rows, ((predicted - centre) * gains.steps(rows))[shown])
+    terms = _less_fit(terms, left.doses)
+    scale[shown, 0] = (least_squares(terms) @ left.errors).clip(0, _MOST_SCALE)
+    loss = float(np.mean((left.errors - scale[shown, 0] @ terms) ** 2))
+    return replace(gains, centre=centre, scale=scale, loss=loss)
+
+
+def _bent(gains: PredictedGains, rows: Batch, choice: Choice, left: _Left) -> DoseSteps | None:
+    """The curve that the `gains` multiply, if it is clearly not their step."""
+    shapes = np.vstack([gains.steps(rows), gains.steps.functions(rows)])
+    terms = _less_fit(choice.unexplained(rows, gains(rows) * shapes), left.doses)
+    weights = least_squares(terms[1:]) @ left.errors
+    straight = _less_fit(left.errors[None], terms[:1])[0]
+    bend = _less_fit((weights @ terms[1:])[None], terms[:1])[0]
+    if _z_score(bend * straight, rows) ** 2 <= noise_limit(len(weights) - 2):
+        return None
+    return gains.steps.shaped(weights, rows)
 
 
 def _may_vary(variables: list[Variable], rows: Batch, products: Array) -> bool:
@@ -194,42 +197,39 @@ def _may_vary(variables: list[Variable], rows: Batch, products: Array) -> bool:
     return least < _FALSE_ALARMS / len(variables)
 
 
-def _cross_fitted(
-    rows: Batch, outcome: str, steps: DoseSteps, features: list[Feature], folds: Folds, left: _Left
-) -> list[list[Trees]]:
-    require_room((12 * len(features) + 200) * len(rows), len(rows))
-    values, fold_of, taken = encode(rows, features), folds(rows), steps(rows)
-    binned, at_origin = Binned.of(values), rows.codes(steps.dose, [steps.origin]) == 0
-    ones = np.ones((1, len(rows)))
+def _cross_fitted(gains: PredictedGains, rows: Batch, left: _Left) -> list[list[Trees]]:
+    require_room((12 * len(gains.features) + 200) * len(rows), len(rows))
+    values, steps, fold_of = gains.encoded(rows), gains.steps, gains.folds(rows)
+    binned, ones, observed = Binned.of(values), np.ones((1, len(rows))), rows[gains.outcome]
 
     def from_residuals(seen: Array) -> list[Trees]:
-        _, doses, errors = left.take(seen)
-        return boost(binned.where(seen), errors, [ones[0, seen], doses[0]], doses)[1:]
+        own = left.take(seen)
+        return boost(binned.where(seen), own.errors, [ones[0, seen], *own.steps], own.doses)[1:]
 
     def against_origin(seen: Array) -> list[Trees]:
         """The origin's rows teach the outcome's level, and the others how they depart from it."""
-        own, found = seen & at_origin, []
-        (level,) = boost(binned.where(own), rows[outcome][own], [ones[0, own]], ones[:, own])
-        outcomes = rows[outcome] - level(values)
-        for step in taken:
+        assert steps.origin is not None
+        own, found = seen & (rows.codes(steps.axis.name, [steps.origin]) == 0), []
+        (level,) = boost(binned.where(own), observed[own], [ones[0, own]], ones[:, own])
+        outcomes, beside = observed - level(values), np.vstack([ones, left.shapes])
+        for step in steps(rows):
             own = seen & (step != 0)
-            found += boost(
-                binned.where(own),
-                outcomes[own],
-                [step[own]],
-                np.vstack([ones, left.shapes])[:, own],
-            )
+            found += boost(binned.where(own), outcomes[own], [step[own]], beside[:, own])
         return found
 
-    learn = against_origin if steps.arms or at_origin.mean() >= _COMMON_SHARE else from_residuals
-    return [learn(fold_of != fold) for fold in range(folds.count)]
+    learn = from_residuals if steps.origin is None else against_origin
+    return [learn(fold_of != fold) for fold in range(gains.folds.count)]
 
 
-def _clearly_shown(predicted: Array, doses: Array, errors: Array, rows: Batch) -> Array:
+def _clearly_shown(predicted: Array, left: _Left, rows: Batch) -> Array:
     """For each step, whether its effect rises with the `predicted` gains."""
-    shown, codes = [], cluster_codes(rows)
-    for gains, step in zip(predicted, doses, strict=True):
-        scores = errors * step * (gains - least_squares(step[None]) @ (gains * step))
-        variance = scores @ scores * design_effect(codes, scores[:, None])
-        shown.append(scores.sum() > _CLEARLY * variance**0.5)
-    return np.array(shown)
+    terms = (
+        _less_fit(row * step, step)
+        for row, step in zip(predicted, left.steps[:, None], strict=True)
+    )
+    return np.array([_z_score(term[0] * left.errors, rows) > _CLEARLY for term in terms])
+
+
+def _z_score(scores: Array, rows: Batch) -> float:
+    variance = scores @ scores * design_effect(cluster_codes(rows), scores[:, None])
+    return float(scores.sum() / variance**0.5) if variance else 0.0

@@ -38,6 +38,13 @@ class Axis:
     def size(self) -> int:
         return len(self.knots) + (self.degree == 2) + len(self.atoms)
 
+    @property
+    def points(self) -> Array:
+        """Numbers at which the functions' values determine any sum of them."""
+        steps = np.arange(4 * len(self.knots) - 3) / 4
+        between = np.interp(steps, np.arange(len(self.knots)), self._knot_array)
+        return np.append(between if self.degree == 2 else self._knot_array, self.atoms)
+
     def __call__(self, rows: Batch) -> SparseRows:
         if self.degree:
             return self.at(rows[self.name])
@@ -59,8 +66,7 @@ class Axis:
         """W such that the coarse basis is this one times W. The knots must be nested."""
         matrix = np.eye(self.size, coarse.size)
         if coarse != self:
-            steps = np.arange(4 * len(self.knots) - 3) / 4
-            points = np.interp(steps, np.arange(len(self.knots)), self._knot_array)
+            points = replace(self, degree=2, atoms=()).points
             fine, wanted = (replace(axis, atoms=()).at(points).dense() for axis in (self, coarse))
             solved = np.linalg.lstsq(fine, wanted)[0]
             solved[np.abs(solved) < 1e-14] = 0

@@ -1,6 +1,6 @@
 """Greedy growth of a regression by rules, indices and splines, as a sample shows a need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from .variables import Variable
 # The spline intervals of each term's variables. With 0 they are linear.
 Terms = dict[Term, int]
 
-_MOST_ROUNDS = 24
+_MOST_ROUNDS, _MOST_WIDE_ROUNDS = 24, 2
 _MOST_LEVELS = 30
 _MOST_CURVED_FUNCTIONS = 160
 _MOST_TERM_COLUMNS = 150
@@ -127,9 +127,9 @@ def grow(
     """Add the best candidate for as long as one helps rows that are held out, up to `room` columns.
 
     `targets` are as for `Projection`, and `apart` is as for `IndexSearch`. Each round asks for its
-    memory. A search that `narrows` follows the first two targets alone: the square of a dose has
-    every product of its patterns, which would lead it astray. The others come back if those two
-    show nothing, or at the end in a table small enough for `apart`, which needs their power.
+    memory. A search that `narrows` follows the first two targets first: the square of a dose has
+    every product of its patterns, which would lead it astray. The others then get a few rounds, or
+    all that are left in a table small enough for `apart`, which needs their power.
     """
     start, n_rows = formula.sieve, len(sample)
     features, choices = features_to_cut(formula.variables, sample), _index_axes(formula, sample)
@@ -143,32 +143,28 @@ def grow(
     indices = IndexSearch(choices, sample, spanned, apart) if choices else None
     faint: list[float] = []
     misplaced = 0.0
-    for round_ in range(_MOST_ROUNDS):
-        if not fit.residuals.size:
-            break
+    rounds, may_narrow = _MOST_ROUNDS, narrows and fit.residuals.shape[1] > 2
+    while (rounds := rounds - 1) >= 0 and fit.residuals.size:
         require_room(TRIAL_BYTES * n_rows + 32 * _MOST_TERM_COLUMNS * fit.size, n_rows)
-        candidates = list(_candidates(formula, sample, fit, fit.unexplained(given), boxes, indices))
-        for candidate in sorted(candidates, key=lambda candidate: -candidate.priority):
-            if candidate.worth > 0 and candidate.gain.total:
-                larger, rows, term = _added(formula, sample, candidate.content, index_intervals)
-                block, gain = replace(larger, terms=term).sieve(rows), candidate.gain
-                gain = gain._replace(block=block) if gain.block is _NO_BLOCK else gain
-                if larger.sieve.size <= room and fit.held_out(gain) > candidate.price:
-                    break
-        else:
-            if not fit.is_narrow or (fit.size > given and not apart):
-                break
+        candidates = _candidates(formula, sample, fit, fit.unexplained(given), boxes, indices)
+        taken = _first_that_helps(candidates, formula, sample, fit, room, index_intervals)
+        if taken is None and not fit.is_narrow:
+            break
+        if taken is None:
             fit.narrow(False)
+            rounds = rounds if apart else min(rounds, _MOST_WIDE_ROUNDS)
             continue
-        if narrows and not round_ and fit.residuals.shape[1] > 2:
+        if may_narrow:  # only now, so that a search that finds nothing takes one round
             fit.narrow(True)
+            may_narrow = False
             continue
-        formula, sample, misplaced = larger, rows, misplaced + candidate.misplaced
+        candidate, formula, sample, block = taken
+        misplaced += candidate.misplaced
         faint += [candidate.shared] if candidate.is_faint else []
         is_first = fit.size == given
         fit.extend(block)
         is_curve = isinstance(candidate.content, Index) and not candidate.content.step
-        del candidates, candidate, block, gain  # the next round makes as many again
+        del taken, candidate, block  # the next round makes as many again
         # Where anything is missed, it may be a count of conditions, as in "two of five".
         if indices and is_first and len(axes := boxes.steps(raw)) > 2:
             indices.add(axes)
@@ -177,6 +173,25 @@ def grow(
             boxes = BoxSearch(features_to_cut(formula.variables, sample), sample)
     # One pattern that barely shows may be all there is. Several suggest others that do not show.
     return replace(formula, doubt=(misplaced + sum(sorted(faint)[:-1])) / len(sample))
+
+
+def _first_that_helps(
+    candidates: Iterable[Addition],
+    formula: Formula,
+    sample: Batch,
+    fit: Projection,
+    room: int,
+    index_intervals: int,
+) -> tuple[Addition, Formula, Batch, SparseRows] | None:
+    """With the larger formula, the sample with any new column, and the new part of the design."""
+    for candidate in sorted(candidates, key=lambda candidate: -candidate.priority):
+        if candidate.worth > 0 and candidate.gain.total:
+            larger, rows, term = _added(formula, sample, candidate.content, index_intervals)
+            block, gain = replace(larger, terms=term).sieve(rows), candidate.gain
+            gain = gain._replace(block=block) if gain.block is _NO_BLOCK else gain
+            if larger.sieve.size <= room and fit.held_out(gain) > candidate.price:
+                return candidate, larger, rows, block
+    return None
 
 
 def _candidates(

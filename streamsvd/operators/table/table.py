@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from streamsvd.checks import require_count
 from streamsvd.errors import InputError
 from streamsvd.kernels.spans import Array
 from streamsvd.operators.base import Operator
@@ -161,6 +162,7 @@ class Table(Operator):
         `blocks` gives each ``(block, start)`` of `fold_rows` in turn, so that large sums can be
         added to in place.
         """
+        require_count("most_tasks", most_tasks, 1)
         return self._rows.scan(name, function, list(columns), most_tasks, row_bytes)
 
     def map_rows(

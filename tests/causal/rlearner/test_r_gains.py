@@ -50,6 +50,36 @@ def test_the_effect_is_the_mean_of_the_gains(kind):
     assert errors_in_se(weighted.effect(grid=grid), truth) > 3
 
 
+def test_gains_may_multiply_a_curve():
+    rng = np.random.default_rng(0)
+    a, b, c, noise, errors = rng.normal(size=(5, 12_000))
+    t, gain = np.exp(0.4 * a + 0.6 * noise), 2 + a + b
+    rows = pd.DataFrame({"a": a, "b": b, "c": c, "t": t, "y": gain * np.log(t) + a + errors})
+    found = fitted(rows, 1.0).effect(grid=[0.5, 2, 3])
+    assert errors_in_se(found, gain.mean() * np.log([0.5, 2, 3])) < 2.5
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3])
+def test_a_code_for_an_unknown_dose_is_no_dose_to_gain_from(share):
+    rows, truth = responders("dose")
+    unknown = np.random.default_rng(1).random(len(rows)) < share
+    rows.loc[unknown, "y"], rows.loc[unknown, "t"] = rows.a, -999
+    assert errors_in_se(fitted(rows).effect(t=1.0), truth) < 2.5
+
+
+def test_gains_that_follow_an_index_of_the_dose_leave_the_curve_straight():
+    rng = np.random.default_rng(0)
+    x, (noise, errors) = rng.normal(size=(20_000, 10)), rng.normal(size=(2, 20_000))
+    index = x.sum(axis=1) / 10**0.5
+    rows, gain = pd.DataFrame(x).add_prefix("x"), 2 + 3 * index
+    roles = {"confounders": list(rows)}
+    rows = rows.assign(t=index + noise, y=index + (index + noise) * gain + errors)
+    assert (
+        errors_in_se(fitted(rows, roles=roles).effect(grid=[-2, 2]), gain.mean() * np.r_[-2, 2])
+        < 2.5
+    )
+
+
 def test_slopes_and_predictions_have_the_mean_gain_of_rows_beyond_the_sample():
     rows, truth = responders("dose", 30_000)
     model = fitted(rows, sample_size=3000)
@@ -84,8 +114,8 @@ def test_weights_give_the_mean_gain_of_the_population():
 def test_units_blocks_and_workers_do_not_matter(cramped, client):
     rows, _ = responders("binary", 2000)
     expected = fitted(rows).effect(t=1.0)[["estimate", "se"]]
-    rescaled = fitted(rows.assign(t=5e4 - 1e3 * rows.t, y=1e6 + rows.y / 100), 5e4)
-    assert_allclose(100 * rescaled.effect(t=4.9e4)[["estimate", "se"]], expected, rtol=1e-5)
+    rescaled = fitted(rows.assign(t=5e4 + 1e3 * rows.t, y=1e6 + rows.y / 100), 5e4)
+    assert_allclose(100 * rescaled.effect(t=5.1e4)[["estimate", "se"]], expected, rtol=1e-5)
     with cramped(), client.as_current():
         assert_allclose(fitted(rows).effect(t=1.0)[["estimate", "se"]], expected, rtol=1e-6)
 
