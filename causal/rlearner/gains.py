@@ -9,6 +9,7 @@ left to miss.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from ..data.clusters import Clusters, cluster_codes, design_effect
 from ..data.features import Feature, encode, least_squares, spans
 from ..data.rows import Batch, Folds, positions_by_code
 from ..splines.bases import EffectBasis
-from ..splines.learned import LearnedColumns
+from ..splines.learned import Index
 from ..splines.projection import noise_limit
 from ..splines.regression import CHECKED_FROM, Choice
 from ..splines.room import require_room
@@ -31,9 +32,8 @@ from .sample import StratumSample
 from .steps import DoseSteps
 
 _FOLDS, _FOLDS_OF_FEW_ROWS = 5, 10
-# A curve can make up for what the trees miss, so it must lower their loss by more than a little.
-_MOST_BENDS, _BETTER = 4, 0.99
-_LINE = "<predicted dose>"
+# A curve can make up for what the trees miss, so it is kept only if it lowers their loss.
+_MOST_BENDS, _BETTER = 6, 0.998
 # Rows times features: to learn from, and to predict at once.
 _MOST_ENTRIES, _ENTRIES_AT_ONCE = 1_000_000, 250_000
 # The first test only spares most fits the trees' time, so it is lenient.
@@ -48,18 +48,20 @@ _MOST_SCALE = 1.5
 class PredictedGains:
     """`trees[j]` never saw fold j, and has a sum of trees for each of the `steps`.
 
-    A row's gain from a step is that sum less its `centre`, times its `scale`. The `loss` is the
-    mean square that they leave of the outcome.
+    A row's gain from a step is that sum less its `centre`, times its `scale`, plus its `slope`
+    times the `line`. That is a linear prediction of the dose: the usual way for gains to vary,
+    which trees follow poorly. The `loss` is the mean square that all of these leave of the outcome.
     """
 
     outcome: str
     steps: DoseSteps
-    learned: LearnedColumns
+    line: Index | None
     features: list[Feature]
     folds: Folds
     trees: Sequence[Sequence[Trees]] = ()
     centre: Array | float = 0.0
     scale: Array | float = 1.0
+    slope: Array | float = 0.0
     loss: float = np.inf
 
     def __call__(self, rows: Batch) -> Array:
@@ -70,12 +72,16 @@ class PredictedGains:
             for start in range(0, len(members), height):
                 positions = members[start : start + height]
                 values = self.encoded(rows.take(positions))
-                found[:, positions] = [trees(values) for trees in self.trees[fold]]
-        return np.asarray((found - self.centre) * self.scale)
+                sums = np.array([trees(values) for trees in self.trees[fold]])
+                found[:, positions] = (sums - self.centre) * self.scale + self.slope * values[-1]
+        return found
 
     def encoded(self, rows: Batch) -> Array:
-        """What the trees cut: `features` of the rows and of their `learned` columns."""
-        return encode(self.learned(rows), self.features)
+        """What the trees cut: the `features`, and last the line."""
+        return np.vstack([encode(rows, self.features), self.line_of(rows)])
+
+    def line_of(self, rows: Batch) -> Array:
+        return self.line(rows) if self.line else np.zeros(len(rows))
 
     def taken_out(self, rows: Batch) -> Batch:
         outcomes = rows[self.outcome].copy()
@@ -107,18 +113,18 @@ def learn_gains(
     if not features or steps is None:
         return None
     left = _Left.of(steps, rows, outcome, choice)
-    if not any(_may_vary(variables, rows, products) for products in left.steps * left.errors):
-        return None
-    # Trees follow a sum of many covariates poorly, and the one that sorts the doses matters most.
     line = linear_prediction(variables, rows, steps(rows)[0])
-    learned = LearnedColumns(((_LINE, line),) if line else ())
-    features += [(_LINE, None)] * len(learned)
     count = _FOLDS if len(rows) >= CHECKED_FROM else _FOLDS_OF_FEW_ROWS
     folds = Folds(count, sample.folds.seed).for_sample(rows)
-    untrained = PredictedGains(outcome, steps, learned, features, folds)
+    untrained = PredictedGains(outcome, steps, line, features, folds)
+    if not _may_vary(variables, untrained.line_of(rows), rows, left.steps * left.errors):
+        return None
     gains = _trained(untrained, rows, choice, left)
-    for _ in range(_MOST_BENDS * steps.can_bend):  # the gains and their curve are fitted in turn
-        if gains is None or (bent := _bent(gains, rows, choice, left)) is None:
+    for round_ in range(_MOST_BENDS * steps.can_bend):  # the gains and their curve, in turn
+        if gains is None:
+            break
+        bent, is_clear = _bent(gains, rows, choice, left)
+        if not (is_clear or round_):
             break
         left = _Left.of(bent, rows, outcome, choice)
         again = _trained(replace(untrained, steps=bent), rows, choice, left)
@@ -146,6 +152,13 @@ class _Left(NamedTuple):
         doses = left[1:]
         return cls(shapes, doses, doses[: len(steps.weights)], _less_fit(left[:1], doses)[0])
 
+    def beside(self, shapes: Array, doses: Array) -> "_Left":
+        """With further regressors, whose `doses` are free of the others."""
+        errors = _less_fit(self.errors[None], doses)[0]
+        return _Left(
+            np.vstack([self.shapes, shapes]), np.vstack([self.doses, doses]), self.steps, errors
+        )
+
     def take(self, positions: Array | slice) -> "_Left":
         return _Left(*(part[..., positions] for part in self))
 
@@ -157,48 +170,61 @@ def _less_fit(targets: Array, regressors: Array) -> Array:
 def _trained(
     gains: PredictedGains, rows: Batch, choice: Choice, left: _Left
 ) -> PredictedGains | None:
-    """With trees, centres and scales; None if no step's gains show."""
+    """With its trees and coefficients; None if no step's gains show."""
+    taken, line = gains.steps(rows), gains.line_of(rows)
+    sloped = _less_fit(choice.unexplained(rows, line * taken), left.doses)
+    rest = left.beside(line * taken, sloped)
     few = slice(None, None, len(rows) * len(gains.features) // _MOST_ENTRIES + 1)
-    gains = replace(gains, trees=_cross_fitted(gains, rows.take(few), left.take(few)))
+    gains = replace(gains, trees=_cross_fitted(gains, rows.take(few), rest.take(few)))
     predicted = gains(rows)
-    if not (shown := _clearly_shown(predicted, left, rows)).any():
+    shown = _clearly_shown(predicted, rest, rows)
+    if not (shown.any() or any(abs(_z_score(s * left.errors, rows)) > _CLEARLY for s in sloped)):
         return None
-    centre, scale = predicted.mean(axis=1, keepdims=True), np.zeros((len(shown), 1))
-    terms = choice.unexplained(rows, ((predicted - centre) * gains.steps(rows))[shown])
-    terms = _less_fit(terms, left.doses)
-    scale[shown, 0] = (least_squares(terms) @ left.errors).clip(0, _MOST_SCALE)
-    loss = float(np.mean((left.errors - scale[shown, 0] @ terms) ** 2))
-    return replace(gains, centre=centre, scale=scale, loss=loss)
+    centre = predicted.mean(axis=1, keepdims=True)
+    terms = _less_fit(choice.unexplained(rows, (predicted - centre) * taken), left.doses)
+    terms *= shown[:, None]
+    scale = least_squares(np.vstack([terms, sloped]))[: len(terms)] @ left.errors
+    scale = scale.clip(0, _MOST_SCALE)
+    slope = least_squares(sloped) @ (errors := left.errors - scale @ terms)
+    loss = float(np.mean((errors - slope @ sloped) ** 2))
+    return replace(gains, centre=centre, scale=scale[:, None], slope=slope[:, None], loss=loss)
 
 
-def _bent(gains: PredictedGains, rows: Batch, choice: Choice, left: _Left) -> DoseSteps | None:
-    """The curve that the `gains` multiply, if it is clearly not their step."""
+def _bent(
+    gains: PredictedGains, rows: Batch, choice: Choice, left: _Left
+) -> tuple[DoseSteps, bool]:
+    """The curve that the `gains` multiply best, and whether it clearly differs from their step."""
     shapes = np.vstack([gains.steps(rows), gains.steps.functions(rows)])
     terms = _less_fit(choice.unexplained(rows, gains(rows) * shapes), left.doses)
     weights = least_squares(terms[1:]) @ left.errors
     straight = _less_fit(left.errors[None], terms[:1])[0]
     bend = _less_fit((weights @ terms[1:])[None], terms[:1])[0]
-    if _z_score(bend * straight, rows) ** 2 <= noise_limit(len(weights) - 2):
-        return None
-    return gains.steps.shaped(weights, rows)
+    is_clear = _z_score(bend * straight, rows) ** 2 > noise_limit(len(weights) - 2)
+    return gains.steps.shaped(weights, rows), is_clear
 
 
-def _may_vary(variables: list[Variable], rows: Batch, products: Array) -> bool:
-    """Whether the `products` of a step's residual and the error differ along any variable."""
-    least = 1.0
-    for variable in variables:
-        if variable.is_continuous:
-            bins = (_BINS * variable.ranks(rows[variable.name])).astype(int).clip(max=_BINS - 1)
-        else:
-            bins = rows.factorize(variable.name)[0]
-        sums, squares = np.bincount(bins, products), np.bincount(bins, products**2)
-        statistic = np.sum(sums**2 / np.maximum(squares, 1e-300))
-        least = min(least, chdtrc(max(np.count_nonzero(squares) - 1, 1), statistic))
-    return least < _FALSE_ALARMS / len(variables)
+def _may_vary(variables: list[Variable], line: Array, rows: Batch, products: Array) -> bool:
+    """Whether the `products` of a step's residual and the error differ along any variable, or
+    along the `line`.
+    """
+
+    def bins_of(variable: Variable) -> Array:
+        if not variable.is_continuous:
+            return rows.factorize(variable.name)[0]
+        return np.asarray(_BINS * variable.ranks(rows[variable.name]), int).clip(max=_BINS - 1)
+
+    for bins in chain([np.digitize(line, (-1, 0, 1))], map(bins_of, variables)):
+        for row in products:
+            sums, squares = np.bincount(bins, row), np.bincount(bins, row**2)
+            statistic = np.sum(sums**2 / np.maximum(squares, 1e-300))
+            chance = chdtrc(max(np.count_nonzero(squares) - 1, 1), statistic)
+            if chance < _FALSE_ALARMS / len(variables):
+                return True
+    return False
 
 
 def _cross_fitted(gains: PredictedGains, rows: Batch, left: _Left) -> list[list[Trees]]:
-    require_room((12 * len(gains.features) + 200) * len(rows), len(rows))
+    require_room((20 * len(gains.features) + 200) * len(rows), len(rows))
     values, steps, fold_of = gains.encoded(rows), gains.steps, gains.folds(rows)
     binned, ones, observed = Binned.of(values), np.ones((1, len(rows))), rows[gains.outcome]
 

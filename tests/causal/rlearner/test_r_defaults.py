@@ -210,13 +210,14 @@ def test_blocks_workers_and_saving_change_nothing(name, cramped, client, tmp_pat
 
 def test_a_rule_an_index_and_a_product_are_not_blended():
     design, rows = DOSE_DESIGNS["tangled"], draw("tangled", 24_000)
-    model = design.fit(rows, random_state=0)
+    options = {"n_intervals": 1, "average": "weighted", "random_state": 0}
+    model = design.fit(rows, **options)
     assert model.tuning_.learned_columns[0] <= 4  # two of them for the dose's square
     score = rows.filter(like="x").sum(axis=1)
     told = rows.assign(
         rule=1.0 * (rows.x1 > 0) * (rows.x2 > 0), score=score, both=rows.x3 * rows.x4
     )
-    known = design.estimate(told, nuisance_features=False, random_state=0)
+    known = design.estimate(told, nuisance_features=False, **options)
     assert errors_in_se(model.effect(grid=design.doses), known.estimate) < 0.6
 
 
