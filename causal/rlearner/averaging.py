@@ -187,8 +187,8 @@ class HiddenModifiers:
         if self.known_to_vary and (self.dose.degree < 2 or self.dose.atoms):
             # Trees learn least about the rows that seldom have a value, and these terms count them.
             needed = np.where(is_likely, 0, _FOLLOWING)
-        elif self.known_to_vary:  # so that the error of the gains' own slope is counted
-            needed[(modifier == 0) & simplest] = 0
+        elif self.known_to_vary:  # so that the error of the gains' own slopes is counted
+            needed[(modifier < 2) & simplest] = 0
         chosen: list[int] = []
         while len(chosen) < min(_MOST_TERMS, count // 50):
             left = columns.T @ gram @ columns

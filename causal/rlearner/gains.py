@@ -48,20 +48,21 @@ _MOST_SCALE = 1.5
 class PredictedGains:
     """`trees[j]` never saw fold j, and has a sum of trees for each of the `steps`.
 
-    A row's gain from a step is that sum less its `centre`, times its `scale`, plus its `slope`
-    times the `line`. That is a linear prediction of the dose: the usual way for gains to vary,
-    which trees follow poorly. The `loss` is the mean square that all of these leave of the outcome.
+    A row's gain from a step is that sum less its `centre`, times its `scale`, plus its `slopes`
+    times the `lines`. Those are linear predictions of the dose and of any spread: the ways of
+    varying that matter most, which trees follow poorly. The `loss` is the mean square that all of
+    these leave of the outcome.
     """
 
     outcome: str
     steps: DoseSteps
-    line: Index | None
+    lines: Sequence[Index | None]
     features: list[Feature]
     folds: Folds
     trees: Sequence[Sequence[Trees]] = ()
     centre: Array | float = 0.0
     scale: Array | float = 1.0
-    slope: Array | float = 0.0
+    slopes: Array | None = None
     loss: float = np.inf
 
     def __call__(self, rows: Batch) -> Array:
@@ -73,15 +74,17 @@ class PredictedGains:
                 positions = members[start : start + height]
                 values = self.encoded(rows.take(positions))
                 sums = np.array([trees(values) for trees in self.trees[fold]])
-                found[:, positions] = (sums - self.centre) * self.scale + self.slope * values[-1]
+                found[:, positions] = (sums - self.centre) * self.scale
+                if self.slopes is not None:
+                    found[:, positions] += self.slopes @ values[len(self.features) :]
         return found
 
     def encoded(self, rows: Batch) -> Array:
-        """What the trees cut: the `features`, and last the line."""
-        return np.vstack([encode(rows, self.features), self.line_of(rows)])
+        """What the trees cut: the `features`, and then the lines."""
+        return np.vstack([encode(rows, self.features), self.lines_at(rows)])
 
-    def line_of(self, rows: Batch) -> Array:
-        return self.line(rows) if self.line else np.zeros(len(rows))
+    def lines_at(self, rows: Batch) -> Array:
+        return np.array([line(rows) if line else np.zeros(len(rows)) for line in self.lines])
 
     def taken_out(self, rows: Batch) -> Batch:
         outcomes = rows[self.outcome].copy()
@@ -113,12 +116,15 @@ def learn_gains(
     if not features or steps is None:
         return None
     left = _Left.of(steps, rows, outcome, choice)
-    line = linear_prediction(variables, rows, steps(rows)[0])
+    lines = [linear_prediction(variables, rows, steps(rows)[0])]
     count = _FOLDS if len(rows) >= CHECKED_FROM else _FOLDS_OF_FEW_ROWS
     folds = Folds(count, sample.folds.seed).for_sample(rows)
-    untrained = PredictedGains(outcome, steps, line, features, folds)
-    if not _may_vary(variables, untrained.line_of(rows), rows, left.steps * left.errors):
+    untrained = PredictedGains(outcome, steps, lines, features, folds)
+    if not _may_vary(variables, untrained.lines_at(rows)[0], rows, left.steps * left.errors):
         return None
+    if steps.can_bend:
+        spread = linear_prediction(variables, rows, np.abs(left.steps[0]))
+        untrained = replace(untrained, lines=[*lines, spread])
     gains = _trained(untrained, rows, choice, left)
     for round_ in range(_MOST_BENDS * steps.can_bend):  # the gains and their curve, in turn
         if gains is None:
@@ -171,9 +177,10 @@ def _trained(
     gains: PredictedGains, rows: Batch, choice: Choice, left: _Left
 ) -> PredictedGains | None:
     """With its trees and coefficients; None if no step's gains show."""
-    taken, line = gains.steps(rows), gains.line_of(rows)
-    sloped = _less_fit(choice.unexplained(rows, line * taken), left.doses)
-    rest = left.beside(line * taken, sloped)
+    taken = gains.steps(rows)
+    products = (taken[:, None] * gains.lines_at(rows)).reshape(-1, len(rows))
+    sloped = _less_fit(choice.unexplained(rows, products), left.doses)
+    rest = left.beside(products, sloped)
     few = slice(None, None, len(rows) * len(gains.features) // _MOST_ENTRIES + 1)
     gains = replace(gains, trees=_cross_fitted(gains, rows.take(few), rest.take(few)))
     predicted = gains(rows)
@@ -185,9 +192,10 @@ def _trained(
     terms *= shown[:, None]
     scale = least_squares(np.vstack([terms, sloped]))[: len(terms)] @ left.errors
     scale = scale.clip(0, _MOST_SCALE)
-    slope = least_squares(sloped) @ (errors := left.errors - scale @ terms)
-    loss = float(np.mean((errors - slope @ sloped) ** 2))
-    return replace(gains, centre=centre, scale=scale[:, None], slope=slope[:, None], loss=loss)
+    slopes = least_squares(sloped) @ (errors := left.errors - scale @ terms)
+    loss = float(np.mean((errors - slopes @ sloped) ** 2))
+    slopes = slopes.reshape(len(taken), -1)
+    return replace(gains, centre=centre, scale=scale[:, None], slopes=slopes, loss=loss)
 
 
 def _bent(
