@@ -223,7 +223,10 @@ def _shapes(dose: Axis, probe: Batch) -> Array:
         shapes = functions[:, commonest[1:]]
     else:
         knots, doses, points = np.array(dose.knots, float), probe[dose.name], dose.points
-        scaled = (points - doses.mean()) / (doses.std() or np.ptp(knots))
+        places = points
+        if dose.degree == 1:  # few values count by rank, as one of them may be a code
+            places, doses = np.arange(len(knots)), np.searchsorted(knots, doses)
+        scaled = (places - doses.mean()) / (doses.std() or np.ptp(places))
         bounded = np.clip(scaled, -2.5, 2.5)
         powers = np.column_stack([scaled, scaled**2, bounded**3 - 3 * bounded])
         powers = np.linalg.lstsq(dose.at(points).dense(), powers)[0]

@@ -42,6 +42,7 @@ _BINS, _FALSE_ALARMS = 4, 0.01
 _CLEARLY = 4
 # Boosting stops short, so its predictions may need stretching.
 _MOST_SCALE = 1.5
+_THIN_TAIL = 0.005
 
 
 @dataclass(frozen=True)
@@ -116,14 +117,14 @@ def learn_gains(
     if not features or steps is None:
         return None
     left = _Left.of(steps, rows, outcome, choice)
-    lines = [linear_prediction(variables, rows, steps(rows)[0])]
+    lines = [_line(variables, rows, steps, steps(rows)[0])]
     count = _FOLDS if len(rows) >= CHECKED_FROM else _FOLDS_OF_FEW_ROWS
     folds = Folds(count, sample.folds.seed).for_sample(rows)
     untrained = PredictedGains(outcome, steps, lines, features, folds)
     if not _may_vary(variables, untrained.lines_at(rows)[0], rows, left.steps * left.errors):
         return None
     if steps.can_bend:
-        spread = linear_prediction(variables, rows, np.abs(left.steps[0]))
+        spread = _line(variables, rows, steps, np.abs(left.steps[0]))
         untrained = replace(untrained, lines=[*lines, spread])
     gains = _trained(untrained, rows, choice, left)
     for round_ in range(_MOST_BENDS * steps.can_bend):  # the gains and their curve, in turn
@@ -138,6 +139,15 @@ def learn_gains(
             break
         gains = again
     return gains
+
+
+def _line(variables: list[Variable], rows: Batch, steps: DoseSteps, target: Array) -> Index | None:
+    """Held within the rows that take a step: nothing says that gains go on rising beyond them."""
+    line = linear_prediction(variables, rows, target)
+    if line is None or steps.origin is None:
+        return line
+    low, high = np.quantile(line(rows)[steps(rows).any(axis=0)], [_THIN_TAIL, 1 - _THIN_TAIL])
+    return replace(line, limits=(float(low), float(high)))
 
 
 class _Left(NamedTuple):

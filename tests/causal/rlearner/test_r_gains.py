@@ -80,6 +80,18 @@ def test_gains_that_follow_an_index_of_the_dose_leave_the_curve_straight():
     )
 
 
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.OverlapWarning")
+def test_lines_are_not_followed_into_a_group_that_is_never_treated():
+    errors = []
+    for seed in range(5):
+        rows, truth = responders("binary", 3000, seed)
+        group = np.random.default_rng(seed + 9).choice(list("uvwxyz"), len(rows))
+        rows.loc[group == "u", "y"], rows.loc[group == "u", "t"] = rows.a, 0.0
+        model = fitted(rows.assign(d=group), roles={"confounders": list("abcd")})
+        errors.append(model.effect(t=1.0).estimate[0] - truth)
+    assert np.mean(np.square(errors)) < 0.2**2
+
+
 def test_slopes_and_predictions_have_the_mean_gain_of_rows_beyond_the_sample():
     rows, truth = responders("dose", 30_000)
     model = fitted(rows, sample_size=3000)
