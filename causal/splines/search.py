@@ -142,7 +142,7 @@ def grow(
     spanned = all(formula.terms.values())
     indices = IndexSearch(choices, sample, spanned, apart) if choices else None
     faint: list[float] = []
-    misplaced = 0.0
+    misplaced, is_last = 0.0, False
     rounds, may_narrow = _MOST_ROUNDS, narrows and fit.residuals.shape[1] > 2
     while (rounds := rounds - 1) >= 0 and fit.residuals.size:
         require_room(TRIAL_BYTES * n_rows + 32 * _MOST_TERM_COLUMNS * fit.size, n_rows)
@@ -152,8 +152,10 @@ def grow(
             break
         if taken is None:
             fit.narrow(False)
-            rounds = rounds if apart else min(rounds, _MOST_WIDE_ROUNDS)
+            rounds, is_last = (rounds, False) if apart else (min(rounds, _MOST_WIDE_ROUNDS), True)
             continue
+        if is_last and taken[0].is_faint:  # only a strong pattern in the others brings a bias
+            break
         if may_narrow:  # only now, so that a search that finds nothing takes one round
             fit.narrow(True)
             may_narrow = False
