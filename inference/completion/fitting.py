@@ -120,9 +120,8 @@ def fit(A: Operator, settings: CompletionSettings, journal: Journal) -> Fitted:
         empty = A.shape[0] - facts.rows.nonempty, A.shape[1] - facts.columns.nonempty
         if any(empty):
             engine.warn(
-                "Rows or columns with no observed entry are predicted like unseen ids: "
-                f"{empty[0]:,} of the rows and {empty[1]:,} of the columns. See "
-                "`unobserved_rows_` and `unobserved_columns_`.",
+                f"{empty[0]:,} row(s) and {empty[1]:,} column(s) have no observed entry, and are "
+                "predicted like unseen ids. See `unobserved_rows_` and `unobserved_columns_`.",
             )
         share = min(settings.validation_fraction, MOST_HELD_OUT / facts.n_observed)
         report = {"n_observed": facts.n_observed, "mean": facts.mean}

@@ -253,9 +253,9 @@ def _report_unobserved(
     columns = unobserved_ids(A.col_labels, MemoryArray(features.moments.counts))
     if len(samples) or len(columns):
         engine.warn(
-            "Samples or features with no observed entry get zero scores or loadings: "
-            f"{len(samples):,} of the samples and {len(columns):,} of the features. See "
-            "`unobserved_samples_` and `unobserved_features_`.",
+            f"{len(samples):,} sample(s) and {len(columns):,} feature(s) have no observed entry, "
+            "and get zero scores or loadings. See `unobserved_samples_` and "
+            "`unobserved_features_`.",
         )
     if overlap is None:
         return samples, columns, no_pairs
