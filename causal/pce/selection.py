@@ -8,7 +8,7 @@ import numpy as np
 from streamsvd.engine import Array
 
 from ..data.clusters import cluster_codes, design_effect
-from ..data.features import fit_logistic, pseudo_inverse, spans, weighted_gram
+from ..data.features import fit_logistic, least_squares, pseudo_inverse, spans, weighted_gram
 from ..data.rows import Batch
 from ..data.survey import pooled
 from ..splines.indices import TRIAL_BYTES
@@ -120,7 +120,7 @@ def _chosen_arm(
     if with_outcome:
         bends = np.vstack([values, _chosen_curve(tile, rough.mean_columns, law)(values)])
         columns = np.vstack([bends, rough.mean_columns])
-        bent = _least_squares(columns, tile.outcome)[: len(bends)] @ bends
+        bent = (least_squares(columns) @ tile.outcome)[: len(bends)] @ bends
         targets = np.vstack([tile.outcome - bent, targets])
         del columns
     del rough, squares
@@ -128,7 +128,7 @@ def _chosen_arm(
     columns = layout.gathered([rows], regressors)
 
     warped = law.transformed(values)[0]
-    spread = _chosen_spread(variables, tile, warped - _least_squares(columns, warped) @ columns)
+    spread = _chosen_spread(variables, tile, warped - least_squares(columns) @ warped @ columns)
     seen = Intermediates(tile.rows.index, values, columns, layout.gathered([rows], spread))
     _require_copies(3, len(columns) + len(design), tile)
     law = _chosen_law(seen, origin, clusters)
@@ -214,7 +214,7 @@ def _grown(variables: Sequence[Variable], tile: Tile, targets: Array) -> Regress
     if found is not _ALL or tile.rows.weights is None:
         return found
     design, rooted = (tile.rows.weighted(part, 0.5) for part in (tile.design, targets))
-    fitted = np.array([_least_squares(design, target) for target in rooted]) @ tile.design
+    fitted = rooted @ least_squares(design).T @ tile.design
     return _sought(variables, tile, tile.rows.weighted(targets - fitted))
 
 
@@ -253,7 +253,3 @@ def _evidence(fit: Projection, columns: Array) -> float:
     if not len(columns) or not (gain := fit.gain(SparseRows.of(columns))).total:
         return 0.0
     return fit.held_out(gain) + 2 * gain.scores.size - noise_limit(gain.scores.size) - _MARGIN
-
-
-def _least_squares(columns: Array, target: Array) -> Array:
-    return np.asarray(pseudo_inverse(columns @ columns.T) @ (columns @ target))
