@@ -209,12 +209,14 @@ def _solved(
         probe=sample.rows.take(np.arange(1)),
     )
     model = WithinModel.solved(study, stratum, effects)
-    if model.left < 1e-8 or Loss(ladder, count, model.gram, None).lacks_dose:
+    loss = Loss(ladder, count, model.gram, None)
+    if model.left < 1e-8 or loss.lacks_dose:
         raise InputError(
             f"The fixed effects of {effects} and the covariates determine the treatment "
             f"{roles.treatment!r}{sample.label}, so no effect can be told from theirs. The "
             "treatment must vary within their levels, and be no mere sum of their effects."
         )
+    loss.require_reference(settings.reference, sample.label)
     _require_freedom(effects, sample.label, freedom, 2 * (model.rank + 1))
     return model, census
 

@@ -20,6 +20,7 @@ from ..data.features import pseudo_inverse
 from ..data.rows import Batch
 from ..splines.bases import Axis
 from ..splines.learned import Index
+from .steps import DoseSteps
 
 # Of the dose and of its spread; None where the prediction is constant.
 Lines = tuple[Index | None, Index | None]
@@ -62,10 +63,16 @@ class HiddenModifiers:
 
     @classmethod
     def of(
-        cls, dose: Axis, lines: Lines, probe: Batch, residuals: Array, means: Array
+        cls,
+        dose: Axis,
+        steps: DoseSteps | None,
+        lines: Lines,
+        probe: Batch,
+        residuals: Array,
+        means: Array,
     ) -> "HiddenModifiers":
         """From some rows, their residuals, and the means of their functions of the dose."""
-        basis, shapes, spread = dose(probe).dense()[:, 1:], _shapes(dose, probe), None
+        basis, shapes, spread = dose(probe).dense()[:, 1:], _shapes(dose, steps, probe), None
         curve = shapes @ np.linalg.lstsq(residuals[:, 1:] @ shapes, residuals[:, 0])[0]
         if dose.degree == 0:
             centred = means - means.mean(axis=0)
@@ -212,9 +219,10 @@ def _gram(rows: Batch, columns: Array) -> Array:
     return np.asarray(rooted @ rooted.T)
 
 
-def _shapes(dose: Axis, probe: Batch) -> Array:
+def _shapes(dose: Axis, steps: DoseSteps | None, probe: Batch) -> Array:
     """Columns in the basis less its first function: a line, a square, each atom, and a cubic.
 
+    They are powers of any `steps` that gains multiply, as what the trees miss multiplies those too.
     A categorical treatment has an indicator for each of its commonest levels instead.
     """
     functions = np.eye(dose.size)
@@ -222,10 +230,10 @@ def _shapes(dose: Axis, probe: Batch) -> Array:
         commonest = np.argsort(-dose(probe).dense().sum(axis=0), kind="stable")[: _MOST_LEVELS + 1]
         shapes = functions[:, commonest[1:]]
     else:
-        knots, doses, points = np.array(dose.knots, float), probe[dose.name], dose.points
-        places = points
-        if dose.degree == 1:  # few values count by rank, as one of them may be a code
-            places, doses = np.arange(len(knots)), np.searchsorted(knots, doses)
+        points = dose.points
+        places, doses = dose.places(points), dose.places(probe[dose.name])
+        if steps is not None:
+            places, doses = steps.axis.at(points).times(steps.weights.T)[:, 0], steps(probe)[0]
         scaled = (places - doses.mean()) / (doses.std() or np.ptp(places))
         bounded = np.clip(scaled, -2.5, 2.5)
         powers = np.column_stack([scaled, scaled**2, bounded**3 - 3 * bounded])

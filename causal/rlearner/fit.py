@@ -12,9 +12,10 @@ from streamsvd.engine import InputError
 from ..data.clusters import Clusters
 from ..data.identifiers import refuse_identifiers
 from ..data.rehearsal import end_if_rehearsing
-from ..data.rows import Batch, Key
+from ..data.rows import Batch, Key, Level
 from ..data.study import Study, Total
 from ..data.survey import Group
+from ..splines.bases import Axis
 from ..splines.regression import FoldSums
 from ..splines.search import linear_prediction
 from .absorbing import absorbed_columns, fit_within
@@ -152,6 +153,7 @@ def _tuned(
         )
         support = replace(stratum.support, counts=found[key]["counts"])
         loss = _loss(stratum, found[key])
+        loss.require_reference(settings.reference, stratum.label)
         if (pilot := pilots.get(key)) is not None:
             loss = loss.with_noise(pilot, noises[key].scores, noises[key].sizes)
         tunings[key], hidden = _tune(settings, stratum, loss, found.pop(key))
@@ -212,7 +214,9 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
     )
     is_curve = settings.averages_population and ladder.fine.modifiers.size == 1
     probed = _CLUSTERED_PROBE_ROWS if is_curve and sample.rows.clusters is not None else _PROBE_ROWS
-    lines, one_sided = _dose_lines(sample) if is_curve else ((None, None), 0.0)
+    lines, one_sided = (
+        _dose_lines(sample, ladder.fine.dose, settings.reference) if is_curve else ((None, None), 0)
+    )
     return Stratum(
         label=sample.label,
         count=sample.group.count,
@@ -227,20 +231,25 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
     )
 
 
-def _dose_lines(sample: StratumSample) -> tuple[Lines, float]:
-    """With the `one_sided_share` of a treatment that has two values."""
+def _dose_lines(sample: StratumSample, axis: Axis, reference: Level) -> tuple[Lines, float]:
+    """With the `one_sided_share` of a reference that has its own function on the dose's `axis`."""
     rows, dose = sample.rows.thinned(sample.folds.seed, _ROWS_FOR_LINE), sample.dose
-    target = rows.codes(dose.name, dose.typical[:1]) * 1.0 if dose.is_category else rows[dose.name]
+    if dose.is_category:
+        target = rows.codes(dose.name, dose.typical[:1]) * 1.0
+    else:
+        target = axis.places(rows[dose.name])
     predict = partial(linear_prediction, list(sample.covariates.values()), rows)
-    line = predict(target)
-    if line is None:
-        return (None, None), 0.0
-    scores, centred = line(rows), target - target.mean()
-    if dose.fixed is not None and dose.fixed.size == 2:
-        return (line, None), one_sided_share(centred > 0, scores)
-    if dose.is_category or np.isin(target, (target.min(), target.max())).all():
-        return (line, None), 0.0
-    return (line, predict(np.abs(centred - scores * np.mean(scores * centred)))), 0.0
+    line, centred, one_sided = predict(target), target - target.mean(), 0.0
+    if axis.size == 2 and line is not None:
+        return (line, None), one_sided_share(centred > 0, line(rows))
+    if axis.slot_of(reference) is not None:
+        at_reference = rows.codes(dose.name, [reference]) == 0
+        if (chance := predict(at_reference * 1.0)) is not None:
+            one_sided = one_sided_share(at_reference, chance(rows))
+    if line is None or dose.is_category:
+        return (line, None), one_sided
+    scores = line(rows)
+    return (line, predict(np.abs(centred - scores * np.mean(scores * centred)))), one_sided
 
 
 def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Stratum:
@@ -249,9 +258,10 @@ def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Strat
     nuisances = stratum.adjustment.nuisances
     tiles = [nuisances.with_means(*tile) for tile in stratum.tiles(stratum.probe)]
     residuals, means = map(np.vstack, zip(*tiles, strict=True))
-    hidden = HiddenModifiers.of(nuisances.dose, stratum.dose_lines, stratum.probe, residuals, means)
-    varies = stratum.adjustment.gains is not None
-    return replace(stratum, hidden=replace(hidden, clusters=clusters, known_to_vary=varies))
+    gains, lines = stratum.adjustment.gains, stratum.dose_lines
+    steps = gains.steps if gains else None
+    hidden = HiddenModifiers.of(nuisances.dose, steps, lines, stratum.probe, residuals, means)
+    return replace(stratum, hidden=replace(hidden, clusters=clusters, known_to_vary=bool(gains)))
 
 
 def _bytes_of_regressions(strata: Iterable[Stratum]) -> int:

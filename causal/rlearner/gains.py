@@ -116,6 +116,8 @@ def learn_gains(
     features, steps = features_to_cut(variables, rows), DoseSteps.of(sample.dose, rows)
     if not features or steps is None:
         return None
+    if steps.can_bend and steps.axis.degree == 1:
+        steps = _in_order_of_effect(steps, rows, outcome, choice)
     left = _Left.of(steps, rows, outcome, choice)
     lines = [_line(variables, rows, steps, steps(rows)[0])]
     count = _FOLDS if len(rows) >= CHECKED_FROM else _FOLDS_OF_FEW_ROWS
@@ -139,6 +141,19 @@ def learn_gains(
             break
         gains = again
     return gains
+
+
+def _in_order_of_effect(steps: DoseSteps, rows: Batch, outcome: str, choice: Choice) -> DoseSteps:
+    """Few values ranked by their mean effect, if that fits clearly better than their own order.
+
+    A code for "unknown" may come last, and no gains would show along a line that rises to it.
+    """
+    left = choice.unexplained(rows, np.vstack([rows[outcome], steps.functions(rows)]))
+    outcomes, doses = left[:1], left[1:]
+    ranks = np.argsort(np.argsort(least_squares(doses) @ outcomes[0]))
+    own, ranked = (_less_fit(outcomes, w @ doses)[0] ** 2 for w in (steps.weights, ranks[None]))
+    is_better = own.sum() - ranked.sum() > noise_limit(len(ranks)) * ranked.mean()
+    return steps.shaped(ranks * 1.0, rows) if is_better else steps
 
 
 def _line(variables: list[Variable], rows: Batch, steps: DoseSteps, target: Array) -> Index | None:
@@ -212,10 +227,12 @@ def _bent(
     gains: PredictedGains, rows: Batch, choice: Choice, left: _Left
 ) -> tuple[DoseSteps, bool]:
     """The curve that the `gains` multiply best, and whether it clearly differs from their step."""
-    shapes = np.vstack([gains.steps(rows), gains.steps.functions(rows)])
+    shapes = np.vstack([np.ones(len(rows)), gains.steps(rows), gains.steps.functions(rows)])
     terms = _less_fit(choice.unexplained(rows, gains(rows) * shapes), left.doses)
-    weights = least_squares(terms[1:]) @ left.errors
-    straight = _less_fit(left.errors[None], terms[:1])[0]
+    # The outcome's level may follow the gains too, and that would pass for a bend.
+    terms, errors = (_less_fit(part, terms[:1]) for part in (terms[1:], left.errors[None]))
+    weights = least_squares(terms[1:]) @ errors[0]
+    straight = _less_fit(errors, terms[:1])[0]
     bend = _less_fit((weights @ terms[1:])[None], terms[:1])[0]
     is_clear = _z_score(bend * straight, rows) ** 2 > noise_limit(len(weights) - 2)
     return gains.steps.shaped(weights, rows), is_clear

@@ -256,7 +256,9 @@ def screening_targets(sample: StratumSample, rows: Batch, nuisances: DoseModels)
     axis = sample.dose.effect_axis([1])
     functions = axis(rows).dense()[:, 1:]
     shape = functions[:, :4].T.copy()
-    if axis.degree:  # an atom may be a code, so it has no place on the line
+    if axis.degree == 1:
+        shape[0] = axis.places(rows[axis.name]) / (axis.size - 1)
+    elif axis.degree:  # an atom may be a code, so it has no place on the line
         line = EffectBasis(Sieve(((),)), replace(axis, atoms=())).line
         shape[0] = functions[:, : len(line)] @ line
     return np.vstack([rows[nuisances.outcome] - nuisances.centre, shape])

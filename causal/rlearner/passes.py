@@ -34,7 +34,7 @@ class Stratum:
 
     `hidden`, and the linear predictions `dose_lines` that it uses, are for a curve without
     modifiers that is to be the population's. So is `one_sided`, the share of rows that hardly
-    ever get one of a treatment's two values.
+    ever get the reference, or hardly ever anything else.
     """
 
     label: str

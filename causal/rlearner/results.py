@@ -7,7 +7,7 @@ import numpy as np
 
 from streamsvd.engine import Array
 
-from ..data.rows import Batch
+from ..data.rows import Batch, show
 from ..reporting import BiasWarning, OverlapWarning
 from ..splines.regression import Choice
 from .passes import Stratum, Sums, assemble
@@ -131,11 +131,13 @@ def _concerns(
     if choice and not (nuisances.outcome_model or nuisances.treatment_model):
         found |= _regression_concerns(choice, label)
     if stratum.one_sided > _ONE_SIDED_SHARE:
+        kind = f"hardly ever has one of the two values of {nuisances.dose.name!r}"
+        if nuisances.dose.size > 2:
+            kind = f"hardly ever, or nearly always, has the reference {show(surface.reference)}"
         found["one-sided"] = OverlapWarning(
-            f"Overlap is poor{label}: {stratum.one_sided:.0%} of rows are of a kind that hardly "
-            f"ever has one of the two values of {nuisances.dose.name!r}, so the population's "
-            "effect is extrapolated. Pass average='weighted' for the effect among rows that could "
-            "have either."
+            f"Overlap is poor{label}: {stratum.one_sided:.0%} of rows are of a kind that {kind}, "
+            "so the population's effect is extrapolated. Pass average='weighted' for the effect "
+            "among rows that could have either."
         )
     at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
     if max(at_reference, anywhere) > _THIN_SHARE:

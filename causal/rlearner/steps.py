@@ -41,14 +41,11 @@ class DoseSteps:
             return cls(axis, np.eye(axis.size)[arms], values[first]) if arms else None
         if len(rows) - counts[first] < _LEAST_ROWS:
             return None
-        # But for no dose, a value far from the rest is a code. Few values may hold one unnoticed,
-        # so they count by rank.
-        apart = [atom for atom in dose.atoms if atom and not dose.low <= atom <= dose.high]
-        line = np.where(np.isin(axis.points, apart), np.median(np.array(axis.knots)), axis.points)
-        line = line if axis.degree == 2 else np.arange(len(line))
+        line, commonest = axis.places(axis.points), np.array(values[first], ndmin=1)
         weights = np.linalg.lstsq(axis.at(axis.points).dense(), line - line[0])[0]
         is_common = counts[first] >= max(_COMMON_SHARE * len(rows), _LEAST_ROWS)
-        origin = values[first] if is_common and values[first] not in apart else None
+        is_code = axis.degree == 2 and axis.places(commonest) != commonest
+        origin = values[first] if is_common and not is_code else None
         return cls(axis, weights[None], origin).shaped(weights, rows)
 
     @property

@@ -62,6 +62,23 @@ class Axis:
             index[:, hits], value[:, hits] = slot - back, back == 0
         return SparseRows(index, value, self.size)
 
+    def slot_of(self, value: Level) -> int | None:
+        """Which function is the indicator of this `value`, if one is."""
+        own = self.atoms if self.degree == 2 else self.knots
+        return self.size - len(own) + own.index(value) if value in own else None
+
+    def places(self, values: Array) -> Array:
+        """Numbers on a line that no code distorts.
+
+        An atom beyond the knots is a code, unless it is 0, and goes to the middle. Few values may
+        hold a code unnoticed, so they count by rank.
+        """
+        knots = self._knot_array
+        if self.degree == 1:
+            return np.asarray(np.interp(values, knots, np.arange(len(knots))))
+        codes = [atom for atom in self.atoms if atom and not knots[0] <= atom <= knots[-1]]
+        return np.where(np.isin(values, codes), np.median(knots), values)
+
     def refinement(self, coarse: "Axis") -> Array:
         """W such that the coarse basis is this one times W. The knots must be nested."""
         matrix = np.eye(self.size, coarse.size)
@@ -165,6 +182,10 @@ class EffectBasis:
         knots = np.array(self.dose.knots, float)
         points = np.r_[knots, (knots[1:] + knots[:-1]) / 2, self.dose.atoms]
         along = np.linalg.lstsq(self.dose.at(points).dense(), points - knots[0])[0] / np.ptp(knots)
+        return self.at_every_x(along)
+
+    def at_every_x(self, along: Array) -> Array:
+        """The coefficients of one function of the dose, given by its weights on all of psi."""
         size = self.modifiers.size
         constant = np.eye(1, size)[0] if self.modifiers.reduced else np.ones(size)
         return np.kron(constant, along[1:] - along[0])

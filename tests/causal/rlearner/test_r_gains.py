@@ -67,6 +67,19 @@ def test_a_code_for_an_unknown_dose_is_no_dose_to_gain_from(share):
     assert errors_in_se(fitted(rows).effect(t=1.0), truth) < 2.5
 
 
+@pytest.mark.parametrize("code", [99, -9])
+@pytest.mark.parametrize("took_it", [False, True])
+def test_a_code_among_few_doses_does_not_hide_the_gains(code, took_it):
+    rng = np.random.default_rng(0)
+    a, b, c, errors = rng.normal(size=(4, 6000))
+    responds, unknown = (a > 0) == (b > 0), rng.random(6000) < 0.1
+    gain, t = 1 + 4 * responds + 2 * np.sin(2 * c), rng.binomial(4, 0.3 + 0.25 * responds)
+    y = gain * t * (took_it | ~unknown) + a + errors
+    model = fitted(pd.DataFrame({"a": a, "b": b, "c": c, "t": np.where(unknown, code, t), "y": y}))
+    assert model.tuning_.learned_gains.all()
+    assert_allclose(model.effect(grid=[1, 2, 4]).estimate, gain.mean() * np.r_[1, 2, 4], atol=0.4)
+
+
 def test_gains_that_follow_an_index_of_the_dose_leave_the_curve_straight():
     rng = np.random.default_rng(0)
     x, (noise, errors) = rng.normal(size=(20_000, 10)), rng.normal(size=(2, 20_000))
