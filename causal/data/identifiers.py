@@ -12,6 +12,7 @@ from .study import Study
 
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id)$|[a-z](Id|ID)$")
 _LEAST_VALUES, _MANY_VALUES = 50, 500
+_LEAST_PAIRS = 25
 _LEAST_FILL = 0.3
 _LEAST_RATIO, _LEAST_Z = 1.1, 3
 
@@ -44,17 +45,28 @@ def refuse_identifiers(
 
 
 def _are_rough(samples: Sequence[Batch], values: Array, targets: Sequence[str]) -> bool:
-    """Whether each target differs more between neighbouring values than within one value."""
+    """Whether each target differs more between neighbouring values than within those values.
+
+    Each pair is its own yardstick: an amount's thin tail has many values, and often more noise.
+    """
     rows = Batch.join([Batch(s.index, {name: s[name] for name in targets}) for s in samples])
     order = np.lexsort((rows.uniforms(0), values))
     same = np.diff(values[order]) == 0
     if np.count_nonzero(same) < _LEAST_VALUES:
         return False
+    codes = np.cumsum(~same)
+
+    def by_pair(amounts: Array) -> Array:
+        return np.convolve(np.bincount(codes, amounts * same), [1, 1], "valid")
+
+    counts = by_pair(np.ones(len(same)))
+    if np.count_nonzero(paired := counts > 0) < _LEAST_PAIRS:
+        return False
     for name in targets:
         target = rows[name] if isinstance(rows[name], np.ndarray) else rows.keys(name)
         steps = np.abs(np.diff(target[order]))
-        within, between = steps[same], steps[~same]
-        noise = np.sqrt(within.var() / len(within) + between.var() / len(between))
+        within, between = by_pair(steps)[paired] / counts[paired], steps[~same][paired]
+        noise = np.std(between - within) / len(within) ** 0.5
         if between.mean() <= max(_LEAST_RATIO * within.mean(), within.mean() + _LEAST_Z * noise):
             return False
     return True

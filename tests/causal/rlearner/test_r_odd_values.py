@@ -20,6 +20,15 @@ def assert_near(frame, truth, largest_se):
     assert frame.se.max() < largest_se
 
 
+@pytest.mark.filterwarnings("ignore::streamsvd.causal.BiasWarning")
+def test_an_amount_with_a_noisy_tail_is_not_taken_for_ids():
+    rng = np.random.default_rng(0)
+    staff, (noise, errors) = rng.lognormal(4, 0.7, 4000).round(), rng.normal(size=(2, 4000))
+    t = staff / 50 * (1 + 0.5 * noise)
+    rows = pd.DataFrame({"staff": staff, "t": t, "y": t + staff / 50 * (1 + errors)})
+    assert_near(RLearner(1.0).fit(rows, **ROLES, confounders="staff").effect(t=2.0), 1, 0.2)
+
+
 @pytest.mark.parametrize("sample_size", [2000, 200_000])
 @pytest.mark.parametrize("name", ["zero_or_year", "none_or_full_dose"])
 def test_a_mass_point_beyond_a_gap_keeps_its_rows(name, sample_size):
