@@ -94,6 +94,10 @@ class HiddenModifiers:
             found, terms=terms[(terms[:, 0] < 5) | (terms[:, 1] < 2) | (dose.degree == 0)]
         )
 
+    def of_lines_alone(self) -> "HiddenModifiers":
+        """For rows that are barred from treatment, whose predicted dose says nothing of gains."""
+        return replace(self, terms=self.terms[self.terms[:, 0] < len(self.lines)])
+
     def sums(self, rows: Batch, residuals: Array, means: Array) -> dict[str, Array]:
         """Cross-products of the residuals with the terms, and of the modifiers with 1."""
         modifiers, columns = self._columns(rows, residuals, means)

@@ -12,7 +12,7 @@ from streamsvd.engine import InputError
 from ..data.clusters import Clusters
 from ..data.identifiers import refuse_identifiers
 from ..data.rehearsal import end_if_rehearsing
-from ..data.rows import Batch, Key, Level
+from ..data.rows import Batch, Key
 from ..data.study import Study, Total
 from ..data.survey import Group
 from ..splines.bases import Axis
@@ -22,7 +22,8 @@ from .absorbing import absorbed_columns, fit_within
 from .averaging import HiddenModifiers, Lines
 from .clustered import noise_groups, require_cluster_room, variance_groups
 from .ladder import build_ladder
-from .nuisances import plan_adjustment
+from .nuisances import plan_adjustment, screened_rows, with_gains
+from .one_sided import find_one_sided
 from .passes import (
     Stratum,
     Sums,
@@ -37,7 +38,7 @@ from .results import StratumFit, finish
 from .sample import StratumSample, no_variation
 from .settings import RLearnerSettings, Roles
 from .solve import Loss, SieveFit, Tuning
-from .support import Support, one_sided_share
+from .support import Support
 
 # A finer fit, and the stratum with nuisances for it.
 _ForSlopes = tuple[Stratum, SieveFit]
@@ -214,10 +215,7 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
     )
     is_curve = settings.averages_population and ladder.fine.modifiers.size == 1
     probed = _CLUSTERED_PROBE_ROWS if is_curve and sample.rows.clusters is not None else _PROBE_ROWS
-    lines, one_sided = (
-        _dose_lines(sample, ladder.fine.dose, settings.reference) if is_curve else ((None, None), 0)
-    )
-    return Stratum(
+    stratum = Stratum(
         label=sample.label,
         count=sample.group.count,
         trimmed=sample.trimmed,
@@ -226,30 +224,29 @@ def _prepare(settings: RLearnerSettings, roles: Roles, sample: StratumSample) ->
         adjustment=plan_adjustment(settings, sample, roles.outcome, ladder),
         support=Support.of(modifiers, sample.dose, sample.group.count),
         probe=sample.rows.take(np.arange(0, len(sample.rows), len(sample.rows) // probed + 1)),
-        dose_lines=lines,
-        one_sided=one_sided,
     )
+    if not is_curve:
+        return stratum
+    dose, seed, adjustment = ladder.fine.dose, sample.folds.seed, stratum.adjustment
+    rows = sample.rows.thinned(seed, screened_rows(sample.group.count))
+    one_sided, free = find_one_sided(sample, rows, dose, settings.reference, adjustment.choice)
+    if settings.learns_gains:
+        adjustment = with_gains(settings, sample, free, adjustment)
+    lines = _dose_lines(sample, free.thinned(seed, _ROWS_FOR_LINE), dose)
+    return replace(stratum, adjustment=adjustment, dose_lines=lines, one_sided=one_sided)
 
 
-def _dose_lines(sample: StratumSample, axis: Axis, reference: Level) -> tuple[Lines, float]:
-    """With the `one_sided_share` of a reference that has its own function on the dose's `axis`."""
-    rows, dose = sample.rows.thinned(sample.folds.seed, _ROWS_FOR_LINE), sample.dose
-    if dose.is_category:
-        target = rows.codes(dose.name, dose.typical[:1]) * 1.0
+def _dose_lines(sample: StratumSample, rows: Batch, dose: Axis) -> Lines:
+    if dose.degree:
+        target = dose.places(rows[dose.name])
     else:
-        target = axis.places(rows[dose.name])
+        target = rows.codes(dose.name, sample.dose.typical[:1]) * 1.0
     predict = partial(linear_prediction, list(sample.covariates.values()), rows)
-    line, centred, one_sided = predict(target), target - target.mean(), 0.0
-    if axis.size == 2 and line is not None:
-        return (line, None), one_sided_share(centred > 0, line(rows))
-    if axis.slot_of(reference) is not None:
-        at_reference = rows.codes(dose.name, [reference]) == 0
-        if (chance := predict(at_reference * 1.0)) is not None:
-            one_sided = one_sided_share(at_reference, chance(rows))
-    if line is None or dose.is_category:
-        return (line, None), one_sided
-    scores = line(rows)
-    return (line, predict(np.abs(centred - scores * np.mean(scores * centred)))), one_sided
+    line = predict(target)
+    if line is None or not dose.degree or dose.size == 2:
+        return line, None
+    scores, centred = line(rows), target - target.mean()
+    return line, predict(np.abs(centred - scores * np.mean(scores * centred)))
 
 
 def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Stratum:
@@ -261,6 +258,8 @@ def _with_hidden_modifiers(stratum: Stratum, clusters: Clusters | None) -> Strat
     gains, lines = stratum.adjustment.gains, stratum.dose_lines
     steps = gains.steps if gains else None
     hidden = HiddenModifiers.of(nuisances.dose, steps, lines, stratum.probe, residuals, means)
+    if stratum.one_sided and stratum.one_sided.barred:
+        hidden = hidden.of_lines_alone()
     return replace(stratum, hidden=replace(hidden, clusters=clusters, known_to_vary=bool(gains)))
 
 

@@ -117,7 +117,7 @@ def learn_gains(
     if not features or steps is None:
         return None
     if steps.can_bend and steps.axis.degree == 1:
-        steps = _in_order_of_effect(steps, rows, outcome, choice)
+        steps = _spaced(steps, rows, outcome, choice)
     left = _Left.of(steps, rows, outcome, choice)
     lines = [_line(variables, rows, steps, steps(rows)[0])]
     count = _FOLDS if len(rows) >= CHECKED_FROM else _FOLDS_OF_FEW_ROWS
@@ -143,17 +143,17 @@ def learn_gains(
     return gains
 
 
-def _in_order_of_effect(steps: DoseSteps, rows: Batch, outcome: str, choice: Choice) -> DoseSteps:
-    """Few values ranked by their mean effect, if that fits clearly better than their own order.
-
-    A code for "unknown" may come last, and no gains would show along a line that rises to it.
+def _spaced(steps: DoseSteps, rows: Batch, outcome: str, choice: Choice) -> DoseSteps:
+    """Few values by their size, or by the rank of their mean effect, if that fits clearly better
+    than their own ranks. No gains would show along a line that rises to a code for "unknown".
     """
     left = choice.unexplained(rows, np.vstack([rows[outcome], steps.functions(rows)]))
     outcomes, doses = left[:1], left[1:]
-    ranks = np.argsort(np.argsort(least_squares(doses) @ outcomes[0]))
-    own, ranked = (_less_fit(outcomes, w @ doses)[0] ** 2 for w in (steps.weights, ranks[None]))
-    is_better = own.sum() - ranked.sum() > noise_limit(len(ranks)) * ranked.mean()
-    return steps.shaped(ranks * 1.0, rows) if is_better else steps
+    by_effect = np.argsort(np.argsort(least_squares(doses) @ outcomes[0]))
+    lines = np.array([steps.weights[0], steps.axis.points, by_effect])
+    losses = np.array([np.sum(_less_fit(outcomes, line[None] @ doses) ** 2) for line in lines])
+    is_better = losses[0] - losses.min() > noise_limit(len(doses)) * losses.min() / len(rows)
+    return steps.shaped(lines[losses.argmin()], rows) if is_better else steps
 
 
 def _line(variables: list[Variable], rows: Batch, steps: DoseSteps, target: Array) -> Index | None:

@@ -184,14 +184,12 @@ def plan_adjustment(
     """Fit any learners and laws to the sample, and choose the built-in regressions' bases."""
     rows, group, as_thesis = sample.rows, sample.group, settings.method == "thesis"
     bare = DoseModels(outcome, float(np.median(rows[outcome])), ladder.fine.dose)
-    nuisances, choice, check, gains = _with_models(settings, sample, rows, bare), None, None, None
+    nuisances, choice, check = _with_models(settings, sample, rows, bare), None, None
     thesis_regression = as_thesis and not is_learner(settings.outcome_model)
     if thesis_regression or not (nuisances.outcome_model and nuisances.treatment_model):
         choice = _chosen_from_sample(settings, sample, nuisances)
         if choice.determines_dose and not nuisances.treatment_model:
             raise no_variation(sample.dose.name, sample.label)
-        if settings.learns_gains and ladder.fine.modifiers.size == 1:
-            choice, gains = _with_gains(settings, sample, nuisances, choice)
         check = nuisances if choice.smaller else None
     if settings.learns and len(group.sample) < group.count:
         quarter = rows.thinned(sample.folds.seed, len(rows) // 4)
@@ -199,7 +197,7 @@ def plan_adjustment(
     # Which rows share a fold matters in a small table, so it has none.
     pooled = settings.chooses_folds and sample.folds.column is None and group.count < CHECKED_FROM
     pooled = pooled and rows.clusters is None
-    adjustment = Adjustment(nuisances, check, choice, pooled=pooled, gains=gains)
+    adjustment = Adjustment(nuisances, check, choice, pooled=pooled)
     if choice and thesis_regression:
         richest = ladder.bases[max(ladder.bases)]
         products = [(*term, replace(richest.dose, atoms=())) for term in richest.modifiers.terms]
@@ -212,15 +210,18 @@ def plan_adjustment(
     return adjustment
 
 
-def _with_gains(
-    settings: RLearnerSettings, sample: StratumSample, nuisances: DoseModels, choice: Choice
-) -> tuple[Choice, PredictedGains | None]:
-    """Where gains show, the regression is chosen again, for the outcome without them."""
-    screened = sample.rows.thinned(sample.folds.seed, screened_rows(sample.group.count))
-    if (gains := learn_gains(sample, screened, nuisances.outcome, choice)) is None:
-        return choice, None
+def with_gains(
+    settings: RLearnerSettings, sample: StratumSample, rows: Batch, adjustment: Adjustment
+) -> Adjustment:
+    """Where gains show in `rows`, the regression is chosen again, for the outcome without them."""
+    nuisances, choice = adjustment.nuisances, adjustment.choice
+    if choice is None or (gains := learn_gains(sample, rows, nuisances.outcome, choice)) is None:
+        return adjustment
     without = replace(sample, rows=gains.taken_out(sample.rows))
-    return _chosen_from_sample(settings, without, nuisances), gains
+    choice = _chosen_from_sample(settings, without, nuisances)
+    return replace(
+        adjustment, choice=choice, check=nuisances if choice.smaller else None, gains=gains
+    )
 
 
 def _chosen_from_sample(

@@ -19,6 +19,7 @@ from .averaging import HiddenModifiers, Lines
 from .clustered import ClusterSums
 from .ladder import Ladder
 from .nuisances import Adjustment
+from .one_sided import OneSided
 from .sample import within
 from .solve import Pilot, SieveFit
 from .support import Support
@@ -33,8 +34,7 @@ class Stratum:
     """All that the long passes need for one stratum. `probe` is a few rows of its sample.
 
     `hidden`, and the linear predictions `dose_lines` that it uses, are for a curve without
-    modifiers that is to be the population's. So is `one_sided`, the share of rows that hardly
-    ever get the reference, or hardly ever anything else.
+    modifiers that is to be the population's. So is `one_sided`.
     """
 
     label: str
@@ -47,7 +47,7 @@ class Stratum:
     probe: Batch
     dose_lines: Lines = (None, None)
     hidden: HiddenModifiers | None = None
-    one_sided: float = 0.0
+    one_sided: OneSided | None = None
 
     def tiles(self, rows: Batch) -> Iterator[tuple[Batch, Array, SparseRows | None]]:
         """Runs of the rows that are kept, with their folds and the built-in regression's design."""

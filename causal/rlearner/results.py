@@ -7,15 +7,17 @@ import numpy as np
 
 from streamsvd.engine import Array
 
-from ..data.rows import Batch, show
+from ..data.rows import Batch, Level, show
 from ..reporting import BiasWarning, OverlapWarning
+from ..splines.bases import Axis
 from ..splines.regression import Choice
+from .one_sided import OneSided
 from .passes import Stratum, Sums, assemble
 from .settings import RLearnerSettings
 from .solve import SieveFit, Tuning
 from .surface import FinerFit, Surface
 
-_THIN_SHARE, _ONE_SIDED_SHARE = 0.02, 0.1
+_THIN_SHARE = 0.02
 _MOST_DOUBT = 0.4
 
 
@@ -130,15 +132,8 @@ def _concerns(
         )
     if choice and not (nuisances.outcome_model or nuisances.treatment_model):
         found |= _regression_concerns(choice, label)
-    if stratum.one_sided > _ONE_SIDED_SHARE:
-        kind = f"hardly ever has one of the two values of {nuisances.dose.name!r}"
-        if nuisances.dose.size > 2:
-            kind = f"hardly ever, or nearly always, has the reference {show(surface.reference)}"
-        found["one-sided"] = OverlapWarning(
-            f"Overlap is poor{label}: {stratum.one_sided:.0%} of rows are of a kind that {kind}, "
-            "so the population's effect is extrapolated. Pass average='weighted' for the effect "
-            "among rows that could have either."
-        )
+    if stratum.one_sided is not None:
+        found["one-sided"] = _one_sided(stratum.one_sided, nuisances.dose, surface.reference, label)
     at_reference, anywhere = stratum.support.thin_shares(surface.doses([surface.reference]))
     if max(at_reference, anywhere) > _THIN_SHARE:
         found["overlap"] = OverlapWarning(
@@ -147,6 +142,19 @@ def _concerns(
             "extrapolated, and flagged as outside; see `plot_overlap()`."
         )
     return found
+
+
+def _one_sided(found: OneSided, dose: Axis, reference: Level, label: str) -> Warning:
+    share, value, _ = found
+    how = "hardly ever, or nearly always," if value == reference else "nearly always"
+    kind = f"{how} has {dose.name!r} = {show(value)}"
+    if dose.size == 2:
+        kind = f"hardly ever has one of the two values of {dose.name!r}"
+    return OverlapWarning(
+        f"Overlap is poor{label}: {share:.0%} of rows are of a kind that {kind}, so the "
+        "population's effect is extrapolated. Pass average='weighted' for the effect among rows "
+        "whose treatment could differ."
+    )
 
 
 def _regression_concerns(choice: Choice, label: str) -> dict[str, Warning]:

@@ -20,8 +20,6 @@ _INTERVALS_FOR_HUMP = 3
 # them all the same.
 _SURFACE_DOUBLED_FROM = 50_000
 _RIDGE = 1e-10
-# What the nuisances must leave of the reference's indicator. A single row leaves about 1.
-_LEAST_ROWS_OF_REFERENCE = 0.01
 # GCV charges 2 for a coefficient. A curve's rungs differ by only one or two, so at that price one
 # fit in three would climb on noise alone, and its intervals would be both wide and off centre.
 _CURVE_PENALTY, _SURFACE_PENALTY = 4, 2
@@ -97,22 +95,23 @@ class Loss:
         A sum of covariates is such a dose, although an additive fit leaves much of its square.
         """
         fine = self.ladder.fine
-        if not fine.dose.degree:
-            return False
-        return bool(fine.line @ self.gram[:-1, :-1] @ fine.line < 1e-10 * self.count)
+        return fine.dose.degree > 0 and self._leaves_nothing(fine.line)
 
     def require_reference(self, reference: Level, label: str) -> None:
         """A reference with its own coefficient needs rows that could have had another dose."""
-        fine = self.ladder.fine
-        if (slot := fine.dose.slot_of(reference)) is None:
+        fine, values = self.ladder.fine, self.ladder.fine.dose.own_values
+        if reference not in values:
             return
-        indicator = fine.at_every_x(np.eye(fine.dose.size)[slot])
-        if indicator @ self.gram[:-1, :-1] @ indicator < _LEAST_ROWS_OF_REFERENCE:
+        slot = values.index(reference) - len(values)
+        if self._leaves_nothing(fine.at_every_x(np.eye(fine.dose.size)[slot])):
             raise InputError(
-                f"The covariates determine which rows have {fine.dose.name!r} = {show(reference)}"
-                f"{label}, the reference, so no effect against it can be told from theirs. Choose "
-                "another reference, or leave out the covariate that marks those rows."
+                f"The covariates determine which rows{label} have the reference, "
+                f"{fine.dose.name!r} = {show(reference)}, so no effect against it can be told from "
+                "theirs. Fit only the other rows, with a reference that they cover."
             )
+
+    def _leaves_nothing(self, coefficients: Array) -> bool:
+        return bool(coefficients @ self.gram[:-1, :-1] @ coefficients < 1e-10 * self.count)
 
     def tune(self, rho: float, undersmooth: bool) -> Tuning:
         """Choose a rung by GCV, and climb above it so that the bias falls below the noise.

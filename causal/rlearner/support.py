@@ -13,8 +13,6 @@ from ..splines.bases import Axis
 from ..splines.variables import Variable
 
 _LEAST_NEARBY = 3
-# Rows hardly ever get a treatment if they get it this many times more seldom than all rows do.
-_RARER = 25
 
 
 @dataclass(frozen=True)
@@ -130,19 +128,3 @@ class Support:
             near @ table @ self.dose.neighbours() < _LEAST_NEARBY
             for near, table in zip(across, self.tables(), strict=True)
         ]
-
-
-def one_sided_share(treated: Array, scores: Array) -> float:
-    """The share of rows whose `scores`, which predict being `treated`, are so low that hardly any
-    such row is, or so high that nearly all are.
-    """
-    order, share = np.argsort(scores), 0.0
-    for seen, ordered in (
-        (treated[order], scores[order]),
-        (~treated[order][::-1], scores[order][::-1]),
-    ):
-        shares = np.arange(1, len(seen) + 1) / len(seen)
-        is_bare = _RARER * (np.cumsum(seen) + 1) <= shares * seen.sum()
-        is_bare[:-1] &= ordered[1:] != ordered[:-1]  # rows that are alike count together
-        share += shares[is_bare].max(initial=0)
-    return float(min(share, 1))

@@ -45,6 +45,11 @@ class Axis:
         between = np.interp(steps, np.arange(len(self.knots)), self._knot_array)
         return np.append(between if self.degree == 2 else self._knot_array, self.atoms)
 
+    @property
+    def own_values(self) -> tuple[Level, ...]:
+        """The values of which the last functions are indicators."""
+        return self.atoms if self.degree == 2 else self.knots
+
     def __call__(self, rows: Batch) -> SparseRows:
         if self.degree:
             return self.at(rows[self.name])
@@ -61,11 +66,6 @@ class Axis:
             hits, back = values == atom, np.arange(self.degree, -1, -1)[:, None]
             index[:, hits], value[:, hits] = slot - back, back == 0
         return SparseRows(index, value, self.size)
-
-    def slot_of(self, value: Level) -> int | None:
-        """Which function is the indicator of this `value`, if one is."""
-        own = self.atoms if self.degree == 2 else self.knots
-        return self.size - len(own) + own.index(value) if value in own else None
 
     def places(self, values: Array) -> Array:
         """Numbers on a line that no code distorts.

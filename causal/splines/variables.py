@@ -168,7 +168,9 @@ class Variable:
 
     def limits(self, n_rows: int) -> tuple[float, float]:
         """The range that counts as inside the data: a sample seldom reaches its own bounds."""
-        margin = (0.02 + 5 / n_rows) * (self.bulk[1] - self.bulk[0]) if self.is_continuous else 0
+        margin = 1e-7 * max(abs(self.low), abs(self.high))  # a level may be rounded to float32
+        if self.is_continuous:
+            margin = (0.02 + 5 / n_rows) * (self.bulk[1] - self.bulk[0])
         return self.low - margin, self.high + margin
 
     def free(self) -> "Variable":

@@ -80,6 +80,14 @@ def test_a_code_among_few_doses_does_not_hide_the_gains(code, took_it):
     assert_allclose(model.effect(grid=[1, 2, 4]).estimate, gain.mean() * np.r_[1, 2, 4], atol=0.4)
 
 
+def test_gains_may_follow_the_sizes_of_a_few_uneven_doses():
+    rng = np.random.default_rng(0)
+    a, b, c, errors = rng.normal(size=(4, 6000))
+    t, gain = np.r_[0, 1, 2, 5, 10, 20][rng.binomial(5, 0.3 + 0.2 * (a > 0))], 1 + 2 * (a + b > 0)
+    model = fitted(pd.DataFrame({"a": a, "b": b, "c": c, "t": t, "y": gain * t / 5 + a + errors}))
+    assert errors_in_se(model.effect(grid=[1, 5, 10]), gain.mean() * np.r_[0.2, 1, 2]) < 2.5
+
+
 def test_gains_that_follow_an_index_of_the_dose_leave_the_curve_straight():
     rng = np.random.default_rng(0)
     x, (noise, errors) = rng.normal(size=(20_000, 10)), rng.normal(size=(2, 20_000))
