@@ -99,6 +99,15 @@ def cluster_codes(rows: Batch) -> Array | None:
     return None if rows.clusters is None else np.unique(rows.clusters, return_inverse=True)[1]
 
 
+def share_between(codes: Array, values: Array) -> float:
+    """Of the variance of the `values`. It is 0 if no cluster has several rows to show that."""
+    means = np.bincount(codes, values) / np.bincount(codes)
+    if len(means) == len(values) or not np.ptp(values):
+        return 0.0
+    within = np.sum((values - means[codes]) ** 2) / (len(values) - len(means))
+    return float(1 - within / values.var())
+
+
 def design_effect(codes: Array | None, terms: Array) -> float:
     """How many times clustering multiplies the variance of the sums of `terms`, shaped (rows,
     count). A chi-squared statistic of those sums is that many times too large. At least 1.

@@ -146,7 +146,7 @@ def _concerns(
 
 def _one_sided(found: OneSided, dose: Axis, reference: Level, label: str) -> Warning:
     share, value, _ = found
-    how = "hardly ever, or nearly always," if value == reference else "nearly always"
+    how = "hardly ever, or nearly always," if value == dose.matching(reference) else "nearly always"
     kind = f"{how} has {dose.name!r} = {show(value)}"
     if dose.size == 2:
         kind = f"hardly ever has one of the two values of {dose.name!r}"

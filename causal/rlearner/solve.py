@@ -100,9 +100,9 @@ class Loss:
     def require_reference(self, reference: Level, label: str) -> None:
         """A reference with its own coefficient needs rows that could have had another dose."""
         fine, values = self.ladder.fine, self.ladder.fine.dose.own_values
-        if reference not in values:
+        if (value := fine.dose.matching(reference)) not in values:
             return
-        slot = values.index(reference) - len(values)
+        slot = values.index(value) - len(values)
         if self._leaves_nothing(fine.at_every_x(np.eye(fine.dose.size)[slot])):
             raise InputError(
                 f"The covariates determine which rows{label} have the reference, "

@@ -67,6 +67,13 @@ class Axis:
             index[:, hits], value[:, hits] = slot - back, back == 0
         return SparseRows(index, value, self.size)
 
+    def matching(self, value: Level) -> Level:
+        """One of a few numbers that is the `value` rounded to float32, or else the value."""
+        near = (
+            knot for knot in self.knots if self.degree == 1 and knot == np.float32(value).item()
+        )
+        return next(near, value)
+
     def places(self, values: Array) -> Array:
         """Numbers on a line that no code distorts.
 

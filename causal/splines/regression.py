@@ -10,6 +10,7 @@ from scipy.linalg import cho_solve
 
 from streamsvd.engine import Array
 
+from ..data.clusters import cluster_codes, share_between
 from ..data.features import pseudo_inverse
 from ..data.rows import Batch, Folds
 from .bases import Sieve
@@ -28,6 +29,8 @@ _MOST_INTERVALS, _MOST_PRODUCT_INTERVALS = 128, 8
 # From this many rows, a second, smaller basis is carried along to measure the nuisances' bias.
 CHECKED_FROM = 20_000
 _MOST_OWN_WEIGHT = 0.5
+# A column describes clusters if this share of its variance is between them.
+_DESCRIBES, _FEW_CLUSTERS = 0.9, 100
 _TILE_BYTES = 24_000_000  # for expanding a sieve's `tile_rows`
 _MOST_SEARCHED_ENTRIES = 2_500_000
 _SEARCH_ENTRIES = 40  # a row, since a search adds terms as it goes and holds candidates for them
@@ -111,6 +114,11 @@ class Choice:
     def design(self, rows: Batch) -> SparseRows:
         return self.sieve(self.learned(rows))
 
+    def beside(self, held: Sieve) -> "Choice":
+        """With the `held` terms in both bases."""
+        smaller = self.smaller and Sieve(self.smaller.terms + held.terms)
+        return replace(self, sieve=Sieve(self.sieve.terms + held.terms), smaller=smaller)
+
     def unexplained(self, rows: Batch, targets: Array) -> Array:
         """The `targets`, of shape (count, rows), less their fit to these rows."""
         centred = targets - targets.mean(axis=1, keepdims=True)  # the ridge would shrink a mean
@@ -138,7 +146,24 @@ def choose_sieves(
     if not variables:
         return Choice(Sieve(((),)))
     terms, count = _first_terms(variables, n_rows, intervals)
-    formula = Formula(tuple(variables), terms, most_intervals=intervals or _MOST_INTERVALS)
+    of_clusters = {} if intervals else _terms_of_clusters(variables, sample, terms)
+    others = [variable for j, variable in enumerate(variables) if (j,) not in of_clusters]
+    if of_clusters and _has_few_dosed_clusters(sample, targets[1]):
+        held = _sieve(variables, of_clusters)
+        choice = choose_sieves(
+            others,
+            sample,
+            _unexplained(held, sample, targets),
+            n_rows,
+            intervals=None,
+            with_interactions=with_interactions,
+            with_features=with_features,
+            searches_all=searches_all,
+        )
+        return choice.beside(held)
+    formula = Formula(
+        tuple(variables), terms | of_clusters, most_intervals=intervals or _MOST_INTERVALS
+    )
     start, checked = formula.sieve, n_rows >= CHECKED_FROM
     room = min(start.size + _MOST_ADDED_COLUMNS, n_rows // 10)
     if 2 * start.size > n_rows:  # the caller refuses this
@@ -158,7 +183,7 @@ def choose_sieves(
         refinement.settle(sample)
     if checked:  # the table has the power to be biased by what the sample could not detect
         refinement.refine_products()
-    if nearby := shared_by_neighbours(variables, sample, targets, refinement.residuals):
+    if nearby := shared_by_neighbours(others, sample, targets, refinement.residuals):
         refinement.cover(tuple(j for j, v in enumerate(variables) if v.name in nearby))
     formula = refinement.formula
     fewer = {term: _largest_divisor(count) for term, count in formula.terms.items()}
@@ -306,6 +331,26 @@ def _first_terms(
         count -= 1
         terms = {term: min(count, own) for term, own in terms.items()}
     return terms, count
+
+
+def _terms_of_clusters(variables: Sequence[Variable], sample: Batch, terms: Terms) -> Terms:
+    """Fewer intervals, or lines, for what describes whole clusters: it has one value for each."""
+    if (codes := cluster_codes(sample)) is None:
+        return {}
+    own: Terms = {
+        (j,): terms[j,]
+        for j, variable in enumerate(variables)
+        if not variable.is_category and share_between(codes, sample[variable.name]) > _DESCRIBES
+    }
+    while any(own.values()) and _sieve(variables, own).size > (codes.max() + 1) / 10:
+        own = {term: min(count, max(own.values()) - 1) for term, count in own.items()}
+    return own
+
+
+def _has_few_dosed_clusters(sample: Batch, dose: Array) -> bool:
+    """A search among what describes such clusters would only learn which had which dose."""
+    codes = cluster_codes(sample)
+    return codes is not None and codes.max() < _FEW_CLUSTERS and share_between(codes, dose) > 0.5
 
 
 def _limit(variable: Variable, n_rows: int, intervals: int | None) -> int:

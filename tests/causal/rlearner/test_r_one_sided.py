@@ -69,8 +69,19 @@ def test_rows_that_are_not_eligible_gain_as_similar_rows_do():
     assert abs(found.estimate[0] - gain.mean()) < 2.5 * found.se[0] < 0.25
 
 
+def test_barred_rows_count_by_their_weights():
+    rows = sites("few", share_untreated=0.2)
+    barred = rows.site == "0"
+    rows = rows.assign(w=np.where(barred, 10, 1))[~barred | (rows.index % 10 == 0)]
+    with pytest.warns(OverlapWarning, match=r"2\d% of rows"):
+        RLearner(0).fit(rows, weights="w", **ROLES)
+
+
 def test_a_reference_matches_a_level_that_was_rounded_to_float32():
     rows = sites("few", share_untreated=0.2).query("site != '0'")
     rows = rows.assign(t=(0.1 + rows.t / 10).astype(np.float32))
     found = RLearner(0.1).fit(rows, **ROLES).effect(t=0.4)
     assert abs(found.estimate[0] - 3) < 2.5 * found.se[0]
+    rows = sites("few")
+    with pytest.raises(InputError, match="determine which rows have the reference"):
+        RLearner(0.1).fit(rows.assign(t=(0.1 + rows.t / 10).astype(np.float32)), **ROLES)
