@@ -438,7 +438,7 @@ def markdowns(n, rng):
     return x, t, lambda t: (shoppers < -elasticity * np.log1p(-t / 100)).sum(axis=0)
 
 
-@design(doses=(50.0, 125.0), set_aside=True)
+@design(doses=(50.0, 125.0))
 def fertiliser(n, rng):
     """It comes in bags of 25 kg, or is not used. The yield levels off, and some harvests fail."""
     rain, ph = heaped(rng.gamma(12, 60, n), 10), np.round(rng.normal(6.1, 0.7, n), 1)

@@ -81,6 +81,15 @@ def independent_doses(rng, n=3000):
     return pd.DataFrame({"x": x, "t": t, "y": np.sin(x) + saturating(t) + noise})
 
 
+def described_clusters(n_clusters, rng, n=3000):
+    """Whole clusters share a dose and four covariates. One confounds, along a gentle curve."""
+    g, (x, noise) = memberships(n, n_clusters, rng), rng.normal(size=(2, n))
+    a, b, c, d, e, shock = rng.normal(size=(6, n_clusters))[:, g]
+    t = 0.5 * a + e
+    y = np.sin(x) + 0.5 * t + 2 * np.tanh(a / 2) + 0.3 * shock + noise
+    return pd.DataFrame({"g": g, "x": x, "a": a, "b": b, "c": c, "d": d, "t": t, "y": y})
+
+
 def lopsided_doses(rng, n=3000):
     """Of 12 clusters, the largest has some 15 times the rows of the least. Each has its slope."""
     sizes = 1.28 ** np.arange(12)
@@ -274,6 +283,8 @@ DESIGNS = {
     "regional": (regional_doses, STRAIGHT, WEIGHTED),
     "masked_rule": (partial(masked_pattern, rule), STRAIGHT, WEIGHTED),
     "masked_index": (partial(masked_pattern, index), STRAIGHT, WEIGHTED),
+    "described_30": (partial(described_clusters, 30), STRAIGHT, CLUSTERED),
+    "described_200": (partial(described_clusters, 200), STRAIGHT, CLUSTERED),
     # Loc.PCE with a category of that many levels, and rows in each.
     "levels_1000_of_4": (partial(leveled_strata, 1000, 4), leveled_fit, {}),
     "levels_600_of_10": (partial(leveled_strata, 600, 10), leveled_fit, {}),

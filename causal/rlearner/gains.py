@@ -43,6 +43,8 @@ _CLEARLY = 4
 # Boosting stops short, so its predictions may need stretching.
 _MOST_SCALE = 1.5
 _THIN_TAIL = 0.005
+# Between heaped doses, hardly any row may hold a spline, and its weight would be wild.
+_RIDGE_ROWS = 0.01
 
 
 @dataclass(frozen=True)
@@ -231,7 +233,9 @@ def _bent(
     terms = _less_fit(choice.unexplained(rows, gains(rows) * shapes), left.doses)
     # The outcome's level may follow the gains too, and that would pass for a bend.
     terms, errors = (_less_fit(part, terms[:1]) for part in (terms[1:], left.errors[None]))
-    weights = least_squares(terms[1:]) @ errors[0]
+    gram = terms[1:] @ terms[1:].T
+    ridge = (_RIDGE_ROWS * np.trace(gram) / len(rows) or 1) * np.eye(len(gram))
+    weights = np.linalg.solve(gram + ridge, terms[1:] @ errors[0])
     straight = _less_fit(errors, terms[:1])[0]
     bend = _less_fit((weights @ terms[1:])[None], terms[:1])[0]
     is_clear = _z_score(bend * straight, rows) ** 2 > noise_limit(len(weights) - 2)

@@ -88,6 +88,13 @@ def test_gains_may_follow_the_sizes_of_a_few_uneven_doses():
     assert errors_in_se(model.effect(grid=[1, 5, 10]), gain.mean() * np.r_[0.2, 1, 2]) < 2.5
 
 
+def test_a_curve_of_gains_stays_tame_between_heaped_doses():
+    design = DOSE_DESIGNS["fertiliser"]
+    found = design.estimate(design.draw(2000, np.random.default_rng([27, 2000])), random_state=27)
+    assert errors_in_se(found, design.truth) < 2.5
+    assert found.se.max() < 0.15
+
+
 def test_gains_that_follow_an_index_of_the_dose_leave_the_curve_straight():
     rng = np.random.default_rng(0)
     x, (noise, errors) = rng.normal(size=(20_000, 10)), rng.normal(size=(2, 20_000))
