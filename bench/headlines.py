@@ -81,8 +81,8 @@ def table(for_readme=False):
             )
         cells = (
             line.task,
-            f"{number(ours['seconds'])} s",
-            f"{peer['contender']}: {number(peer['seconds'])} s",
+            f"{number(ours['seconds'])}\N{NO-BREAK SPACE}s",
+            f"{peer['contender']}: {number(peer['seconds'])}\N{NO-BREAK SPACE}s",
             f"{peer['seconds'] / ours['seconds']:.2g}x",
             quality,
         )
