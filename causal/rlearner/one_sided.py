@@ -14,11 +14,11 @@ from ..splines.regression import Choice
 from ..splines.search import linear_prediction
 from .sample import StratumSample
 
-# Of the rows, by weight. Fewer cannot move the average much.
+# Of the rows, by weight. Most scores have a thin end, which should not bring a warning.
 _MOST_SHARE = 0.1
 # Rows hardly ever get a dose if they get it this many times more seldom than all rows do.
 _RARER = 25
-# Along a smooth score, the next rows have about a quarter of the overall rate.
+# Along a smooth score, the next rows have well under this share of the overall rate.
 _SUDDEN = 0.6
 _LEAST_FREE_ROWS = 100
 # Clusters that share a dose count as one. A gap of fewer may be chance.
@@ -97,8 +97,7 @@ def _bare(rows: Batch, marked: Array, scores: Array) -> Array:
     order = np.argsort(scores)
     expected = np.arange(1, len(order) + 1) * marked.mean()
     is_bare = _RARER * (np.cumsum(marked[order]) + 1) <= expected
-    is_bare &= expected >= _LEAST_CLUSTERS * design_effect(
-        cluster_codes(rows), 1.0 * marked[:, None]
-    )
+    rows_a_cluster = design_effect(cluster_codes(rows), 1.0 * marked[:, None])
+    is_bare &= expected >= _LEAST_CLUSTERS * rows_a_cluster
     is_bare[:-1] &= np.diff(scores[order]) != 0  # rows that are alike count together
     return np.asarray(scores <= scores[order][is_bare].max(initial=-np.inf))
